@@ -1,0 +1,1 @@
+"""Hybrid variational inference in JAX."""

@@ -1,0 +1,1 @@
+"""Diagnostics, plots and export."""

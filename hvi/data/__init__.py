@@ -1,0 +1,1 @@
+"""Site data: containers, readers, splits and batches."""

@@ -1,0 +1,122 @@
+"""A mover resolved to what compiled code needs: shardings, and a way to split a function."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+
+from hvi.devices.movers import AXIS, DeviceMover, GDevs, MeshMover, Mover, as_mover, cpu_device
+
+
+@dataclass(frozen=True)
+class Axes:
+    """Which axis of an array runs over particles, and which over sites. None: it has none."""
+
+    particles: int | None = None
+    sites: int | None = None
+
+
+@dataclass(frozen=True)
+class Place:
+    """The devices of one stage. `split` is None for a single device."""
+
+    devices: tuple[Any, ...]
+    split: str | None = None
+
+    @cached_property
+    def mesh(self) -> Mesh:
+        return Mesh(np.array(self.devices), (AXIS,))
+
+    @cached_property
+    def whole(self) -> Sharding:
+        """The sharding that gives every device the whole array."""
+        return self.sharding(Axes())
+
+    def parts(self, what: str) -> int:
+        """Into how many parts this place cuts "sites" or "particles"."""
+        return len(self.devices) if self.split == what else 1
+
+    def spec(self, axes: Axes) -> PartitionSpec:
+        axis = axes.sites if self.split == "sites" else axes.particles
+        return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, AXIS)
+
+    def sharding(self, axes: Axes) -> Sharding:
+        if self.split is None:
+            return SingleDeviceSharding(self.devices[0])
+        return NamedSharding(self.mesh, self.spec(axes))
+
+    def put(self, tree: Any, axes: Any = None) -> Any:
+        """Move `tree` here. `axes` is a tree prefix of `Axes`; without it nothing is split."""
+        if axes is None or self.split is None:
+            return jax.device_put(tree, self.whole)
+        return jax.device_put(tree, jax.tree.map(self.sharding, axes))
+
+    def pin(self, tree: Any, axes: Any) -> Any:
+        """Inside compiled code, keep `tree` split as `axes` says."""
+        if self.split is None:
+            return tree
+        return jax.lax.with_sharding_constraint(tree, jax.tree.map(self.sharding, axes))
+
+    def spread(self, fn: Callable[..., Any], in_axes: Any, out_axes: Any) -> Callable[..., Any]:
+        """Make `fn` run on each device's share of its arguments."""
+        if self.split is None:
+            return fn
+        # The check of varying axes rejects ordinary models, such as a scan from a constant.
+        return jax.shard_map(
+            fn,
+            mesh=self.mesh,
+            in_specs=jax.tree.map(self.spec, in_axes),
+            out_specs=jax.tree.map(self.spec, out_axes),
+            check_vma=False,
+        )
+
+    def __str__(self) -> str:
+        names = ", ".join(f"{d.platform}:{d.id}" for d in self.devices)
+        return names if self.split is None else f"{self.split} over {names}"
+
+
+def host() -> Place:
+    """This process's first CPU device."""
+    return Place((cpu_device().device,))
+
+
+def place_of(mover: Mover) -> Place:
+    """Find where a mover puts arrays. One that leaves them in NumPy means the host."""
+    mover = as_mover(mover)
+    if isinstance(mover, DeviceMover):
+        return Place((mover.device,))
+    if isinstance(mover, MeshMover):
+        return Place(mover.devices, mover.split if len(mover.devices) > 1 else None)
+    moved = mover(np.zeros(1, np.float32))
+    if not isinstance(moved, jax.Array):
+        return host()
+    if len(moved.devices()) > 1:
+        raise ValueError("A custom mover must use one device. For several, use hvi.device_mesh.")
+    return Place(tuple(moved.devices()))
+
+
+@dataclass(frozen=True)
+class Places:
+    """The places of stage M and stage P."""
+
+    M: Place
+    P: Place
+
+    def padded(self, count: int, what: str) -> int:
+        """Round a number of "sites" or "particles" up, so that both places can split it."""
+        unit = math.lcm(self.M.parts(what), self.P.parts(what))
+        return -(-count // unit) * unit
+
+
+def places_of(gdevs: GDevs | None) -> Places:
+    """Resolve `gdevs`. None puts both stages on the host."""
+    if gdevs is None:
+        return Places(host(), host())
+    if not isinstance(gdevs, GDevs):
+        raise TypeError(f"gdevs must be hvi.GDevs(gdev_M=..., gdev_P=...), got {gdevs!r}.")
+    return Places(place_of(gdevs.gdev_M), place_of(gdevs.gdev_P))

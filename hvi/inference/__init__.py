@@ -1,0 +1,1 @@
+"""The objective, and everything that runs it: fitting, prediction and sampling."""

@@ -1,0 +1,1 @@
+"""Interoperability with HybridVariationalInference.jl."""

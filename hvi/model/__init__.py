@@ -1,0 +1,1 @@
+"""The hybrid model: parameters, network, process model, likelihood and problem."""
