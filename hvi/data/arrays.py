@@ -17,14 +17,19 @@ def as_array(name: str, value: Any) -> Any:
     """A read-only numeric copy of `value`. Traced and on-disk arrays are left where they are."""
     if isinstance(value, LazyRows | jax.core.Tracer):
         return value
+    if isinstance(value, list | tuple) and _holds_tracer(value):
+        return jnp.asarray(value)
     if is_on_disk(value) and value.shape and value.shape[0] > 1:
         return LazyRows(value)
     if isinstance(value, np.ma.MaskedArray):
-        value = value.astype(float).filled(np.nan)
+        value = np.ma.filled(value.astype(float), np.nan)
     try:
         array = np.array(value)
         if array.dtype.kind == "O":
-            array = array.astype(float)
+            missing = [x is None or type(x).__name__ == "NAType" for x in array.flat]
+            array = np.where(np.reshape(missing, array.shape), np.nan, array).astype(float)
+        elif array.dtype.name == "bfloat16":
+            array = array.astype(np.float32)
         numeric = array.dtype.kind in "biuf"
     except (TypeError, ValueError):
         numeric = False
@@ -35,6 +40,10 @@ def as_array(name: str, value: Any) -> Any:
         )
     array.flags.writeable = False
     return array
+
+
+def _holds_tracer(values: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
 
 
 def streams_of(value: Any) -> dict[str, Any]:
@@ -120,15 +129,19 @@ def refuse_sites(bad: Any, ids: np.ndarray, cause: str, remedy: str) -> None:
 
 def as_ids(site_ids: Any) -> np.ndarray:
     """Site ids as an array of distinct numbers or texts."""
+    if isinstance(site_ids, jax.core.Tracer):
+        raise TypeError("site_ids cannot be traced. Leave them out inside jit, or pass constants.")
     ids = np.array(site_ids)
     if ids.dtype.kind == "O":
         ids = np.array(ids.tolist())
         ids = ids.astype(str) if ids.dtype.kind == "O" else ids
     if ids.ndim != 1:
         raise ValueError(f"site_ids must hold one id per site, but has shape {ids.shape}.")
-    unique, counts = np.unique(ids, return_counts=True)
-    if len(unique) < len(ids):
-        repeated = listing(unique[counts > 1].tolist())
+    if ids.dtype.kind == "f" and np.isnan(ids).any():
+        raise ValueError(f"site_ids is NaN at position {np.isnan(ids).argmax()}. Give it an id.")
+    ordered = np.sort(ids)
+    if (same := ordered[1:] == ordered[:-1]).any():
+        repeated = listing(np.unique(ordered[1:][same]).tolist())
         raise ValueError(f"site_ids repeats {repeated}. Give each site its own id.")
     ids.flags.writeable = False
     return ids
@@ -148,7 +161,7 @@ def as_positions(name: str, indices: Any, n_site: int) -> np.ndarray:
         else:
             fits = -n_site <= int(index.min()) and int(index.max()) < n_site
         if not fits:
-            raise ValueError(f"{name} does not fit {n_site} sites: use positions 0 to {n_site - 1}.")
+            raise ValueError(f"{name} does not fit {n_site} sites. Use 0 to {n_site - 1}.")
     if isinstance(index, slice):
         found = np.arange(*index.indices(n_site))
     else:

@@ -56,6 +56,11 @@ class Schema:
         ours, theirs = self.date_origins.get(name), data.date_origins.get(name)
         if ours and theirs and ours != theirs:
             return values + (np.datetime64(theirs) - np.datetime64(ours)) / np.timedelta64(1, "D")
+        if theirs and not ours:
+            raise ValueError(
+                f"Driver {name!r} holds dates, but held plain numbers in the training data. "
+                "Convert it to those numbers, or refit with dates."
+            )
         return values
 
     def _covariates(self, data: SiteData) -> Any:
@@ -74,11 +79,18 @@ class Schema:
         columns = {name: data.xM[:, j] for j, name in enumerate(data.covariates)}
         for name, levels in self.categories.items():
             present = {level: columns[f"{name}={level}"] for level in data.categories.get(name, ())}
-            if new := [k for k, column in present.items() if k not in levels and (column > 0).any()]:
+            if new := [k for k in present if k not in levels and (present[k] > 0).any()]:
                 raise ValueError(
                     f"Covariate {name!r} has the level(s) {listing(new)}, which the training "
                     f"sites did not. Recode them as one of {listing(levels)}, or refit with them."
                 )
+            if not present and name in columns:
+                if xp is not np or not np.isnan(columns[name]).all():
+                    raise ValueError(
+                        f"Covariate {name!r} is a number here, but had the levels "
+                        f"{listing(levels)} in the training data. Pass categorical=[{name!r}]."
+                    )
+                present = {"": columns[name]}  # missing at every site, so it has no levels
             if present:
                 zeros = 0 * next(iter(present.values()))  # keeps NaN where the level is missing
                 columns |= {f"{name}={k}": zeros for k in levels if k not in present}
@@ -115,14 +127,17 @@ def covariate_moments(data: SiteData) -> tuple[np.ndarray, np.ndarray]:
     """Each covariate's mean and standard deviation. Constant and 0/1 category columns get 1."""
     if data.xM is None:
         return np.zeros(0), np.ones(0)
-    only = SiteData(data.xM, {}, covariates=data.covariates, impute=True)
+    only = SiteData(data.xM, {}, site_ids=data.site_ids, covariates=data.covariates, impute=True)
     count, mean, squares = np.zeros((3, data.n_covariate))
     for start in range(0, data.n_site, _SITES_PER_READ):
         x = only.load(slice(start, start + _SITES_PER_READ)).xM.astype(np.float64)
-        count += (~np.isnan(x)).sum(axis=0)
-        before = x - mean
-        mean = mean + np.nansum(before, axis=0) / np.maximum(count, 1)
-        squares += np.nansum(before * (x - mean), axis=0)
+        n = (~np.isnan(x)).sum(axis=0)
+        centre = np.nansum(x, axis=0) / np.maximum(n, 1)
+        centre += np.nansum(x - centre, axis=0) / np.maximum(n, 1)  # undoes the sum's rounding
+        share = n / np.maximum(count + n, 1)
+        squares += np.nansum((x - centre) ** 2, axis=0) + (centre - mean) ** 2 * count * share
+        mean += (centre - mean) * share
+        count += n
     if not count.all():
         empty = [data.covariates[j] if data.covariates else j for j in np.flatnonzero(count == 0)]
         raise ValueError(f"Covariate(s) {listing(empty)} are missing at every site. Remove them.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,20 +13,32 @@ from hvi.data.arrays import (
     as_ids,
     as_positions,
     count_sites,
-    fit_uncertainty,
-    namespace,
     refuse_sites,
     streams_of,
 )
+from hvi.data.fields import (
+    as_matrix,
+    checked_categories,
+    checked_labels,
+    checked_origins,
+    compact,
+    covariate_names,
+    log_variance,
+    per_stream,
+    uncertainty,
+)
 from hvi.data.lazy import LazyRows
+from hvi.data.sources import Sources
+from hvi.data.store import write_store
 from hvi.devices.labelled import Labels
 from hvi.errors import listing
+from hvi.files import PathLike
 
 _ARRAYS = ("xM", "xP", "y_o", "y_sd", "y_unc")
 
 
 @jax.tree_util.register_pytree_node_class
-class SiteData:
+class SiteData(Sources):
     """Covariates, drivers and observations of many sites. Every array has sites first.
 
     NaN means missing. The attributes keep raw values and NaNs, and cannot be changed.
@@ -78,10 +90,10 @@ class SiteData:
             raise TypeError('xP must map names to arrays, such as {"rain": rain}; use {} for none.')
         if covariates is None and type(xM).__name__ == "DataFrame":
             covariates = list(xM.columns)
-        xM = None if xM is None else _matrix("xM", xM, "(site, covariate)")
+        xM = None if xM is None else as_matrix("xM", xM, "(site, covariate)")
         drivers = {name: as_array(f"xP[{name!r}]", a) for name, a in xP.items()}
         drivers = {name: a if a.ndim else a[None] for name, a in drivers.items()}
-        y_o = _per_stream(y_o, lambda name, y: _matrix(f"y_o{name}", y, "(site, obs)"))
+        y_o = per_stream(y_o, lambda name, y: as_matrix(f"y_o{name}", y, "(site, obs)"))
         ids = None if site_ids is None else as_ids(site_ids)
         per_site = {} if xM is None else {"xM": xM}
         if isinstance(y_o, dict):
@@ -89,7 +101,8 @@ class SiteData:
         elif y_o is not None:
             per_site["y_o"] = y_o
         n_site = count_sites(per_site, drivers, None if ids is None else len(ids))
-        y_sd, y_unc = _uncertainty(y_o, y_sd, y_unc, n_site)
+        y_sd, y_unc = uncertainty(y_o, y_sd, y_unc, n_site)
+        names = covariate_names(covariates, xM)
         vars(self).update(
             xM=xM,
             xP=drivers,
@@ -97,11 +110,11 @@ class SiteData:
             y_sd=y_sd,
             y_unc=y_unc,
             site_ids=np.arange(n_site) if ids is None else ids,
-            covariates=_covariate_names(covariates, xM),
-            categories={name: tuple(levels) for name, levels in (categories or {}).items()},
-            obs_labels=_obs_labels(obs_labels, y_o, n_site),
-            date_origins=dict(date_origins or {}),
-            impute=impute,
+            covariates=names,
+            categories=checked_categories(categories, names),
+            obs_labels=checked_labels(obs_labels, y_o, n_site),
+            date_origins=checked_origins(date_origins, drivers),
+            impute=bool(impute),
         )
         self._check_values()
 
@@ -121,6 +134,10 @@ class SiteData:
         for name, a in self.xP.items():
             if isinstance(a, np.ndarray):
                 refuse_sites(np.isinf(a), ids, f"Driver {name!r} is infinite", "Use NaN for gaps.")
+        for sd in streams_of(self.y_sd if self.y_o is None else None).values():
+            if isinstance(sd, np.ndarray):
+                bad = (sd <= 0) | np.isinf(sd)
+                refuse_sites(bad, ids, "y_sd is not positive and finite", "Use NaN for gaps.")
         for name, y in streams_of(self.y_o).items():
             if not isinstance(y, np.ndarray):
                 continue
@@ -164,7 +181,7 @@ class SiteData:
     @property
     def on_disk(self) -> bool:
         """Whether any array is read from disk as it is needed."""
-        return any(isinstance(a, LazyRows) for a in jax.tree.leaves(self))
+        return any(isinstance(a, LazyRows) for a in jax.tree.leaves((self, self.obs_labels)))
 
     def replace(self, **changes: Any) -> SiteData:
         """A copy with some constructor arguments changed."""
@@ -175,8 +192,18 @@ class SiteData:
             kept["y_sd"] = None
         if changes.get("y_o", True) is None:
             kept.update(y_sd=None, y_unc=None)
-        if "xM" in changes and np.shape(changes["xM"])[1:] != (self.n_covariate,):
-            kept.update(covariates=None, categories=None)
+        elif "y_o" in changes:
+            kept.update({name: per_stream(kept[name], compact) for name in ("y_sd", "y_unc")})
+        if "xM" in changes:
+            xM = changes["xM"]
+            if type(xM).__name__ == "DataFrame":
+                kept["covariates"] = tuple(map(str, xM.columns))
+            elif xM is None or (np.shape(xM)[1:] or (1,)) != (self.n_covariate,):
+                kept["covariates"] = None
+        if tuple(changes.get("covariates", kept["covariates"]) or ()) != self.covariates:
+            kept["categories"] = None
+        drivers = changes.get("xP", self.xP)
+        kept["date_origins"] = {k: v for k, v in self.date_origins.items() if k in drivers}
         return SiteData(**(kept | changes))
 
     def subset(self, indices: Any) -> SiteData:
@@ -191,29 +218,39 @@ class SiteData:
         part = self._pick(as_positions("indices", indices, self.n_site), LazyRows.read)
         if self.on_disk:
             part._check_values()
-            if part.y_sd is not None:
-                vars(part)["y_unc"] = _per_stream(part.y_sd, lambda _, sd: _log_variance(sd))
         return part
+
+    def write(self, path: PathLike) -> None:
+        """Store the sites for `SiteData.open`, as `write_sites` does."""
+        write_sites(path, [self])
 
     def _pick(self, rows: np.ndarray, lazily: Callable[[LazyRows, np.ndarray], Any]) -> SiteData:
         def pick(a: Any) -> Any:
-            if isinstance(a, LazyRows):
-                return lazily(a, rows)
             if isinstance(a, np.ndarray) and a.strides[0] == 0:
                 return np.broadcast_to(a[:1], (len(rows), *a.shape[1:]))
-            return a[rows]
+            picked = lazily(a, rows) if isinstance(a, LazyRows) else a[rows]
+            if isinstance(picked, np.ndarray):
+                picked.flags.writeable = False
+            return picked
+
+        def pick_driver(a: Any) -> Any:
+            return a if a.shape[0] == 1 and not isinstance(a, LazyRows) else pick(a)
 
         def pick_streams(value: Any) -> Any:
-            return _per_stream(value, lambda _, a: pick(a) if a.ndim > 1 else a)
+            return per_stream(value, lambda _, a: pick(a) if a.ndim > 1 else a)
 
         part = object.__new__(SiteData)
         vars(part).update(
             vars(self),
             xM=None if self.xM is None else pick(self.xM),
-            xP={name: a if a.shape[0] == 1 else pick(a) for name, a in self.xP.items()},
-            site_ids=self.site_ids[rows],
-            **{k: pick_streams(vars(self)[k]) for k in ("y_o", "y_sd", "y_unc", "obs_labels")},
+            xP={name: pick_driver(a) for name, a in self.xP.items()},
+            site_ids=pick(self.site_ids),
+            **{k: pick_streams(vars(self)[k]) for k in ("y_o", "y_sd", "obs_labels")},
         )
+        if self.y_sd is not None and self.on_disk:  # cheaper than reading y_sd a second time
+            vars(part)["y_unc"] = per_stream(part.y_sd, lambda _, sd: log_variance(sd))
+        else:
+            vars(part)["y_unc"] = pick_streams(self.y_unc)
         return part
 
     def __repr__(self) -> str:
@@ -224,88 +261,22 @@ class SiteData:
         )
 
 
-def _per_stream(value: Any, fn: Callable[[str, Any], Any]) -> Any:
-    """Apply `fn(suffix for messages, array)` to one array or to each stream of a dict."""
-    if isinstance(value, Mapping):
-        return {name: fn(f"[{name!r}]", a) for name, a in value.items()}
-    return None if value is None else fn("", value)
+def write_sites(path: PathLike, chunks: Iterable[SiteData]) -> None:
+    """Write sites chunk by chunk, with one chunk in memory at a time. Read with `SiteData.open`.
 
+    The store appears under its name only once it is complete. An earlier store there is
+    replaced, and anything else there is an error.
 
-def _matrix(name: str, value: Any, layout: str) -> Any:
-    array = as_array(name, value)
-    if array.ndim == 1 and not isinstance(array, LazyRows):
-        return array[:, None]
-    if array.ndim != 2:
-        raise ValueError(f"{name} has shape {array.shape}. Reshape it to {layout}.")
-    return array
+    Args:
+        path: Ending in .nc for NetCDF or .zarr for Zarr. Any other name gives a folder of
+            .npy files.
+        chunks: `SiteData` with the same covariates, drivers and streams; shorter obs axes are
+            padded. If no chunk has ids of its own, the sites are numbered from 0.
+    """
 
+    def attributes(chunk: Any) -> dict[str, Any]:
+        if not isinstance(chunk, SiteData):
+            raise TypeError(f"Each chunk must be a SiteData, not {type(chunk).__name__}.")
+        return vars(chunk)
 
-def _covariate_names(names: Sequence[str] | None, xM: Any) -> tuple[str, ...] | None:
-    if names is None:
-        return None
-    found = tuple(str(name) for name in names)
-    if len(set(found)) != len(found) or len(found) != (0 if xM is None else xM.shape[1]):
-        raise ValueError(f"Give one distinct name per column of xM, not {listing(found)}.")
-    return found
-
-
-def _obs_labels(labels: Any, y_o: Any, n_site: int) -> Any:
-    def checked(suffix: str, value: Any) -> Any:
-        array = value if isinstance(value, LazyRows) else np.asarray(value)
-        if array.ndim not in (1, 2) or (array.ndim == 2 and array.shape[0] != n_site):
-            raise ValueError(f"obs_labels{suffix} must be (obs,) or (site, obs): {array.shape}.")
-        return array
-
-    found = _per_stream(labels, checked)
-    for name, y in streams_of(y_o).items():
-        if name in streams_of(found) and streams_of(found)[name].shape[-1] != y.shape[1]:
-            raise ValueError(f"Give one obs label for each of the {y.shape[1]} observations.")
-    return found
-
-
-def _log_variance(sd: Any) -> Any:
-    with np.errstate(all="ignore"):
-        if isinstance(sd, np.ndarray) and sd.strides[0] == 0:
-            return np.broadcast_to(2 * np.log(sd[:1]), sd.shape)
-        return None if isinstance(sd, LazyRows) else 2 * namespace(sd).log(sd)
-
-
-def _by_site(name: str, value: Any, n_site: int) -> Any:
-    array = as_array(name, value)
-    if array.ndim < 2:
-        array = array.reshape((-1, 1) if array.size == n_site else (1, -1))
-    if array.shape[0] not in (1, n_site):
-        raise ValueError(f"{name} has shape {array.shape}. Give it one row, or one per site.")
-    if isinstance(array, LazyRows):
-        return array
-    return namespace(array).broadcast_to(array, (n_site, *array.shape[1:]))
-
-
-def _uncertainty(y_o: Any, y_sd: Any, y_unc: Any, n_site: int) -> tuple[Any, Any]:
-    """`y_sd` and `y_unc`, each shaped like the observations where it can be."""
-    if y_sd is not None and y_unc is not None:
-        raise ValueError("Give y_sd or y_unc, not both: y_unc is derived from y_sd.")
-    name, given = ("y_unc", y_unc) if y_sd is None else ("y_sd", y_sd)
-    if given is None:
-        return None, None
-    if name == "y_sd" and np.isscalar(given) and not as_array(name, given) > 0:
-        raise ValueError(f"y_sd must be positive, got {given}. Give the noise's standard deviation.")
-    shaped: Any
-    if y_o is None:
-        # Without observations the length of the obs axis is known only once f has run.
-        shaped = _per_stream(given, lambda suffix, a: _by_site(name + suffix, a, n_site))
-    elif isinstance(y_o, dict):
-        by_stream = given if isinstance(given, Mapping) else dict.fromkeys(y_o, given)
-        if unknown := [k for k in by_stream if k not in y_o]:
-            raise ValueError(f"{name} names {listing(unknown)}; the streams are {listing(y_o)}.")
-        shaped = {
-            k: fit_uncertainty(f"{name}[{k!r}]", a, y_o[k], name == "y_unc")
-            for k, a in by_stream.items()
-        }
-    elif isinstance(given, Mapping):
-        raise ValueError(f"{name} is a dict but y_o is one array. Make both dicts, or neither.")
-    else:
-        shaped = fit_uncertainty(name, given, y_o, name == "y_unc")
-    if name == "y_unc":
-        return None, shaped
-    return shaped, _per_stream(shaped, lambda _, sd: _log_variance(sd))
+    write_store(path, map(attributes, [chunks] if isinstance(chunks, SiteData) else chunks))

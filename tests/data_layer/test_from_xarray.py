@@ -1,0 +1,92 @@
+"""SiteData from xarray datasets, in memory and left on disk."""
+
+import numpy as np
+import pytest
+import xarray as xr
+
+from hvi.data.lazy import LazyRows
+from hvi.data.notices import DataWarning
+from hvi.data.site_data import SiteData
+
+FLUX = np.arange(12.0).reshape(4, 3)
+DATASET = xr.Dataset(
+    {
+        "flux": (("time", "plot"), FLUX),
+        "pool": ("plot", [1.0, 2, 3]),
+        "err": ("time", [0.1, 0.2, 0.3, 0.4]),
+        "rain": (("plot", "time"), FLUX.T + 1),
+        "soil": ("plot", ["sand", "loam", "sand"]),
+        "texture": (("part", "plot"), [[1.0, 2, 3], [4, 5, 6]]),
+    },
+    {
+        "plot": ["007", "7", "b"],
+        "part": ["clay", "silt"],
+        "time": np.arange("2000-01-02", "2000-01-06", dtype="M8[D]").astype("M8[ns]"),
+    },
+)
+
+
+def read(dataset=DATASET, **options):
+    names = dict(covariates=["soil", "texture"], drivers=["rain", "time", "pool"], observed="flux")
+    return SiteData.from_xarray(dataset, **{"site": "plot"} | names | options)
+
+
+def test_dimensions_are_matched_by_name():
+    data = read(sd="err")
+    assert data.site_ids.tolist() == ["007", "7", "b"]
+    assert data.covariates == ("soil=loam", "soil=sand", "clay", "silt")
+    np.testing.assert_array_equal(data.xM, [[0, 1, 1, 4], [1, 0, 2, 5], [0, 1, 3, 6]])
+    np.testing.assert_array_equal(data.y_o, FLUX.T)
+    np.testing.assert_array_equal(data.y_sd[2], DATASET["err"])
+    np.testing.assert_array_equal(data.xP["time"], [[1, 2, 3, 4]])
+    np.testing.assert_array_equal(data.obs_labels, DATASET["time"])
+    assert data.xP["pool"].shape == (3,) and data.date_origins == {"time": "2000-01-01"}
+
+
+def test_streams_have_their_own_lengths():
+    data = read(observed=["flux", "pool"], sd="pool")
+    assert data.y_o["pool"].tolist() == data.y_sd["pool"].tolist() == [[1], [2], [3]]
+    assert data.y_sd["flux"][:, 3].tolist() == [1, 2, 3]
+    assert read(observed=None, covariates=None).y_o is None
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (dict(site="site"), "dimensions are"),
+        (dict(drivers=["snow"]), "no variable 'snow'"),
+        (dict(covariates=["rain"]), "varies along 'time'"),
+        (dict(covariates=["err"]), "Give it 'plot'"),
+        (dict(observed="err"), "Observations need 'plot'"),
+        (dict(drivers=["soil"]), "neither numbers nor"),
+        (dict(sd="texture"), "dimension that 'flux' lacks"),
+        (dict(dataset=DATASET.assign(soil=("plot", ["a", "", "b"]))), "'soil' at '7'"),
+    ],
+)
+def test_faults_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        read(**options)
+
+
+@pytest.mark.filterwarnings("ignore:.*onsolidated", "ignore:The data type")
+@pytest.mark.parametrize("name", ["plots.nc", "plots.zarr"])
+def test_lazy_gives_the_same_sites(tmp_path, name):
+    if name.endswith("zarr"):
+        pytest.importorskip("zarr")
+        DATASET.to_zarr(tmp_path / name)
+    else:
+        DATASET.to_netcdf(tmp_path / name, engine="h5netcdf", encoding={"flux": {"zlib": True}})
+    lazy = read(tmp_path / name, covariates="texture", sd="rain", lazy=True)
+    assert all(isinstance(a, LazyRows) for a in (lazy.xM, lazy.y_o, lazy.y_sd, lazy.xP["rain"]))
+    found, wanted = lazy.load([2, 0, 2]), read(covariates="texture", sd="rain").subset([2, 0, 2])
+    for field in ("xM", "y_o", "y_unc", "site_ids", "covariates", "obs_labels"):
+        np.testing.assert_array_equal(getattr(found, field), getattr(wanted, field))
+    np.testing.assert_equal(found.xP, wanted.xP)
+
+
+def test_dropped_sites_leave_lazy_arrays_aligned():
+    gappy = DATASET.assign(pool=("plot", [1.0, np.nan, 3]))
+    with pytest.warns(DataWarning, match="'pool' at '7'"):
+        data = read(gappy, covariates="pool", missing_covariates="drop", lazy=True)
+    assert data.on_disk and data.site_ids.tolist() == ["007", "b"]
+    np.testing.assert_array_equal(data.load().y_o, FLUX.T[[0, 2]])

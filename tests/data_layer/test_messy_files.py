@@ -1,0 +1,183 @@
+"""Files as people save them give the clean file's values, or a message that places the fault."""
+
+import datetime as dt
+import gzip
+
+import numpy as np
+import openpyxl
+import pytest
+
+from hvi.data.notices import DataWarning
+from hvi.data.site_data import SiteData
+
+pytestmark = pytest.mark.filterwarnings("error::hvi.data.notices.DataWarning")
+CLEAN = """\
+site,date,air temp,flux,cover
+Höhe,2000-01-05,-2.5,0.625,forêt
+Höhe,2000-01-16,1012.25,,forêt
+007,2000-02-01,3,1.5,crop
+"""
+EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
+ROWS = [
+    ["site", "date", "air temp", "flux", "cover"],
+    ["Höhe", dt.date(2000, 1, 5), -2.5, 0.625, "forêt"],
+    ["Höhe", dt.date(2000, 1, 16), 1012.25, None, "forêt"],
+    ["007", dt.date(2000, 2, 1), 3, 1.5, "crop"],
+]
+
+
+def dated(*dates):
+    text = CLEAN
+    for old, new in zip(["2000-01-05", "2000-01-16", "2000-02-01"], dates, strict=True):
+        text = text.replace(old, new)
+    return text
+
+
+@pytest.fixture
+def read(tmp_path):
+    def from_content(content, **options):
+        path = tmp_path / "plots.dat"
+        if isinstance(content, dict):
+            book = openpyxl.Workbook()
+            for title, rows in content.items():
+                sheet = book.create_sheet(title)
+                for row in rows:
+                    sheet.append(row)
+            book.save(path)
+        else:
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+        names = dict(site="site", covariates="cover", drivers=["date", "air temp"], observed="flux")
+        return SiteData.from_tables(
+            path, path if options.pop("twice", 0) else None, **names | options
+        )
+
+    return from_content
+
+
+def assert_clean(data):
+    assert data.site_ids.tolist() == ["Höhe", "007"]
+    assert data.covariates == ("cover=crop", "cover=forêt")
+    np.testing.assert_array_equal(data.xM, [[0, 1], [1, 0]])
+    np.testing.assert_array_equal(data.xP["date"], [[4, 15], [31, np.nan]])
+    np.testing.assert_array_equal(data.xP["air temp"], [[-2.5, 1012.25], [3, np.nan]])
+    np.testing.assert_array_equal(data.y_o, [[0.625, np.nan], [1.5, np.nan]])
+
+
+SAME = {
+    "clean": CLEAN,
+    "semicolons": CLEAN.replace(",", ";"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "spaces after commas": CLEAN.replace(",", ", "),
+    "decimal commas": EUROPEAN,
+    "decimal commas and tabs": EUROPEAN.replace(";", "\t"),
+    "thousands points": EUROPEAN.replace("1012", "1.012"),
+    "thousands spaces": EUROPEAN.replace("1012", "1\xa0012"),
+    "thousands commas": CLEAN.replace("1012.25", '"1,012.25"'),
+    "typographic minus": CLEAN.replace(",-", ",\u2212"),
+    "decomposed accent": CLEAN.replace("ö", "o\u0308", 1),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "title rows": 'Survey; spring, "draft\nsite,Harz\n\n' + CLEAN,
+    "separator line": "sep=;\n" + EUROPEAN,
+    "empty rows": CLEAN.replace("\n", "\n\n,,,,\n  \n"),
+    "empty last column": CLEAN.replace("\n", ",\n"),
+    "header": CLEAN.replace("site,date,air temp", " SITE ,Date,Air_Temp "),
+    "day first": dated("05/01/2000", "16/01/2000", "01/02/2000"),
+    "month first": dated("1/5/2000", "1/16/2000", "2/1/2000"),
+    "dotted dates": dated("5.1.2000", "16.1.2000", "1.2.2000"),
+    "month names": dated("5 Jan 2000", '"January 16, 2000"', "01-FEB-2000 12:00 AM"),
+    "zones": dated("2000-01-05T00:00Z", "2000-01-16 02:00:00+02:00", "2000-01-31T23:00-0100"),
+    "gzip": gzip.compress(CLEAN.encode(), mtime=0),
+    "xlsx": {"notes": [["site", "a plot"]], "data": [["Title"], [], *([None, *r] for r in ROWS)]},
+}
+SAME |= {na: CLEAN.replace(",,", f",{na},") for na in ("NA", "n/a", "NaN", "-9999", "-9999.0")}
+SAME |= {e: CLEAN.encode(e) for e in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_same_as_the_clean_file(read, name):
+    assert_clean(read(SAME[name]))
+
+
+def with_cell(value):
+    return {"data": [*ROWS[:3], [*ROWS[3][:3], value, "crop"]]}
+
+
+FAULTS = {
+    "typo": (CLEAN.replace("1.5", "1.S"), "row 4, column 'flux': '1.S' is not a number"),
+    "after titles": ("a\n\n" + CLEAN.replace("1.5", "<1"), "row 6, column 'flux'"),
+    "infinite": (CLEAN.replace("1.5", "inf"), "row 4, column 'flux'.*infinite"),
+    "bare decimal comma": (CLEAN.replace("1.5", "1,5"), "row 4: it has 6 cell"),
+    "cut short": (CLEAN[:-7], "row 4: it has 4 cell.*'cover'"),
+    "open quote": (CLEAN.replace("forêt", '"forêt', 1), "row 2: a quotation mark"),
+    "stray quotes": (CLEAN.replace("forêt", '"forêt', 1)[:-1] + '"', "row 2.*encloses whole rows"),
+    "two marks": (EUROPEAN.replace("-2,5", "-2.5"), "column 'air temp'.*decimal mark"),
+    "stray point": (EUROPEAN.replace("1,5", "1.500"), "row 4, column 'flux'.*1.5 or 1500"),
+    "units": (CLEAN.replace("cover\n", "cover\n,,C,g,\n"), "row 2, column 'site'"),
+    "totals": (CLEAN + "Total,,1012.75,2.125,\n", "row 5, column 'site'.*summary"),
+    "twice": (CLEAN.replace("air temp", "flux"), "row 1: columns 3, 4 are all called 'flux'"),
+    "no such day": (CLEAN.replace("02-01", "02-30"), "row 4, column 'date'.*not a date"),
+    "one zone": (CLEAN.replace("02-01", "02-01T00:00Z"), "row 2, column 'date'.*time zone"),
+    "two encodings": (CLEAN.encode() + "é,,,,\n".encode("cp1252"), "row 5.*encoding="),
+    "empty": ("", "is empty"),
+    "xls": (b"\xd0\xcf\x11\xe0" + bytes(99), "old or encrypted Excel"),
+    "broken xlsx": (b"PK\x03\x04" + bytes(99), "not a readable xlsx"),
+    "sheet error": (with_cell("#DIV/0!"), "sheet 'data', row 4, column 'flux': '#DIV/0!'"),
+    "formula": (with_cell("=1+0.5"), "row 4, column 'flux': the formula"),
+    "number as date": (with_cell(dt.date(2000, 5, 1)), "row 4, column 'flux'.*not a number"),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_faults_are_placed(read, name):
+    content, message = FAULTS[name]
+    with pytest.raises(ValueError, match=message) as caught:
+        read(content)
+    assert "plots.dat" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        (dated("05/01/00", "16/01/00", "01/02/00"), dict(date_format="%d/%m/%y")),
+        (dated("36530", "36541", "36557"), dict(date_format="excel")),
+        (dated("20000105", "20000116", "20000201"), dict(date_format={"date": "%Y%m%d"})),
+        (CLEAN.replace(",,", ",.,"), dict(na_values=".")),
+        ({"2023": ROWS[:2], "2024": ROWS}, dict(sheet="2024")),
+    ],
+)
+def test_the_message_names_the_option_that_helps(read, content, options):
+    with pytest.raises(ValueError, match=f"{next(iter(options))}="):
+        read(content)
+    assert_clean(read(content, **options))
+
+
+def test_ambiguous_values_are_not_guessed(read):
+    text = "site;date;air temp;flux;cover\n1;01/02/2000;1;1,250;crop\n"
+    with pytest.raises(ValueError, match="may be 2000-02-01 or 2000-01-02"):
+        read(text, decimal=",")
+    with pytest.raises(ValueError, match=r"may be 1250 or 1\.25"):
+        read(text, date_format="%d/%m/%Y")
+    one = read(text, decimal=",", date_format="%d/%m/%Y")
+    other = read(text, decimal=".", date_format="%m/%d/%Y")
+    assert (one.y_o.item(), one.xP["date"].item()) == (1.25, 31)
+    assert (other.y_o.item(), other.xP["date"].item()) == (1250, 1)
+
+
+def test_other_missing_value_codes_are_pointed_out(read):
+    with pytest.warns(DataWarning, match=r"row 3, column 'flux'.*na_values=\[-999\]"):
+        read(CLEAN.replace(",,", ",-999,"))
+    assert_clean(read(CLEAN.replace(",,", ",-999,"), na_values=[-999]))
+    assert read(CLEAN.replace(",,", ",-9999,"), keep_default_na=False).y_o[0, 1] == -9999
+
+
+def test_both_tables_in_one_workbook(read):
+    sites = [["Site", "Cover"], ["007", "crop"], ["Höhe", "forêt"]]
+    assert_clean(read({"sites": sites, "rows": [row[:4] for row in ROWS]}, twice=True))
+
+
+def test_columns_that_differ_only_in_case_stay_apart(read):
+    data = read("site,T,t,flux\n1,20,3,1\n", covariates=None, drivers=["t", "T"])
+    assert (data.xP["T"].item(), data.xP["t"].item()) == (20, 3)
+    with pytest.raises(ValueError, match="no column 't'"):
+        read("site,T,flux\n1,20,1\n", covariates=None, drivers=["t", "T"])
