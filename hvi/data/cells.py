@@ -4,8 +4,7 @@ import datetime as dt
 import numbers
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -13,30 +12,12 @@ import numpy as np
 import pandas as pd
 
 from hvi.data.dates import in_utc, looks_like_date, parse_date, parse_formatted
+from hvi.data.dialect import Dialect
 from hvi.data.headers import Table, fold
 from hvi.data.notices import warn
-from hvi.data.numerals import Readings, readings, starts_like_number
+from hvi.data.numerals import Readings, plain_numbers, readings, starts_like_number
 
-DEFAULT_NA = ("NA", "N/A", "#N/A", "n.a.", "<NA>", "NaN", "NaT", "null", -9999)
 _USUAL_CODES = (-999.0, -999.9, -999.99, -6999.0, -9999.9, -9999.99, -99999.0, -999999.0)
-
-
-@dataclass(frozen=True)
-class Dialect:
-    """How cells are written. The fields are arguments of `SiteData.from_tables`."""
-
-    decimal: str | None
-    date_format: str | Mapping[str, str] | None
-    na_values: Sequence[Any]
-
-    @cached_property
-    def na_texts(self) -> set[str]:
-        return {str(value).strip().casefold() for value in self.na_values} | {""}
-
-    @cached_property
-    def na_numbers(self) -> list[float]:
-        found = [readings(str(value)).point for value in self.na_values]
-        return [value for value in found if value is not None]
 
 
 def as_text(cell: Any) -> str:
@@ -130,10 +111,20 @@ class Column:
             other in str(p._present[i]) for p in self.peers for i in p._evidence.get(mark, ())
         )
 
+    @cached_property
+    def _plain(self) -> np.ndarray | None:
+        """The column's numbers, where they can be had without a look at each distinct cell."""
+        if self.kind in "biuf":
+            return np.asarray(self.cells.to_numpy(dtype=np.float64, na_value=np.nan))
+        if self.table.separator is None or self.dialect.decimal == ",":
+            return None
+        na = self.dialect.na_texts
+        return plain_numbers(["" if text.lower() in na else text for text in self.cells.tolist()])
+
     def numbers(self) -> np.ndarray:
         """The column as float64, with NaN where it is missing."""
-        if self.kind in "biuf":
-            values = self.cells.to_numpy(dtype=np.float64, na_value=np.nan, copy=True)
+        if self._plain is not None:
+            values = self._plain.copy()
         else:
             values = self._spread(self._parse_numbers(), np.nan, np.float64)
         values[np.isin(values, self.dialect.na_numbers)] = np.nan
@@ -187,7 +178,7 @@ class Column:
     def _holds_dates(self) -> bool:
         if self.kind in "Mm" or self._date_format is not None:
             return self._date_format != "number"
-        if self.kind in "biuf":
+        if self._plain is not None:
             return False
         cells = self._present.values()
         dated = sum(isinstance(c, dt.date) or looks_like_date(str(c)) for c in cells)
@@ -266,7 +257,7 @@ class Column:
         return self._spread(found, "", object)
 
     def _numeric_share(self) -> float:
-        if self.kind in "biuf" or not self._present:
+        if self._plain is not None or not self._present:
             return 1.0
         return sum(r != (None, None) for r in self._readings.values()) / len(self._present)
 

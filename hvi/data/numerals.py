@@ -4,6 +4,8 @@ import re
 import unicodedata
 from typing import NamedTuple
 
+import numpy as np
+
 _PLAIN = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)
 _WORDS = {"true": 1.0, "false": 0.0}
 _WORDS |= {
@@ -42,6 +44,22 @@ def _read(text: str, mark: str) -> float | None:
             return None
         text = text.replace(",", ".")
     return float(text) if _PLAIN.fullmatch(text) else None
+
+
+def plain_numbers(texts: list[str]) -> np.ndarray | None:
+    """All of `texts` at once, if they are numbers that need a decimal point or have no mark.
+
+    Empty texts give NaN. None means that the texts have to be read one by one.
+    """
+    joined = "\n".join(texts)
+    if re.search(r"[^-+.0-9eE\n]", joined):
+        return None
+    if "." in joined and not re.search(r"\.(?!\d{3}$)|^-?0\.", joined, re.MULTILINE):
+        return None
+    try:
+        return np.array([float(text or "nan") for text in texts])
+    except ValueError:
+        return None
 
 
 def starts_like_number(text: str) -> bool:

@@ -71,7 +71,8 @@ class Sources:
             sites_sheet: Likewise for the sites table.
             max_padding_bytes: The most memory that padding may take.
         """
-        from hvi.data.tables import TableRequest, make_dialect, read_tables
+        from hvi.data.dialect import make_dialect
+        from hvi.data.tables import TableRequest, read_tables
 
         request = TableRequest(
             site=str(site),

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hvi.data.cells import DEFAULT_NA, Column, Dialect, columns_of
+from hvi.data.cells import Column, columns_of
 from hvi.data.covariates import (
     check_policy,
     encode,
@@ -17,18 +17,12 @@ from hvi.data.covariates import (
     sites_to_keep,
 )
 from hvi.data.dates import as_days, as_origin, check_resolution
+from hvi.data.dialect import Dialect
 from hvi.data.headers import Table
 from hvi.data.notices import warn
 from hvi.data.table_files import read_table
 from hvi.data.table_sites import Grid, doubt_ids, one_per_site, site_codes, site_rows, typed_ids
 from hvi.errors import listing, require_choice
-
-
-def make_dialect(decimal: Any, date_format: Any, na_values: Any, keep_default_na: bool) -> Dialect:
-    """Check the options that say how cells are written."""
-    require_choice("decimal", decimal, (None, ".", ","))
-    extra = [na_values] if np.isscalar(na_values) else list(() if na_values is None else na_values)
-    return Dialect(decimal, date_format, [*(DEFAULT_NA if keep_default_na else ()), *extra])
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -21,6 +21,9 @@ class Axes:
     sites: int | None = None
 
 
+WHOLE, BY_SITE, BY_DRAW = Axes(), Axes(sites=-1), Axes(particles=-2, sites=-1)
+
+
 @dataclass(frozen=True)
 class Place:
     """The devices of one stage. `split` is None for a single device."""
@@ -35,45 +38,57 @@ class Place:
     @cached_property
     def whole(self) -> Sharding:
         """The sharding that gives every device the whole array."""
-        return self.sharding(Axes())
+        if self.split is None:
+            return SingleDeviceSharding(self.devices[0])
+        return NamedSharding(self.mesh, PartitionSpec())
 
     def parts(self, what: str) -> int:
         """Into how many parts this place cuts "sites" or "particles"."""
         return len(self.devices) if self.split == what else 1
 
-    def spec(self, axes: Axes) -> PartitionSpec:
-        axis = axes.sites if self.split == "sites" else axes.particles
-        return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, AXIS)
+    def _specs(self, axes: Any, tree: Any) -> Any:
+        """A partition spec for each array of `tree`, of which `axes` is a tree prefix."""
 
-    def sharding(self, axes: Axes) -> Sharding:
+        def spec(these: Axes, array: Any) -> PartitionSpec:
+            axis = these.sites if self.split == "sites" else these.particles
+            if axis is None:
+                return PartitionSpec()
+            return PartitionSpec(*[None] * (axis % np.ndim(array)), AXIS)
+
+        return jax.tree.map(lambda a, part: jax.tree.map(partial(spec, a), part), axes, tree)
+
+    def shardings(self, axes: Any, tree: Any) -> Any:
+        """How `tree` lies here. `axes` is a tree prefix of `Axes`."""
         if self.split is None:
-            return SingleDeviceSharding(self.devices[0])
-        return NamedSharding(self.mesh, self.spec(axes))
+            return self.whole
+        return jax.tree.map(partial(NamedSharding, self.mesh), self._specs(axes, tree))
 
-    def put(self, tree: Any, axes: Any = None) -> Any:
-        """Move `tree` here. `axes` is a tree prefix of `Axes`; without it nothing is split."""
-        if axes is None or self.split is None:
-            return jax.device_put(tree, self.whole)
-        return jax.device_put(tree, jax.tree.map(self.sharding, axes))
+    def put(self, tree: Any, axes: Any = WHOLE) -> Any:
+        """Move `tree` here, split as `axes` says."""
+        return jax.device_put(tree, self.shardings(axes, tree))
 
-    def pin(self, tree: Any, axes: Any) -> Any:
+    def pin(self, tree: Any, axes: Any = WHOLE) -> Any:
         """Inside compiled code, keep `tree` split as `axes` says."""
         if self.split is None:
             return tree
-        return jax.lax.with_sharding_constraint(tree, jax.tree.map(self.sharding, axes))
+        return jax.lax.with_sharding_constraint(tree, self.shardings(axes, tree))
 
     def spread(self, fn: Callable[..., Any], in_axes: Any, out_axes: Any) -> Callable[..., Any]:
         """Make `fn` run on each device's share of its arguments."""
         if self.split is None:
             return fn
-        # The check of varying axes rejects ordinary models, such as a scan from a constant.
-        return jax.shard_map(
-            fn,
-            mesh=self.mesh,
-            in_specs=jax.tree.map(self.spec, in_axes),
-            out_specs=jax.tree.map(self.spec, out_axes),
-            check_vma=False,
-        )
+
+        def shared_out(*args: Any) -> Any:
+            # The check of varying axes rejects ordinary models, such as a scan from a constant.
+            return jax.shard_map(
+                fn,
+                mesh=self.mesh,
+                in_specs=self._specs(in_axes, args),
+                out_specs=self._specs(out_axes, jax.eval_shape(fn, *args)),
+                check_vma=False,
+            )(*args)
+
+        return shared_out
 
     def __str__(self) -> str:
         names = ", ".join(f"{d.platform}:{d.id}" for d in self.devices)

@@ -6,8 +6,11 @@ import gzip
 import numpy as np
 import openpyxl
 import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 from hvi.data.notices import DataWarning
+from hvi.data.numerals import plain_numbers, readings
 from hvi.data.site_data import SiteData
 
 pytestmark = pytest.mark.filterwarnings("error::hvi.data.notices.DataWarning")
@@ -181,3 +184,14 @@ def test_columns_that_differ_only_in_case_stay_apart(read):
     assert (data.xP["T"].item(), data.xP["t"].item()) == (20, 3)
     with pytest.raises(ValueError, match="no column 't'"):
         read("site,T,flux\n1,20,1\n", covariates=None, drivers=["t", "T"])
+
+
+@given(st.lists(st.text("0123456789012.-+e", max_size=7), min_size=1, max_size=3))
+@example(["1.234", "5.678"])
+@example(["1.234", "0.678", ""])
+@settings(derandomize=True, deadline=None, database=None)
+def test_whole_columns_read_as_single_cells_do(texts):
+    if (values := plain_numbers(texts)) is not None:
+        each = [readings(text) for text in texts if text]
+        assert values[~np.isnan(values)].tolist() == [found.point for found in each]
+        assert all(f.point == f.comma for f in each) or any(f.comma is None for f in each)

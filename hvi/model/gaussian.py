@@ -1,0 +1,75 @@
+"""Small Gaussians with block correlations, written element by element so that they fuse."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from hvi.model.parameters import Blocks
+
+_LOG_2PI = math.log(2 * math.pi)
+
+
+def count_correlations(blocks: Blocks) -> int:
+    """The number of free values behind the correlations of `blocks`."""
+    return sum(len(block) * (len(block) - 1) // 2 for block in blocks)
+
+
+class Gaussian:
+    """A zero-mean Gaussian with covariance L L', where L = diag(sigma) U'.
+
+    Within each block, `rho` fills a unit upper triangle column by column, and U is that matrix
+    with its columns scaled to length one. The first axis of `log_var` and `rho` runs over
+    parameters and correlations; further axes (sites) broadcast.
+    """
+
+    def __init__(self, log_var: Any, rho: Any, blocks: Blocks) -> None:
+        self.log_var = log_var
+        self._off: dict[int, list[tuple[int, Any]]] = {}
+        self._norm2: dict[int, Any] = {}
+        used = 0
+        for block in blocks:
+            for k, j in enumerate(block):
+                self._off[j] = [(i, rho[used + a]) for a, i in enumerate(block[:k])]
+                self._norm2[j] = 1.0 + sum(r * r for _, r in self._off[j])
+                used += k
+        self.size = len(self._off)
+
+    def _log_diagonal(self, j: int) -> Any:
+        if not self._off[j]:
+            return 0.5 * self.log_var[j]
+        return 0.5 * (self.log_var[j] - jnp.log(self._norm2[j]))
+
+    def scale(self, eps: Any) -> list[Any]:
+        """The rows of L eps."""
+        return [
+            jnp.exp(self._log_diagonal(j)) * sum((r * eps[i] for i, r in self._off[j]), eps[j])
+            for j in range(self.size)
+        ]
+
+    def neg_log_density(self, x: Sequence[Any]) -> Any:
+        """Minus the log density at `x`, a sequence with one entry per parameter."""
+        eps: list[Any] = []
+        for j in range(self.size):
+            known = sum(r * eps[i] for i, r in self._off[j])
+            eps.append(x[j] * jnp.exp(-self._log_diagonal(j)) - known)
+        return sum(0.5 * (e * e + _LOG_2PI) + self._log_diagonal(j) for j, e in enumerate(eps))
+
+    def log_det_correlation(self) -> Any:
+        return -sum(jnp.log(self._norm2[j]) for j in range(self.size) if self._off[j])
+
+    def entropy(self, marginal: bool = False) -> Any:
+        """The entropy. `marginal` leaves the correlations out, as HVI.jl does."""
+        halves = (
+            0.5 * self.log_var[j] if marginal else self._log_diagonal(j) for j in range(self.size)
+        )
+        return sum(halves) + 0.5 * self.size * (1 + _LOG_2PI)
+
+    def factor(self) -> Any:
+        """L as an array of shape (..., parameter, parameter)."""
+        if not self.size:
+            return jnp.zeros((0, 0))
+        eye = jnp.eye(self.size, dtype=self.log_var[0].dtype)
+        rows = self.scale(eye.reshape(eye.shape + (1,) * jnp.ndim(self.log_var[0])))
+        return jnp.moveaxis(jnp.stack(jnp.broadcast_arrays(*rows)), (0, 1), (-2, -1))

@@ -1,0 +1,22 @@
+"""Making users' objects usable as keys of the compilation cache."""
+
+from typing import Any
+
+
+class Keyed:
+    """Holds any object, and compares by its value if it can be hashed, else by identity."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        try:
+            self._hash, self._by_value = hash(value), True
+        except TypeError:
+            self._hash, self._by_value = id(value), False
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Keyed) or self._hash != other._hash:
+            return False
+        return self.value is other.value or (self._by_value and bool(self.value == other.value))
