@@ -11,13 +11,12 @@ from typing import Any, NoReturn
 import numpy as np
 import pandas as pd
 
+from hvi.data.date_numbers import named_date, number_layout
 from hvi.data.dates import in_utc, looks_like_date, parse_date, parse_formatted
 from hvi.data.dialect import Dialect
 from hvi.data.headers import Table, fold
-from hvi.data.notices import warn
-from hvi.data.numerals import Readings, plain_numbers, readings, starts_like_number
-
-_USUAL_CODES = (-999.0, -999.9, -999.99, -6999.0, -9999.9, -9999.99, -99999.0, -999999.0)
+from hvi.data.notices import doubt_codes, warn
+from hvi.data.numerals import Readings, may_be_grouped, plain_numbers, readings, starts_like_number
 
 
 def as_text(cell: Any) -> str:
@@ -101,7 +100,8 @@ class Column:
             self._refuse_cell(rare[0], "has another decimal mark than the rest. Use one mark.")
         marks = set(self._evidence) or {mark for peer in self.peers for mark in peer._evidence}
         if not marks and self.table.separator != ";":
-            return "."
+            texts = map(as_text, self._present.values())
+            return "." if self.table.separator == "," or not may_be_grouped(texts) else None
         return marks.pop() if len(marks) == 1 else None
 
     def _groups_thousands(self, mark: str) -> bool:
@@ -130,12 +130,7 @@ class Column:
         values[np.isin(values, self.dialect.na_numbers)] = np.nan
         if (infinite := np.isinf(values)).any():
             self.refuse(infinite.argmax(), "the value is infinite. Correct it or leave it empty.")
-        if (codes := np.isin(values, _USUAL_CODES)).any():
-            code = f"{values[codes.argmax()]:g}"
-            warn(
-                f"{self.where(codes.argmax())}: {code} is read as a number. If it marks missing "
-                f"values, pass na_values=[{code}]."
-            )
+        doubt_codes(values, self.where, "pass na_values=[{}]")
         return values
 
     def _parse_numbers(self) -> dict[int, float]:
@@ -143,7 +138,7 @@ class Column:
         grouped = bool(self.dialect.decimal or (mark and self._groups_thousands(mark)))
         for i, (point, comma) in self._readings.items():
             twofold = point is not None and comma is not None and point != comma
-            if twofold and (mark is None or not (grouped or mark in str(self._present[i]))):
+            if twofold and (mark is None or not (grouped or mark in fold(self._present[i]))):
                 remedy = 'Pass decimal="." or decimal=",".'
                 self._refuse_cell(i, f"may be {point:g} or {comma:g}. {remedy}")
             value = comma if mark == "," else point
@@ -168,14 +163,14 @@ class Column:
         texts = [as_text(cell) for cell in self._present.values()]
         if any(r.point is None and r.comma is None for r in self._readings.values()):
             fits = any(looks_like_date(text) or parse_formatted(text, given) for text in texts)
+        elif named_date(self.name):
+            fits = any(parse_formatted(text, given) for text in texts)
         else:
-            fits = self._named_like_date() and any(parse_formatted(text, given) for text in texts)
+            fits = number_layout(self.name, self.numbers()) == given
         return given if fits else None
 
-    def _named_like_date(self) -> bool:
-        return bool(re.search(r"\b(date|datetime|datum|timestamp)\b", fold(self.name)))
-
-    def _holds_dates(self) -> bool:
+    def holds_dates(self) -> bool:
+        """Whether the column is read as dates."""
         if self.kind in "Mm" or self._date_format is not None:
             return self._date_format != "number"
         if self._plain is not None:
@@ -227,23 +222,19 @@ class Column:
 
     def quantities(self) -> np.ndarray:
         """The column as dates if it holds them, and as numbers otherwise."""
-        if self._holds_dates():
+        if self.holds_dates():
             return self._dates()
         values = self.numbers()
-        known = values[~np.isnan(values)]
-        if known.size and self._named_like_date() and self._date_format is None:
-            for low, high, layout in (
-                (2e4, 8e4, "excel"),
-                (18e6, 22e6, "%Y%m%d"),
-                (18e10, 22e10, "%Y%m%d%H%M"),
-            ):
-                if low < known.min() and known.max() < high:
-                    self.refuse(
-                        np.isnan(values).argmin(),
-                        f"{as_text(known[0])} looks like a date stored as a number. Pass "
-                        f"date_format={ {self.name: layout} } to read dates, or "
-                        f"date_format={ {self.name: 'number'} } to keep the numbers.",
-                    )
+        if self._date_format is None and (layout := number_layout(self.name, values)):
+            row = np.isnan(values).argmin()
+            doubt = (
+                f"{as_text(values[row])} looks like a date stored as a number. Pass "
+                f"date_format={ {self.name: layout} } to read dates, or "
+                f"date_format={ {self.name: 'number'} } to keep the numbers."
+            )
+            if named_date(self.name):
+                self.refuse(row, doubt)
+            warn(f"{self.where(row)}: {doubt}")
         return values
 
     def texts(self) -> np.ndarray:
@@ -263,7 +254,7 @@ class Column:
 
     def labels(self) -> np.ndarray:
         """Dates or numbers if the whole column is, and texts otherwise."""
-        if self._holds_dates() or self._numeric_share() == 1:
+        if self.holds_dates() or self._numeric_share() == 1:
             return self.quantities()
         return self.levels().astype(str)
 
@@ -271,7 +262,7 @@ class Column:
         """Numbers or dates, or else the levels of a column that is categorical beyond doubt."""
         if categorical or isinstance(self.cells.dtype, pd.CategoricalDtype):
             return self.levels()
-        if self._holds_dates() or self._numeric_share() == 1:
+        if self.holds_dates() or self._numeric_share() == 1:
             return self.quantities()
         remedy = f"Correct it, or pass categorical=[{self.name!r}] if these are categories."
         na = self.dialect.na_numbers

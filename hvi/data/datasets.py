@@ -22,6 +22,7 @@ from hvi.data.covariates import (
 )
 from hvi.data.dates import as_days, as_origin, check_resolution
 from hvi.data.lazy import LazyRows, converted
+from hvi.data.notices import doubt_codes
 from hvi.errors import listing
 
 
@@ -92,7 +93,15 @@ class _Reader:
         source = _Variable(variable, self.dim)
         if lazy and self.lazy and variable.dtype.kind in "biufMm" and len(self.ids) > 1:
             return LazyRows(source, self.rows)
-        return source[:] if self.rows is None else source[:][self.rows]
+        values = source[:] if self.rows is None else source[:][self.rows]
+        if values.dtype.kind in "if":
+            ids = self.ids if self.rows is None else self.ids[self.rows]
+            doubt_codes(
+                values,
+                lambda i: f"Variable {name!r}, site {listing(ids[[i // values[0].size]].tolist())}",
+                "pass dataset.where(dataset != {})",
+            )
+        return values
 
     def covariate(self, name: str, variable: str, along: Sequence[Any]) -> dict[str, np.ndarray]:
         """The columns that one variable gives. It must be constant on the dimensions `along`."""

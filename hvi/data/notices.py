@@ -2,7 +2,12 @@
 
 import inspect
 import warnings
+from collections.abc import Callable
 from pathlib import Path
+
+import numpy as np
+
+_USUAL_CODES = (-999, -999.9, -999.99, -6999, -9999, -9999.9, -9999.99, -99999, -999999)
 
 
 class DataWarning(UserWarning):
@@ -15,3 +20,15 @@ def warn(message: str) -> None:
     while frame is not None and Path(frame.f_code.co_filename).parent == here:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, DataWarning, stacklevel=level)
+
+
+def doubt_codes(values: np.ndarray, where: Callable[[int], str], remedy: str) -> None:
+    """Point out the first number that often means missing. It fills the {} in `remedy`."""
+    codes = np.array(_USUAL_CODES, values.dtype if values.dtype == np.float32 else np.float64)
+    if (found := np.isin(values, codes)).any():
+        i = int(found.argmax())
+        code = f"{values.flat[i]:g}"
+        warn(
+            f"{where(i)}: {code} is read as a number. If it marks missing values, "
+            f"{remedy.format(code)}."
+        )

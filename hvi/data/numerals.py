@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -60,6 +61,13 @@ def plain_numbers(texts: list[str]) -> np.ndarray | None:
         return np.array([float(text or "nan") for text in texts])
     except ValueError:
         return None
+
+
+def may_be_grouped(texts: Iterable[str]) -> bool:
+    """Whether there are numbers like 1.200 and like 117. With three decimals that is 117.000."""
+    cells = list(texts)
+    padded = any(re.fullmatch(r"[-+]?[1-9]\d{0,2}\.\d\d0", text) for text in cells)
+    return padded and any(re.fullmatch(r"[-+]?[1-9]\d{0,2}", text) for text in cells)
 
 
 def starts_like_number(text: str) -> bool:

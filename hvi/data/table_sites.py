@@ -15,6 +15,9 @@ from hvi.data.notices import warn
 from hvi.errors import listing
 
 _WHOLE = re.compile(r"(0|-?[1-9]\d{0,17})([.,]0+)?", re.ASCII)
+_SPACED = re.compile(r"[1-9]\d{0,2}([ '\u2019\xa0\u2009\u202f]\d{3})+", re.ASCII)
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[.,]000", re.ASCII)
+_ROUNDED = re.compile(r"\d([.,]\d+)?[eE]\+\d+")
 _SUMMARY = re.compile(r"((grand|sub) ?)?(totals?|sum|summe|gesamt|mean|average):?")
 
 
@@ -27,10 +30,13 @@ def site_codes(column: Column) -> tuple[np.ndarray, list[str]]:
             np.argmax(codes == ids.index("")),
             "the site id is empty. Give every row its id, or remove the row if it is not data.",
         )
-    if all(whole := [_WHOLE.fullmatch(text) for text in ids]):
-        merged, found = pd.factorize(np.array([match[1] for match in whole if match], object))
-        return merged[codes], found.tolist()
-    return codes, ids
+    whole = [_WHOLE.fullmatch(re.sub(r"\D", "", t) if _SPACED.fullmatch(t) else t) for t in ids]
+    # After 999, 1.000 is a thousand and not site 1 again.
+    doubtful = any(map(_THOUSANDS.fullmatch, ids)) and not all(m and m[2] for m in whole)
+    if doubtful or not all(whole):
+        return codes, ids
+    merged, found = pd.factorize(np.array([match[1] for match in whole if match], object))
+    return merged[codes], found.tolist()
 
 
 def typed_ids(ids: list[str]) -> np.ndarray:
@@ -50,6 +56,10 @@ def doubt_ids(column: Column, codes: np.ndarray, ids: list[str]) -> None:
     for i, text in enumerate(ids):
         if text.casefold() in column.dialect.na_texts:
             doubt = "is read as a site, not as a missing id"
+        elif _ROUNDED.fullmatch(text):
+            doubt = "is read as one site, but a spreadsheet may have rounded several ids to it"
+        elif re.search("[\x00-\x1f]", text):
+            doubt = "is read as a site, control characters included"
         elif (first := seen.setdefault(fold(text), text)) != text:
             doubt = f"is read as another site than {first!r}"
         else:

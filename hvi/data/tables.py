@@ -152,6 +152,14 @@ def read_tables(observations: Any, sites: Any, request: TableRequest) -> dict[st
     by_site = list(covariates.values())
     site, encoding, (sheet, sites_sheet) = request.site, request.encoding, request.sheets
     wanted = long_only + by_row + by_site
+    formats = request.dialect.date_format
+    if isinstance(formats, Mapping) and (
+        unused := [name for name in formats if name not in wanted]
+    ):
+        raise ValueError(
+            f"date_format names {listing(unused)}, but the columns in use are "
+            f"{listing(dict.fromkeys(wanted), 30)}. Name one of these."
+        )
     long = read_table(
         observations, "observations", site, wanted, long_only + by_row, encoding, sheet
     )
@@ -172,6 +180,7 @@ def read_tables(observations: Any, sites: Any, request: TableRequest) -> dict[st
     grid.check_size(long.label, ids, cell_bytes, request.max_padding_bytes)
 
     arguments |= _drivers(joined, grid, drivers, origin)
+    _check_format_applies(joined, request, arguments.get("categories", {}))
     y = {name: joined.long[column].numbers() for name, column in streams.items()}
     y_sd = {name: _sd(joined, grid, sd, y.get(name)) for name, sd in sds.items()}
     y_o = {name: grid.pad(values) for name, values in y.items()}
@@ -184,6 +193,17 @@ def read_tables(observations: Any, sites: Any, request: TableRequest) -> dict[st
     else:
         arguments.update(y_o=y_o or None, y_sd=y_sd or None)
     return arguments | {"site_ids": ids, "obs_labels": labels, "impute": request.impute}
+
+
+def _check_format_applies(joined: _Joined, request: TableRequest, categories: Any) -> None:
+    """Warn if one `date_format` is given for all dates, but no column is taken for dates."""
+    if not isinstance(given := request.dialect.date_format, str) or given == "number":
+        return
+    covariates = named("covariates", request.covariates)
+    texts = {request.site, *(covariates[name] for name in categories)}
+    columns = [*joined.long.values(), *joined.short.values()]
+    if not any(column.holds_dates() for column in columns if column.name not in texts):
+        warn(f"No column is read as dates. Name it, as in date_format={ {'column': given} }.")
 
 
 def _drivers(

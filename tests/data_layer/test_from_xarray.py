@@ -90,3 +90,14 @@ def test_dropped_sites_leave_lazy_arrays_aligned():
         data = read(gappy, covariates="pool", missing_covariates="drop", lazy=True)
     assert data.on_disk and data.site_ids.tolist() == ["007", "b"]
     np.testing.assert_array_equal(data.load().y_o, FLUX.T[[0, 2]])
+
+
+@pytest.mark.parametrize("code", [-9999, np.float32(-999.9)])
+def test_undeclared_fill_values_are_pointed_out(code):
+    dataset = xr.Dataset({"y": (("t", "site"), np.array([[1, 2], [3, code]], type(code)))})
+    dataset = dataset.assign_coords(site=["a", "b"])
+    names = dict(covariates=None, drivers=None, observed="y")
+    with pytest.warns(DataWarning, match=f"'y', site 'b': {code:g} is read as a number"):
+        SiteData.from_xarray(dataset, **names)
+    mended = SiteData.from_xarray(dataset.where(dataset != float(f"{code:g}")), **names)
+    np.testing.assert_array_equal(mended.y_o, [[1, 3], [2, np.nan]])

@@ -76,6 +76,7 @@ SAME = {
     "thousands points": EUROPEAN.replace("1012", "1.012"),
     "thousands spaces": EUROPEAN.replace("1012", "1\xa0012"),
     "thousands commas": CLEAN.replace("1012.25", '"1,012.25"'),
+    "full-width digits": CLEAN.replace("1.5", "\uff11\uff0e\uff15\uff10\uff10"),
     "typographic minus": CLEAN.replace(",-", ",\u2212"),
     "decomposed accent": CLEAN.replace("ö", "o\u0308", 1),
     "crlf": CLEAN.replace("\n", "\r\n"),
@@ -167,11 +168,61 @@ def test_ambiguous_values_are_not_guessed(read):
     assert (other.y_o.item(), other.xP["date"].item()) == (1250, 1)
 
 
+def test_thousands_points_between_tabs_are_not_taken_for_decimals(read):
+    text, names = "site\tflux\n1\t1.200\n1\t117\n", dict(covariates=None, drivers=None)
+    with pytest.raises(ValueError, match=r"row 2, column 'flux'.*may be 1\.2 or 1200"):
+        read(text, **names)
+    assert read(text, decimal=",", **names).y_o.tolist() == [[1200, 117]]
+    assert read(text.replace("117", "117.000"), **names).y_o.tolist() == [[1.2, 117]]
+
+
+@pytest.mark.parametrize("name", ["time", "planted", "sampled_at", "SampleDate", "date2"])
+@pytest.mark.parametrize(("cell", "layout"), [(36530, "excel"), (2000010500, "%Y%m%d%H")])
+def test_dates_stored_as_numbers_are_pointed_out(read, name, cell, layout):
+    text = f"site,{name},day,income,flux\n1,{cell},3,36530,1\n"
+    names = dict(covariates=None, drivers=[name, "day", "income"])
+    expected = ValueError if "date" in name.lower() else DataWarning
+    with pytest.raises(expected, match=f"row 2, column '{name}'.*'{layout}'"):
+        read(text, **names)
+    for given_format, first in ((layout, 4), ({name: layout}, 4), ({name: "number"}, cell)):
+        data = read(text, date_format=given_format, **names)
+        assert [values.item() for values in data.xP.values()] == [first, 3, 36530]
+
+
+def test_a_date_format_for_no_column_is_pointed_out(read):
+    with pytest.raises(ValueError, match="date_format names 'dtae'"):
+        read(CLEAN, date_format={"dtae": "excel"})
+    with pytest.warns(DataWarning, match="No column is read as dates"):
+        read("site,t,flux,cover\n1,36530,1,crop\n", drivers="t", date_format="excel")
+
+
+@pytest.mark.parametrize(
+    ("cells", "ids"),
+    [
+        (["1", "999", "1.000"], ["1", "999", "1.000"]),
+        (["1", "999", "1,000"], ["1", "999", "1,000"]),
+        (["1", "1 000", "12\xa0003"], [1, 1000, 12003]),
+        (["1.000", "999.000"], [1, 999]),
+        (["1", "1.0", "2.00"], [1, 2]),
+    ],
+)
+def test_thousands_separators_merge_no_sites(read, cells, ids):
+    text = "site;flux\n" + "".join(f"{cell};1\n" for cell in cells)
+    assert read(text, covariates=None, drivers=None).site_ids.tolist() == ids
+
+
+@pytest.mark.parametrize(("cell", "cause"), [("1.23E+15", "rounded"), ("a\tb", "control")])
+def test_damaged_ids_are_pointed_out(read, cell, cause):
+    with pytest.warns(DataWarning, match=f"row 4, column 'site'.*{cause}"):
+        read(CLEAN.replace("007", cell))
+
+
 def test_other_missing_value_codes_are_pointed_out(read):
     with pytest.warns(DataWarning, match=r"row 3, column 'flux'.*na_values=\[-999\]"):
         read(CLEAN.replace(",,", ",-999,"))
     assert_clean(read(CLEAN.replace(",,", ",-999,"), na_values=[-999]))
-    assert read(CLEAN.replace(",,", ",-9999,"), keep_default_na=False).y_o[0, 1] == -9999
+    with pytest.warns(DataWarning, match="-9999 is read as a number"):
+        assert read(CLEAN.replace(",,", ",-9999,"), keep_default_na=False).y_o[0, 1] == -9999
 
 
 def test_both_tables_in_one_workbook(read):
