@@ -1,0 +1,238 @@
+"""Reading Julia values from a JLD2 file, without Julia.
+
+JLD2 is HDF5 in which each Julia type is a committed datatype, described by its `julia_type`
+attribute. h5py cannot convert that description, a variable-length list of references, so values
+are read in HDF5's memory layout and taken apart here. Only the fields asked for are followed.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import io
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5a, h5s, h5t
+
+from hvi.files import PathLike
+
+_SIGNATURES = (b"HDF5-based Julia Data Format", b"Julia data file (HDF5)")
+
+
+@dataclass(frozen=True, eq=False)
+class JuliaType:
+    """A type, by its name with the module's in front, such as `Base.UnitRange`."""
+
+    name: str
+    _parameters: Callable[[], list[Any]] = field(repr=False)
+
+    @property
+    def parameters(self) -> list[Any]:
+        return self._parameters()
+
+    @property
+    def package(self) -> str:
+        return self.name.partition(".")[0]
+
+    @property
+    def short(self) -> str:
+        """The name alone. The type of the function `tanh` gives "tanh"."""
+        return self.name.rpartition(".")[2].removeprefix("#")
+
+    def __str__(self) -> str:
+        return self.name.replace(".#", ".", 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Struct:
+    """An instance of a struct. One that holds no data has no fields: its type says it all."""
+
+    type: JuliaType
+    _fields: dict[str, Callable[[], Any]] = field(default_factory=dict, repr=False)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._fields
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._fields:
+            raise KeyError(f"{self.type} has no field {name!r}")
+        return self._fields[name]()
+
+    def values(self) -> list[Any]:
+        return [read() for read in self._fields.values()]
+
+    def field_or_parameter(self, name: str, position: int) -> Any:
+        """A field, which is stored only as a type parameter when the struct holds no data."""
+        return self[name] if name in self else singleton(self.type.parameters[position])
+
+
+def singleton(kind: JuliaType) -> Any:
+    """The one instance of a type that holds no data."""
+    if kind.short == "NTuple":
+        count, element = kind.parameters
+        return (singleton(element),) * count
+    if kind.short == "Tuple":
+        return tuple(map(singleton, kind.parameters))
+    if kind.name == "Core.NamedTuple":
+        return dict(zip(kind.parameters[0], singleton(kind.parameters[1]), strict=True))
+    return None if kind.name == "Core.Nothing" else Struct(kind)
+
+
+def _text(pointer: bytes) -> str:
+    (address,) = struct.unpack("P", pointer)
+    return ctypes.string_at(address).decode() if address else ""
+
+
+def _addresses(sequence: bytes) -> list[int]:
+    count, address = struct.unpack("NP", sequence)
+    return np.frombuffer(ctypes.string_at(address, 8 * count), np.uint64).tolist() if count else []
+
+
+def _members(layout: Any, raw: bytes) -> dict[str, tuple[Any, bytes]]:
+    found = {}
+    for i in range(layout.get_nmembers()):
+        member, start = layout.get_member_type(i), layout.get_member_offset(i)
+        found[layout.get_member_name(i).decode()] = member, raw[start : start + member.get_size()]
+    return found
+
+
+def _attribute(owner: Any, name: bytes) -> tuple[Any, list[bytes]]:
+    attribute = h5a.open(owner, name)
+    layout = attribute.get_type()
+    raw = np.zeros(attribute.shape, f"V{layout.get_size()}")
+    attribute.read(raw, mtype=layout)
+    return layout, [entry.tobytes() for entry in raw.ravel()]
+
+
+class Jld2File:
+    """An open file. Arrays of numbers come as NumPy arrays with Julia's axes reversed.
+
+    Other arrays come as lists, tuples as tuples, named tuples and dictionaries as dicts, and
+    symbols as strings.
+    """
+
+    def __init__(self, file: h5py.File, scratch: h5py.File) -> None:
+        self._file = file
+        # h5py makes a Reference only by reading one, so addresses go through this cell.
+        self._cell = scratch.create_dataset("address", (), dtype=h5py.ref_dtype)
+
+    def names(self) -> list[str]:
+        """The names that values were saved under, those in groups included."""
+
+        def below(group: h5py.Group, prefix: str) -> Iterator[str]:
+            for name in group:
+                if group.get(name, getclass=True) is not h5py.Group:
+                    yield prefix + name
+                elif name != "_types":
+                    yield from below(group[name], f"{prefix}{name}/")
+
+        return list(below(self._file, ""))
+
+    def __getitem__(self, name: str) -> Any:
+        return self._dataset(h5py.h5o.open(self._file.id, name.encode()))
+
+    def _open(self, address: int) -> Any:
+        self._cell.id.write(h5s.ALL, h5s.ALL, np.array(address, np.uint64), mtype=h5t.STD_REF_OBJ)
+        return h5py.h5r.dereference(self._cell[()], self._file.id)
+
+    def _follow(self, address: int) -> Any:
+        if not address:
+            return None
+        found = self._open(address)
+        return self._type_of(found) if isinstance(found, h5t.TypeID) else self._dataset(found)
+
+    def _described(self, layout: Any, raw: bytes) -> JuliaType:
+        parts = _members(layout, raw)
+        addresses = _addresses(parts["parameters"][1])
+        return JuliaType(_text(parts["name"][1]), lambda: [self._follow(a) for a in addresses])
+
+    def _type_of(self, committed: Any) -> JuliaType:
+        layout, (raw,) = _attribute(committed, b"julia_type")
+        return self._described(layout, raw)
+
+    def _dataset(self, dataset: Any) -> Any:
+        layout = dataset.get_type()
+        committed = layout if layout.committed() else None
+        numeric = layout.get_class() in (h5t.INTEGER, h5t.FLOAT, h5t.BITFIELD) and not committed
+        if dataset.shape is None:
+            if not h5a.exists(dataset, b"dimensions"):
+                return singleton(self._type_of(committed))
+            shape = np.frombuffer(b"".join(_attribute(dataset, b"dimensions")[1]), np.int64)
+            if numeric:
+                return np.zeros(shape, layout.dtype)
+            return [singleton(self._type_of(committed)) for _ in range(shape.prod())]
+        values = np.zeros(dataset.shape, layout.dtype if numeric else f"V{layout.get_size()}")
+        if values.size:
+            dataset.read(h5s.ALL, h5s.ALL, values, mtype=layout)
+        if numeric:
+            return values if values.ndim else values.item()
+        found = [self._value(layout, committed, entry.tobytes()) for entry in values.ravel()]
+        return found if values.ndim else found[0]
+
+    def _value(self, layout: Any, committed: Any, raw: bytes) -> Any:
+        kind = layout.get_class()
+        if kind in (h5t.INTEGER, h5t.FLOAT, h5t.BITFIELD):
+            return np.frombuffer(raw, layout.dtype).item()
+        if kind == h5t.STRING:
+            return _text(raw) if layout.is_variable_str() else raw.rstrip(b"\0").decode()
+        if kind == h5t.REFERENCE:
+            return self._follow(*struct.unpack("Q", raw))
+        if committed is None:
+            return raw
+        own = self._type_of(committed)
+        if kind != h5t.COMPOUND:
+            return Struct(own)
+        if own.name == "Core.DataType":
+            return self._described(layout, raw)
+        return _simplified(Struct(own, self._fields(committed, _members(layout, raw))))
+
+    def _fields(self, committed: Any, members: dict[str, Any]) -> dict[str, Callable[[], Any]]:
+        types = dict.fromkeys(members, 0)
+        if h5a.exists(committed, b"field_types"):
+            names = map(_text, _attribute(committed, b"field_names")[1])
+            addresses = np.frombuffer(b"".join(_attribute(committed, b"field_types")[1]), np.uint64)
+            types = dict(zip(names, addresses.tolist(), strict=True))
+
+        def reader(name: str) -> Callable[[], Any]:
+            def read() -> Any:
+                own = self._open(types[name]) if types[name] else None
+                if name not in members:
+                    return singleton(self._type_of(own))
+                return self._value(members[name][0], own, members[name][1])
+
+            return read
+
+        return {name: reader(name) for name in types}
+
+
+def _simplified(value: Struct) -> Any:
+    kind = value.type
+    if kind.short in ("Tuple", "NTuple"):
+        return tuple(value.values())
+    if kind.name == "Core.NamedTuple":
+        return dict(zip(kind.parameters[0], value.values(), strict=True))
+    if kind.name == "Base.UnitRange":
+        return range(value["start"], value["stop"] + 1)
+    if kind.name == "Base.OneTo":
+        return range(1, value["stop"] + 1)
+    if "kvvec" in value:
+        return {pair["first"]: pair["second"] for pair in value["kvvec"]}
+    return value
+
+
+@contextmanager
+def open_jld2(path: PathLike) -> Iterator[Jld2File]:
+    """Open a file for reading. Its structs can be followed only while it is open."""
+    with open(path, "rb") as raw:
+        if not raw.read(64).startswith(_SIGNATURES):
+            raise ValueError(
+                f"{str(path)!r} is not a JLD2 file. Save the problem in Julia with "
+                'jldsave("fit.jld2"; probo).'
+            )
+    with h5py.File(path, "r") as file, h5py.File(io.BytesIO(), "w") as scratch:
+        yield Jld2File(file, scratch)

@@ -1,0 +1,291 @@
+"""From a `HybridProblem` that HVI.jl saved with JLD2 to one of hvi."""
+
+import itertools
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from hvi.errors import listing
+from hvi.files import PathLike
+from hvi.julia import jld2_network as networks
+from hvi.julia.exchange import Record, lack, named
+from hvi.julia.jld2 import Struct, open_jld2
+from hvi.julia.jld2_values import (
+    HVI,
+    Layout,
+    UnknownValueError,
+    as_numbers,
+    components,
+    is_a,
+    layout_of,
+    prior_of,
+    transform_of,
+    type_name,
+)
+from hvi.julia.restore import build_problem
+from hvi.model.problem import HybridProblem
+from hvi.model.transforms import Transform, as_transform
+
+# Julia's own spellings. Python would change some of these letters in an identifier.
+_PHI_G, _PHI_Q = "\u03d5g", "\u03d5q"
+_THETA_M, _THETA_FIX, _MU_P = "\u03b8M", "\u03b8Fix", "\u03bcP"
+_LOG_VAR, _RHO = "log\u03c32_\u03b6", "\u03c1s"
+_MEAN_APPROXIMATIONS = ("MeanHVIApproximation", "MeanHVIApproximationMat")
+
+
+@contextmanager
+def _saved_problem(path: PathLike, name: str | None) -> Iterator[Struct]:
+    source = repr(str(path))
+    try:
+        with open_jld2(path) as file:
+            found = {key: file[key] for key in file.names() if name in (None, key.split(".")[0], key)}
+            for key, value in list(found.items()):
+                if isinstance(value, dict):  # such as the whole result of `solve`
+                    found |= {f"{key}.{inner}": entry for inner, entry in value.items()}
+            problems = {k: v for k, v in found.items() if is_a(v, HVI, "HybridProblem")}
+            if not problems:
+                raise ValueError(
+                    f"{source} holds {listing(file.names())}, but no HybridProblem"
+                    f"{f' named {name!r}' if name else ''}. Save one in Julia with "
+                    'jldsave("fit.jld2"; probo).'
+                )
+            if len(problems) > 1:
+                raise ValueError(f"{source} holds the problems {listing(problems)}. Pass name=.")
+            yield next(iter(problems.values()))
+    except UnknownValueError as error:
+        raise ValueError(
+            f"{source} holds values of type {error} where hvi needs plain numbers. In Julia, "
+            "convert them with Array(), use NaN for missing, and save the problem again."
+        ) from error
+    except KeyError as error:
+        raise ValueError(
+            f"{source} is damaged, or not laid out as in HVI.jl 0.2: {error.args[0]}. Save the "
+            "problem again with that version."
+        ) from error
+    except (OSError, RuntimeError) as error:
+        if isinstance(error, FileNotFoundError | PermissionError | IsADirectoryError):
+            raise
+        raise ValueError(
+            f"{source} cannot be read: {error}. It is cut short, or compressed with other than "
+            "compress=true. Save it again."
+        ) from error
+
+
+def _scalars(layout: Layout) -> list[str]:
+    if vectors := [name for name, at in layout.items() if at.ndim]:
+        raise ValueError(
+            f"The parameter(s) {listing(vectors)} are arrays, and hvi estimates numbers. In "
+            "Julia, give each element its own name and prior, and save the problem again."
+        )
+    return list(layout)
+
+
+def _parameters(
+    prob: Struct, names: list[str], stacked: Struct, starts: Any, lacks: list[Record]
+) -> list[Record]:
+    bijectors = {}
+    for bijector, positions in zip(stacked["bs"], stacked["ranges_in"], strict=True):
+        bijectors |= dict.fromkeys(positions, bijector)
+    found, priors = [], prob["priors"]
+    for k, name in enumerate(names):
+        entry: Record = {"name": name, "start": float(starts[k])}
+        for key, read, value in (
+            ("prior", prior_of, priors.get(name)),
+            ("transform", transform_of, bijectors.get(k + 1)),
+        ):
+            try:
+                entry[key] = read(value)
+            except UnknownValueError as error:
+                what = f"no {key}" if value is None else f"the {key} {error}"
+                lacks.append(lack(key + "s", what, name))
+        found.append(entry)
+    return found
+
+
+def _correlations(rho: np.ndarray, ends: list[int], names: list[str]) -> np.ndarray:
+    """The values that HVI.jl really uses, which indexes blocks by count, not running count."""
+    counts = [n * (n - 1) // 2 for n in np.diff([0, *ends]).tolist()]
+    if np.count_nonzero(counts) < 2:
+        return rho
+    used = [rho[start:stop] for start, stop in itertools.pairwise([0, *counts])]
+    works = [len(part) for part in used] == counts
+    warnings.warn(
+        f"HVI.jl misindexes the correlation blocks cor_ends={ends} of {listing(names)}. "
+        + (
+            "Later blocks reuse the values of an earlier one. They are imported as Julia uses "
+            "them, and are free of each other in a further fit."
+            if works
+            else "It cannot sample with them. They are imported as stored."
+        ),
+        stacklevel=5,
+    )
+    return np.concatenate(used) if works else rho
+
+
+def _posterior(prob: Struct, names: Mapping[str, list[str]], i_sites: np.ndarray) -> Record:
+    stored, approx = components(prob[_PHI_Q]), prob["approx"]
+    q = {"mu_P": stored[_MU_P], "log_var_P": stored[_LOG_VAR + "P"]}
+    blocks, rows = [], {}
+    for group in "PM":
+        ends = as_numbers(prob["cor_ends"][group]).tolist() or list(range(1, len(names[group]) + 1))
+        q[f"rho_{group}"] = _correlations(stored[_RHO + group], ends, names[group])
+        blocks += [names[group][a:b] for a, b in itertools.pairwise([0, *ends]) if b > a]
+    if is_a(approx, HVI, *_MEAN_APPROXIMATIONS):
+        kind, n_M = "mean", len(names["M"])
+        q["log_var_M"], q["slope_M"] = stored[f"coef_{_LOG_VAR}Ms"].reshape(2, n_M)
+        q |= {"slope_origin": np.zeros(n_M), "slope_unit": np.ones(n_M)}
+    elif is_a(approx, HVI, "MeanVarSepHVIApproximation"):
+        kind, rows = "mean_var_sep", {"log_var": stored[_LOG_VAR + "Ms"].T[i_sites - 1]}
+    else:
+        raise ValueError(
+            f"hvi cannot import the approximation {type_name(approx)}. In Julia, change to one "
+            f"of {listing([*_MEAN_APPROXIMATIONS, 'MeanVarSepHVIApproximation'])}."
+        )
+    return {"approximation": {"kind": kind}, "posterior": q, "rows": rows, "cor_blocks": blocks}
+
+
+def _process_parts(app: Any, xP: Any) -> tuple[dict[str, Any], Layout]:
+    """The fixed parameters and the drivers' layout, as far as the file tells."""
+    if is_a(app, HVI, "PBMPopulationApplicator"):
+        matrix = app[_THETA_FIX + "m"]
+        layout = layout_of(matrix["axes"][1])
+        fixed = {name: np.asarray(as_numbers(matrix)[0][at]) for name, at in layout.items()}
+    elif is_a(app, HVI, "PBMSiteApplicator", "PBMPopulationGlobalApplicator"):
+        fixed = components(app[_THETA_FIX])
+    else:
+        has_names = is_a(xP, "ComponentArrays", "ComponentArray")
+        return {}, layout_of(xP["axes"][0]) if has_names else {}
+    interpreter = app["int_xP" if "int_xP" in app else "int_xPsite"]
+    axes = interpreter["axes"] if "axes" in interpreter else interpreter.type.parameters[0]
+    return fixed, layout_of(axes[0])
+
+
+def _given_layout(drivers: Mapping[str, Any], n_row: int) -> Layout:
+    shapes = {name: tuple(np.atleast_1d(shape).astype(int)) for name, shape in drivers.items()}
+    ends = np.cumsum([0, *map(math.prod, shapes.values())])
+    if ends[-1] != n_row:
+        raise ValueError(f"drivers covers {ends[-1]} rows, but xP has {n_row}. Name them all.")
+    return {
+        name: np.arange(start, stop).reshape(shape, order="F")
+        for (name, shape), (start, stop) in zip(shapes.items(), itertools.pairwise(ends), strict=True)
+    }
+
+
+def _batch(data: Any) -> list[Any]:
+    return list(data.values() if isinstance(data, dict) else data)
+
+
+def _data(batch: list[Any], layout: Layout) -> Record | None:
+    if len(batch) < 4 or not as_numbers(batch[2]).size:
+        return None
+    xM, xP, y_o, y_unc = (np.moveaxis(as_numbers(a), -1, 0) for a in batch[:4])
+    ids = as_numbers(batch[4]) if len(batch) > 4 else None
+    return {
+        "xM": xM if xM.size else None,
+        "xP": named({name: xP[:, at] for name, at in layout.items()}),
+        "y_o": y_o.reshape(len(y_o), -1),
+        "y_unc": y_unc.reshape(len(y_unc), -1),
+        "site_ids": ids if ids is not None and len(np.unique(ids)) == len(y_o) else None,
+    }
+
+
+def _network(prob: Struct, n_in: int, n_out: int, lacks: list[Record]) -> Record:
+    wrappers, layers = networks.unwrap(prob["g"], n_out), None
+    try:
+        weights = networks.flat_weights(prob[_PHI_G])
+        layers, dropout = networks.dense_layers(wrappers.inner, weights, n_in)
+    except UnknownValueError as error:
+        lacks.append(lack("g", f"{error} (hvi.julia.read_weights gives the weights)"))
+    else:
+        if dropout:
+            warnings.warn(
+                "The network's dropout layers are left out. Predictions are the same, but a "
+                "further fit runs without dropout. To keep it, pass your own g.",
+                stacklevel=4,
+            )
+    return {
+        "network": layers,
+        "scaling": networks.scaling_record(wrappers, layers),
+        "standardize": wrappers.x_mean is not None,
+        "x_mean": wrappers.x_mean,
+        "x_sd": wrappers.x_sd,
+    }
+
+
+def _record(prob: Struct, drivers: Mapping[str, Any] | None, transforms: Any) -> Record:
+    lacks: list[Record] = []
+    phi_q = prob[_PHI_Q]
+    mu_axis = phi_q["axes"][0].type.parameters[0][_MU_P]
+    inner = mu_axis.type.parameters[2] if isinstance(mu_axis, Struct) else None
+    names = {
+        "P": _scalars(layout_of(Struct(inner))) if inner else [],
+        "M": _scalars(layout_of(prob[_THETA_M]["axes"][0])),
+    }
+    mu_P = components(phi_q)[_MU_P]
+    theta_P = _parameters(prob, names["P"], prob["transP"], mu_P, lacks) if len(mu_P) else []
+    theta_M = _parameters(prob, names["M"], prob["transM"], as_numbers(prob[_THETA_M]), lacks)
+    for p in theta_P:  # so far its start is on the unconstrained scale
+        if "transform" in p:
+            p["start"] = float(Transform(**p["transform"]).on_host(p["start"]))
+        elif p["name"] in transforms:
+            p["start"] = float(as_transform(p["name"], transforms[p["name"]]).on_host(p["start"]))
+    if not is_a(prob["py"], HVI, "neg_logden_indep_normal"):
+        lacks.append(lack("py", f"the likelihood {type_name(prob['py'])}"))
+    train, test = _batch(prob["train_dataloader"]["data"]), _batch(prob["test_data"])
+    fixed, layout = _process_parts(prob["f_batch"], train[1])
+    n_row = len(as_numbers(train[1]))
+    if drivers is not None:
+        layout = _given_layout(drivers, n_row)
+    elif n_row and not layout:
+        what = f"{type_name(prob['f_batch'])}, which does not name the {n_row} rows of xP"
+        lacks.append(lack("drivers", what))
+    n_in = len(as_numbers(train[0])) + len(prob["pbm_covars"])
+    return {
+        "dtype": as_numbers(phi_q).dtype.name,
+        "stage": "posterior",
+        "n_batch": prob["train_dataloader"]["batchsize"],
+        "theta_P": theta_P,
+        "theta_M": theta_M,
+        "theta_fix": named(fixed),
+        "pbm_covars": prob["pbm_covars"],
+        "train_data": _data(train, layout),
+        "test_data": _data(test, layout),
+        **_network(prob, n_in, len(theta_M), lacks),
+        **_posterior(prob, names, as_numbers(train[4])),
+        "lacks": lacks,
+    }
+
+
+def load_jld2(
+    path: PathLike,
+    *,
+    f: Any,
+    name: str | None = None,
+    drivers: Mapping[str, Any] | None = None,
+    **parts: Any,
+) -> HybridProblem:
+    """Read a `HybridProblem` that HVI.jl saved with JLD2. Julia is not needed.
+
+    Args:
+        path: The file.
+        f: The process model, as for `HybridProblem`. The file holds only its name.
+        name: The name that the problem was saved under, where the file holds several.
+        drivers: The shape of each driver at one site, in the order of the rows of `xP`, such as
+            `{"S1": 8, "depth": ()}`. Needed only where the file does not name those rows.
+        parts: Other arguments of `HybridProblem`. They supply what hvi cannot rebuild, which
+            the error lists, or take the place of what the file holds. `priors`, `transforms`
+            and `theta_fix` need only the names concerned.
+    """
+    with _saved_problem(path, name) as prob:
+        record = _record(prob, drivers, parts.get("transforms") or {})
+    return build_problem(record, repr(str(path)), f, parts)
+
+
+def read_weights(path: PathLike, name: str | None = None) -> np.ndarray:
+    """The flat weights of a problem in a JLD2 file, to fill a network of your own with."""
+    with _saved_problem(path, name) as prob:
+        return networks.flat_weights(prob[_PHI_G])

@@ -1,0 +1,258 @@
+"""Fitting and predicting with HVI.jl itself, from hvi's problems to hvi's results."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from hvi.data.prepared import fill_gaps
+from hvi.data.site_data import SiteData
+from hvi.devices.memory import host_memory, require_room
+from hvi.devices.movers import GDevs, identity
+from hvi.devices.place import Place, places_of
+from hvi.errors import require_count
+from hvi.inference.callbacks import FitState
+from hvi.inference.interrupts import deferred_interrupt
+from hvi.inference.labels import labelled
+from hvi.inference.outputs import Outputs
+from hvi.inference.results import Fit, FitInfo, Prediction
+from hvi.inference.selection import require_problem, select
+from hvi.inference.solvers import HybridPointSolver, HybridPosteriorSolver, Solver
+from hvi.julia.describe import data_record, problem_record
+from hvi.julia.exchange import Record
+from hvi.julia.problems import julia_problem, received, restricted, stack
+from hvi.julia.restore import build_network, posterior_values
+from hvi.julia.runtime import call, definition, evaluate
+from hvi.model.keys import key_words
+from hvi.model.network import split_network
+from hvi.model.problem import HybridProblem
+
+_DEFAULT_RATE = 0.02  # that of HVI.jl's tutorial
+_TO_PREDICT = ("g", "transforms", "priors")
+_FIT = """
+(prob, alg, report; kwargs...) ->
+    HVIBridge.fit(prob, alg, (args...) -> pyconvert(Bool, report(args...)); kwargs...)
+"""
+
+
+def _seed(key: Any) -> int:
+    high, low = key_words(key).tolist()
+    return (high << 32 | low) % 2**63
+
+
+def _device(mover: Any, place: Place) -> str:
+    """Julia code for the mover that stands for `mover`."""
+    if len(place.devices) > 1:
+        raise ValueError("HVI.jl runs on one device, not a mesh. Use hvi.solve for a mesh.")
+    if mover is identity:
+        return "identity"
+    if (device := place.devices[0]).platform == "cpu":
+        return "MLDataDevices.cpu_device()"
+    return f"MLDataDevices.gpu_device({device.local_hardware_id + 1}; force=true)"
+
+
+def julia_devices(gdevs: GDevs | None) -> dict[str, str]:
+    """Julia code for the devices of stage "M" and stage "P"."""
+    places, gdevs = places_of(gdevs), gdevs or GDevs()
+    return {"M": _device(gdevs.gdev_M, places.M), "P": _device(gdevs.gdev_P, places.P)}
+
+
+def _movers(devices: dict[str, str]) -> Any:
+    stack("MLDataDevices")
+    return definition("({M}, {P})".format(**devices))
+
+
+def adam_rate(alg: Any) -> float | None:
+    """The learning rate if `alg` is `optax.adam(rate)`. Optax keeps no settings, so it is tried."""
+    start = np.zeros(3, np.float32)
+    gradients = np.array([[1, -1e3, 1e-7], [-0.3, 1e-2, 3e-7], [0, 5, -1e-7]] * 3, np.float32)
+
+    def updates(optimiser: Any) -> Any:
+        def step(state: Any, gradient: Any) -> Any:
+            return optimiser.update(gradient, state, start + 1)[::-1]
+
+        return np.asarray(jax.lax.scan(step, optimiser.init(start), gradients)[1])
+
+    if jax.tree.structure(alg.init(start)) != jax.tree.structure(optax.adam(1.0).init(start)):
+        return None
+    found, unit = updates(alg), updates(optax.adam(1.0))
+    rate = float(f"{found[0, 0] / unit[0, 0]:.6g}")
+    return rate if rate > 0 and np.allclose(found, rate * unit, rtol=2e-5, atol=0) else None
+
+
+def _optimiser_code(solver: Solver, alg: str | None) -> str:
+    if not isinstance(solver, HybridPointSolver | HybridPosteriorSolver):
+        raise TypeError(f"solver must be one of hvi's two solvers, got {solver!r}.")
+    if alg is not None:
+        return alg
+    rate = _DEFAULT_RATE if solver.alg is None else adam_rate(solver.alg)
+    if rate is None:
+        raise ValueError(
+            "Of Optax's optimisers, only a plain optax.adam(rate) carries over to Julia. For "
+            'another, give its Julia code, such as alg="AdamW(0.01)".'
+        )
+    return f"Adam({rate!r})"
+
+
+def _with_values(prob: HybridProblem, values: Record, point: bool) -> HybridProblem:
+    """`prob` with what Julia fitted."""
+    model, state = prob.model, prob.state
+    weights = split_network(build_network(values["network"]), 0, 0, 0, model.dtype).weights
+    q = posterior_values(values, model.pars)
+    q = state.q | {k: q[k].astype(model.dtype) for k in (["mu_P"] if point else q)}
+    stage = "point" if point else "posterior"
+    return prob.with_values(weights, dataclasses.replace(state, q=q, rows=values["rows"], stage=stage))
+
+
+class _Reporter:
+    """Keeps the losses, and runs the user's callback. No exception passes through Julia."""
+
+    def __init__(self, callback: Any, per_epoch: int, rebuild: Any, interrupted: Any) -> None:
+        self._callback, self._per_epoch = callback, per_epoch
+        self._rebuild, self._interrupted = rebuild, interrupted
+        self._every = require_count("callback.every", getattr(callback, "every", per_epoch))
+        self.losses: list[float] = []
+        self.reason, self.first_step_ended = "epochs", np.nan
+        self.error: BaseException | None = None
+
+    def __call__(self, loss: float, values: Any) -> bool:
+        self.losses.append(loss)
+        step = len(self.losses)
+        if step == 1:
+            self.first_step_ended = time.perf_counter()
+        try:
+            if self._interrupted.is_set():
+                self.reason = "interrupted"
+            elif not np.isfinite(loss):
+                self.reason = "non_finite"
+            elif self._callback is not None and step % self._every == 0:
+                now = received(call(values))
+                state = FitState(step, step // self._per_epoch, loss, lambda: self._rebuild(now))
+                self.reason = "callback" if self._callback(state) else self.reason
+        except BaseException as error:
+            self.reason, self.error = "callback", error
+        return self.reason != "epochs"
+
+
+def solve(
+    prob: HybridProblem,
+    solver: Solver,
+    *,
+    key: Any,
+    epochs: int,
+    gdevs: GDevs | None = None,
+    callback: Callable[[FitState], Any] | None = None,
+    f: Any = None,
+    alg: str | None = None,
+    drop: Sequence[str] = (),
+    engine: str = "Lux",
+    **parts: Any,
+) -> Fit:
+    """Fit a problem with HVI.jl's `solve`, and so with its loss, and return an ordinary fit.
+
+    Args:
+        prob: The problem, whose network must be an `hvi.MLP`.
+        solver: Its `n_MC` and `omit_priors` are used, and its `alg` if that is a plain
+            `optax.adam(rate)`. None stands for a rate of 0.02.
+        key: An int seed or a JAX key, for Julia's own generator.
+        epochs: Passes over the sites. HVI.jl does not shuffle, and skips a last partial batch.
+        gdevs: Where the network and the process model run, as MLDataDevices' devices.
+        callback: As in `hvi.solve`.
+        f: As in `to_julia`.
+        alg: Julia code for the optimiser, such as "AdamW(0.01)", in place of the solver's.
+        drop: As in `to_julia`. The fitted problem lacks what was dropped.
+        engine: As in `to_julia`.
+        parts: As in `to_julia`, apart from `g`.
+    """
+    began, seed, devices = time.perf_counter(), _seed(key), julia_devices(gdevs)
+    code, point = _optimiser_code(solver, alg), isinstance(solver, HybridPointSolver)
+    require_count("epochs", epochs)
+    record, data = problem_record(require_problem(prob), data=False), prob.require_data().load()
+    if record["network"] is None or "g" in parts:
+        raise ValueError("Julia's weights can come back only to an hvi.MLP. Use one for g.")
+    # As in hvi's own fits, gaps in the drivers are filled: a NaN would spoil the gradient.
+    filled = {name: fill_gaps(a, ~np.isnan(a)) for name, a in data.xP.items()}
+    record["train_data"] = data_record(data.replace(xP=filled))
+    theirs, plain = julia_problem(record, f or prob.f, drop, engine, parts), restricted(prob, drop)
+    optimiser = evaluate(f"using OptimizationOptimisers; {code}")
+    per_epoch = prob.n_site // prob.batch_size
+    options = {
+        "n_MC": None if isinstance(solver, HybridPointSolver) else int(solver.n_MC),
+        "omit_priors": bool(solver.omit_priors),
+        "gdevs": _movers(devices),
+    }
+    with deferred_interrupt() as pressed:
+        report = _Reporter(callback, per_epoch, lambda v: _with_values(plain, v, point), pressed)
+        values = received(
+            call(definition(_FIT), theirs, optimiser, report, epochs=int(epochs), seed=seed, **options)
+        )
+    steps, ended = len(report.losses), time.perf_counter()
+    if report.error is not None:
+        raise report.error
+    if report.reason == "non_finite":
+        raise FloatingPointError(
+            f"HVI.jl's loss is {report.losses[-1]} at step {steps}. Lower the learning rate, or "
+            "fit with hvi.solve, which skips such steps and names the sites at fault."
+        )
+    info = FitInfo(
+        reason=report.reason,
+        converged=False,
+        steps=steps,
+        skipped_steps=0,
+        epochs=steps // per_epoch,
+        devices=devices,
+        compile_seconds=report.first_step_ended - began,
+        run_seconds=ended - report.first_step_ended,
+        message="Fitted by HVI.jl, which does not test for convergence.",
+    )
+    return Fit(_with_values(plain, values, point), np.array(report.losses), info)
+
+
+def predict_hvi(
+    key: Any,
+    prob: HybridProblem,
+    data: SiteData | None = None,
+    *,
+    sites: str = "new",
+    i_sites: Any = None,
+    n_sample_pred: int = 200,
+    gdevs: GDevs | None = None,
+    f: Any = None,
+    drop: Sequence[str] = (),
+    engine: str = "Lux",
+    **parts: Any,
+) -> Prediction:
+    """Predict with HVI.jl's `predict_hvi`, and return an ordinary prediction.
+
+    The arguments are those of `hvi.predict_hvi` and `to_julia`. The entropy is HVI.jl's, which
+    leaves the correlations out.
+    """
+    selection, devices = select(prob, data, sites, i_sites), julia_devices(gdevs)
+    n_draw, seed = require_count("n_sample_pred", n_sample_pred), _seed(key)
+    chunk = selection.chunk(0, len(selection))
+    n_value = sum(a[0].size for a in chunk.data.xP.values()) + 4 * len(prob.model.pars.M)
+    require_room(
+        f"Predicting {len(selection):,} sites with {n_draw:,} draws in Julia",
+        np.dtype(prob.model.dtype).itemsize * n_value * len(selection) * n_draw,
+        host_memory(),
+        "Ask for fewer draws or sites (n_sample_pred, i_sites).",
+    )
+    record = problem_record(prob, data=False)
+    record["lacks"] = [entry for entry in record["lacks"] if entry["argument"] in _TO_PREDICT]
+    record["train_data"] = data_record(chunk.data.replace(y_o=None, obs_labels=None))
+    if record["approximation"]["kind"] == "mean_var_sep":
+        own = prob.state.rows["log_var"]
+        median = np.tile(np.median(own, axis=0), (len(selection), 1))
+        record["rows"] = {"log_var": median if selection.fitted is None else own[selection.fitted]}
+    theirs = julia_problem(record, f or prob.f, drop, engine, parts)
+    found = call(stack().predict, theirs, n_sample_pred=n_draw, seed=seed, gdevs=_movers(devices))
+    theta_P, theta_M, y, entropy = places_of(gdevs).P.put(
+        [np.array(a, prob.model.dtype).T for a in found]
+    )
+    streams = prob.schema.streams
+    y = {streams[0]: y} if streams and len(streams) == 1 else y
+    return labelled(selection, Outputs(theta_P, theta_M, y, None), entropy)

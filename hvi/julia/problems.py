@@ -1,0 +1,127 @@
+"""Between hvi's `HybridProblem` and HVI.jl's, within one process."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hvi.errors import require_choice
+from hvi.julia.describe import as_problem, problem_record
+from hvi.julia.exchange import Record, decode, encode
+from hvi.julia.process import JuliaFunction, host_model
+from hvi.julia.restore import build_problem
+from hvi.julia.runtime import bridge, call, definition, evaluate
+from hvi.model.problem import HybridProblem
+from hvi.model.process import HostModel
+
+_TO_PROBLEM = """
+(content; drop, engine, form, kwargs...) -> begin
+    notes = String[]
+    record = HVIBridge.decode(Vector{UInt8}(content))
+    prob = HVIBridge.to_problem(record; drop, engine, form, warn=note -> push!(notes, note), kwargs...)
+    prob, notes
+end
+"""
+_FROM_PROBLEM = """
+(prob; kwargs...) -> begin
+    notes = String[]
+    HVIBridge.encode(HVIBridge.from_problem(prob; warn=note -> push!(notes, note), kwargs...)), notes
+end
+"""
+_RESTRICT = """
+(content, drop) -> HVIBridge.encode(
+    HVIBridge.restrict(HVIBridge.decode(Vector{UInt8}(content)); drop, warn=identity))
+"""
+_JULIA_PARTS = ("py", "g", "priors", "transforms")
+
+
+def stack(*more: str) -> Any:
+    """HVIBridge, with HVI.jl loaded."""
+    definition('get!(ENV, "MLDATADEVICES_SILENCE_WARN_NO_GPU", "1")')
+    return bridge("HybridVariationalInference", *more)
+
+
+def received(content: Any) -> Record:
+    """The record in a Julia vector of bytes."""
+    return decode(np.array(content).tobytes(), "What Julia sent")
+
+
+def _sent(record: Record) -> np.ndarray:
+    return np.frombuffer(encode(record), np.uint8)
+
+
+def _names(drop: Sequence[str]) -> tuple[str, ...]:
+    return (drop,) if isinstance(drop, str) else tuple(drop)
+
+
+def _warn(notes: Any) -> None:
+    for note in notes:
+        warnings.warn(str(note), stacklevel=4)
+
+
+def julia_function(f: Any) -> JuliaFunction:
+    """The Julia model in a `HostModel`, or the site model that Julia code or a function gives."""
+    if isinstance(f, str) or type(f).__module__.startswith("juliacall"):
+        f = host_model(f)
+    if not (isinstance(f, HostModel) and isinstance(f.f, JuliaFunction)):
+        raise TypeError(
+            "HVI.jl needs the process model in Julia, and this one is in Python. Pass "
+            "f=hvi.julia.host_model(code), or make that the problem's f."
+        )
+    return f.f
+
+
+def julia_problem(record: Record, f: Any, drop: Sequence[str], engine: str, parts: Any) -> Any:
+    """HVI.jl's problem for a record. `parts` holds Julia values, or Julia code for them."""
+    require_choice("engine", engine, ("Lux", "SimpleChains"))
+    for name in parts:
+        require_choice("A part for Julia", name, _JULIA_PARTS)
+    model = julia_function(f)
+    stack(engine)
+    given = {k: evaluate(v) if isinstance(v, str) else v for k, v in parts.items()}
+    options = {"f": model.function, "form": model.form, "drop": _names(drop), "engine": engine}
+    prob, notes = call(definition(_TO_PROBLEM), _sent(record), **options, **given)
+    _warn(notes)
+    return prob
+
+
+def restricted(prob: HybridProblem, drop: Sequence[str]) -> HybridProblem:
+    """`prob` without what `drop` names: the problem that Julia gets."""
+    if not drop:
+        return prob
+    stack()
+    record = received(call(definition(_RESTRICT), _sent(problem_record(prob)), _names(drop)))
+    needed = {entry["argument"]: getattr(prob, entry["argument"]) for entry in record["lacks"]}
+    return build_problem(record, "The problem", prob.f, needed)
+
+
+def to_julia(
+    prob: Any, *, f: Any = None, drop: Sequence[str] = (), engine: str = "Lux", **parts: Any
+) -> Any:
+    """HVI.jl's `HybridProblem` for a problem or a fit, as a juliacall object.
+
+    Args:
+        prob: The problem, or a fit.
+        f: The process model from `host_model`, or Julia code for a model of one site. The
+            default is the problem's own, which must then be in Julia.
+        drop: What may be left out, with a warning, because HVI.jl cannot hold it: "coupling",
+            "site_effects", "variance_scaling" or "penalties". Otherwise these are errors.
+        engine: "Lux" or "SimpleChains".
+        parts: `py`, `g`, `priors` or `transforms`, as Julia values or code, where the problem's
+            own cannot be carried over. They are as for `HVIBridge.load_problem`.
+    """
+    prob = as_problem(prob)
+    return julia_problem(problem_record(prob), f or prob.f, drop, engine, parts)
+
+
+def from_julia(prob: Any, *, f: Any, drivers: Any = None, **parts: Any) -> HybridProblem:
+    """hvi's problem for a `HybridProblem` of HVI.jl that lives in this process.
+
+    `f` and `parts` are as for `load_jld2`. `drivers` is a Julia ComponentVector shaped like one
+    column of `xP`, where the problem does not name those rows.
+    """
+    stack()
+    content, notes = call(definition(_FROM_PROBLEM), prob, drivers=drivers)
+    _warn(notes)
+    return build_problem(received(content), "The Julia problem", f, parts)

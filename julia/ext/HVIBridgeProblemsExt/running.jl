@@ -1,0 +1,34 @@
+"`prob` with the values of the optimiser's vector: the weights, then `ϕq` or only its `μP`."
+function with_values(prob, u, point)
+    u, n, ϕq = Array(getdata(u)), length(prob.ϕg), copy(prob.ϕq)
+    point ? (ϕq.μP .= u[(n + 1):end]) : (ϕq .= u[(n + 1):end])
+    return HVI.HybridProblem(prob; ϕg=u[1:n], ϕq)
+end
+
+encoded_values(prob) = HVIBridge.encode(fitted_record(prob, Any[], default_warn))
+
+"""
+Run HVI.jl's `solve`, and return the fitted values in the exchange format. `n_MC = nothing` asks
+for the point solver. `report(loss, values)` runs at each step and returns `true` to stop;
+`values()` gives the current ones.
+"""
+function HVIBridge.fit(prob::HVI.HybridProblem, alg, report; n_MC, epochs, seed, omit_priors, gdevs)
+    point, steps = n_MC === nothing, 0
+    total = epochs * length(prob.train_dataloader)
+    function callback(state, loss)
+        steps += 1
+        # After the last step, Optimization.jl reports once more.
+        steps <= total && report(Float64(loss), () -> encoded_values(with_values(prob, state.u, point)))
+    end
+    solver = point ? HVI.HybridPointSolver(; alg) : HVI.HybridPosteriorSolver(; alg, n_MC)
+    result = solve(prob, solver; rng=Xoshiro(seed), epochs, callback,
+        gdevs=NamedTuple{(:gdev_M, :gdev_P)}(gdevs), is_omit_priors=Val(omit_priors))
+    return encoded_values(result.probo)
+end
+
+"Run HVI.jl's `predict_hvi`. The arrays have hvi's axes reversed, and are on the CPU."
+function HVIBridge.predict(prob::HVI.HybridProblem; n_sample_pred, seed, gdevs)
+    found = HVI.predict_hvi(Xoshiro(seed), prob; n_sample_pred, gdevs=NamedTuple{(:gdev_M, :gdev_P)}(gdevs))
+    θM = permutedims(plain(found.θsMs_tr), (2, 1, 3))
+    return plain(found.θsP), θM, plain(found.y), Float64(found.entropy_ζ)
+end
