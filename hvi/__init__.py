@@ -1,1 +1,93 @@
-"""Hybrid variational inference in JAX."""
+"""Hybrid variational inference: a network predicts the site parameters of a process-based model."""
+
+import importlib
+from typing import Any
+
+from hvi.data.notices import DataWarning
+from hvi.data.site_data import SiteData, write_sites
+from hvi.data.splits import k_fold, split_sites
+from hvi.devices.labelled import LabelledArray, apply_preserve_axes
+from hvi.devices.movers import GDevs, cpu_device, device_mesh, gpu_device, identity, to_cpu
+from hvi.errors import ConvergenceWarning, DeviceWarning, NonFiniteWarning, SiteVariationWarning
+from hvi.inference.callbacks import FitState, callback_loss
+from hvi.inference.components import Components, elbo_components
+from hvi.inference.moments import explained_variance, site_correlation, site_effects_covariance
+from hvi.inference.predict import predict_hvi, predict_point_hvi, sample_posterior
+from hvi.inference.results import Fit, FitInfo, Prediction
+from hvi.inference.solve import condition, solve
+from hvi.inference.solvers import HybridPointSolver, HybridPosteriorSolver
+from hvi.model.approximations import (
+    MeanHVIApproximation,
+    MeanScalingHVIApproximation,
+    MeanVarSepHVIApproximation,
+    SiteEffectsApproximation,
+)
+from hvi.model.likelihood import (
+    JointLikelihood,
+    Likelihood,
+    ar1_likelihood,
+    neg_logden_indep_normal,
+)
+from hvi.model.mlp import MLP
+from hvi.model.priors import lognormal_from_mode
+from hvi.model.problem import HybridProblem
+from hvi.model.process import HostModel, PopulationModel
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "MLP",
+    "Components",
+    "ConvergenceWarning",
+    "DataWarning",
+    "DeviceWarning",
+    "Fit",
+    "FitInfo",
+    "FitState",
+    "GDevs",
+    "HostModel",
+    "HybridPointSolver",
+    "HybridPosteriorSolver",
+    "HybridProblem",
+    "JointLikelihood",
+    "LabelledArray",
+    "Likelihood",
+    "MeanHVIApproximation",
+    "MeanScalingHVIApproximation",
+    "MeanVarSepHVIApproximation",
+    "NonFiniteWarning",
+    "PopulationModel",
+    "Prediction",
+    "SiteData",
+    "SiteEffectsApproximation",
+    "SiteVariationWarning",
+    "apply_preserve_axes",
+    "ar1_likelihood",
+    "callback_loss",
+    "condition",
+    "cpu_device",
+    "device_mesh",
+    "elbo_components",
+    "explained_variance",
+    "gpu_device",
+    "identity",
+    "k_fold",
+    "lognormal_from_mode",
+    "neg_logden_indep_normal",
+    "predict_hvi",
+    "predict_point_hvi",
+    "sample_posterior",
+    "site_correlation",
+    "site_effects_covariance",
+    "solve",
+    "split_sites",
+    "to_cpu",
+    "write_sites",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Import the optional subpackages on first use."""
+    if name in ("examples", "julia"):
+        return importlib.import_module(f"hvi.{name}")
+    raise AttributeError(f"module 'hvi' has no attribute {name!r}")

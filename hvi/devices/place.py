@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
+from hvi.devices.memory import host_memory
 from hvi.devices.movers import AXIS, DeviceMover, GDevs, MeshMover, Mover, as_mover, cpu_device
 
 
@@ -89,6 +90,14 @@ class Place:
             )(*args)
 
         return shared_out
+
+    def memory(self) -> int:
+        """The bytes that one of these devices can still take, as far as is known."""
+        local = [d for d in self.devices if d.process_index == jax.process_index()]
+        stats = local[0].memory_stats() if local and local[0].platform != "cpu" else None
+        if stats and "bytes_limit" in stats:
+            return int(stats["bytes_limit"] - stats.get("bytes_in_use", 0))
+        return host_memory()
 
     def __str__(self) -> str:
         names = ", ".join(f"{d.platform}:{d.id}" for d in self.devices)

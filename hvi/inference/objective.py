@@ -54,6 +54,13 @@ class Terms(NamedTuple):
         return self.nLy + self.neg_log_prior + self.neg_log_jac - self.entropy + self.loss_penalty
 
 
+class Loss(NamedTuple):
+    """One stage's share of the loss. A step uses only `total`, so the rest costs it nothing."""
+
+    total: Any
+    terms: Terms
+
+
 @dataclass(frozen=True)
 class Objective:
     """Which loss, and where: `kind` is "elbo", "julia" or "point"."""
@@ -69,15 +76,13 @@ def full_precision() -> Any:
     return jax.default_matmul_precision("highest")
 
 
-def _weighted(shared: Terms, by_site: Terms, weights: Weights) -> Terms:
+def _weighted(shared: Terms, by_site: Terms, weights: Weights) -> Loss:
     """Sum terms of shape (particle,) and (particle, site)."""
-    both = weights.particle[:, None] * weights.site[None, :]
-    return Terms(
-        *(
-            jnp.sum(weights.particle * once) + jnp.sum(both * each)
-            for once, each in zip(shared, by_site, strict=True)
-        )
-    )
+
+    def summed(once: Any, each: Any) -> Any:
+        return jnp.sum(weights.particle * (once + jnp.sum(weights.site * each, axis=-1)))
+
+    return Loss(summed(shared.total, by_site.total), Terms(*map(summed, shared, by_site)))
 
 
 def _filled(terms: Terms, like: Any) -> Terms:
@@ -113,7 +118,8 @@ def draw_sites(
     keys = None if words is None else as_key(words.T)
     at_mean = model.predict(params["g"], frozen, xM, q["mu_P"], keys)
     if objective.kind == "point":
-        return jnp.stack(at_mean.mean)[:, None], _filled(Terms(), draws.M[0])
+        centre = rows["mean"] if rows and "mean" in rows else jnp.stack(at_mean.mean)
+        return centre[:, None], _filled(Terms(), draws.M[0])
     predicted = network_means(model, params["g"], frozen, xM, keys, draws.P, at_mean)
     site = model.approx.site_gaussian(model.pars, q, rows, at_mean)
     means = predicted if site.mean is None else site.mean
@@ -144,6 +150,8 @@ def _network_terms(model: Model, params: Any, frozen: Any) -> Terms:
         each = jax.tree.map(lambda w, p: 0.5 * p * jnp.sum(w * w), params["g"], precisions)
         prior = sum(jax.tree.leaves(each))
         prior += model.site_effects.neg_log_omega_prior(model.pars, params["q"])
+        for name, (slope, at) in params["q"].get("occam", {}).items():  # see laplace.py
+            prior += jnp.sum(slope * (params["q"][name] - at))
     if model.weight_penalty.value is not None:
         penalty = model.weight_penalty.value(model.network.penalised(params["g"], frozen))
         if jnp.shape(penalty) != ():
@@ -161,7 +169,7 @@ def stage_M(
     words: Any,
     eps: Zeta,
     weights: Weights,
-) -> tuple[Zeta, Terms]:
+) -> tuple[Zeta, Loss]:
     """Draw zeta, and give the terms that need the trainable values."""
     model, place = objective.model, objective.places.M
     with full_precision():
@@ -222,7 +230,7 @@ def spread_site_terms(objective: Objective, place: Place) -> Any:
 
 def stage_P(
     objective: Objective, given: Given, zeta: Zeta, sites: Sites, weights: Weights, y: Any = None
-) -> Terms:
+) -> Loss:
     """Run the process model at zeta, and give the likelihood, prior and penalty terms."""
     with full_precision():
         by_site = spread_site_terms(objective, objective.places.P)(given, zeta, sites, y)

@@ -13,14 +13,12 @@ class NetworkSpread(NamedTuple):
     """The network's uncertainty under site effects, as a Gaussian over some of its weights.
 
     Attributes:
-        index: Positions among the weights, flattened in pytree order.
-        factor: F, such that those weights have the covariance F F'.
-        omega_extra: What Omega gains once that uncertainty is counted.
+        index: Which arrays of weights it covers, by their position in pytree order.
+        factor: F, such that those weights, flattened and joined, have the covariance F F'.
     """
 
     index: Any
     factor: Any
-    omega_extra: Any
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,97 @@
+"""Writing the whole state of a fit now and then, and taking it up again."""
+
+import dataclasses
+import json
+import time
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from hvi.errors import listing
+from hvi.files import PathLike, replacing
+from hvi.inference.fitter import Fitter
+from hvi.inference.signatures import digest_of
+from hvi.model.problem import HybridProblem
+
+FORMAT, VERSION = "hvi checkpoint", 1
+_SECONDS_BETWEEN = 0.2, 60.0  # the least and the most; within them, a tenth of the time so far
+_SITES_ON_DISK = 256
+
+
+def fingerprint(prob: HybridProblem, fitter: Fitter, key: Any, **settings: Any) -> dict[str, str]:
+    """Digests of what decides a fit's course, by the name that a mismatch is reported under."""
+    data, stepper, pars = prob.train_data, fitter.stepper, prob.model.pars
+    if data is not None and data.on_disk:
+        data = data.load(np.unique(np.linspace(0, data.n_site - 1, _SITES_ON_DISK).astype(int)))
+    optimisers = [(o.rate, o.digest) for o in (stepper.shared, stepper.rows) if o is not None]
+    objective = stepper.objective
+    return {
+        "key": digest_of(key),
+        "data": digest_of(prob.n_site, prob.batch_size, *jax.tree.leaves(data)),
+        "parameters or priors": digest_of(
+            [(p.name, p.transform.kind, p.loc, p.scale) for p in pars.P + pars.M],
+            (pars.blocks_P, pars.blocks_M, pars.pbm_covars, prob.model.approx, prob.model.dtype),
+            sorted(prob.built.fixed),
+            *jax.tree.leaves(prob.built.fixed),
+        ),
+        "start values": digest_of(*jax.tree.leaves((prob.built.weights, prob.state.q, prob.state.rows))),
+        "solver": digest_of(optimisers, stepper.particles.count, objective.kind, objective.omit_priors),
+    } | {name: digest_of(value) for name, value in settings.items()}
+
+
+@dataclasses.dataclass
+class Checkpoint:
+    """A file of plain arrays (.npz), with a JSON header of numbers and digests."""
+
+    path: PathLike
+    fingerprint: dict[str, str]
+    _began: float = dataclasses.field(default_factory=time.monotonic)
+    _due: float = 0.0
+
+    def due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    def write(self, numbers: dict[str, Any], groups: dict[str, Any]) -> None:
+        """Save `numbers`, and the arrays of each pytree in `groups`."""
+        began = time.monotonic()
+        header = {"format": FORMAT, "version": VERSION, "fingerprint": self.fingerprint}
+        arrays: dict[str, Any] = {
+            f"{name}.{k}": np.asarray(a)
+            for name, tree in groups.items()
+            for k, a in enumerate(jax.tree.leaves(tree))
+        }
+        if jax.process_index() == 0:
+            with replacing(self.path) as partial, open(partial, "wb") as file:
+                np.savez(file, header=json.dumps(header | {"numbers": numbers}), **arrays)
+        now = time.monotonic()
+        self._due = now + max(np.clip((now - self._began) / 10, *_SECONDS_BETWEEN), 20 * (now - began))
+
+    def read(self) -> tuple[dict[str, Any], dict[str, list[np.ndarray]]] | None:
+        """The saved numbers and the arrays of each group; None if there is no file yet."""
+        if not Path(self.path).exists():
+            return None
+        try:
+            with open(self.path, "rb") as file, np.load(file, allow_pickle=False) as saved:
+                header = json.loads(saved["header"].item())
+                arrays = {name: saved[name] for name in saved.files if name != "header"}
+            if header["format"] != FORMAT:
+                raise ValueError(header["format"])
+        except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+            raise self.refusal("it is not an hvi checkpoint, or it is damaged") from error
+        if header["version"] > VERSION:
+            raise self.refusal("a newer hvi wrote it, so this one must be upgraded to read it")
+        if changed := [k for k, v in self.fingerprint.items() if header["fingerprint"].get(k) != v]:
+            raise self.refusal(f"it does not match this fit, which differs in {listing(changed)}")
+        groups: dict[str, list[np.ndarray]] = {}
+        for name, array in arrays.items():
+            groups.setdefault(name.rpartition(".")[0], []).append(array)
+        return header["numbers"], groups
+
+    def refusal(self, cause: str) -> ValueError:
+        return ValueError(
+            f"The checkpoint {str(self.path)!r} cannot be resumed: {cause}. It is left as it is. "
+            "Pass another path, or delete it to start afresh."
+        )

@@ -1,0 +1,219 @@
+"""The loss at a problem's current values: its terms, its gradient, and each site's share."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hvi.data.site_data import SiteData
+from hvi.devices.movers import GDevs
+from hvi.devices.place import BY_SITE, Axes, places_of
+from hvi.errors import require_count
+from hvi.inference.draws import Drawn, Sampler, posterior_params
+from hvi.inference.feeds import site_bytes
+from hvi.inference.fitter import objective_of, started_rows, uncoupled
+from hvi.inference.objective import (
+    ZETA_AXES,
+    Objective,
+    Terms,
+    Weights,
+    Zeta,
+    full_precision,
+    spread_site_terms,
+    stage_M,
+)
+from hvi.inference.particles import Particles
+from hvi.inference.seam import cotangent, host_result
+from hvi.inference.selection import Chunk, Selection, select
+from hvi.inference.solvers import HybridPointSolver, HybridPosteriorSolver, Solver
+from hvi.model.assemble import check_data
+from hvi.model.keys import key_words
+from hvi.model.problem import HybridProblem
+
+_CHUNK_BYTES = 32 << 20
+_WEIGHT_AXES = Weights(Axes(particles=-1), BY_SITE)
+
+
+@dataclass(frozen=True)
+class Components:
+    """The terms of the loss, each averaged over draws and summed over sites.
+
+    Attributes:
+        nLy: Minus the log likelihood.
+        neg_log_prior: Minus the log priors, learned ones included.
+        neg_log_jac: Minus the log Jacobian of the transforms.
+        entropy: The posterior's entropy on the unconstrained scale.
+        loss_penalty: The site penalties and the weight penalty.
+        total: `nLy + neg_log_prior + neg_log_jac - entropy + loss_penalty`.
+        gradient: If asked for, that of `total`: `{"g": weights, "q": shared, "rows": per site}`.
+    """
+
+    nLy: float
+    neg_log_prior: float
+    neg_log_jac: float
+    entropy: float
+    loss_penalty: float
+    total: float
+    gradient: Any = None
+
+
+def observed_selection(
+    prob: HybridProblem, data: SiteData | None, sites: str = "new", i_sites: Any = None
+) -> Selection:
+    """Like `select`, for sites whose observations will be used."""
+    selection = select(prob, data, sites, i_sites)
+    if data is not None and data is not prob.train_data and data is not prob.test_data:
+        if data.y_o is None:
+            raise ValueError("These data have no observations to compare with. Give them y_o.")
+        check_data(prob.built, data)
+    return selection
+
+
+def chunk_width(selection: Selection, objective: Objective, n_draw: int) -> int:
+    """A number of sites whose draws fit in a bounded amount of memory."""
+    one = selection.prob.prepare(selection.data.load(slice(2)))
+    most = max(_CHUNK_BYTES // (site_bytes((one.xM, one.sites)) * n_draw + 1), 1)
+    n_chunk = -(-len(selection) // most)
+    return objective.places.padded(-(-len(selection) // n_chunk), "sites")
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _noise(particles: Particles, words: Any, site: Any) -> Zeta:
+    return particles.noise(words, 0, 0, site)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _stage_M(objective: Objective, values: Any, inputs: Any, zeta_bar: Zeta | None) -> Any:
+    """The draws and the terms; or, given the draws' cotangent, the gradient."""
+    frozen, xM, eps, weights = inputs
+
+    def of(params: Any, rows: Any) -> Any:
+        zeta, loss = stage_M(objective, params, frozen, rows, xM, None, eps, weights)
+        return (objective.places.M.pin(zeta, ZETA_AXES), loss.total), loss.terms
+
+    (zeta, total), pull_back, terms = jax.vjp(of, *values, has_aux=True)
+    return (zeta, terms) if zeta_bar is None else pull_back((zeta_bar, jnp.ones_like(total)))
+
+
+def _given_noise(eps: Any, prob: HybridProblem, n_site: int) -> Zeta:
+    """The user's noise, checked and laid out as the stages take it."""
+    pars = prob.model.pars
+    eps_P, eps_M = (np.asarray(e, prob.model.dtype) for e in eps)
+    wanted = (len(eps_M), len(pars.P)), (len(eps_M), n_site, len(pars.M))
+    if (eps_P.shape, eps_M.shape) != wanted:
+        raise ValueError(
+            f"eps must be a pair of arrays (draw, par) and (draw, site, par), here {wanted}. "
+            f"Got {eps_P.shape} and {eps_M.shape}."
+        )
+    return Zeta(eps_P.T, np.moveaxis(eps_M, 2, 0))
+
+
+def elbo_components(
+    key: Any,
+    prob: HybridProblem,
+    data: SiteData | None = None,
+    *,
+    sites: str = "new",
+    i_sites: Any = None,
+    n_MC: int = 12,
+    objective: str = "elbo",
+    omit_priors: bool = False,
+    gdevs: GDevs | None = None,
+    eps: Any = None,
+    gradient: bool = False,
+) -> Components:
+    """The terms of the loss at the problem's current values. Every site counts once.
+
+    Args:
+        key: An int seed or a JAX key.
+        prob: The problem.
+        data: Sites with observations. None means the fitted sites.
+        sites: As in `predict_hvi`.
+        i_sites: As in `predict_hvi`.
+        n_MC: The number of draws, in antithetic pairs as in a fit.
+        objective: "elbo", "julia", or "point" for the loss of the point solver.
+        omit_priors: Leave the priors' densities out.
+        gdevs: Where the two stages run.
+        eps: Standard normal noise to use instead of drawing it: a pair of arrays, (draw, par)
+            for the globals and (draw, site, par) for the sites.
+        gradient: Also give the gradient.
+    """
+    selection, places = observed_selection(prob, data, sites, i_sites), places_of(gdevs)
+    solver: Solver = HybridPointSolver(omit_priors=omit_priors)
+    if objective != "point":
+        solver = HybridPosteriorSolver(objective=objective, omit_priors=omit_priors)
+    loss, dtype = objective_of(prob, solver, places), prob.model.dtype
+    noise = None if eps is None else _given_noise(eps, prob, len(selection))
+    count = require_count("n_MC", n_MC) if noise is None else noise.M.shape[1]
+    particles = Particles.of(loss, 1 if objective == "point" else count)
+    params, own = posterior_params(prob), started_rows(prob) if selection.fitted is not None else {}
+    params["q"] = uncoupled(params["q"]) if objective == "julia" else params["q"]
+    params, frozen, words = places.M.put((params, prob.built.frozen, key_words(key)))
+
+    def evaluate(chunk: Chunk, counted: int) -> tuple[Terms, Any, Any]:
+        positions = np.arange(len(chunk.number))
+        weights = Weights(particles.weights(0), (positions < counted).astype(dtype))
+        number, xM = places.M.put((chunk.number, chunk.xM), BY_SITE)
+        if noise is None:
+            drawn = _noise(particles, words, number)
+        else:
+            draws = np.minimum(np.arange(particles.width), count - 1)
+            at = chunk.part.start + np.minimum(positions, chunk.count - 1)
+            drawn = places.M.put(Zeta(noise.P[:, draws], noise.M[:, draws][..., at]), ZETA_AXES)
+        rows = {name: np.moveaxis(a[chunk.number], 0, -1) for name, a in own.items()} or None
+        args = (params, places.M.put(rows, BY_SITE)), (frozen, xM, drawn, places.M.put(weights, _WEIGHT_AXES))
+        zeta, of_M = _stage_M(loss, *args, None)
+        of_P, zeta_bar = cotangent(
+            loss,
+            places.P.put(chunk.given),
+            places.P.put(zeta, ZETA_AXES),
+            places.P.put(chunk.sites, BY_SITE),
+            places.P.put(weights, _WEIGHT_AXES),
+        )
+        slopes = _stage_M(loss, *args, places.M.put(zeta_bar, ZETA_AXES)) if gradient else (None, None)
+        terms, shared, by_row = jax.tree.map(
+            lambda a: np.asarray(a, np.float64), ((of_M, of_P.terms), *slopes)
+        )
+        return Terms(*np.add(*terms)), shared, jax.tree.map(lambda a: a[..., :counted], by_row)
+
+    width = chunk_width(selection, loss, particles.width)
+    found = [evaluate(chunk, chunk.count) for chunk in selection.chunks(width, observed=True)]
+    terms, shared = jax.tree.map(lambda *a: sum(a), *(part[:2] for part in found))
+    if len(found) > 1:  # every chunk holds the terms that belong to no site
+        once = evaluate(selection.chunk(0, width, observed=True), 0)[:2]
+        terms, shared = jax.tree.map(lambda a, b: a - (len(found) - 1) * b, (terms, shared), once)
+    if gradient:
+        joined = jax.tree.map(lambda *a: np.moveaxis(np.concatenate(a, -1), -1, 0), *(p[2] for p in found))
+        shared = shared | {"rows": joined or {}}
+    return Components(*map(float, terms), float(terms.total), shared)
+
+
+class SiteShares(NamedTuple):
+    """A chunk's draws, and stage P's terms for each (draw, site), padding included."""
+
+    chunk: Chunk
+    drawn: Drawn
+    terms: Terms
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _site_terms(objective: Objective, *args: Any) -> Terms:
+    with full_precision():
+        return spread_site_terms(objective, objective.places.P)(*args)
+
+
+def site_shares(
+    key: Any, selection: Selection, objective: Objective, n_draw: int, network: bool = False
+) -> Iterator[SiteShares]:
+    """Each site's terms at independent draws. `network` lets the network's weights vary too."""
+    sampler, place = Sampler(key, selection.prob, objective, n_draw, network), objective.places.P
+    for chunk in selection.chunks(chunk_width(selection, objective, n_draw), observed=True):
+        drawn = sampler(chunk)
+        zeta = place.put(drawn.zeta, ZETA_AXES)
+        y = host_result(objective, chunk.given, zeta, chunk.sites.x)
+        sites = place.put(chunk.sites, BY_SITE)
+        yield SiteShares(chunk, drawn, _site_terms(objective, place.put(chunk.given), zeta, sites, y))

@@ -1,0 +1,96 @@
+"""Steps that are not finite: when to give up, and which sites and parameters are at fault."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from hvi.data.batching import Batches
+from hvi.devices.place import places_of
+from hvi.errors import listing
+from hvi.inference.components import chunk_width, site_shares
+from hvi.inference.objective import Objective, Weights
+from hvi.inference.seam import cotangent
+from hvi.inference.selection import select
+from hvi.model.problem import HybridProblem
+
+_IN_A_ROW, _IN_A_ROW_AT_A_SITE = 50, 20
+_MOST_SUSPECTS, _DRAWS = 4096, 16
+
+
+class SkippedSteps:
+    """Follows the skipped steps, and notices when they keep coming."""
+
+    def __init__(self, batches: Batches) -> None:
+        self._batches, self._in_a_row = dataclasses.replace(batches), 0
+        self._streaks: np.ndarray | None = None
+        self._quiet_from = 0
+        self.last: list[int] = []
+        self.persistent = False
+
+    def note(self, start: int, losses: np.ndarray) -> None:
+        """Take in the losses of the steps from `start` on."""
+        skipped = ~np.isfinite(losses)
+        if not len(losses) or (start >= self._quiet_from and not skipped.any()):
+            return
+        if self._streaks is None:
+            self._streaks = np.zeros(self._batches.n_site + 1, np.int32)  # the last is padding
+        for k, sites in enumerate(self._batches.sites(start, start + len(losses))):
+            self._in_a_row = self._in_a_row + 1 if skipped[k] else 0
+            self._streaks[sites] = self._streaks[sites] + 1 if skipped[k] else 0
+            if skipped[k]:
+                self._streaks[-1] = 0
+                self.last = [*self.last[-_IN_A_ROW:], start + k]
+                self._quiet_from = start + k + 2 * self._batches.per_epoch
+                self.persistent |= self._in_a_row >= _IN_A_ROW
+                self.persistent |= bool(self._streaks[sites].max() >= _IN_A_ROW_AT_A_SITE)
+
+    def suspects(self) -> np.ndarray:
+        """The sites of the latest skipped steps."""
+        sites = np.concatenate([self._batches.sites(k, k + 1)[0] for k in reversed(self.last)])
+        return np.unique(sites[sites >= 0][:_MOST_SUSPECTS])
+
+
+def _not_finite(values: Any, axis: Any) -> np.ndarray:
+    with np.errstate(over="ignore", invalid="ignore"):
+        return ~np.isfinite(np.square(values)).all(axis=axis)
+
+
+def explain(prob: HybridProblem, objective: Objective, suspects: np.ndarray) -> str:
+    """Name the sites and parameters among `suspects` whose loss or gradient is not finite."""
+    objective = dataclasses.replace(objective, places=places_of(None))
+    selection, pars, dtype = select(prob, i_sites=suspects), prob.model.pars, prob.model.dtype
+    n_draw = 1 if objective.kind == "point" else _DRAWS
+    width = chunk_width(selection, objective, n_draw)
+    weights = Weights(np.full(n_draw, 1 / n_draw, dtype), np.ones(width, dtype))
+    sites, names, example = [], set(), ""
+    for chunk, drawn, terms in site_shares(0, selection, objective, n_draw):
+        zeta_bar = cotangent(objective, chunk.given, drawn.zeta, chunk.sites, weights)[1]
+        zeta, zeta_bar, terms = jax.device_get((drawn.zeta, zeta_bar, terms))
+        by_par = _not_finite(zeta_bar.M, 1)
+        bad = np.flatnonzero((by_par.any(axis=0) | ~np.isfinite(terms.total).all(axis=0))[: chunk.count])
+        sites += chunk.data.site_ids[bad].tolist()
+        flags = [*_not_finite(zeta_bar.P, 1), *by_par.any(axis=1)]
+        names |= {p.name for p, flag in zip(pars.P + pars.M, flags, strict=True) if flag}
+        if len(bad) and not example:
+            draw = int(np.argmax(_not_finite(zeta_bar.M[:, :, bad[0]], 0)))
+            at = zip(pars.P + pars.M, (*zeta.P[:, draw], *zeta.M[:, draw, bad[0]]), strict=True)
+            example = ", ".join(f"{p.name}={p.transform.on_host(z):.4g}" for p, z in at)
+    remedy = (
+        "Check those sites' drivers and observations, and that f, py and the penalties and their "
+        "derivatives are finite over the priors' whole support (log, sqrt and powers at 0 are "
+        "the usual causes)."
+    )
+    every = (*pars.names_P, *pars.names_M)
+    involved = listing([name for name in every if name in names] or every, 30)
+    if sites:
+        return (
+            f"The loss or its gradient is not finite at {len(sites):,} site(s), {listing(sites)}, "
+            f"in the parameter(s) {involved}; at the first, with {example}. {remedy}"
+        )
+    return (
+        f"It does not recur at the last good state, so rare draws of {involved}, weight_penalty "
+        f"or the optimiser cause it. The last such steps used the site(s) "
+        f"{listing(selection.site_ids.tolist())}. {remedy} A lower learning rate may help."
+    )

@@ -1,0 +1,183 @@
+"""The batches of many steps at once, gathered and laid out for the two stages."""
+
+import functools
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+
+from hvi.data.arrays import namespace
+from hvi.data.batching import Batches
+from hvi.data.prepared import Sites
+from hvi.data.site_data import SiteData
+from hvi.devices.place import BY_SITE, Place, Places
+from hvi.model.gaps import check_gaps
+from hvi.model.problem import HybridProblem
+
+_BLOCK_BYTES, _MOST_STEPS = 4 << 20, 1000
+
+
+class ForM(NamedTuple):
+    """Stage M's part of a batch. `site` numbers the sites; one that only pads has weight 0."""
+
+    xM: Any
+    site: Any
+    weight: Any
+
+
+class ForP(NamedTuple):
+    """Stage P's part of a batch."""
+
+    sites: Sites
+    weight: Any
+
+
+class Block(NamedTuple):
+    """Several batches, each part on its stage's devices. Arrays are (step, ..., site)."""
+
+    M: ForM
+    P: ForP
+
+
+class Feed(Protocol):
+    """A source of blocks. Block j holds the steps from `j * length` on.
+
+    Attributes:
+        batches: Which sites each step uses.
+        length: The number of steps in a block.
+        shared: The drivers that all sites share.
+    """
+
+    batches: Batches
+    length: int
+    shared: dict[str, Any]
+
+    def block(self, j: int) -> Block:
+        """Block `j`. Blocks are mostly asked for in order."""
+
+    def close(self) -> None:
+        """Stop any work in the background."""
+
+
+def gather(pool: Any, index: Any) -> Any:
+    """The rows `index` (step, site) of sites-first arrays, as (step, ..., site)."""
+
+    def rows(a: Any) -> Any:
+        if namespace(a) is np:
+            return np.moveaxis(a[index], 1, -1)
+        return jax.numpy.moveaxis(a.at[index].get(mode="promise_in_bounds"), 1, -1)
+
+    return jax.tree.map(rows, pool)
+
+
+@functools.lru_cache(maxsize=32)
+def _gather_on(place: Place) -> Any:
+    return jax.jit(lambda pool, index: place.pin(gather(pool, index), BY_SITE))
+
+
+def site_bytes(tree: Any) -> int:
+    """The bytes that one site takes in sites-first arrays."""
+    return sum(a.dtype.itemsize * int(np.prod(a.shape[1:])) for a in jax.tree.leaves(tree))
+
+
+def block_length(n_bytes: int, width: int) -> int:
+    """How many steps of `width` sites, with `n_bytes` each, go in a block."""
+    return int(np.clip(_BLOCK_BYTES // ((n_bytes + 12) * width), 1, _MOST_STEPS))
+
+
+def weighted_sites(
+    chosen: np.ndarray, width: int, n_site: int | None, dtype: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """Site numbers and weights (step, width), from batches that -1 pads.
+
+    A batch's weights sum to `n_site`, or for None are 1. Padding repeats its first site.
+    """
+    if width > chosen.shape[1]:
+        chosen = np.pad(chosen, ((0, 0), (0, width - chosen.shape[1])), constant_values=-1)
+    used = chosen >= 0
+    weight = used.astype(dtype)
+    if n_site is not None:
+        weight *= n_site / weight.sum(axis=1, keepdims=True)
+    return np.where(used, chosen, chosen[:, :1]), weight
+
+
+class _Layout:
+    """What the feeds of stored data share: the batches, their weights and their places."""
+
+    def __init__(self, prob: HybridProblem, places: Places, batches: Batches, scaled: bool) -> None:
+        self.places, self.batches, self._dtype = places, batches, prob.model.dtype
+        self._width = places.padded(batches.width, "sites")
+        self._n_site = batches.n_site if scaled else None
+        sample = prob.prepare(prob.require_data().load(slice(2)))
+        self.shared = sample.shared
+        self.length = block_length(site_bytes((sample.xM, sample.sites)), self._width)
+
+    def sites(self, j: int) -> tuple[np.ndarray, np.ndarray]:
+        chosen = self.batches.sites(j * self.length, (j + 1) * self.length)
+        return weighted_sites(chosen, self._width, self._n_site, self._dtype)
+
+
+class ResidentFeed:
+    """Data that stay on the stages' devices, where batches are gathered."""
+
+    def __init__(self, prob: HybridProblem, layout: _Layout) -> None:
+        self._layout, places = layout, layout.places
+        self.batches, self.length, self.shared = layout.batches, layout.length, layout.shared
+        whole = prob.prepare(prob.require_data())
+        self._xM, self._sites = places.M.put(whole.xM), places.P.put(whole.sites)
+
+    def block(self, j: int) -> Block:
+        M, P = self._layout.places.M, self._layout.places.P
+        on_M = M.put(self._layout.sites(j), BY_SITE)
+        if M == P:
+            xM, sites = _gather_on(M)((self._xM, self._sites), on_M[0])
+            return Block(ForM(xM, *on_M), ForP(sites, on_M[1]))
+        site, weight = P.put(self._layout.sites(j), BY_SITE)
+        xM, sites = _gather_on(M)(self._xM, on_M[0]), _gather_on(P)(self._sites, site)
+        return Block(ForM(xM, *on_M), ForP(sites, weight))
+
+    def close(self) -> None:
+        """Nothing runs in the background."""
+
+
+class StreamedFeed:
+    """Data that stay on disk or on the host. A thread reads the next block during this one."""
+
+    def __init__(self, prob: HybridProblem, layout: _Layout) -> None:
+        self._prob, self._layout = prob, layout
+        self.batches, self.length, self.shared = layout.batches, layout.length, layout.shared
+        self._reader = ThreadPoolExecutor(1, thread_name_prefix="hvi-prefetch")
+        self._ahead: dict[int, Future[tuple[SiteData, Block]]] = {}
+
+    def _read(self, j: int) -> tuple[SiteData, Block]:
+        site, weight = self._layout.sites(j)
+        wanted, index = np.unique(site, return_inverse=True)
+        if len(wanted) == 1 < self._prob.n_site:  # a lone site's drivers would count as shared
+            wanted = np.append(wanted, (wanted[0] + 1) % self._prob.n_site)
+        data = self._prob.require_data().load(wanted)
+        read = self._prob.prepare(data)
+        xM, sites = gather((read.xM, read.sites), index.reshape(site.shape))
+        block = Block(ForM(xM, site, weight), ForP(sites, weight))
+        return data, jax.tree.map(np.ascontiguousarray, block)
+
+    def block(self, j: int) -> Block:
+        data, block = (self._ahead.pop(j, None) or self._reader.submit(self._read, j)).result()
+        self._ahead = {j + 1: self._reader.submit(self._read, j + 1)}
+        prob, places = self._prob, self._layout.places
+        if j * self.length < self.batches.per_epoch and prob.require_data().on_disk:
+            check_gaps(prob.model, prob.built.fixed, prob.schema.match(data))
+        return Block(places.M.put(block.M, BY_SITE), places.P.put(block.P, BY_SITE))
+
+    def close(self) -> None:
+        self._reader.shutdown(cancel_futures=True)
+
+
+def stored_feed(prob: HybridProblem, places: Places, words: Any, scaled: bool) -> Feed:
+    """The feed of a problem's training data. `scaled` weights each batch by n / b."""
+    data = prob.require_data()
+    batches = Batches(data.n_site, prob.batch_size, tuple(words.tolist()))
+    layout = _Layout(prob, places, batches, scaled)
+    room = min(places.M.memory(), places.P.memory()) // 4
+    fits = not data.on_disk and site_bytes(data) * data.n_site <= room
+    return ResidentFeed(prob, layout) if fits else StreamedFeed(prob, layout)

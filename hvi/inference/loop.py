@@ -1,0 +1,185 @@
+"""The loop around the compiled steps: it cuts them into runs, and acts between those."""
+
+import dataclasses
+import math
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from hvi.inference.callbacks import FitState, Progress
+from hvi.inference.checkpoint import Checkpoint
+from hvi.inference.faults import SkippedSteps
+from hvi.inference.feeds import Block, Feed
+from hvi.inference.fitter import Fitter
+from hvi.inference.interrupts import deferred_interrupt
+from hvi.inference.laplace import occam_slopes
+from hvi.inference.patience import Patience
+from hvi.inference.schedule import NEVER, Schedule, reviews
+from hvi.inference.step import Clock
+
+_SECONDS_PER_RUN = 0.2  # how long Ctrl-C and the progress bar may have to wait
+_FIRST_OCCAM_STEP = 200
+
+
+@dataclasses.dataclass
+class Loop:
+    """Steps a fit until there is a reason to stop. How runs are cut does not change the result.
+
+    Attributes:
+        open_ended: No number of epochs was given.
+        occam: Whether Omega's Occam term is to be kept up to date.
+        every: The steps between calls of `callback`.
+    """
+
+    fitter: Fitter
+    feed: Feed
+    schedule: Schedule
+    open_ended: bool
+    occam: bool
+    callback: Callable[[FitState], Any] | None
+    every: int
+    patience: Patience | None
+    checkpoint: Checkpoint | None
+
+    def __post_init__(self) -> None:
+        self.step, self.first_step_ended = 0, math.nan
+        self.skipped = SkippedSteps(self.feed.batches)
+        self._losses: list[np.ndarray] = [np.zeros(0, self.fitter.stepper.objective.model.dtype)]
+        self._block: tuple[int, Block] | None = None
+        self._next_occam = self._next_review = 0
+
+    @property
+    def losses(self) -> np.ndarray:
+        return np.concatenate(self._losses)
+
+    def run(self, progress: bool | str) -> str:
+        """Step to the end, and say why it ended."""
+        bar, length, reason = None, 1, None
+        with deferred_interrupt() as pressed:
+            try:
+                self._resume()
+                bar, reason = Progress(progress, self.step), self._ended()
+                while reason is None:
+                    start, began = self.step, time.perf_counter()
+                    self._advance(min(self._next_stop(), self.step + length))
+                    ended = time.perf_counter()
+                    if math.isnan(self.first_step_ended):
+                        self.first_step_ended = ended
+                    pace = (self.step - start) / max(ended - began, 1e-9)
+                    length = max(min(int(_SECONDS_PER_RUN * pace), 32 * length), 1)
+                    bar.show(self.step, self.schedule.total, self._losses[-1][-1])
+                    reason = self._act() or ("interrupted" if pressed.is_set() else None)
+                    if self.checkpoint and (reason or self.checkpoint.due()):
+                        self._save()
+            except KeyboardInterrupt:
+                if any(a.is_deleted() for a in jax.tree.leaves(self.fitter.engine.carry)):
+                    raise
+                reason = "interrupted"
+            finally:
+                self.feed.close()
+                if bar is not None:
+                    bar.close()
+        return reason
+
+    def _next_stop(self) -> int:
+        """The next step at which something other than a step is due."""
+        per_epoch = self.schedule.per_epoch
+        if self._next_review <= self.step:
+            self._next_review = self.schedule.next_stop(self.step)
+        if self._next_occam <= self.step:
+            due = (s for s in reviews(_FIRST_OCCAM_STEP, per_epoch) if s > self.step)
+            self._next_occam = next(due) if self.occam else NEVER
+        periods = [self.feed.length]
+        periods += [self.every] * (self.callback is not None) + [per_epoch] * bool(self.patience)
+        return min(self._next_review, self._next_occam, *((self.step // k + 1) * k for k in periods))
+
+    def _advance(self, stop: int) -> None:
+        j = self.step // self.feed.length
+        if self._block is None or self._block[0] != j:
+            self._block = j, self.feed.block(j)
+        first, plan, found = j * self.feed.length, self.schedule, list[np.ndarray]()
+        times = first, self.step - first, stop - first, plan.decay_from, plan.decay_steps
+        try:
+            self.fitter.engine.run(self._block[1], Clock(*times, self.open_ended), found)
+        finally:
+            for losses in found:
+                self.skipped.note(self.step, losses)
+                self._losses.append(losses)
+                self.step += len(losses)
+
+    def _ended(self) -> str | None:
+        if self.patience and self.patience.waited >= self.patience.epochs:
+            return "patience"
+        if self.skipped.persistent:
+            return "non_finite"
+        if self.schedule.total is None or self.step < self.schedule.total:
+            return None
+        return "max_steps" if self.schedule.gave_up else "converged" if self.open_ended else "epochs"
+
+    def _act(self) -> str | None:
+        """Do what is due at this step, and say why to stop, if there is a reason."""
+        if self.step == self._next_review and self.schedule.total is None:
+            self.schedule.review(self.losses)
+        if self.step == self._next_occam:
+            self.fitter.hold(occam=occam_slopes(self.fitter.problem()))
+        if self.patience and self.step % self.schedule.per_epoch == 0:
+            self.patience.note(self.fitter)
+        if self.callback is not None and self.step % self.every == 0:
+            try:
+                if self._call_back(self.callback):
+                    return "callback"
+            except KeyboardInterrupt:
+                return "interrupted"
+        return self._ended()
+
+    def _call_back(self, callback: Callable[[FitState], Any]) -> bool:
+        epoch, loss = self.step // self.schedule.per_epoch, float(self._losses[-1][-1])
+        state = FitState(self.step, epoch, loss, self.fitter.problem)
+        kept, answer = weakref.ref(state), callback(state)
+        del state
+        if (held := kept()) is not None:
+            held.probo  # noqa: B018  the callback keeps it, so copy before the next steps overwrite
+        return isinstance(answer, bool | np.bool_ | jax.Array) and bool(answer)
+
+    def _save(self) -> None:
+        assert self.checkpoint is not None
+        plan, engine = self.schedule, self.fitter.engine
+        numbers = {"total": plan.total, "decay_from": plan.decay_from, "gave_up": plan.gave_up}
+        groups = {"carry": engine.carry, "held": engine.constants.held, "losses": self.losses}
+        if self.patience:
+            numbers |= {"score": self.patience.score, "waited": self.patience.waited}
+            groups["best"] = self.patience.best
+        self.checkpoint.write(numbers, groups)
+
+    def _resume(self) -> None:
+        saved = self.checkpoint and self.checkpoint.read()
+        if not saved:
+            return
+        assert self.checkpoint is not None
+        (numbers, groups), plan, engine = saved, self.schedule, self.fitter.engine
+        (losses,) = groups["losses"]
+        self._advance(1)  # f, py and the penalties are known only by what they compute
+        if not np.allclose(self.losses, losses[:1], rtol=1e-4, equal_nan=True):
+            raise self.checkpoint.refusal("it does not match this fit's f, g, py or penalties")
+        if not self.open_ended and len(losses) > (plan.total or 0):
+            raise self.checkpoint.refusal("it is already past this fit's number of epochs")
+
+        def restored(like: Any, name: str) -> Any:
+            return jax.tree.unflatten(jax.tree.structure(like), groups.get(name, []))
+
+        engine.carry = self.fitter.stepper.objective.places.M.put(restored(engine.carry, "carry"))
+        self.fitter.hold(**restored(engine.constants.held, "held"))
+        self._losses, self.step = [losses], len(losses)
+        self.skipped = SkippedSteps(self.feed.batches)
+        self.skipped.note(0, losses)
+        if self.open_ended:
+            plan.total, plan.decay_from, plan.gave_up = (
+                numbers[name] for name in ("total", "decay_from", "gave_up")
+            )
+        if self.patience:
+            self.patience.score, self.patience.waited = numbers["score"], numbers["waited"]
+            self.patience.best = restored(engine.carry, "best") if "best" in groups else None

@@ -1,0 +1,122 @@
+"""The optimisers of the shared values and of the per-site rows."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from hvi.inference.packing import Packing
+from hvi.inference.signatures import Signature, digest_of, signatures
+from hvi.model.parameters import Parameters
+
+SHARED_RATE, SITE_RATE = 0.01, 0.05
+# A short memory, because gradients fall by orders of magnitude in the first steps.
+_ADAM = optax.scale_by_adam(b1=0.9, b2=0.99)
+
+
+@dataclass(frozen=True)
+class Optimiser:
+    """An Optax optimiser that works on packed values. Equal ones share compiled code.
+
+    Attributes:
+        rate: The default optimiser's learning rate; None for a user's.
+        digest: What a user's optimiser computes.
+        elementwise: Whether it treats all numbers alike, and so need not see their names.
+    """
+
+    packing: Packing
+    rate: float | None
+    digest: str = ""
+    elementwise: bool = True
+    alg: Any = field(default=_ADAM, compare=False)
+
+    def _view(self, packed: list[Any]) -> Any:
+        return packed if self.elementwise else self.packing.unpack(packed)
+
+    def init(self, packed: list[Any]) -> Any:
+        return self.alg.init(self._view(packed))
+
+    def update(self, packed: Any, state: Any, gradient: Any, factor: Any, caps: Any) -> Any:
+        """New values and state. `factor` is the schedule's, and `caps` are `step_caps`."""
+        change, new = self.alg.update(self._view(gradient), state, self._view(packed))
+        change = change if self.elementwise else self.packing.pack(change)
+        if self.rate is not None:
+            change = [
+                -self.rate * u * jnp.minimum(cap, jnp.maximum(jnp.abs(p), 1))
+                for u, p, cap in zip(change, packed, caps, strict=True)
+            ]
+        moved = [p + (factor * u).astype(p.dtype) for p, u in zip(packed, change, strict=True)]
+        return moved, jax.tree.map(lambda a, b: jnp.asarray(a, b.dtype), new, state)
+
+
+def step_caps(pars: Parameters, packing: Packing, tree: Any) -> list[Any]:
+    """The units of the default optimiser's steps, packed.
+
+    A value moves in units of its own size, but at least 1 and at most its cap. Means have their
+    prior's width as the cap, so that neither a tight nor a vague prior needs another rate.
+    """
+    scale_P, scale_M = (np.array([p.scale for p in group]) for group in (pars.P, pars.M))
+    known = {"mu_P": scale_P, "mean": scale_M, "coupling": scale_M[:, None] / scale_P}
+    caps = jax.tree.map(lambda a: np.ones(a.shape), tree)
+    named = caps.get("q", caps)
+    named.update({name: cap for name, cap in known.items() if name in named})
+    joined, *large = packing.pack(caps)
+    return [joined, *(np.ones((), packing.dtype) for _ in large)]
+
+
+def _same_for_all(alg: Any, tree: Any, packed: Any) -> bool:
+    """Whether `alg` does to each array of `tree` just what it does to one vector of them all."""
+    vector, n_leaf = packed[0], len(jax.tree.leaves(tree))
+
+    def run(gradient: Any, state: Any, values: Any) -> Any:
+        return alg.update(gradient, state, values), alg.init(values)
+
+    def per_array(slots: Any, values: Any) -> list[Any]:
+        """Repeat what belongs to the vector for each array of the tree."""
+        return [
+            value._replace(sources=frozenset({k}) if value.sources else value.sources)
+            if slot.ndim
+            else value
+            for slot, value in zip(jax.tree.leaves(slots), values, strict=True)
+            for k in range(n_leaf if slot.ndim else 1)
+        ]
+
+    try:
+        args = vector, jax.eval_shape(alg.init, vector), vector
+        labels = [
+            Signature(str(k), frozenset({0} if a.ndim else ()))
+            for k, a in enumerate(jax.tree.leaves(args))
+        ]
+        joined = signatures(run, args, labels)
+        apart = signatures(run, (tree, jax.eval_shape(alg.init, tree), tree), per_array(args, labels))
+        expected = per_array(jax.eval_shape(run, *args), joined)
+    except Exception:  # masks and labels by name fail on a vector, each in its own way
+        return False
+    return apart == expected and not any("mixed" in s.sources for s in joined)
+
+
+@functools.lru_cache(maxsize=64)
+def _users(alg: Any, packing: Packing) -> Optimiser:
+    arrays = map(jax.ShapeDtypeStruct, packing.shapes, packing.dtypes)
+    tree = jax.tree.unflatten(packing.structure, list(arrays))
+    try:
+        args = tree, jax.eval_shape(alg.init, tree), tree
+        found = signatures(lambda g, s, p: (alg.update(g, s, p), alg.init(p)), args)
+    except (TypeError, ValueError, KeyError) as error:
+        raise ValueError(
+            f"The optimiser fails on the values to fit, which are named {list(tree)}: {error}\n"
+            "Use a first-order one that needs only gradients, and match masks to those names."
+        ) from error
+    digest = digest_of(*(s.digest for s in found))
+    if _same_for_all(alg, tree, jax.eval_shape(packing.pack, tree)):
+        return Optimiser(packing, None, digest, True, alg)
+    return Optimiser(packing, None, digest, False, alg)
+
+
+def optimiser_for(alg: Any, packing: Packing, rate: float) -> Optimiser:
+    """The user's `alg`, or for None the default one at this `rate`."""
+    return Optimiser(packing, rate) if alg is None else _users(alg, packing)

@@ -1,0 +1,190 @@
+"""Predicting from a problem's posterior, in chunks of sites."""
+
+import functools
+import math
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hvi.data.site_data import SiteData
+from hvi.devices.memory import require_room
+from hvi.devices.movers import GDevs
+from hvi.devices.place import places_of
+from hvi.errors import require_count
+from hvi.inference.draws import Sampler
+from hvi.inference.labels import labelled
+from hvi.inference.objective import Objective, Zeta
+from hvi.inference.outputs import Outputs, outputs_at
+from hvi.inference.results import Prediction
+from hvi.inference.selection import Chunk, Selection, select
+from hvi.model.checks import output_shapes
+from hvi.model.keys import key_words
+from hvi.model.problem import HybridProblem
+
+_CHUNK_BYTES = 64 << 20
+
+
+class Predictor:
+    """Draws and outputs for selected sites, a chunk at a time.
+
+    Attributes:
+        width: The sites in a chunk. It does not change the results.
+        site_bytes: The size of one site's results.
+    """
+
+    def __init__(
+        self,
+        key: Any,
+        selection: Selection,
+        n_draw: int,
+        gdevs: GDevs | None,
+        *,
+        run: bool = True,
+        noise: bool = False,
+        kind: str = "elbo",
+        chunk_size: int | None = None,
+    ) -> None:
+        prob, places = selection.prob, places_of(gdevs)
+        self.selection, self.n_draw, self._run = selection, n_draw, run
+        self.objective = Objective(prob.model, places, kind)
+        self._key, self._words = key, key_words(key) if noise else None
+        numbers = len(prob.model.pars.M)
+        sample = prob.prepare(selection.chunk(0, 3).data, observed=False)
+        if run:
+            shapes = jax.tree.leaves(output_shapes(prob.model, prob.built.fixed, sample))
+            numbers += (1 + noise) * sum(math.prod(a.shape) for a in shapes)
+        unit = np.dtype(prob.model.dtype).itemsize
+        self.site_bytes = unit * numbers * n_draw
+        drivers = sum(a[0].size for a in sample.sites.x.values())
+        spread = prob.state.spread
+        work = unit * ((drivers + 4 * len(prob.model.pars.M)) * n_draw)
+        work += 0 if spread is None else 2 * unit * len(spread.factor) * len(prob.model.pars.M)
+        if chunk_size is None:
+            chunk_size = max(_CHUNK_BYTES // (self.site_bytes + work), 1)
+        n_chunk = -(-len(selection) // require_count("chunk_size", chunk_size))
+        self.width = places.padded(-(-len(selection) // n_chunk), "sites")
+
+    def __iter__(self) -> Iterator[tuple[Chunk, Outputs, Any]]:
+        """Each chunk, its padded outputs, and its share of the entropy."""
+        prob, point = self.selection.prob, self.objective.kind == "point"
+        sampler = Sampler(self._key, prob, self.objective, self.n_draw, network=not point)
+        for chunk in self.selection.chunks(self.width):
+            drawn = sampler(chunk)
+            entropy = _entropy(drawn.terms.entropy, drawn.entropy_P, chunk.count, chunk.part.start)
+            zeta: Zeta = drawn.zeta
+            yield chunk, outputs_at(prob, self.objective, chunk, zeta, self._run, self._words), entropy
+
+    def whole(self) -> tuple[Outputs, Any]:
+        """The outputs at all sites, and their entropy."""
+        place, n_site = self.objective.places.P, len(self.selection)
+        require_room(
+            f"Predicting {n_site:,} sites with {self.n_draw:,} draws",
+            self.site_bytes * n_site * (2 if n_site > self.width else 1),
+            place.memory() * (len(place.devices) if place.devices[0].platform != "cpu" else 1),
+            "Use hvi.predict_summary, which keeps only summaries or writes to disk, or ask for "
+            "fewer draws or sites (n_sample_pred, i_sites).",
+        )
+        parts = [(found, place.put(entropy)) for _, found, entropy in self]
+        if len(parts) == 1 and parts[0][0].theta_M.shape[:2] == (self.n_draw, n_site):
+            return parts[0]
+        return _joined(parts, self.n_draw, n_site)
+
+
+@jax.jit
+def _entropy(by_site: Any, of_globals: Any, count: Any, start: Any) -> Any:
+    used = jnp.arange(by_site.shape[1]) < count
+    return jnp.sum(jnp.where(used, by_site[0], 0)) + jnp.where(start == 0, of_globals, 0)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _joined(parts: list[tuple[Outputs, Any]], n_draw: int, n_site: int) -> tuple[Outputs, Any]:
+    by_site = jax.tree.map(
+        lambda *arrays: jnp.concatenate(arrays, axis=1)[:n_draw, :n_site],
+        *(found[1:] for found, _ in parts),
+    )
+    return Outputs(parts[0][0].theta_P[:n_draw], *by_site), sum(entropy for _, entropy in parts)
+
+
+def _posterior(key: Any, selection: Selection, n_draw: int, gdevs: Any, **options: Any) -> Prediction:
+    n_draw = require_count("n_sample_pred", n_draw)
+    if selection.prob.state.stage == "point":
+        warnings.warn(
+            "This problem has a point fit, so the spread of its draws is not fitted. Solve it with "
+            "HybridPosteriorSolver, or use predict_point_hvi.",
+            stacklevel=3,
+        )
+    return labelled(selection, *Predictor(key, selection, n_draw, gdevs, **options).whole())
+
+
+def predict_hvi(
+    key: Any,
+    prob: HybridProblem,
+    data: SiteData | None = None,
+    *,
+    sites: str = "new",
+    i_sites: Any = None,
+    n_sample_pred: int = 200,
+    noise: bool = False,
+    gdevs: GDevs | None = None,
+    chunk_size: int | None = None,
+) -> Prediction:
+    """Draw parameters from the posterior, and run the process model at each draw.
+
+    Args:
+        key: An int seed or a JAX key.
+        prob: A fitted problem, such as `fit.probo`.
+        data: The sites to predict; their observations are not used. None means the fitted sites.
+        sites: Whether the sites in `data` are "new", or "fitted" ones, matched by id. Fitted
+            sites may come without covariates.
+        i_sites: Positions, a mask or a slice, to predict only some of those sites. They get the
+            same draws as in a prediction of all.
+        n_sample_pred: The number of draws, which are independent.
+        noise: Also draw replicated observations, `y_rep`.
+        gdevs: Where the network and the process model run. Results stay with the latter.
+        chunk_size: The sites computed at once. It bounds working memory and changes no draw.
+    """
+    selection = select(prob, data, sites, i_sites)
+    return _posterior(key, selection, n_sample_pred, gdevs, noise=noise, chunk_size=chunk_size)
+
+
+def sample_posterior(
+    key: Any,
+    prob: HybridProblem,
+    data: SiteData | None = None,
+    *,
+    sites: str = "new",
+    i_sites: Any = None,
+    n_sample_pred: int = 200,
+    gdevs: GDevs | None = None,
+    chunk_size: int | None = None,
+) -> Prediction:
+    """The parameter draws of `predict_hvi`, without running the process model."""
+    selection = select(prob, data, sites, i_sites)
+    return _posterior(key, selection, n_sample_pred, gdevs, run=False, chunk_size=chunk_size)
+
+
+def predict_point_hvi(
+    prob: HybridProblem,
+    data: SiteData | None = None,
+    *,
+    sites: str = "new",
+    i_sites: Any = None,
+    gdevs: GDevs | None = None,
+) -> Prediction:
+    """Parameters and outputs at the centre of the posterior, with no draw axis.
+
+    New sites get T(g(x)). With site effects, fitted sites get their own centre. The arguments
+    are those of `predict_hvi`.
+    """
+    selection = select(prob, data, sites, i_sites)
+    found, _ = Predictor(0, selection, 1, gdevs, kind="point").whole()
+    return labelled(selection, _first_draw(found), lead=())
+
+
+@jax.jit
+def _first_draw(found: Outputs) -> Outputs:
+    return jax.tree.map(lambda a: a[0], found)

@@ -1,0 +1,156 @@
+"""Fitting a problem."""
+
+import dataclasses
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from hvi.data.site_data import SiteData
+from hvi.devices.movers import GDevs
+from hvi.devices.place import places_of
+from hvi.errors import ConvergenceWarning, NonFiniteWarning, require_choice, require_count
+from hvi.files import PathLike
+from hvi.inference.callbacks import FitState
+from hvi.inference.checkpoint import Checkpoint, fingerprint
+from hvi.inference.faults import explain
+from hvi.inference.feeds import stored_feed
+from hvi.inference.fitter import Fitter, objective_of
+from hvi.inference.laplace import with_network_spread
+from hvi.inference.loop import Loop
+from hvi.inference.patience import Patience
+from hvi.inference.residuals import warn_of_site_variation
+from hvi.inference.results import Fit, FitInfo
+from hvi.inference.schedule import NEVER, Schedule
+from hvi.inference.selection import require_problem
+from hvi.inference.solvers import HybridPosteriorSolver, Solver
+from hvi.model.keys import key_words
+from hvi.model.problem import HybridProblem
+
+
+def solve(
+    prob: HybridProblem,
+    solver: Solver,
+    *,
+    key: Any,
+    epochs: int | None = None,
+    gdevs: GDevs | None = None,
+    callback: Callable[[FitState], Any] | None = None,
+    progress: bool | str = "auto",
+    patience: int | None = None,
+    checkpoint: PathLike | None = None,
+) -> Fit:
+    """Fit a problem, starting from its current values. Ctrl-C returns the fit so far.
+
+    Args:
+        prob: The problem. It is not changed; the result holds the fitted one.
+        solver: A `HybridPosteriorSolver` or a `HybridPointSolver`.
+        key: An int seed or a JAX key, for the shuffle and the noise.
+        epochs: Passes over the sites, of `ceil(n / n_batch)` steps each. None runs until the
+            loss levels off and then lets the learning rate decay, that of a user's `alg` too.
+        gdevs: Where the network and the process model run. The default is the CPU for both.
+        callback: A function of a `FitState` that returns True to stop.
+        progress: Show a progress bar. "auto" does so in a terminal or a notebook.
+        patience: Stop once `test_data` have not been predicted better for so many epochs, and
+            return the best state.
+        checkpoint: A file that is written now and then. If it exists and belongs to this same
+            fit, the fit goes on from it; any other file there is an error.
+    """
+    began, words = time.perf_counter(), key_words(key)
+    require_problem(prob)
+    require_choice("progress", progress, ("auto", True, False))
+    if not (callback is None or callable(callback)):
+        raise TypeError("callback must be a function of one FitState, such as hvi.callback_loss().")
+    places = places_of(gdevs)
+    objective = objective_of(prob, solver, places)
+    waiting = None if patience is None else Patience(prob, patience)
+    feed = stored_feed(prob, places, words, scaled=objective.kind != "julia")
+    per_epoch = feed.batches.per_epoch
+    total = None if epochs is None else require_count("epochs", epochs, 0) * per_epoch
+    if (total or 0) >= NEVER:
+        raise ValueError(f"A fit can have at most {NEVER - 1:,} steps. Ask for fewer epochs.")
+    every = require_count("callback.every", getattr(callback, "every", per_epoch))
+    fitter = Fitter(prob, solver, places, words, feed.shared)
+    schedule = Schedule(per_epoch, prob.n_site, fitter.stepper.rows is not None, total)
+    saved = None
+    if checkpoint is not None:
+        decays = any(o and o.rate is not None for o in (fitter.stepper.shared, fitter.stepper.rows))
+        course = {"epochs": epochs if decays else epochs is None, "patience": patience}
+        saved = Checkpoint(checkpoint, fingerprint(prob, fitter, words, **course))
+    occam = prob.model.site_effects is not None
+    loop = Loop(fitter, feed, schedule, epochs is None, occam, callback, every, waiting, saved)
+    fit = _result(loop, loop.run(progress), began)
+    if fit.info.converged and objective.kind == "elbo":
+        warn_of_site_variation(fit.probo, objective)
+    return dataclasses.replace(fit, probo=with_network_spread(fit.probo))
+
+
+def _result(loop: Loop, reason: str, began: float) -> Fit:
+    """The fit that a loop ended with, and its warnings."""
+    ended, losses, objective = time.perf_counter(), loop.losses, loop.fitter.stepper.objective
+    ran_out = reason in ("patience", "converged", "epochs", "max_steps")
+    probo = loop.fitter.problem(loop.patience.best if loop.patience and ran_out else None)
+    converged = reason == "converged" or (reason == "epochs" and loop.schedule.settled(losses))
+    skipped, message = int(np.sum(~np.isfinite(losses))), ""
+    if skipped:
+        message = f"{skipped:,} of {loop.step:,} steps were not finite and were skipped"
+        message += ", so the fit stopped at its last good state. " if reason == "non_finite" else ". "
+        message += explain(probo, objective, loop.skipped.suspects())
+        warnings.warn(message, NonFiniteWarning, stacklevel=3)
+    elif reason in ("epochs", "max_steps") and not converged:
+        message = f"The fit has not converged after {loop.step:,} steps: the loss was still falling. "
+        message += "Leave epochs out, or solve" if reason == "epochs" else "Solve"
+        message += " again from fit.probo."
+        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+    compiled = float(np.fmin(loop.first_step_ended, ended))
+    info = FitInfo(
+        reason=reason,
+        converged=converged,
+        steps=loop.step,
+        skipped_steps=skipped,
+        epochs=loop.step // loop.schedule.per_epoch,
+        devices={"M": str(objective.places.M), "P": str(objective.places.P)},
+        compile_seconds=compiled - began,
+        run_seconds=ended - compiled,
+        message=message,
+    )
+    return Fit(probo, losses, info)
+
+
+def condition(
+    key: Any,
+    prob: HybridProblem,
+    data: SiteData,
+    *,
+    n_MC: int = 12,
+    gdevs: GDevs | None = None,
+    progress: bool | str = "auto",
+) -> HybridProblem:
+    """The posterior of new sites that have observations, with everything shared held fixed.
+
+    Args:
+        key: An int seed or a JAX key.
+        prob: A problem fitted with `SiteEffectsApproximation`.
+        data: The new sites, with observations.
+        n_MC: Draws per step.
+        gdevs: Where the network and the process model run.
+        progress: As in `solve`.
+
+    Returns:
+        A problem whose fitted sites are those of `data`, for `predict_hvi` and the rest.
+    """
+    began, words, places = time.perf_counter(), key_words(key), places_of(gdevs)
+    if not require_problem(prob).model.site_effects or prob.state.stage != "posterior":
+        raise ValueError(
+            "condition needs a problem fitted with hvi.SiteEffectsApproximation(): no other "
+            "approximation lets a site's observations move its mean. Fit with that one first."
+        )
+    settings = {**prob.settings, "train_data": data, "test_data": None, "n_batch": None}
+    new = HybridProblem(**settings | {"g": prob.g}, state=dataclasses.replace(prob.state, rows={}))
+    feed = stored_feed(new, places, words, scaled=True)
+    fitter = Fitter(new, HybridPosteriorSolver(n_MC=n_MC), places, words, feed.shared, shared=False)
+    schedule = Schedule(feed.batches.per_epoch, new.n_site, True, None)
+    loop = Loop(fitter, feed, schedule, True, False, None, 1, None, None)
+    return _result(loop, loop.run(progress), began).probo

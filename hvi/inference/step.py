@@ -1,0 +1,162 @@
+"""One step of a fit, in the pieces that the fused and the staged way of running share."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from hvi.inference.feeds import ForM
+from hvi.inference.objective import Loss, Objective, Weights, Zeta, stage_M
+from hvi.inference.optimiser import Optimiser
+from hvi.inference.packing import Packing
+from hvi.inference.particles import Particles
+from hvi.inference.schedule import rate_factor
+
+
+class Carry(NamedTuple):
+    """All that a step changes. It lives with stage M.
+
+    Attributes:
+        shared: The network's weights and the shared posterior values, packed.
+        state: Their optimiser's state.
+        table: One row a site, of its own values and their optimiser's state; or None.
+    """
+
+    shared: list[Any]
+    state: Any
+    table: Any
+
+
+class Constants(NamedTuple):
+    """What stage M needs and no step changes. `held` are the posterior values not fitted."""
+
+    words: Any
+    frozen: Any
+    held: dict[str, Any]
+    caps: Any
+    row_caps: Any
+
+
+class Clock(NamedTuple):
+    """A run covers steps `start` to `stop` of the block that begins at step `first`."""
+
+    first: Any
+    start: Any
+    stop: Any
+    decay_from: Any
+    decay_steps: Any
+    scale_users: Any
+
+
+class Values(NamedTuple):
+    """What a step differentiates by, packed: the shared values, and the batch's rows or None."""
+
+    shared: list[Any]
+    rows: Any
+
+
+@dataclass(frozen=True)
+class Stepper:
+    """The settings of a step. Its methods are pure, and equal steppers share compiled code."""
+
+    particles: Particles
+    shared: Optimiser
+    rows: Optimiser | None
+
+    @property
+    def objective(self) -> Objective:
+        return self.particles.objective
+
+    @cached_property
+    def table_packing(self) -> Packing:
+        """How a site's values and optimiser state lie in its row of the table."""
+        assert self.rows is not None
+        dtype, size = self.objective.model.dtype, self.row_size
+        values = [jax.ShapeDtypeStruct((size,), dtype)]
+        return Packing.of((values, jax.eval_shape(self.rows.init, values)), dtype)
+
+    @property
+    def row_size(self) -> int:
+        """How many values a site has. They come first in its row."""
+        return 0 if self.rows is None else self.rows.packing.size
+
+    def start(self, shared: list[Any], rows: Any) -> Carry:
+        """The carry at packed values. `rows` has sites last."""
+        table = None
+        if self.rows is not None:
+            state = jax.vmap(self.rows.init, -1, -1)(rows)
+            table = self.table_packing.pack((rows, state))[0].T
+        state = jax.tree.map(lambda a: jnp.array(a, jnp.result_type(a)), self.shared.init(shared))
+        return Carry(shared, state, table)
+
+    def read(self, carry: Carry, batch: ForM) -> tuple[Values, Any]:
+        """The values that a batch uses, and its rows' optimiser state."""
+        if self.rows is None:
+            return Values(carry.shared, None), None
+        own = carry.table.at[batch.site].get(mode="promise_in_bounds").T
+        rows, state = self.table_packing.unpack([jax.lax.optimization_barrier(own)])
+        return Values(carry.shared, rows), state
+
+    def forward(
+        self, values: Values, constants: Constants, batch: ForM, step: Any, chunk: Any
+    ) -> tuple[Zeta, Loss]:
+        """Stage M for one chunk of particles."""
+        params = self.shared.packing.unpack(values.shared)
+        return stage_M(
+            self.objective,
+            {"g": params["g"], "q": constants.held | params["q"]},
+            constants.frozen,
+            None if self.rows is None else self.rows.packing.unpack(values.rows),
+            batch.xM,
+            self.particles.dropout_words(constants.words, step, batch.site),
+            self.particles.noise(constants.words, step, chunk, batch.site),
+            Weights(self.particles.weights(chunk), batch.weight),
+        )
+
+    def update(
+        self,
+        carry: Carry,
+        constants: Constants,
+        batch: ForM,
+        clock: Clock,
+        step: Any,
+        found: tuple[Any, Values],
+    ) -> tuple[Carry, Any]:
+        """Apply a loss's gradient. If anything is not finite, change nothing and give NaN."""
+        (loss, gradient), (values, row_state) = found, self.read(carry, batch)
+        factor = rate_factor(step, clock.decay_from, clock.decay_steps, loss.dtype)
+
+        def factor_of(optimiser: Optimiser) -> Any:
+            default = optimiser.rate is not None
+            return factor if default else jnp.where(clock.scale_users, factor, 1)
+
+        shared, state = self.shared.update(
+            carry.shared, carry.state, gradient.shared, factor_of(self.shared), constants.caps
+        )
+        watched = list(zip(gradient.shared, shared, strict=True))
+        if self.rows is not None:
+            own = [gradient.rows[0] / jnp.where(batch.weight > 0, batch.weight, 1)[None]]
+            rows = jax.vmap(self.rows.update, (-1, -1, -1, None, None), -1)(
+                values.rows, row_state, own, factor_of(self.rows), constants.row_caps
+            )
+            watched.append((own[0], rows[0][0]))
+        # Squares count too: one that overflowed would stay in Adam's state for good.
+        good = jnp.isfinite(loss + sum(jnp.sum(g * g + new) for g, new in watched))
+        shared, state = jax.tree.map(
+            lambda new, old: jnp.where(good, new, old), (shared, state), carry[:2]
+        )
+        table = carry.table
+        if self.rows is not None:
+            target = jnp.where(good & (batch.weight > 0), batch.site, len(table))
+            table = table.at[target].set(self.table_packing.pack(rows)[0].T, mode="drop")
+        return self.objective.places.M.pin(Carry(shared, state, table)), jnp.where(good, loss, jnp.nan)
+
+
+def at_step(block: Any, i: Any) -> Any:
+    """The batch at position `i` of a block."""
+    return jax.tree.map(
+        lambda a: jax.lax.dynamic_index_in_dim(a, i, keepdims=False, allow_negative_indices=False),
+        block,
+    )
