@@ -45,7 +45,9 @@ def devices() -> None:
         for i, device in enumerate(found):
             print(f"  hvi.{kind}_device({i})   {device.device_kind}")
     if local_gpus():
-        print("Pass gdevs=hvi.GDevs(gdev_M=hvi.gpu_device(), gdev_P=hvi.gpu_device()) to use a GPU.")
+        print(
+            "Pass gdevs=hvi.GDevs(gdev_M=hvi.gpu_device(), gdev_P=hvi.gpu_device()) to use a GPU."
+        )
     else:
         print(f"JAX sees no GPU. {GPU_HELP}")
 

@@ -37,8 +37,12 @@ def fingerprint(prob: HybridProblem, fitter: Fitter, key: Any, **settings: Any) 
             sorted(prob.built.fixed),
             *jax.tree.leaves(prob.built.fixed),
         ),
-        "start values": digest_of(*jax.tree.leaves((prob.built.weights, prob.state.q, prob.state.rows))),
-        "solver": digest_of(optimisers, stepper.particles.count, objective.kind, objective.omit_priors),
+        "start values": digest_of(
+            *jax.tree.leaves((prob.built.weights, prob.state.q, prob.state.rows))
+        ),
+        "solver": digest_of(
+            optimisers, stepper.particles.count, objective.kind, objective.omit_priors
+        ),
     } | {name: digest_of(value) for name, value in settings.items()}
 
 
@@ -67,7 +71,9 @@ class Checkpoint:
             with replacing(self.path) as partial, open(partial, "wb") as file:
                 np.savez(file, header=json.dumps(header | {"numbers": numbers}), **arrays)
         now = time.monotonic()
-        self._due = now + max(np.clip((now - self._began) / 10, *_SECONDS_BETWEEN), 20 * (now - began))
+        self._due = now + max(
+            np.clip((now - self._began) / 10, *_SECONDS_BETWEEN), 20 * (now - began)
+        )
 
     def read(self) -> tuple[dict[str, Any], dict[str, list[np.ndarray]]] | None:
         """The saved numbers and the arrays of each group; None if there is no file yet."""

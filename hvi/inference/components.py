@@ -165,7 +165,10 @@ def elbo_components(
             at = chunk.part.start + np.minimum(positions, chunk.count - 1)
             drawn = places.M.put(Zeta(noise.P[:, draws], noise.M[:, draws][..., at]), ZETA_AXES)
         rows = {name: np.moveaxis(a[chunk.number], 0, -1) for name, a in own.items()} or None
-        args = (params, places.M.put(rows, BY_SITE)), (frozen, xM, drawn, places.M.put(weights, _WEIGHT_AXES))
+        args = (
+            (params, places.M.put(rows, BY_SITE)),
+            (frozen, xM, drawn, places.M.put(weights, _WEIGHT_AXES)),
+        )
         zeta, of_M = _stage_M(loss, *args, None)
         of_P, zeta_bar = cotangent(
             loss,
@@ -174,7 +177,9 @@ def elbo_components(
             places.P.put(chunk.sites, BY_SITE),
             places.P.put(weights, _WEIGHT_AXES),
         )
-        slopes = _stage_M(loss, *args, places.M.put(zeta_bar, ZETA_AXES)) if gradient else (None, None)
+        slopes = (
+            _stage_M(loss, *args, places.M.put(zeta_bar, ZETA_AXES)) if gradient else (None, None)
+        )
         terms, shared, by_row = jax.tree.map(
             lambda a: np.asarray(a, np.float64), ((of_M, of_P.terms), *slopes)
         )
@@ -187,7 +192,9 @@ def elbo_components(
         once = evaluate(selection.chunk(0, width, observed=True), 0)[:2]
         terms, shared = jax.tree.map(lambda a, b: a - (len(found) - 1) * b, (terms, shared), once)
     if gradient:
-        joined = jax.tree.map(lambda *a: np.moveaxis(np.concatenate(a, -1), -1, 0), *(p[2] for p in found))
+        joined = jax.tree.map(
+            lambda *a: np.moveaxis(np.concatenate(a, -1), -1, 0), *(p[2] for p in found)
+        )
         shared = shared | {"rows": joined or {}}
     return Components(*map(float, terms), float(terms.total), shared)
 
@@ -216,4 +223,6 @@ def site_shares(
         zeta = place.put(drawn.zeta, ZETA_AXES)
         y = host_result(objective, chunk.given, zeta, chunk.sites.x)
         sites = place.put(chunk.sites, BY_SITE)
-        yield SiteShares(chunk, drawn, _site_terms(objective, place.put(chunk.given), zeta, sites, y))
+        yield SiteShares(
+            chunk, drawn, _site_terms(objective, place.put(chunk.given), zeta, sites, y)
+        )

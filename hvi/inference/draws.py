@@ -91,7 +91,7 @@ def compiled_draws(objective: Objective, n_draw: int, index: tuple[int, ...]) ->
         )
         if objective.kind == "point":
             eps = jax.tree.map(jnp.zeros_like, eps)
-        eps, delta = jax.lax.optimization_barrier(place.pin(eps, ZETA_AXES)), None
+        eps, delta = place.pin(eps, ZETA_AXES), None
         with full_precision():
             if index:
                 of_weights = substream(words, Stream.NETWORK)
@@ -102,7 +102,9 @@ def compiled_draws(objective: Objective, n_draw: int, index: tuple[int, ...]) ->
                 params, frozen, rows, xM, Zeta(zeta_P, eps.M), delta
             )
         entropy = jnp.asarray(spread.entropy(), model.dtype)
-        kept = Terms(None, terms.neg_log_prior if model.site_effects else None, None, terms.entropy, None)
+        kept = Terms(
+            None, terms.neg_log_prior if model.site_effects else None, None, terms.entropy, None
+        )
         return Drawn(place.pin(Zeta(zeta_P, zeta_M), ZETA_AXES), eps, kept, entropy)
 
     return jax.jit(draws)

@@ -69,7 +69,9 @@ def explain(prob: HybridProblem, objective: Objective, suspects: np.ndarray) -> 
         zeta_bar = cotangent(objective, chunk.given, drawn.zeta, chunk.sites, weights)[1]
         zeta, zeta_bar, terms = jax.device_get((drawn.zeta, zeta_bar, terms))
         by_par = _not_finite(zeta_bar.M, 1)
-        bad = np.flatnonzero((by_par.any(axis=0) | ~np.isfinite(terms.total).all(axis=0))[: chunk.count])
+        bad = np.flatnonzero(
+            (by_par.any(axis=0) | ~np.isfinite(terms.total).all(axis=0))[: chunk.count]
+        )
         sites += chunk.data.site_ids[bad].tolist()
         flags = [*_not_finite(zeta_bar.P, 1), *by_par.any(axis=1)]
         names |= {p.name for p, flag in zip(pars.P + pars.M, flags, strict=True) if flag}

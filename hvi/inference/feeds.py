@@ -11,7 +11,8 @@ from hvi.data.arrays import namespace
 from hvi.data.batching import Batches
 from hvi.data.prepared import Sites
 from hvi.data.site_data import SiteData
-from hvi.devices.place import BY_SITE, Place, Places
+from hvi.devices.place import BY_SITE, Place
+from hvi.inference.particles import Particles
 from hvi.model.gaps import check_gaps
 from hvi.model.problem import HybridProblem
 
@@ -19,11 +20,15 @@ _BLOCK_BYTES, _MOST_STEPS = 4 << 20, 1000
 
 
 class ForM(NamedTuple):
-    """Stage M's part of a batch. `site` numbers the sites; one that only pads has weight 0."""
+    """Stage M's part of a batch. `site` numbers the sites; one that only pads has weight 0.
+
+    `eps` is the batch's noise, where that was made ahead.
+    """
 
     xM: Any
     site: Any
     weight: Any
+    eps: Any = None
 
 
 class ForP(NamedTuple):
@@ -105,13 +110,16 @@ def weighted_sites(
 class _Layout:
     """What the feeds of stored data share: the batches, their weights and their places."""
 
-    def __init__(self, prob: HybridProblem, places: Places, batches: Batches, scaled: bool) -> None:
+    def __init__(self, prob: HybridProblem, particles: Particles, batches: Batches) -> None:
+        places, scaled = particles.objective.places, particles.objective.kind != "julia"
         self.places, self.batches, self._dtype = places, batches, prob.model.dtype
         self._width = places.padded(batches.width, "sites")
         self._n_site = batches.n_site if scaled else None
         sample = prob.prepare(prob.require_data().load(slice(2)))
         self.shared = sample.shared
-        self.length = block_length(site_bytes((sample.xM, sample.sites)), self._width)
+        self.length = block_length(
+            site_bytes((sample.xM, sample.sites)) + particles.site_bytes, self._width
+        )
 
     def sites(self, j: int) -> tuple[np.ndarray, np.ndarray]:
         chosen = self.batches.sites(j * self.length, (j + 1) * self.length)
@@ -173,11 +181,11 @@ class StreamedFeed:
         self._reader.shutdown(cancel_futures=True)
 
 
-def stored_feed(prob: HybridProblem, places: Places, words: Any, scaled: bool) -> Feed:
-    """The feed of a problem's training data. `scaled` weights each batch by n / b."""
-    data = prob.require_data()
+def stored_feed(prob: HybridProblem, particles: Particles, words: Any) -> Feed:
+    """The feed of a problem's training data."""
+    data, places = prob.require_data(), particles.objective.places
     batches = Batches(data.n_site, prob.batch_size, tuple(words.tolist()))
-    layout = _Layout(prob, places, batches, scaled)
+    layout = _Layout(prob, particles, batches)
     room = min(places.M.memory(), places.P.memory()) // 4
     fits = not data.on_disk and site_bytes(data) * data.n_site <= room
     return ResidentFeed(prob, layout) if fits else StreamedFeed(prob, layout)

@@ -9,12 +9,13 @@ import jax
 import numpy as np
 
 from hvi.devices.place import Places
+from hvi.inference.feeds import Block
 from hvi.inference.fused import Fused
 from hvi.inference.means import network_means_at
 from hvi.inference.objective import Objective
 from hvi.inference.optimiser import SHARED_RATE, SITE_RATE, optimiser_for, step_caps
 from hvi.inference.packing import Packing
-from hvi.inference.particles import Particles
+from hvi.inference.particles import Particles, block_noise
 from hvi.inference.solvers import HybridPointSolver, HybridPosteriorSolver, Solver
 from hvi.inference.staged import Staged
 from hvi.inference.step import Carry, Constants, Stepper
@@ -43,6 +44,14 @@ def objective_of(prob: HybridProblem, solver: Solver, places: Places) -> Objecti
             "room for. Drop that setting, or use another approximation."
         )
     return Objective(prob.model, places, kind, bool(solver.omit_priors))
+
+
+def particles_of(prob: HybridProblem, solver: Solver, places: Places) -> Particles:
+    """The particles of one of `solver`'s steps, with their loss."""
+    objective = objective_of(prob, solver, places)
+    if isinstance(solver, HybridPointSolver):
+        return Particles.of(objective, 1)
+    return Particles.of(objective, solver.n_MC, solver.n_MC_chunk)
 
 
 def uncoupled(q: dict[str, Any]) -> dict[str, Any]:
@@ -78,26 +87,24 @@ class Fitter:
         self,
         prob: HybridProblem,
         solver: Solver,
-        places: Places,
+        particles: Particles,
         words: Any,
         drivers: dict[str, Any],
         shared: bool = True,
     ) -> None:
-        objective, model = objective_of(prob, solver, places), prob.model
+        objective, model, places = particles.objective, prob.model, particles.objective.places
         self._prob, self._fits_shared = prob, shared
         self._q = q = uncoupled(prob.state.q) if objective.kind == "julia" else prob.state.q
         moving = {"point": ["mu_P"], "julia": [name for name in q if name != "coupling"]}
         fitted = {name: q[name] for name in moving.get(objective.kind, list(q))}
         params = {"g": prob.built.weights, "q": fitted}
         packing = Packing.of(params, model.dtype, _LARGEST_PACKED)
-        particles, rows, by_row, row_caps = Particles.of(objective, 1), None, None, None
-        if isinstance(solver, HybridPosteriorSolver):
-            particles = Particles.of(objective, solver.n_MC, solver.n_MC_chunk)
-            if own := started_rows(prob):
-                one = {name: a[0] for name, a in own.items()}
-                by_row = optimiser_for(solver.alg_sites, Packing.of(one, model.dtype), SITE_RATE)
-                rows = by_row.packing.pack({k: np.moveaxis(a, 0, -1) for k, a in own.items()})
-                row_caps = step_caps(model.pars, by_row.packing, one)
+        rows, by_row, row_caps = None, None, None
+        if isinstance(solver, HybridPosteriorSolver) and (own := started_rows(prob)):
+            one = {name: a[0] for name, a in own.items()}
+            by_row = optimiser_for(solver.alg_sites, Packing.of(one, model.dtype), SITE_RATE)
+            rows = by_row.packing.pack({k: np.moveaxis(a, 0, -1) for k, a in own.items()})
+            row_caps = step_caps(model.pars, by_row.packing, one)
         optimiser = optimiser_for(solver.alg, packing, SHARED_RATE if shared else 0.0)
         self.stepper = Stepper(particles, optimiser, by_row)
         held: dict[str, Any] = {name: a for name, a in q.items() if name not in fitted}
@@ -109,6 +116,14 @@ class Fitter:
         engine = Fused if places.M == places.P and not model.on_host else Staged
         given = places.P.put(Given(prob.built.fixed, drivers))
         self.engine: Fused | Staged = engine(self.stepper, constants, given, carry)
+
+    def with_noise(self, block: Block, first: int) -> Block:
+        """A block that begins at step `first`, with its noise made ahead where that is small."""
+        particles = self.stepper.particles
+        if particles.n_chunk > 1 or particles.objective.kind == "point":
+            return block
+        eps = block_noise(particles, self.engine.constants.words, np.int32(first), block.M.site)
+        return block._replace(M=block.M._replace(eps=eps))
 
     def hold(self, **values: Any) -> None:
         """Change values that the steps use and do not fit."""
@@ -127,7 +142,9 @@ class Fitter:
         if stepper.rows is not None:
             own = np.asarray(carry.table)[:, : stepper.row_size].T
             unpacked = stepper.rows.packing.unpack([own])
-            rows = {name: np.ascontiguousarray(np.moveaxis(a, -1, 0)) for name, a in unpacked.items()}
+            rows = {
+                name: np.ascontiguousarray(np.moveaxis(a, -1, 0)) for name, a in unpacked.items()
+            }
         state = dataclasses.replace(
             self._prob.state,
             q=self._q | params["q"],

@@ -95,12 +95,14 @@ class Loop:
             self._next_occam = next(due) if self.occam else NEVER
         periods = [self.feed.length]
         periods += [self.every] * (self.callback is not None) + [per_epoch] * bool(self.patience)
-        return min(self._next_review, self._next_occam, *((self.step // k + 1) * k for k in periods))
+        return min(
+            self._next_review, self._next_occam, *((self.step // k + 1) * k for k in periods)
+        )
 
     def _advance(self, stop: int) -> None:
         j = self.step // self.feed.length
         if self._block is None or self._block[0] != j:
-            self._block = j, self.feed.block(j)
+            self._block = j, self.fitter.with_noise(self.feed.block(j), j * self.feed.length)
         first, plan, found = j * self.feed.length, self.schedule, list[np.ndarray]()
         times = first, self.step - first, stop - first, plan.decay_from, plan.decay_steps
         try:
@@ -118,7 +120,9 @@ class Loop:
             return "non_finite"
         if self.schedule.total is None or self.step < self.schedule.total:
             return None
-        return "max_steps" if self.schedule.gave_up else "converged" if self.open_ended else "epochs"
+        return (
+            "max_steps" if self.schedule.gave_up else "converged" if self.open_ended else "epochs"
+        )
 
     def _act(self) -> str | None:
         """Do what is due at this step, and say why to stop, if there is a reason."""

@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.random import threefry2x32_p
 
-_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _GLOBALS = np.full(1, 2**32 - 1, np.uint32)  # the site number under which the globals are drawn
 
 
@@ -29,18 +29,11 @@ class Stream(enum.IntEnum):
 
 
 def threefry(words: Any, a: Any, b: Any) -> tuple[Any, Any]:
-    """The Threefry-2x32 hash of counters `a` and `b` (Salmon et al. 2011).
-
-    It equals JAX's own. That one is a loop on the CPU; written out, it fuses into one kernel.
-    """
-    keys = words[0], words[1], words[0] ^ words[1] ^ np.uint32(0x1BD11BDA)
-    a, b = jnp.broadcast_arrays(_word(a) + keys[0], _word(b) + keys[1])
-    for group in range(1, 6):
-        for bits in _ROTATIONS[(group - 1) % 2]:
-            a = a + b
-            b = a ^ ((b << np.uint32(bits)) | (b >> np.uint32(32 - bits)))
-        a, b = a + keys[group % 3], b + (keys[(group + 1) % 3] + np.uint32(group))
-    return a, b
+    """The two words of the Threefry hash of counters `a` and `b` under the key `words`."""
+    parts = words[0], words[1], _word(a), _word(b)
+    zeros = (parts[0] ^ parts[1] ^ parts[2] ^ parts[3]) & np.uint32(0)  # broadcasts under vmap too
+    first, second = threefry2x32_p.bind(*(part + zeros for part in parts))
+    return first, second
 
 
 def _word(counter: Any) -> Any:
@@ -56,8 +49,9 @@ def normals(words: Any, n_par: int, particles: Any, sites: Any, dtype: str) -> A
     """Noise (par, particle, site) for the given particle and site numbers."""
     if n_par == 0:
         return jnp.zeros((0, len(particles), len(sites)), dtype)
-    slots = _word(particles) * np.uint32(n_par) + np.arange(n_par, dtype=np.uint32)[:, None]
-    bits = threefry(words, slots[:, :, None], sites)[0]
+    n_hash = (n_par + 1) // 2  # each gives two numbers
+    slots = _word(particles)[None] * np.uint32(n_hash) + np.arange(n_hash, dtype=np.uint32)[:, None]
+    bits = jnp.concatenate(threefry(words, slots[:, :, None], sites[None, None]))[:n_par]
     unused = np.uint32(9 if dtype == "float32" else 1)
     half = 2.0 ** (31 - int(unused))
     centred = ((bits >> unused).astype(np.int32).astype(dtype) - (half - 0.5)) * (1 / half)

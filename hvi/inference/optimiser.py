@@ -92,7 +92,9 @@ def _same_for_all(alg: Any, tree: Any, packed: Any) -> bool:
             for k, a in enumerate(jax.tree.leaves(args))
         ]
         joined = signatures(run, args, labels)
-        apart = signatures(run, (tree, jax.eval_shape(alg.init, tree), tree), per_array(args, labels))
+        apart = signatures(
+            run, (tree, jax.eval_shape(alg.init, tree), tree), per_array(args, labels)
+        )
         expected = per_array(jax.eval_shape(run, *args), joined)
     except Exception:  # masks and labels by name fail on a vector, each in its own way
         return False

@@ -45,7 +45,10 @@ def _replicate(model: Model, words: Any, y: Any, theta: Any, x: Any, unc: Any) -
     """One draw of one site's observations, by stream."""
     found = {}
     for k, (name, py) in enumerate(model.py):
-        key, y_pred = as_key(jnp.stack(threefry(words, k, 0))), jnp.atleast_1d(model.outputs(y)[name])
+        key, y_pred = (
+            as_key(jnp.stack(threefry(words, k, 0))),
+            jnp.atleast_1d(model.outputs(y)[name]),
+        )
         own = unc.get(name)
         own = jnp.broadcast_to(own, y_pred.shape) if own is not None and not own.ndim else own
         drawn = draw_observations(py.value, key, y_pred, own, theta, x)
@@ -67,7 +70,9 @@ def compiled_outputs(objective: Objective, run: bool) -> Any:
         y = model.run(theta, x, shape) if y is None else y
         if sites.unc is not None:
             unc = {name: a[..., None, :] for name, a in sites.unc.items()}
-            y_rep = map_trailing(functools.partial(_replicate, model), shape, words, y, theta, x, unc)
+            y_rep = map_trailing(
+                functools.partial(_replicate, model), shape, words, y, theta, x, unc
+            )
 
         def finished(outputs: dict[str, Any]) -> Any:
             for name in set(outputs) & set(sites.unknown):
@@ -81,7 +86,9 @@ def compiled_outputs(objective: Objective, run: bool) -> Any:
         each = None
         if sites.unc is not None:
             draws = np.arange(zeta.M.shape[1], dtype=np.uint32)[:, None]
-            each = jnp.stack(threefry(substream(words, Stream.OBSERVATIONS), draws, sites.number))
+            each = jnp.stack(
+                threefry(substream(words, Stream.OBSERVATIONS), draws, sites.number[None])
+            )
         with full_precision():
             found = place.spread(at_sites, (WHOLE, ZETA_AXES, BY_SITE, BY_DRAW, BY_DRAW), _FIRST)(
                 given, zeta, sites, each, y
@@ -101,7 +108,10 @@ def _noise_levels(prob: HybridProblem, chunk: Chunk) -> dict[str, np.ndarray]:
                 "noise=True needs a likelihood that can draw observations: the default one, an "
                 "hvi.Likelihood, or an hvi.JointLikelihood with sample=."
             )
-        own = given.get(name, given.get("y") if len(given) == 1 and not isinstance(chunk.data.y_unc, dict) else None)
+        own = given.get(
+            name,
+            given.get("y") if len(given) == 1 and not isinstance(chunk.data.y_unc, dict) else None,
+        )
         if own is None and name in prob.schema.y_unc:
             own = np.array(prob.schema.y_unc[name])
         if own is None and py.value is neg_logden_indep_normal:

@@ -1,5 +1,6 @@
 """The particles of a step: their chunks, weights and antithetic noise."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hvi.data.arrays import namespace
 from hvi.inference.noise import Stream, global_normals, normals, substream, threefry
 from hvi.inference.objective import ZETA_AXES, Objective, Zeta
 
@@ -29,37 +31,64 @@ class Particles:
         return -(-self.count // self.width)
 
     def _numbers(self, chunk: Any) -> Any:
-        return np.arange(self.width, dtype=np.int32) + (chunk * self.width if self.n_chunk > 1 else 0)
+        return np.arange(self.width, dtype=np.int32) + (
+            chunk * self.width if self.n_chunk > 1 else 0
+        )
 
     def weights(self, chunk: Any) -> Any:
         """What each particle of a chunk counts."""
         return (self._numbers(chunk) < self.count).astype(self.objective.model.dtype) / self.count
 
-    def noise(self, words: Any, step: Any, chunk: Any, site: Any) -> Zeta:
-        """A chunk's noise at some sites. Particle 2k + 1 has minus the noise of particle 2k."""
-        model, place = self.objective.model, self.objective.places.M
-        n_P, n_M = len(model.pars.P), len(model.pars.M)
-        if self.objective.kind == "point":
-            shapes = (n_P, self.width), (n_M, self.width, len(site))
-            return Zeta(*(jnp.zeros(shape, model.dtype) for shape in shapes))
-        words = substream(words, Stream.TRAINING, step)
+    @property
+    def _halved(self) -> bool:
+        """Whether each chunk holds whole pairs, so that half of its noise gives the rest."""
+        whole = self.count == self.width or (self.count % self.width, self.width % 2) == (0, 0)
+        return whole and self.objective.places.M.parts("particles") == 1
+
+    @property
+    def site_bytes(self) -> int:
+        """The bytes of noise that a block holds for each step and site."""
+        model = self.objective.model
+        return (self.n_chunk == 1) * self.width * len(model.pars.M) * np.dtype(model.dtype).itemsize
+
+    def _used(self, chunk: Any) -> Any:
         numbers = self._numbers(chunk)
-        numbers = numbers if self.count % self.width == 0 else jnp.minimum(numbers, self.count - 1)
-        sign = (1 - 2 * (numbers % 2)).astype(model.dtype)
-        whole_pairs = self.count == self.width or (self.count % self.width, self.width % 2) == (0, 0)
-        halved = whole_pairs and place.parts("particles") == 1
-        pairs = numbers[:: 2 if halved else 1] // 2
-        eps = Zeta(
-            global_normals(words, n_P, pairs, model.dtype),
-            normals(words, n_M, pairs, site, model.dtype),
+        return namespace(numbers).minimum(numbers, self.count - 1)
+
+    def _unsigned(self, words: Any, step: Any, chunk: Any, site: Any) -> Zeta:
+        """The noise of the pairs that a chunk's particles belong to."""
+        model, words = self.objective.model, substream(words, Stream.TRAINING, step)
+        pairs = self._used(chunk)[:: 2 if self._halved else 1] // 2
+        return Zeta(
+            global_normals(words, len(model.pars.P), pairs, model.dtype),
+            normals(words, len(model.pars.M), pairs, site, model.dtype),
         )
-        eps = jax.lax.optimization_barrier(place.pin(eps, ZETA_AXES))
-        if halved:
+
+    def _signed(self, eps: Zeta, chunk: Any) -> Zeta:
+        """Give particle 2k its pair's noise, and particle 2k + 1 minus that."""
+        if self._halved:
             eps = Zeta(*(jnp.repeat(e, 2, axis=1)[:, : self.width] for e in eps))
+        sign = (1 - 2 * (self._used(chunk) % 2)).astype(self.objective.model.dtype)
         return Zeta(eps.P * sign[None], eps.M * sign[None, :, None])
+
+    def noise(self, words: Any, step: Any, chunk: Any, site: Any) -> Zeta:
+        """A chunk's noise at some sites."""
+        model = self.objective.model
+        if self.objective.kind == "point":
+            shapes = (len(model.pars.P), self.width), (len(model.pars.M), self.width, len(site))
+            return Zeta(*(jnp.zeros(shape, model.dtype) for shape in shapes))
+        return self._signed(self._unsigned(words, step, chunk, site), chunk)
 
     def dropout_words(self, words: Any, step: Any, site: Any) -> Any:
         """A key (2, site) for each site, or None where the network needs none."""
         if not self.objective.model.network.stochastic:
             return None
         return jnp.stack(threefry(substream(words, Stream.DROPOUT, step), 0, site))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def block_noise(particles: Particles, words: Any, first: Any, site: Any) -> Zeta:
+    """The noise of a block's steps, from step `first` on. Made at once, it costs far less."""
+    steps = first + jnp.arange(len(site), dtype=first.dtype)
+    eps = jax.vmap(lambda step, site: particles.noise(words, step, 0, site))(steps, site)
+    return particles.objective.places.M.pin(eps, ZETA_AXES)

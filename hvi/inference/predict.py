@@ -76,7 +76,11 @@ class Predictor:
             drawn = sampler(chunk)
             entropy = _entropy(drawn.terms.entropy, drawn.entropy_P, chunk.count, chunk.part.start)
             zeta: Zeta = drawn.zeta
-            yield chunk, outputs_at(prob, self.objective, chunk, zeta, self._run, self._words), entropy
+            yield (
+                chunk,
+                outputs_at(prob, self.objective, chunk, zeta, self._run, self._words),
+                entropy,
+            )
 
     def whole(self) -> tuple[Outputs, Any]:
         """The outputs at all sites, and their entropy."""
@@ -109,7 +113,9 @@ def _joined(parts: list[tuple[Outputs, Any]], n_draw: int, n_site: int) -> tuple
     return Outputs(parts[0][0].theta_P[:n_draw], *by_site), sum(entropy for _, entropy in parts)
 
 
-def _posterior(key: Any, selection: Selection, n_draw: int, gdevs: Any, **options: Any) -> Prediction:
+def _posterior(
+    key: Any, selection: Selection, n_draw: int, gdevs: Any, **options: Any
+) -> Prediction:
     n_draw = require_count("n_sample_pred", n_draw)
     if selection.prob.state.stage == "point":
         warnings.warn(

@@ -33,7 +33,9 @@ def site_misfit(prob: HybridProblem, objective: Objective) -> np.ndarray:
     weights = Weights(np.ones(_DRAWS, dtype), np.ones(width, dtype))
     for chunk in selection.chunks(width, observed=True):
         zeta, eps = jax.device_get(sampler(chunk)[:2])
-        slope = cotangent(objective, *objective.places.P.put((chunk.given, Zeta(*zeta), chunk.sites, weights)))
+        slope = cotangent(
+            objective, *objective.places.P.put((chunk.given, Zeta(*zeta), chunk.sites, weights))
+        )
         # Regress on the noise: the intercepts are values at the mean, and zeta's slopes are L.
         noise = np.concatenate([np.broadcast_to(eps.P[..., None], (*eps.P.shape, width)), eps.M])
         design = np.concatenate([np.ones((1, _DRAWS, width)), noise]).T

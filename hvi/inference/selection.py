@@ -68,7 +68,9 @@ class Selection:
         ready = self.prob.prepare(data, observed)
         padded = np.minimum(np.arange(width), data.n_site - 1)
         number = (self.positions if self.fitted is None else self.fitted)[part][padded]
-        rows = None if self.fitted is None else {k: a[number] for k, a in self.prob.state.rows.items()}
+        rows = (
+            None if self.fitted is None else {k: a[number] for k, a in self.prob.state.rows.items()}
+        )
         xM, sites = jax.tree.map(lambda a: a[padded], (ready.xM, ready.sites))
         given = Given(self.prob.built.fixed, ready.shared)
         return Chunk(part, data, number.astype(np.uint32), *sites_last((xM, rows, sites)), given)

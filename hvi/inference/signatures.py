@@ -13,8 +13,7 @@ import numpy as np
 from jax.extend import core
 
 _ELEMENTWISE = frozenset(
-    "abs add and convert_element_type copy div eq exp expm1 ge gt integer_pow is_finite le log "
-    "log1p lt max min mul ne neg not or pow rsqrt select_n sign sqrt square sub tanh".split()
+    ["abs", "add", "and", "convert_element_type", "copy", "div", "eq", "exp", "expm1", "ge", "gt", "integer_pow", "is_finite", "le", "log", "log1p", "lt", "max", "min", "mul", "ne", "neg", "not", "or", "pow", "rsqrt", "select_n", "sign", "sqrt", "square", "sub", "tanh"]
 )
 _MIXED = frozenset({"mixed"})
 

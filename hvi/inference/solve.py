@@ -17,7 +17,7 @@ from hvi.inference.callbacks import FitState
 from hvi.inference.checkpoint import Checkpoint, fingerprint
 from hvi.inference.faults import explain
 from hvi.inference.feeds import stored_feed
-from hvi.inference.fitter import Fitter, objective_of
+from hvi.inference.fitter import Fitter, particles_of
 from hvi.inference.laplace import with_network_spread
 from hvi.inference.loop import Loop
 from hvi.inference.patience import Patience
@@ -63,16 +63,16 @@ def solve(
     require_choice("progress", progress, ("auto", True, False))
     if not (callback is None or callable(callback)):
         raise TypeError("callback must be a function of one FitState, such as hvi.callback_loss().")
-    places = places_of(gdevs)
-    objective = objective_of(prob, solver, places)
+    particles = particles_of(prob, solver, places_of(gdevs))
+    objective = particles.objective
     waiting = None if patience is None else Patience(prob, patience)
-    feed = stored_feed(prob, places, words, scaled=objective.kind != "julia")
+    feed = stored_feed(prob, particles, words)
     per_epoch = feed.batches.per_epoch
     total = None if epochs is None else require_count("epochs", epochs, 0) * per_epoch
     if (total or 0) >= NEVER:
         raise ValueError(f"A fit can have at most {NEVER - 1:,} steps. Ask for fewer epochs.")
     every = require_count("callback.every", getattr(callback, "every", per_epoch))
-    fitter = Fitter(prob, solver, places, words, feed.shared)
+    fitter = Fitter(prob, solver, particles, words, feed.shared)
     schedule = Schedule(per_epoch, prob.n_site, fitter.stepper.rows is not None, total)
     saved = None
     if checkpoint is not None:
@@ -96,11 +96,15 @@ def _result(loop: Loop, reason: str, began: float) -> Fit:
     skipped, message = int(np.sum(~np.isfinite(losses))), ""
     if skipped:
         message = f"{skipped:,} of {loop.step:,} steps were not finite and were skipped"
-        message += ", so the fit stopped at its last good state. " if reason == "non_finite" else ". "
+        message += (
+            ", so the fit stopped at its last good state. " if reason == "non_finite" else ". "
+        )
         message += explain(probo, objective, loop.skipped.suspects())
         warnings.warn(message, NonFiniteWarning, stacklevel=3)
     elif reason in ("epochs", "max_steps") and not converged:
-        message = f"The fit has not converged after {loop.step:,} steps: the loss was still falling. "
+        message = (
+            f"The fit has not converged after {loop.step:,} steps: the loss was still falling. "
+        )
         message += "Leave epochs out, or solve" if reason == "epochs" else "Solve"
         message += " again from fit.probo."
         warnings.warn(message, ConvergenceWarning, stacklevel=3)
@@ -149,8 +153,10 @@ def condition(
         )
     settings = {**prob.settings, "train_data": data, "test_data": None, "n_batch": None}
     new = HybridProblem(**settings | {"g": prob.g}, state=dataclasses.replace(prob.state, rows={}))
-    feed = stored_feed(new, places, words, scaled=True)
-    fitter = Fitter(new, HybridPosteriorSolver(n_MC=n_MC), places, words, feed.shared, shared=False)
+    solver = HybridPosteriorSolver(n_MC=n_MC)
+    particles = particles_of(new, solver, places)
+    feed = stored_feed(new, particles, words)
+    fitter = Fitter(new, solver, particles, words, feed.shared, shared=False)
     schedule = Schedule(feed.batches.per_epoch, new.n_site, True, None)
     loop = Loop(fitter, feed, schedule, True, False, None, 1, None, None)
     return _result(loop, loop.run(progress), began).probo

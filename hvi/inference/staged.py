@@ -116,7 +116,9 @@ class Staged:
                 sums, parts = None, []
                 for chunk in range(self._stepper.particles.n_chunk):
                     times = np.array(clock._replace(start=i, stop=chunk), np.int32)
-                    loss, zeta_bar = self.process(block, times, self.to_P(self.forward(block, times)))
+                    loss, zeta_bar = self.process(
+                        block, times, self.to_P(self.forward(block, times))
+                    )
                     sums = self.backward(block, times, self.to_M(zeta_bar), sums)
                     parts.append(loss)
                 pending.append([*parts, sums])

@@ -103,7 +103,9 @@ class Stepper:
         self, values: Values, constants: Constants, batch: ForM, step: Any, chunk: Any
     ) -> tuple[Zeta, Loss]:
         """Stage M for one chunk of particles."""
-        params = self.shared.packing.unpack(values.shared)
+        params, eps = self.shared.packing.unpack(values.shared), batch.eps
+        if eps is None:
+            eps = self.particles.noise(constants.words, step, chunk, batch.site)
         return stage_M(
             self.objective,
             {"g": params["g"], "q": constants.held | params["q"]},
@@ -111,7 +113,7 @@ class Stepper:
             None if self.rows is None else self.rows.packing.unpack(values.rows),
             batch.xM,
             self.particles.dropout_words(constants.words, step, batch.site),
-            self.particles.noise(constants.words, step, chunk, batch.site),
+            eps,
             Weights(self.particles.weights(chunk), batch.weight),
         )
 
@@ -151,7 +153,9 @@ class Stepper:
         if self.rows is not None:
             target = jnp.where(good & (batch.weight > 0), batch.site, len(table))
             table = table.at[target].set(self.table_packing.pack(rows)[0].T, mode="drop")
-        return self.objective.places.M.pin(Carry(shared, state, table)), jnp.where(good, loss, jnp.nan)
+        return self.objective.places.M.pin(Carry(shared, state, table)), jnp.where(
+            good, loss, jnp.nan
+        )
 
 
 def at_step(block: Any, i: Any) -> Any:

@@ -69,7 +69,9 @@ def _kept_network(
     return _resized(g, len(pars.M), len(pars.M) + new["approx"].n_extra(pars))
 
 
-def _correlations(rho: np.ndarray, was: list[Any], now: list[Any], blocks: tuple[Blocks, Blocks]) -> Any:
+def _correlations(
+    rho: np.ndarray, was: list[Any], now: list[Any], blocks: tuple[Blocks, Blocks]
+) -> Any:
     """The correlations of blocks that are unchanged, and zeros for the rest."""
     ends = np.cumsum([count_correlations((block,)) for block in blocks[0]], dtype=int)
     names = [tuple(was[i] for i in block) for block in blocks[0]]
@@ -142,7 +144,11 @@ def carry_over(built: Assembled, old: Settings, changes: Settings) -> tuple[Sett
     assert state.schema is not None
     schema = state.schema if data is old["train_data"] or data is None else schema_of(data)
     g = None
-    if state.trained and "g" not in changes and not ("init_key" in changes and not is_module(old["g"])):
+    if (
+        state.trained
+        and "g" not in changes
+        and not ("init_key" in changes and not is_module(old["g"]))
+    ):
         g = _kept_network(built, old, new, pars, schema)
         if g is None and "scaling" not in changes:
             warnings.warn(
@@ -155,7 +161,9 @@ def carry_over(built: Assembled, old: Settings, changes: Settings) -> tuple[Sett
         layout = {k: getattr(state.schema, k) for k in ("covariates", "categories")}
         layout["date_origins"] = schema.date_origins | state.schema.date_origins
         kept = State(dataclasses.replace(schema, n_covariate=state.schema.n_covariate, **layout))
-        kept = dataclasses.replace(kept, site_ids=state.site_ids, x_mean=state.x_mean, x_sd=state.x_sd)
+        kept = dataclasses.replace(
+            kept, site_ids=state.site_ids, x_mean=state.x_mean, x_sd=state.x_sd
+        )
     if state.stage == "start":
         return new, kept, None
     q, rows = _globals(state.q, was, pars, new, "theta_P" in changes), {}

@@ -132,6 +132,8 @@ def check_process(model: Model, fixed: Any, sample: Prepared) -> None:
             jax.eval_shape(lambda *a, py=py.value: neg_log_likelihood(py, *a), *args)
     if model.penalty.value is not None:
         with _explained("penalty", theta, x):
-            shape = jax.eval_shape(lambda *a: jnp.asarray(model.penalty.value(*a)), y, theta, x).shape
+            shape = jax.eval_shape(
+                lambda *a: jnp.asarray(model.penalty.value(*a)), y, theta, x
+            ).shape
         if shape != ():
             raise ValueError(f"penalty must return one number a site, not shape {shape}. Sum it.")

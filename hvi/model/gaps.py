@@ -82,7 +82,9 @@ def undetermined(model: Model, fixed: Any, data: SiteData) -> dict[str, np.ndarr
         rows = [np.isnan(a).all(axis=tuple(range(2, a.ndim))) for a in rows]
         if rows:  # rows in which every driver is missing are padding, whatever f makes of them
             padding = functools.reduce(np.logical_and, rows)
-            mask |= _gaps(np.where(padding, np.nan, 0))["trailing"][(..., *[None] * (mask.ndim - 2))]
+            mask |= _gaps(np.where(padding, np.nan, 0))["trailing"][
+                (..., *[None] * (mask.ndim - 2))
+            ]
     return found
 
 
@@ -94,9 +96,7 @@ def check_gaps(model: Model, fixed: Any, data: SiteData) -> None:
         sites = np.flatnonzero(bad.any(axis=1))
         if not len(sites):
             continue
-        drivers = [
-            k for k, a in data.xP.items() if np.isnan(a if len(a) == 1 else a[sites]).any()
-        ]
+        drivers = [k for k, a in data.xP.items() if np.isnan(a if len(a) == 1 else a[sites]).any()]
         where = "; ".join(
             f"{listing([data.site_ids[i].item()])} rows {listing(np.flatnonzero(bad[i]), 5)}"
             for i in sites[:5]

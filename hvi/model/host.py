@@ -22,7 +22,9 @@ class HostCall:
         zeta_P, zeta_M = np.asarray(zeta_P), np.asarray(zeta_M)
         self._shape = zeta_M.shape[1:]
         self._zeta = [self._rows(z[:, None]) for z in zeta_P] + [self._rows(z) for z in zeta_M]
-        self._theta = {k: self._rows(np.asarray(a)[..., None, None]) for k, a in given.fixed.items()}
+        self._theta = {
+            k: self._rows(np.asarray(a)[..., None, None]) for k, a in given.fixed.items()
+        }
         for p, zeta in zip(self._parameters, self._zeta, strict=True):
             self._theta[p.name] = p.transform.on_host(zeta)
         drivers = model.drivers(*jax.tree.map(np.asarray, (x, given)))

@@ -197,7 +197,9 @@ class HybridProblem:
     def prepare(self, data: SiteData, observed: bool = True) -> Prepared:
         """In-memory `data`, matched by name and scaled with the training sites' statistics."""
         state = self.state
-        return prepare(self.schema.match(data), state.x_mean, state.x_sd, self.model.dtype, observed)
+        return prepare(
+            self.schema.match(data), state.x_mean, state.x_sd, self.model.dtype, observed
+        )
 
     def __repr__(self) -> str:
         pars = self.model.pars

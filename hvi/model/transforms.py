@@ -55,7 +55,9 @@ class Transform:
             with jax.enable_x64():
                 return np.asarray(jax.jvp(self.custom, (zeta,), (np.ones_like(zeta),))[1])
         h = Transform(self.kind).on_host(zeta)
-        return self.scale * {"identity": np.ones_like(h), "exp": h, "logistic": h - h * h}[self.kind]
+        return (
+            self.scale * {"identity": np.ones_like(h), "exp": h, "logistic": h - h * h}[self.kind]
+        )
 
     def inverse(self, theta: Any) -> np.ndarray:
         """zeta in NumPy float64; not finite outside the transform's range."""
@@ -64,7 +66,9 @@ class Transform:
                 return np.asarray(self.custom.inv(np.asarray(theta, np.float64)))
         h = (np.asarray(theta, np.float64) - self.loc) / self.scale
         with np.errstate(all="ignore"):
-            return h if self.kind == "identity" else np.log(h if self.kind == "exp" else h / (1 - h))
+            return (
+                h if self.kind == "identity" else np.log(h if self.kind == "exp" else h / (1 - h))
+            )
 
 
 def as_transform(name: str, given: Any) -> Transform:
