@@ -11,10 +11,11 @@ from hvi.devices.movers import GDevs, cpu_device, device_mesh, gpu_device, ident
 from hvi.errors import ConvergenceWarning, DeviceWarning, NonFiniteWarning, SiteVariationWarning
 from hvi.inference.callbacks import FitState, callback_loss
 from hvi.inference.components import Components, elbo_components
+from hvi.inference.condition import condition
 from hvi.inference.moments import explained_variance, site_correlation, site_effects_covariance
 from hvi.inference.predict import predict_hvi, predict_point_hvi, sample_posterior
 from hvi.inference.results import Fit, FitInfo, Prediction
-from hvi.inference.solve import condition, solve
+from hvi.inference.solve import solve
 from hvi.inference.solvers import HybridPointSolver, HybridPosteriorSolver
 from hvi.model.approximations import (
     MeanHVIApproximation,

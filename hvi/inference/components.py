@@ -1,9 +1,8 @@
-"""The loss at a problem's current values: its terms, its gradient, and each site's share."""
+"""The loss at a problem's current values: its terms and its gradient."""
 
 import functools
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +12,7 @@ from hvi.data.site_data import SiteData
 from hvi.devices.movers import GDevs
 from hvi.devices.place import BY_SITE, Axes, places_of
 from hvi.errors import require_count
-from hvi.inference.draws import Drawn, Sampler, posterior_params
-from hvi.inference.feeds import site_bytes
+from hvi.inference.draws import posterior_params
 from hvi.inference.fitter import objective_of, started_rows, uncoupled
 from hvi.inference.objective import (
     ZETA_AXES,
@@ -22,19 +20,16 @@ from hvi.inference.objective import (
     Terms,
     Weights,
     Zeta,
-    full_precision,
-    spread_site_terms,
     stage_M,
 )
 from hvi.inference.particles import Particles
-from hvi.inference.seam import cotangent, host_result
-from hvi.inference.selection import Chunk, Selection, select
+from hvi.inference.seam import cotangent
+from hvi.inference.selection import Chunk
+from hvi.inference.shares import chunk_width, observed_selection
 from hvi.inference.solvers import HybridPointSolver, HybridPosteriorSolver, Solver
-from hvi.model.assemble import check_data
 from hvi.model.keys import key_words
 from hvi.model.problem import HybridProblem
 
-_CHUNK_BYTES = 32 << 20
 _WEIGHT_AXES = Weights(Axes(particles=-1), BY_SITE)
 
 
@@ -59,26 +54,6 @@ class Components:
     loss_penalty: float
     total: float
     gradient: Any = None
-
-
-def observed_selection(
-    prob: HybridProblem, data: SiteData | None, sites: str = "new", i_sites: Any = None
-) -> Selection:
-    """Like `select`, for sites whose observations will be used."""
-    selection = select(prob, data, sites, i_sites)
-    if data is not None and data is not prob.train_data and data is not prob.test_data:
-        if data.y_o is None:
-            raise ValueError("These data have no observations to compare with. Give them y_o.")
-        check_data(prob.built, data)
-    return selection
-
-
-def chunk_width(selection: Selection, objective: Objective, n_draw: int) -> int:
-    """A number of sites whose draws fit in a bounded amount of memory."""
-    one = selection.prob.prepare(selection.data.load(slice(2)))
-    most = max(_CHUNK_BYTES // (site_bytes((one.xM, one.sites)) * n_draw + 1), 1)
-    n_chunk = -(-len(selection) // most)
-    return objective.places.padded(-(-len(selection) // n_chunk), "sites")
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -197,32 +172,3 @@ def elbo_components(
         )
         shared = shared | {"rows": joined or {}}
     return Components(*map(float, terms), float(terms.total), shared)
-
-
-class SiteShares(NamedTuple):
-    """A chunk's draws, and stage P's terms for each (draw, site), padding included."""
-
-    chunk: Chunk
-    drawn: Drawn
-    terms: Terms
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _site_terms(objective: Objective, *args: Any) -> Terms:
-    with full_precision():
-        return spread_site_terms(objective, objective.places.P)(*args)
-
-
-def site_shares(
-    key: Any, selection: Selection, objective: Objective, n_draw: int, network: bool = False
-) -> Iterator[SiteShares]:
-    """Each site's terms at independent draws. `network` lets the network's weights vary too."""
-    sampler, place = Sampler(key, selection.prob, objective, n_draw, network), objective.places.P
-    for chunk in selection.chunks(chunk_width(selection, objective, n_draw), observed=True):
-        drawn = sampler(chunk)
-        zeta = place.put(drawn.zeta, ZETA_AXES)
-        y = host_result(objective, chunk.given, zeta, chunk.sites.x)
-        sites = place.put(chunk.sites, BY_SITE)
-        yield SiteShares(
-            chunk, drawn, _site_terms(objective, place.put(chunk.given), zeta, sites, y)
-        )

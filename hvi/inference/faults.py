@@ -9,10 +9,10 @@ import numpy as np
 from hvi.data.batching import Batches
 from hvi.devices.place import places_of
 from hvi.errors import listing
-from hvi.inference.components import chunk_width, site_shares
 from hvi.inference.objective import Objective, Weights
 from hvi.inference.seam import cotangent
 from hvi.inference.selection import select
+from hvi.inference.shares import chunk_width, site_shares
 from hvi.model.problem import HybridProblem
 
 _IN_A_ROW, _IN_A_ROW_AT_A_SITE = 50, 20

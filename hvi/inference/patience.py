@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from hvi.errors import require_count
-from hvi.inference.components import site_shares
 from hvi.inference.fitter import Fitter
 from hvi.inference.selection import select
+from hvi.inference.shares import site_shares
 from hvi.model.problem import HybridProblem
 
 _DRAWS = 128

@@ -14,11 +14,11 @@ import numpy as np
 
 from hvi.devices.place import places_of
 from hvi.errors import SiteVariationWarning
-from hvi.inference.components import chunk_width
 from hvi.inference.draws import Sampler
 from hvi.inference.objective import Objective, Weights, Zeta
 from hvi.inference.seam import cotangent
 from hvi.inference.selection import select
+from hvi.inference.shares import chunk_width
 from hvi.model.problem import HybridProblem
 
 _MOST_SITES, _DRAWS, _LIMIT = 512, 32, 2.0

@@ -2,30 +2,26 @@
 
 import dataclasses
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from hvi.data.site_data import SiteData
 from hvi.devices.movers import GDevs
 from hvi.devices.place import places_of
-from hvi.errors import ConvergenceWarning, NonFiniteWarning, require_choice, require_count
+from hvi.errors import require_choice, require_count
 from hvi.files import PathLike
 from hvi.inference.callbacks import FitState
 from hvi.inference.checkpoint import Checkpoint, fingerprint
-from hvi.inference.faults import explain
 from hvi.inference.feeds import stored_feed
 from hvi.inference.fitter import Fitter, particles_of
 from hvi.inference.laplace import with_network_spread
 from hvi.inference.loop import Loop
+from hvi.inference.outcome import outcome
 from hvi.inference.patience import Patience
 from hvi.inference.residuals import warn_of_site_variation
-from hvi.inference.results import Fit, FitInfo
+from hvi.inference.results import Fit
 from hvi.inference.schedule import NEVER, Schedule
 from hvi.inference.selection import require_problem
-from hvi.inference.solvers import HybridPosteriorSolver, Solver
+from hvi.inference.solvers import Solver
 from hvi.model.keys import key_words
 from hvi.model.problem import HybridProblem
 
@@ -81,82 +77,7 @@ def solve(
         saved = Checkpoint(checkpoint, fingerprint(prob, fitter, words, **course))
     occam = prob.model.site_effects is not None
     loop = Loop(fitter, feed, schedule, epochs is None, occam, callback, every, waiting, saved)
-    fit = _result(loop, loop.run(progress), began)
+    fit = outcome(loop, loop.run(progress), began)
     if fit.info.converged and objective.kind == "elbo":
         warn_of_site_variation(fit.probo, objective)
     return dataclasses.replace(fit, probo=with_network_spread(fit.probo))
-
-
-def _result(loop: Loop, reason: str, began: float) -> Fit:
-    """The fit that a loop ended with, and its warnings."""
-    ended, losses, objective = time.perf_counter(), loop.losses, loop.fitter.stepper.objective
-    ran_out = reason in ("patience", "converged", "epochs", "max_steps")
-    probo = loop.fitter.problem(loop.patience.best if loop.patience and ran_out else None)
-    converged = reason == "converged" or (reason == "epochs" and loop.schedule.settled(losses))
-    skipped, message = int(np.sum(~np.isfinite(losses))), ""
-    if skipped:
-        message = f"{skipped:,} of {loop.step:,} steps were not finite and were skipped"
-        message += (
-            ", so the fit stopped at its last good state. " if reason == "non_finite" else ". "
-        )
-        message += explain(probo, objective, loop.skipped.suspects())
-        warnings.warn(message, NonFiniteWarning, stacklevel=3)
-    elif reason in ("epochs", "max_steps") and not converged:
-        message = (
-            f"The fit has not converged after {loop.step:,} steps: the loss was still falling. "
-        )
-        message += "Leave epochs out, or solve" if reason == "epochs" else "Solve"
-        message += " again from fit.probo."
-        warnings.warn(message, ConvergenceWarning, stacklevel=3)
-    compiled = float(np.fmin(loop.first_step_ended, ended))
-    info = FitInfo(
-        reason=reason,
-        converged=converged,
-        steps=loop.step,
-        skipped_steps=skipped,
-        epochs=loop.step // loop.schedule.per_epoch,
-        devices={"M": str(objective.places.M), "P": str(objective.places.P)},
-        compile_seconds=compiled - began,
-        run_seconds=ended - compiled,
-        message=message,
-    )
-    return Fit(probo, losses, info)
-
-
-def condition(
-    key: Any,
-    prob: HybridProblem,
-    data: SiteData,
-    *,
-    n_MC: int = 12,
-    gdevs: GDevs | None = None,
-    progress: bool | str = "auto",
-) -> HybridProblem:
-    """The posterior of new sites that have observations, with everything shared held fixed.
-
-    Args:
-        key: An int seed or a JAX key.
-        prob: A problem fitted with `SiteEffectsApproximation`.
-        data: The new sites, with observations.
-        n_MC: Draws per step.
-        gdevs: Where the network and the process model run.
-        progress: As in `solve`.
-
-    Returns:
-        A problem whose fitted sites are those of `data`, for `predict_hvi` and the rest.
-    """
-    began, words, places = time.perf_counter(), key_words(key), places_of(gdevs)
-    if not require_problem(prob).model.site_effects or prob.state.stage != "posterior":
-        raise ValueError(
-            "condition needs a problem fitted with hvi.SiteEffectsApproximation(): no other "
-            "approximation lets a site's observations move its mean. Fit with that one first."
-        )
-    settings = {**prob.settings, "train_data": data, "test_data": None, "n_batch": None}
-    new = HybridProblem(**settings | {"g": prob.g}, state=dataclasses.replace(prob.state, rows={}))
-    solver = HybridPosteriorSolver(n_MC=n_MC)
-    particles = particles_of(new, solver, places)
-    feed = stored_feed(new, particles, words)
-    fitter = Fitter(new, solver, particles, words, feed.shared, shared=False)
-    schedule = Schedule(feed.batches.per_epoch, new.n_site, True, None)
-    loop = Loop(fitter, feed, schedule, True, False, None, 1, None, None)
-    return _result(loop, loop.run(progress), began).probo
