@@ -13,13 +13,14 @@ import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, BinaryIO
 
 import h5py
 import numpy as np
 from h5py import h5a, h5s, h5t
 
 from hvi.files import PathLike
+from hvi.julia.jld2_compressed import compressed_array
 
 _SIGNATURES = (b"HDF5-based Julia Data Format", b"Julia data file (HDF5)")
 
@@ -116,8 +117,8 @@ class Jld2File:
     symbols as strings.
     """
 
-    def __init__(self, file: h5py.File, scratch: h5py.File) -> None:
-        self._file = file
+    def __init__(self, file: h5py.File, raw: BinaryIO, scratch: h5py.File) -> None:
+        self._file, self._raw = file, raw
         # h5py makes a Reference only by reading one, so addresses go through this cell.
         self._cell = scratch.create_dataset("address", (), dtype=h5py.ref_dtype)
 
@@ -126,15 +127,23 @@ class Jld2File:
 
         def below(group: h5py.Group, prefix: str) -> Iterator[str]:
             for name in group:
-                if group.get(name, getclass=True) is not h5py.Group:
+                if not isinstance(entry := group.get(name), h5py.Group):
                     yield prefix + name
                 elif name != "_types":
-                    yield from below(group[name], f"{prefix}{name}/")
+                    yield from below(entry, f"{prefix}{name}/")
 
         return list(below(self._file, ""))
 
     def __getitem__(self, name: str) -> Any:
-        return self._dataset(h5py.h5o.open(self._file.id, name.encode()))
+        return self._follow(self._file.id.links.get_info(name.encode()).u)
+
+    def type_of(self, name: str) -> JuliaType | None:
+        """The type of the struct saved under `name`, without reading it. None for the rest."""
+        entry = self._file.get(name)
+        if not isinstance(entry, h5py.Dataset) or entry.shape:
+            return None
+        layout = entry.id.get_type()
+        return self._type_of(layout) if layout.committed() else None
 
     def _open(self, address: int) -> Any:
         self._cell.id.write(h5s.ALL, h5s.ALL, np.array(address, np.uint64), mtype=h5t.STD_REF_OBJ)
@@ -143,7 +152,12 @@ class Jld2File:
     def _follow(self, address: int) -> Any:
         if not address:
             return None
-        found = self._open(address)
+        try:
+            found = self._open(address)
+        except KeyError:
+            if (array := compressed_array(self._raw, self._file.userblock_size, address)) is None:
+                raise
+            return array
         return self._type_of(found) if isinstance(found, h5t.TypeID) else self._dataset(found)
 
     def _described(self, layout: Any, raw: bytes) -> JuliaType:
@@ -234,5 +248,5 @@ def open_jld2(path: PathLike) -> Iterator[Jld2File]:
                 f"{str(path)!r} is not a JLD2 file. Save the problem in Julia with "
                 'jldsave("fit.jld2"; probo).'
             )
-    with h5py.File(path, "r") as file, h5py.File(io.BytesIO(), "w") as scratch:
-        yield Jld2File(file, scratch)
+        with h5py.File(path, "r") as file, h5py.File(io.BytesIO(), "w") as scratch:
+            yield Jld2File(file, raw, scratch)

@@ -13,7 +13,7 @@ from hvi.errors import listing
 from hvi.files import PathLike
 from hvi.julia import jld2_network as networks
 from hvi.julia.exchange import Record, lack, named
-from hvi.julia.jld2 import Struct, open_jld2
+from hvi.julia.jld2 import Jld2File, Struct, open_jld2
 from hvi.julia.jld2_values import (
     HVI,
     Layout,
@@ -37,16 +37,26 @@ _LOG_VAR, _RHO = "log\u03c32_\u03b6", "\u03c1s"
 _MEAN_APPROXIMATIONS = ("MeanHVIApproximation", "MeanHVIApproximationMat")
 
 
+def _problems(file: Jld2File) -> dict[str, Struct]:
+    """The saved problems, also those in a named tuple such as the result of `solve`."""
+    found = {}
+    for name in file.names():
+        kind = file.type_of(name)
+        if kind is not None and kind.short == "HybridProblem":
+            found[name] = file[name]
+        elif kind is not None and kind.short == "NamedTuple":
+            found |= {f"{name}.{inner}": value for inner, value in file[name].items()}
+    return {name: value for name, value in found.items() if is_a(value, HVI, "HybridProblem")}
+
+
 @contextmanager
 def _saved_problem(path: PathLike, name: str | None) -> Iterator[Struct]:
     source = repr(str(path))
     try:
         with open_jld2(path) as file:
-            found = {key: file[key] for key in file.names() if name in (None, key.split(".")[0], key)}
-            for key, value in list(found.items()):
-                if isinstance(value, dict):  # such as the whole result of `solve`
-                    found |= {f"{key}.{inner}": entry for inner, entry in value.items()}
-            problems = {k: v for k, v in found.items() if is_a(v, HVI, "HybridProblem")}
+            problems = _problems(file)
+            if name is not None:
+                problems = {k: v for k, v in problems.items() if name in (k, k.rpartition(".")[0])}
             if not problems:
                 raise ValueError(
                     f"{source} holds {listing(file.names())}, but no HybridProblem"
