@@ -10,8 +10,8 @@ import numpy as np
 
 from hvi.data.site_data import SiteData
 from hvi.devices.movers import GDevs
-from hvi.devices.place import BY_SITE, Axes, places_of
-from hvi.errors import require_count
+from hvi.devices.place import BY_SITE, Axes, fetch, places_of
+from hvi.errors import require_choice, require_count
 from hvi.inference.draws import posterior_params
 from hvi.inference.fitter import objective_of, started_rows, uncoupled
 from hvi.inference.objective import (
@@ -117,6 +117,7 @@ def elbo_components(
             for the globals and (draw, site, par) for the sites.
         gradient: Also give the gradient.
     """
+    require_choice("objective", objective, ("elbo", "julia", "point"))
     selection, places = observed_selection(prob, data, sites, i_sites), places_of(gdevs)
     solver: Solver = HybridPointSolver(omit_priors=omit_priors)
     if objective != "point":
@@ -125,7 +126,8 @@ def elbo_components(
     noise = None if eps is None else _given_noise(eps, prob, len(selection))
     count = require_count("n_MC", n_MC) if noise is None else noise.M.shape[1]
     particles = Particles.of(loss, 1 if objective == "point" else count)
-    params, own = posterior_params(prob), started_rows(prob) if selection.fitted is not None else {}
+    params = posterior_params(prob)
+    own = started_rows(prob, places) if selection.fitted is not None else {}
     params["q"] = uncoupled(params["q"]) if objective == "julia" else params["q"]
     params, frozen, words = places.M.put((params, prob.built.frozen, key_words(key)))
 
@@ -156,7 +158,7 @@ def elbo_components(
             _stage_M(loss, *args, places.M.put(zeta_bar, ZETA_AXES)) if gradient else (None, None)
         )
         terms, shared, by_row = jax.tree.map(
-            lambda a: np.asarray(a, np.float64), ((of_M, of_P.terms), *slopes)
+            lambda a: np.asarray(a, np.float64), fetch(((of_M, of_P.terms), *slopes))
         )
         return Terms(*np.add(*terms)), shared, jax.tree.map(lambda a: a[..., :counted], by_row)
 
@@ -171,4 +173,5 @@ def elbo_components(
             lambda *a: np.moveaxis(np.concatenate(a, -1), -1, 0), *(p[2] for p in found)
         )
         shared = shared | {"rows": joined or {}}
-    return Components(*map(float, terms), float(terms.total), shared)
+    numbers = {name: float(term) for name, term in terms._asdict().items()}
+    return Components(**numbers, total=float(terms.total), gradient=shared)

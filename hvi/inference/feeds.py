@@ -11,6 +11,7 @@ from hvi.data.arrays import namespace
 from hvi.data.batching import Batches
 from hvi.data.prepared import Sites
 from hvi.data.site_data import SiteData
+from hvi.devices.hosts import Team
 from hvi.devices.place import BY_SITE, Place
 from hvi.inference.particles import Particles
 from hvi.model.gaps import check_gaps
@@ -113,17 +114,17 @@ class _Layout:
     def __init__(self, prob: HybridProblem, particles: Particles, batches: Batches) -> None:
         places, scaled = particles.objective.places, particles.objective.kind != "julia"
         self.places, self.batches, self._dtype = places, batches, prob.model.dtype
-        self._width = places.padded(batches.width, "sites")
+        self.width = places.padded(batches.width, "sites")
         self._n_site = batches.n_site if scaled else None
         sample = prob.prepare(prob.require_data().load(slice(2)))
         self.shared = sample.shared
         self.length = block_length(
-            site_bytes((sample.xM, sample.sites)) + particles.site_bytes, self._width
+            site_bytes((sample.xM, sample.sites)) + particles.site_bytes, self.width
         )
 
     def sites(self, j: int) -> tuple[np.ndarray, np.ndarray]:
         chosen = self.batches.sites(j * self.length, (j + 1) * self.length)
-        return weighted_sites(chosen, self._width, self._n_site, self._dtype)
+        return weighted_sites(chosen, self.width, self._n_site, self._dtype)
 
 
 class ResidentFeed:
@@ -150,32 +151,43 @@ class ResidentFeed:
 
 
 class StreamedFeed:
-    """Data that stay on disk or on the host. A thread reads the next block during this one."""
+    """Data that stay on disk or on the host. A thread reads the next block during this one.
+
+    Of each batch, a process reads only the sites that go to its own devices.
+    """
 
     def __init__(self, prob: HybridProblem, layout: _Layout) -> None:
         self._prob, self._layout = prob, layout
         self.batches, self.length, self.shared = layout.batches, layout.length, layout.shared
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="hvi-prefetch")
         self._ahead: dict[int, Future[tuple[SiteData, Block]]] = {}
+        self._own = [place.own_sites(layout.width) for place in (layout.places.M, layout.places.P)]
 
     def _read(self, j: int) -> tuple[SiteData, Block]:
         site, weight = self._layout.sites(j)
-        wanted, index = np.unique(site, return_inverse=True)
+        for_M, for_P = self._own
+        own = np.union1d(for_M, for_P)
+        wanted, found = np.unique(site[:, own], return_inverse=True)
+        index = np.zeros(site.shape, found.dtype)
+        index[:, own] = found.reshape(len(site), -1)
         if len(wanted) == 1 < self._prob.n_site:  # a lone site's drivers would count as shared
             wanted = np.append(wanted, (wanted[0] + 1) % self._prob.n_site)
         data = self._prob.require_data().load(wanted)
         read = self._prob.prepare(data)
-        xM, sites = gather((read.xM, read.sites), index.reshape(site.shape))
-        block = Block(ForM(xM, site, weight), ForP(sites, weight))
+        block = Block(
+            ForM(gather(read.xM, index[:, for_M]), site[:, for_M], weight[:, for_M]),
+            ForP(gather(read.sites, index[:, for_P]), weight[:, for_P]),
+        )
         return data, jax.tree.map(np.ascontiguousarray, block)
 
     def block(self, j: int) -> Block:
-        data, block = (self._ahead.pop(j, None) or self._reader.submit(self._read, j)).result()
-        self._ahead = {j + 1: self._reader.submit(self._read, j + 1)}
-        prob, places = self._prob, self._layout.places
-        if j * self.length < self.batches.per_epoch and prob.require_data().on_disk:
-            check_gaps(prob.model, prob.built.fixed, prob.schema.match(data))
-        return Block(places.M.put(block.M, BY_SITE), places.P.put(block.P, BY_SITE))
+        prob, places, width = self._prob, self._layout.places, self._layout.width
+        with Team.of(places).together():
+            data, block = (self._ahead.pop(j, None) or self._reader.submit(self._read, j)).result()
+            self._ahead = {j + 1: self._reader.submit(self._read, j + 1)}
+            if j * self.length < self.batches.per_epoch and prob.require_data().on_disk:
+                check_gaps(prob.model, prob.built.fixed, prob.schema.match(data))
+        return Block(places.M.put_own(block.M, width), places.P.put_own(block.P, width))
 
     def close(self) -> None:
         self._reader.shutdown(cancel_futures=True)
@@ -188,4 +200,5 @@ def stored_feed(prob: HybridProblem, particles: Particles, words: Any) -> Feed:
     layout = _Layout(prob, particles, batches)
     room = min(places.M.memory(), places.P.memory()) // 4
     fits = not data.on_disk and site_bytes(data) * data.n_site <= room
-    return ResidentFeed(prob, layout) if fits else StreamedFeed(prob, layout)
+    alone = Team.of(places).size == 1
+    return ResidentFeed(prob, layout) if fits and alone else StreamedFeed(prob, layout)

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from hvi.devices.hosts import Team
 from hvi.devices.place import Places
 from hvi.inference.feeds import Block
 from hvi.inference.fused import Fused
@@ -63,12 +64,13 @@ def uncoupled(q: dict[str, Any]) -> dict[str, Any]:
     return {name: np.zeros_like(a) if name == "coupling" else a for name, a in q.items()}
 
 
-def started_rows(prob: HybridProblem) -> dict[str, np.ndarray]:
+def started_rows(prob: HybridProblem, places: Places) -> dict[str, np.ndarray]:
     """The per-site values, with sites that have no mean yet placed at the network's."""
     rows = dict(prob.state.rows)
     if "mean" in rows and (fresh := np.flatnonzero(np.isnan(rows["mean"]).any(axis=1))).size:
         rows["mean"] = np.array(rows["mean"])
-        rows["mean"][fresh] = network_means_at(prob, prob.require_data(), fresh)
+        means_at = functools.partial(network_means_at, prob, prob.require_data())
+        rows["mean"][fresh] = Team.of(places).shared_out(means_at, fresh)
     return rows
 
 
@@ -100,7 +102,7 @@ class Fitter:
         params = {"g": prob.built.weights, "q": fitted}
         packing = Packing.of(params, model.dtype, _LARGEST_PACKED)
         rows, by_row, row_caps = None, None, None
-        if isinstance(solver, HybridPosteriorSolver) and (own := started_rows(prob)):
+        if isinstance(solver, HybridPosteriorSolver) and (own := started_rows(prob, places)):
             one = {name: a[0] for name, a in own.items()}
             by_row = optimiser_for(solver.alg_sites, Packing.of(one, model.dtype), SITE_RATE)
             rows = by_row.packing.pack({k: np.moveaxis(a, 0, -1) for k, a in own.items()})

@@ -1,15 +1,18 @@
 """The loop around the compiled steps: it cuts them into runs, and acts between those."""
 
+import contextlib
 import dataclasses
 import math
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
+from hvi.devices.hosts import Team
+from hvi.errors import listing
 from hvi.inference.callbacks import FitState, Progress
 from hvi.inference.checkpoint import Checkpoint
 from hvi.inference.faults import SkippedSteps
@@ -51,6 +54,7 @@ class Loop:
         self._losses: list[np.ndarray] = [np.zeros(0, self.fitter.stepper.objective.model.dtype)]
         self._block: tuple[int, Block] | None = None
         self._next_occam = self._next_review = 0
+        self._team = Team.of(self.fitter.stepper.objective.places)
 
     @property
     def losses(self) -> np.ndarray:
@@ -58,23 +62,27 @@ class Loop:
 
     def run(self, progress: bool | str) -> str:
         """Step to the end, and say why it ended."""
-        bar, length, reason = None, 1, None
+        bar, length, reason, team = None, 1, None, self._team
         with deferred_interrupt() as pressed:
             try:
+                self._require_same_fit()
                 self._resume()
-                bar, reason = Progress(progress, self.step), self._ended()
+                bar, reason = Progress(team.leads and progress, self.step), self._ended()
                 while reason is None:
                     start, began = self.step, time.perf_counter()
-                    self._advance(min(self._next_stop(), self.step + length))
+                    self._advance(team.least(min(self._next_stop(), self.step + length)))
                     ended = time.perf_counter()
                     if math.isnan(self.first_step_ended):
                         self.first_step_ended = ended
                     pace = (self.step - start) / max(ended - began, 1e-9)
                     length = max(min(int(_SECONDS_PER_RUN * pace), 32 * length), 1)
                     bar.show(self.step, self.schedule.total, self._losses[-1][-1])
-                    reason = self._act() or ("interrupted" if pressed.is_set() else None)
-                    if self.checkpoint and (reason or self.checkpoint.due()):
-                        self._save()
+                    with team.together():
+                        reason = self._act() or ("interrupted" if pressed.is_set() else None)
+                    reason = team.first(reason, ("callback", "interrupted"))
+                    with team.together():
+                        if team.leads and self.checkpoint and (reason or self.checkpoint.due()):
+                            self._save()
             except KeyboardInterrupt:
                 if any(a.is_deleted() for a in jax.tree.leaves(self.fitter.engine.carry)):
                     raise
@@ -84,6 +92,38 @@ class Loop:
                 if bar is not None:
                     bar.close()
         return reason
+
+    def _require_same_fit(self) -> None:
+        """Refuse processes that would wait for each other in vain, or mix two fits."""
+        if self._team.size == 1:
+            return
+        batches, start = self.feed.batches, self.fitter.engine.carry.shared
+        numbers = {
+            "key": hash(batches.seed) % 2**32,
+            "number of sites": batches.n_site,
+            "n_batch": batches.width,
+            "shape of the data": self.feed.length,
+            "n_MC": self.fitter.stepper.particles.count,
+            "epochs": -1 if self.schedule.total is None else self.schedule.total,
+            "patience": self.patience.epochs if self.patience else 0,
+            "start values": float(sum(np.abs(np.asarray(a)).sum() for a in start)),
+        }
+        if differing := self._team.differing(numbers):
+            raise ValueError(
+                f"The processes differ in {listing(differing)}. Give each the same key, solver "
+                "and problem, with all its sites; each then reads only its own share."
+            )
+
+    @contextlib.contextmanager
+    def _saved_on_failure(self, users_code: bool = True) -> Iterator[None]:
+        """Write the checkpoint if a callback or a host model raises, which is between steps."""
+        try:
+            yield
+        except BaseException:
+            # A second Ctrl-C can come at any point, even halfway through a step.
+            if users_code and self.checkpoint and self.step and not self._pressed.is_set():
+                self._save()
+            raise
 
     def _next_stop(self) -> int:
         """The next step at which something other than a step is due."""
@@ -134,8 +174,9 @@ class Loop:
             self.patience.note(self.fitter)
         if self.callback is not None and self.step % self.every == 0:
             try:
-                if self._call_back(self.callback):
-                    return "callback"
+                with self._saved_on_failure():
+                    if self._call_back(self.callback):
+                        return "callback"
             except KeyboardInterrupt:
                 return "interrupted"
         return self._ended()
@@ -152,7 +193,7 @@ class Loop:
     def _save(self) -> None:
         assert self.checkpoint is not None
         plan, engine = self.schedule, self.fitter.engine
-        numbers = {"total": plan.total, "decay_from": plan.decay_from, "gave_up": plan.gave_up}
+        numbers = {name: getattr(plan, name) for name in ("total", "decay_from", "gave_up")}
         groups = {"carry": engine.carry, "held": engine.constants.held, "losses": self.losses}
         if self.patience:
             numbers |= {"score": self.patience.score, "waited": self.patience.waited}
@@ -160,20 +201,30 @@ class Loop:
         self.checkpoint.write(numbers, groups)
 
     def _resume(self) -> None:
-        saved = self.checkpoint and self.checkpoint.read()
+        with self._team.together():
+            saved = self.checkpoint.read() if self.checkpoint else None
+        if self._team.differing({"steps": len(saved[1]["losses"][0]) if saved else 0}):
+            raise ValueError(
+                "The processes do not see the same checkpoint. Give each the same path, on a file "
+                "system that they share."
+            )
         if not saved:
             return
         assert self.checkpoint is not None
         (numbers, groups), plan, engine = saved, self.schedule, self.fitter.engine
         (losses,) = groups["losses"]
+        refusal = self.checkpoint.refusal
         self._advance(1)  # f, py and the penalties are known only by what they compute
         if not np.allclose(self.losses, losses[:1], rtol=1e-4, equal_nan=True):
-            raise self.checkpoint.refusal("it does not match this fit's f, g, py or penalties")
+            raise refusal("it does not match this fit's f, g, py or penalties")
         if not self.open_ended and len(losses) > (plan.total or 0):
-            raise self.checkpoint.refusal("it is already past this fit's number of epochs")
+            raise refusal("it is already past this fit's number of epochs")
 
         def restored(like: Any, name: str) -> Any:
-            return jax.tree.unflatten(jax.tree.structure(like), groups.get(name, []))
+            (leaves, structure), found = jax.tree.flatten(like), groups.get(name, [])
+            if [(a.shape, a.dtype) for a in leaves] != [(a.shape, a.dtype) for a in found]:
+                raise refusal("its arrays do not have the shapes of this fit's")
+            return jax.tree.unflatten(structure, found)
 
         engine.carry = self.fitter.stepper.objective.places.M.put(restored(engine.carry, "carry"))
         self.fitter.hold(**restored(engine.constants.held, "held"))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from hvi.devices.place import fetch
 from hvi.errors import require_count
 from hvi.inference.fitter import Fitter
 from hvi.inference.selection import select
@@ -36,7 +37,7 @@ class Patience:
         prob, score = fitter.problem(carry), 0.0
         n_draw = 1 if objective.kind == "point" else _DRAWS
         for chunk, _, terms in site_shares(0, select(prob, prob.test_data), objective, n_draw):
-            nLy = np.asarray(terms.nLy, np.float64)[:n_draw, : chunk.count]
+            nLy = np.asarray(fetch(terms.nLy), np.float64)[:n_draw, : chunk.count]
             log_density = np.logaddexp.reduce(np.where(np.isnan(nLy), -np.inf, -nLy), axis=0)
             score -= float(np.sum(log_density - math.log(n_draw)))
         self.waited += 1
