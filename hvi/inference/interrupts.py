@@ -4,13 +4,17 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
+
+# Set where several fits run under one Ctrl-C, which reaches only the main thread.
+shared_interrupt: ContextVar[threading.Event | None] = ContextVar("shared_interrupt", default=None)
 
 
 @contextmanager
 def deferred_interrupt() -> Iterator[threading.Event]:
     """Yield an event that the first Ctrl-C sets. A second one interrupts as usual."""
-    pressed = threading.Event()
+    pressed = shared_interrupt.get() or threading.Event()
     usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
     if not usual or threading.current_thread() is not threading.main_thread():
         yield pressed

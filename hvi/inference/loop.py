@@ -216,7 +216,7 @@ class Loop:
         refusal = self.checkpoint.refusal
         self._advance(1)  # f, py and the penalties are known only by what they compute
         if not np.allclose(self.losses, losses[:1], rtol=1e-4, equal_nan=True):
-            raise refusal("it does not match this fit's f, g, py or penalties")
+            raise refusal("it does not match the f, g, py, penalties or simulator")
         if not self.open_ended and len(losses) > (plan.total or 0):
             raise refusal("it is already past this fit's number of epochs")
 

@@ -8,6 +8,7 @@ import numpy as np
 from hvi.errors import ConvergenceWarning, NonFiniteWarning
 from hvi.inference.faults import explain
 from hvi.inference.loop import Loop
+from hvi.inference.online import OnlineFeed
 from hvi.inference.results import Fit, FitInfo
 
 
@@ -23,7 +24,10 @@ def outcome(loop: Loop, reason: str, began: float) -> Fit:
         message += (
             ", so the fit stopped at its last good state. " if reason == "non_finite" else ". "
         )
-        message += explain(probo, objective, loop.skipped.suspects())
+        if isinstance(loop.feed, OnlineFeed):
+            message += loop.feed.explain(probo, objective, loop.skipped.last[-1])
+        else:
+            message += explain(probo, objective, loop.skipped.suspects())
         warnings.warn(message, NonFiniteWarning, stacklevel=3)
     elif reason in ("epochs", "max_steps") and not converged:
         message = (

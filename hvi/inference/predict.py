@@ -3,7 +3,7 @@
 import functools
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from hvi.devices.memory import require_room
 from hvi.devices.movers import GDevs
 from hvi.devices.place import places_of
 from hvi.errors import require_count
-from hvi.inference.draws import Sampler
+from hvi.inference.draws import Drawn, Sampler
 from hvi.inference.labels import labelled
 from hvi.inference.objective import Objective, Zeta
 from hvi.inference.outputs import Outputs, outputs_at
@@ -34,6 +34,7 @@ class Predictor:
     Attributes:
         width: The sites in a chunk. It does not change the results.
         site_bytes: The size of one site's results.
+        sampler: Gives each chunk's `Drawn`. None draws from the fitted posterior.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class Predictor:
     ) -> None:
         prob, places = selection.prob, places_of(gdevs)
         self.selection, self.n_draw, self._run = selection, n_draw, run
+        self.sampler: Callable[[Chunk], Drawn] | None = None
         self.objective = Objective(prob.model, places, kind)
         self._key, self._words = key, key_words(key) if noise else None
         numbers = len(prob.model.pars.M)
@@ -71,7 +73,7 @@ class Predictor:
     def __iter__(self) -> Iterator[tuple[Chunk, Outputs, Any]]:
         """Each chunk, its padded outputs, and its share of the entropy."""
         prob, point = self.selection.prob, self.objective.kind == "point"
-        sampler = Sampler(self._key, prob, self.objective, self.n_draw, network=not point)
+        sampler = self.sampler or Sampler(self._key, prob, self.objective, self.n_draw, not point)
         for chunk in self.selection.chunks(self.width):
             drawn = sampler(chunk)
             entropy = _entropy(drawn.terms.entropy, drawn.entropy_P, chunk.count, chunk.part.start)

@@ -13,8 +13,10 @@ from hvi.inference.callbacks import FitState
 from hvi.inference.checkpoint import Checkpoint, fingerprint
 from hvi.inference.feeds import stored_feed
 from hvi.inference.fitter import Fitter, particles_of
+from hvi.inference.interrupts import deferred_interrupt
 from hvi.inference.laplace import with_network_spread
 from hvi.inference.loop import Loop
+from hvi.inference.online import OnlineFeed, Simulator
 from hvi.inference.outcome import outcome
 from hvi.inference.patience import Patience
 from hvi.inference.residuals import warn_of_site_variation
@@ -37,6 +39,8 @@ def solve(
     progress: bool | str = "auto",
     patience: int | None = None,
     checkpoint: PathLike | None = None,
+    simulator: Simulator | None = None,
+    n_site: int | None = None,
 ) -> Fit:
     """Fit a problem, starting from its current values. Ctrl-C returns the fit so far.
 
@@ -53,6 +57,9 @@ def solve(
             return the best state.
         checkpoint: A file that is written now and then. If it exists and belongs to this same
             fit, the fit goes on from it; any other file there is an error.
+        simulator: A JAX function `(key, n) -> SiteData` that gives fresh sites for every step,
+            on `gdev_P`. The training data then give only the layout and the standardisation.
+        n_site: With a simulator, the number of sites that the posterior stands for.
     """
     began, words = time.perf_counter(), key_words(key)
     require_problem(prob)
@@ -62,22 +69,30 @@ def solve(
     particles = particles_of(prob, solver, places_of(gdevs))
     objective = particles.objective
     waiting = None if patience is None else Patience(prob, patience)
-    feed = stored_feed(prob, particles, words)
+    online = None
+    if simulator is not None or n_site is not None:
+        online = OnlineFeed(prob, particles, words, simulator, n_site)
+    feed = online or stored_feed(prob, particles, words)
     per_epoch = feed.batches.per_epoch
     total = None if epochs is None else require_count("epochs", epochs, 0) * per_epoch
     if (total or 0) >= NEVER:
         raise ValueError(f"A fit can have at most {NEVER - 1:,} steps. Ask for fewer epochs.")
     every = require_count("callback.every", getattr(callback, "every", per_epoch))
     fitter = Fitter(prob, solver, particles, words, feed.shared)
-    schedule = Schedule(per_epoch, prob.n_site, fitter.stepper.rows is not None, total)
+    schedule = Schedule(per_epoch, (online or prob).n_site, fitter.stepper.rows is not None, total)
     saved = None
     if checkpoint is not None:
         decays = any(o and o.rate is not None for o in (fitter.stepper.shared, fitter.stepper.rows))
         course = {"epochs": epochs if decays else epochs is None, "patience": patience}
+        course |= {"n_site": online.n_site if online else None, "n_batch": feed.batches.n_batch}
         saved = Checkpoint(checkpoint, fingerprint(prob, fitter, words, **course))
     occam = prob.model.site_effects is not None
     loop = Loop(fitter, feed, schedule, epochs is None, occam, callback, every, waiting, saved)
-    fit = outcome(loop, loop.run(progress), began)
-    if fit.info.converged and objective.kind == "elbo":
-        warn_of_site_variation(fit.probo, objective)
-    return dataclasses.replace(fit, probo=with_network_spread(fit.probo))
+    reason = loop.run(progress)
+    with deferred_interrupt():  # a Ctrl-C that comes just too late must not lose the fit
+        fit = outcome(loop, reason, began)
+        if fit.info.converged and objective.kind == "elbo":
+            seen = online.on_fresh_sites(fit.probo) if online else fit.probo
+        if seen is not None:
+            warn_of_site_variation(seen, objective)
+        return dataclasses.replace(fit, probo=with_network_spread(fit.probo))

@@ -118,7 +118,7 @@ class HybridProblem:
         settings = vars(self).get("settings", _NONE)
         if name not in settings:
             raise AttributeError(f"A HybridProblem has no attribute {name!r}.")
-        return dict(settings[name]) if name in _DICTS else settings[name]
+        return _copied({name: settings[name]})[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"A HybridProblem cannot be changed. Use prob.replace({name}=...).")
@@ -183,7 +183,7 @@ class HybridProblem:
     @property
     def batch_size(self) -> int:
         """`n_batch`, or its default, and at most the number of sites."""
-        return min(self.n_batch or min(max(self.n_site // 16, 64), 512), self.n_site)
+        return batch_size_for(self.n_batch, self.n_site)
 
     def require_data(self) -> SiteData:
         """The training data, which a problem saved with `data=False` lacks."""
@@ -209,6 +209,11 @@ class HybridProblem:
         )
 
 
+def batch_size_for(n_batch: int | None, n_site: int) -> int:
+    """`n_batch`, or its default for so many sites, and at most their number."""
+    return min(n_batch or min(max(n_site // 16, 64), 512), n_site)
+
+
 def _copied(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Copy the containers, so that the caller's later edits do not reach the problem."""
     found = dict(settings)
@@ -219,7 +224,11 @@ def _copied(settings: Mapping[str, Any]) -> dict[str, Any]:
             if not isinstance(found[name], Mapping | None):
                 raise TypeError(f"{name} must be a dict by parameter name, got {found[name]!r}.")
             found[name] = dict(found[name] or {})
+    if isinstance(found.get("py"), Mapping):
+        found["py"] = dict(found["py"])
+    if isinstance(found.get("cor_blocks"), list | tuple):
+        found["cor_blocks"] = [tuple(b) if isinstance(b, list) else b for b in found["cor_blocks"]]
     if "pbm_covars" in found:
-        names = found["pbm_covars"]
+        names = found["pbm_covars"] or ()
         found["pbm_covars"] = (names,) if isinstance(names, str) else tuple(names)
     return found
