@@ -12,11 +12,17 @@ from hvi.errors import ConvergenceWarning, DeviceWarning, NonFiniteWarning, Site
 from hvi.inference.callbacks import FitState, callback_loss
 from hvi.inference.components import Components, elbo_components
 from hvi.inference.condition import condition
+from hvi.inference.ensemble import Ensemble, solve_ensemble
+from hvi.inference.hmc import HMCInfo, HMCResult, sample_hmc
 from hvi.inference.moments import explained_variance, site_correlation, site_effects_covariance
+from hvi.inference.placements import Placement, PlacementTimes, compare_placements
 from hvi.inference.predict import predict_hvi, predict_point_hvi, sample_posterior
+from hvi.inference.predict_summary import predict_summary
 from hvi.inference.results import Fit, FitInfo, Prediction
+from hvi.inference.simulate import Simulation, simulate
 from hvi.inference.solve import solve
 from hvi.inference.solvers import HybridPointSolver, HybridPosteriorSolver
+from hvi.inference.summary import Summary, summary
 from hvi.model.approximations import (
     MeanHVIApproximation,
     MeanScalingHVIApproximation,
@@ -33,6 +39,8 @@ from hvi.model.mlp import MLP
 from hvi.model.priors import lognormal_from_mode
 from hvi.model.problem import HybridProblem
 from hvi.model.process import HostModel, PopulationModel
+from hvi.storage.loading import load
+from hvi.storage.saving import save
 
 __version__ = "0.1.0"
 
@@ -42,10 +50,13 @@ __all__ = [
     "ConvergenceWarning",
     "DataWarning",
     "DeviceWarning",
+    "Ensemble",
     "Fit",
     "FitInfo",
     "FitState",
     "GDevs",
+    "HMCInfo",
+    "HMCResult",
     "HostModel",
     "HybridPointSolver",
     "HybridPosteriorSolver",
@@ -57,14 +68,19 @@ __all__ = [
     "MeanScalingHVIApproximation",
     "MeanVarSepHVIApproximation",
     "NonFiniteWarning",
+    "Placement",
+    "PlacementTimes",
     "PopulationModel",
     "Prediction",
+    "Simulation",
     "SiteData",
     "SiteEffectsApproximation",
     "SiteVariationWarning",
+    "Summary",
     "apply_preserve_axes",
     "ar1_likelihood",
     "callback_loss",
+    "compare_placements",
     "condition",
     "cpu_device",
     "device_mesh",
@@ -73,15 +89,22 @@ __all__ = [
     "gpu_device",
     "identity",
     "k_fold",
+    "load",
     "lognormal_from_mode",
     "neg_logden_indep_normal",
     "predict_hvi",
     "predict_point_hvi",
+    "predict_summary",
+    "sample_hmc",
     "sample_posterior",
+    "save",
+    "simulate",
     "site_correlation",
     "site_effects_covariance",
     "solve",
+    "solve_ensemble",
     "split_sites",
+    "summary",
     "to_cpu",
     "write_sites",
 ]

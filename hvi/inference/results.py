@@ -58,7 +58,14 @@ class Fit:
         return self.probo.theta_P
 
     def __repr__(self) -> str:
-        return f"Fit({self.info.reason} after {self.info.steps} steps, theta_P={self.theta_P})"
+        from hvi.inference.summary import summary
+
+        return repr(summary(self))
+
+    def _repr_html_(self) -> str:
+        from hvi.inference.summary import summary
+
+        return summary(self)._repr_html_()
 
 
 @jax.tree_util.register_dataclass
