@@ -3,6 +3,18 @@
 import importlib
 from typing import Any
 
+from hvi.analysis.cross_validation import CrossValidation, cross_validate
+from hvi.analysis.effects import covariate_effects, plot_covariate_effects
+from hvi.analysis.export import to_datatree, to_netcdf
+from hvi.analysis.pareto import pareto_k
+from hvi.analysis.plots import (
+    plot_calibration,
+    plot_loss,
+    plot_observed_vs_predicted,
+    plot_pairs,
+    plot_sd_vs_mean,
+)
+from hvi.analysis.scores import Scores, StreamScores, score, score_prediction
 from hvi.data.notices import DataWarning
 from hvi.data.site_data import SiteData, write_sites
 from hvi.data.splits import k_fold, split_sites
@@ -48,6 +60,7 @@ __all__ = [
     "MLP",
     "Components",
     "ConvergenceWarning",
+    "CrossValidation",
     "DataWarning",
     "DeviceWarning",
     "Ensemble",
@@ -72,17 +85,21 @@ __all__ = [
     "PlacementTimes",
     "PopulationModel",
     "Prediction",
+    "Scores",
     "Simulation",
     "SiteData",
     "SiteEffectsApproximation",
     "SiteVariationWarning",
+    "StreamScores",
     "Summary",
     "apply_preserve_axes",
     "ar1_likelihood",
     "callback_loss",
     "compare_placements",
     "condition",
+    "covariate_effects",
     "cpu_device",
+    "cross_validate",
     "device_mesh",
     "elbo_components",
     "explained_variance",
@@ -92,12 +109,21 @@ __all__ = [
     "load",
     "lognormal_from_mode",
     "neg_logden_indep_normal",
+    "pareto_k",
+    "plot_calibration",
+    "plot_covariate_effects",
+    "plot_loss",
+    "plot_observed_vs_predicted",
+    "plot_pairs",
+    "plot_sd_vs_mean",
     "predict_hvi",
     "predict_point_hvi",
     "predict_summary",
     "sample_hmc",
     "sample_posterior",
     "save",
+    "score",
+    "score_prediction",
     "simulate",
     "site_correlation",
     "site_effects_covariance",
@@ -106,6 +132,8 @@ __all__ = [
     "split_sites",
     "summary",
     "to_cpu",
+    "to_datatree",
+    "to_netcdf",
     "write_sites",
 ]
 

@@ -1,0 +1,161 @@
+"""Training from a simulator: what it learns, its keys, its placements and its faults."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from chains import chain_checks as checks
+
+import hvi
+from hvi.devices.place import places_of
+from hvi.inference.fitter import particles_of
+from hvi.inference.online import OnlineFeed
+from hvi.model.keys import key_words
+
+
+def feed_of(simulator=checks.simulator, gdevs=None, solver=checks.SOLVER, key=0):
+    particles = particles_of(checks.problem(), solver, places_of(gdevs))
+    return OnlineFeed(checks.problem(), particles, key_words(key), simulator, 60)
+
+
+def test_it_learns_the_simulator_with_the_nominal_weight():
+    data = checks.problem().train_data
+    layout = checks.problem(train_data=data.replace(y_o=data.y_o + 50))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")  # the layout's absurd observations must not be looked at
+        fit = hvi.solve(layout, checks.SOLVER, key=0, simulator=checks.simulator, n_site=300)
+    design = np.stack([checks.U, np.ones(4), checks.T], axis=1) / checks.SD
+    gram = design.T @ design + np.diag([0, 1.5**-2, 0.7**-2])
+    sd = (300 / np.linalg.inv(gram)[0, 0] + 2.0**-2) ** -0.5
+    mean = np.linalg.solve(
+        gram, design.T @ design @ [checks.TRUE_A, 1, -0.5] + [0, 1 / 1.5**2, -0.5 / 0.49]
+    )
+    assert fit.info.converged
+    assert np.exp(0.5 * fit.probo.state.q["log_var_P"][0]) == pytest.approx(sd, rel=0.1)
+    assert fit.theta_P["a"] == pytest.approx(mean[0], abs=sd)
+    found = np.asarray(hvi.predict_point_hvi(fit.probo).theta_M)
+    np.testing.assert_allclose(found, np.hstack(checks.true_sites(data.xM)), atol=0.08)
+
+
+def test_a_batch_is_a_function_of_key_and_step():
+    feed, other = feed_of(), feed_of(solver=hvi.HybridPosteriorSolver(n_MC=400))
+    assert other.length < feed.length
+    y = np.asarray(feed.block(0).P.sites.y["y"])
+    np.testing.assert_allclose(other.block(1).P.sites.y["y"][0], y[other.length], atol=1e-5)
+    np.testing.assert_allclose(feed.sites(7).y_o.T, y[7], atol=1e-5)
+    assert len(np.unique(y[:, 0, 0])) > 0.99 * len(y)
+    assert not np.allclose(feed_of(key=1).block(0).P.sites.y["y"], y)
+
+
+def test_a_second_fit_compiles_nothing_and_resumes_exactly(tmp_path, compilations):
+    whole, path = checks.online(epochs=4), tmp_path / "fit.npz"
+    assert (whole.info.steps, whole.info.epochs) == (4 * 60 // checks.N_BATCH, 4)
+    with compilations() as seen:
+        checks.online(key=1, n_site=90)
+        part = checks.online(epochs=4, checkpoint=path, callback=lambda state: state.epoch == 2)
+        steps = []
+        resumed = checks.online(epochs=4, checkpoint=path, callback=steps.append)
+    assert not seen and part.info.steps == 20 and len(steps) == 2
+    np.testing.assert_array_equal(resumed.losses, whole.losses)
+    with pytest.raises(ValueError, match="n_site"):
+        checks.online(epochs=4, checkpoint=path, n_site=59)
+    with pytest.raises(ValueError, match="simulator"):
+        checks.online(epochs=4, checkpoint=path, simulator=with_faults)
+
+
+def test_a_huge_nominal_number_costs_nothing():
+    def stop(state):
+        return True
+
+    stop.every = 5
+    assert checks.online(n_site=10**9, callback=stop).info.steps == 5
+
+
+def placements():
+    cpus = jax.local_devices(backend="cpu")
+    sites, particles = hvi.device_mesh(cpus), hvi.device_mesh(cpus[:2], "particles")
+    return {
+        "staged": hvi.GDevs(cpus[1], cpus[2]),
+        "sites": hvi.GDevs(sites, sites),  # four devices do not divide the batch
+        "particles": hvi.GDevs(particles, particles),
+        "mixed": hvi.GDevs(cpus[1], sites),
+    }
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["staged", "sites", *(pytest.param(k, marks=pytest.mark.slow) for k in ("particles", "mixed"))],
+)
+def test_placements_agree_and_batches_stay_on_their_devices(name):
+    gdevs = placements()[name]
+    checks.check_online(gdevs)
+    block, places = feed_of(gdevs=gdevs).block(0), places_of(gdevs)
+    for part, place in ((block.M, places.M), (block.P, places.P)):
+        assert all(a.devices() == set(place.devices) for a in jax.tree.leaves(part))
+
+
+@pytest.mark.slow
+def test_host_models_train_online():
+    f = hvi.HostModel(lambda theta, x: checks.line({k: a[:, None] for k, a in theta.items()}, x))
+    found = checks.online(checks.problem(f=f))
+    np.testing.assert_allclose(found.losses, checks.online().losses, rtol=1e-3)
+
+
+def with_faults(key, n):
+    """Shared drivers that change from step to step, missing values, and now and then a fault."""
+    for_data, for_dice = jax.random.split(key)
+    data, dice = checks.simulator(for_data, n), jax.random.uniform(for_dice, dtype=jnp.float32)
+    xM = data.xM.at[4].set(jnp.where(dice < 0.1, jnp.nan, 0))
+    y = data.y_o.at[0, 0].set(jnp.nan).at[3, 1].set(jnp.where(dice > 0.9, 1e30, 0))
+    return hvi.SiteData(xM, {"u": dice * checks.U[None], "t": checks.T[None]}, y, y_sd=checks.SD)
+
+
+def test_faulty_batches_are_skipped_and_explained():
+    feed = feed_of(with_faults)
+    block = feed.block(0)
+    dice = np.asarray(block.P.sites.x["u"])[:60, 0, 0]
+    assert not np.asarray(block.P.sites.mask["y"])[:, 0, 0].any()
+    with pytest.warns(hvi.NonFiniteWarning, match="simulated sites"):
+        fit = checks.online(simulator=with_faults, epochs=6)
+    np.testing.assert_array_equal(np.isnan(fit.losses), (dice < 0.1) | (dice > 0.9))
+    objective = particles_of(fit.probo, checks.SOLVER, places_of(None)).objective
+    assert "xM are NaN" in feed.explain(fit.probo, objective, int(dice.argmin()))
+    assert "1 site(s), 3," in feed.explain(fit.probo, objective, int(dice.argmax()))
+
+
+@pytest.mark.slow
+def test_unexplained_sites_are_noticed_in_the_simulator():
+    def scattered(key, n):
+        for_data, for_sites = jax.random.split(key)
+        data = checks.simulator(for_data, n)
+        y = data.y_o + jax.random.normal(for_sites, (n, 1))
+        return hvi.SiteData(data.xM, data.xP, y, y_sd=checks.SD)
+
+    with pytest.warns(hvi.SiteVariationWarning):
+        checks.online(simulator=scattered, epochs=None)
+
+
+@pytest.mark.parametrize(
+    ("options", "match"),
+    [
+        ({"n_site": None}, "needs n_site"),
+        ({"n_site": 0}, "n_site must"),
+        ({"simulator": None}, "goes with simulator"),
+        ({"simulator": 3}, "must be a function"),
+        ({"simulator": lambda key, n: {}}, "must return an hvi.SiteData"),
+        ({"simulator": lambda key, n: checks.simulator(key, 3)}, "exactly n sites"),
+        ({"simulator": lambda key, n: np.asarray(jax.random.key_data(key))}, "cannot trace"),
+        ({"simulator": lambda key, n: hvi.SiteData(np.ones(n), {}, np.ones((n, 4)))}, "lack the"),
+    ],
+)
+def test_refusals(options, match):
+    with pytest.raises((ValueError, TypeError), match=match):
+        checks.online(**options)
+
+
+@pytest.mark.parametrize("approx", [hvi.SiteEffectsApproximation, hvi.MeanVarSepHVIApproximation])
+def test_per_site_values_are_refused(approx):
+    with pytest.raises(ValueError, match=f"{approx.__name__} has values for each site"):
+        checks.online(checks.problem(approx=approx()))
