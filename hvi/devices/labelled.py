@@ -31,7 +31,7 @@ class Labels:
         if not isinstance(other, Labels):
             return False
         (a, a_shape), (b, b_shape) = jax.tree.flatten(self.value), jax.tree.flatten(other.value)
-        return bool(a_shape == b_shape) and all(
+        return len({a_shape, b_shape}) == 1 and all(
             x is y or np.array_equal(x, y) for x, y in zip(a, b, strict=True)
         )
 
@@ -113,8 +113,15 @@ class LabelledArray:
         for dim, index in indexers.items():
             size = self.shape[self._axis(dim)]
             if not isinstance(index, slice):
-                # NumPy checks the bounds; JAX would clamp them silently.
-                index = np.arange(size)[np.asarray(index) if np.size(index) else []]
+                try:  # NumPy checks the bounds; JAX would clamp them silently
+                    index = np.arange(size)[np.asarray(index) if np.size(index) else []]
+                except IndexError as error:
+                    raise IndexError(
+                        f"isel needs positions among the {size} of axis {dim!r}: {error}. For "
+                        "labels, use sel."
+                    ) from None
+                if index.ndim > 1:
+                    raise IndexError(f"Give axis {dim!r} one position, or a flat list or mask.")
                 index = int(index) if index.ndim == 0 else index
             chosen[dim] = index
         dims, data = _index(self.data, self.dims, chosen)
@@ -127,12 +134,21 @@ class LabelledArray:
         positions: dict[str, Any] = {}
         for dim, wanted in labels.items():
             known = self.coords.get(dim, np.arange(self.shape[self._axis(dim)]))
-            asked = np.asarray(wanted, dtype=known.dtype if known.dtype.kind == "M" else None)
+            if isinstance(wanted, slice):
+                raise TypeError("sel takes labels. For a range, use isel, or to_xarray().sel.")
+            asked = np.asarray(wanted, dtype="M8" if known.dtype.kind == "M" else None)
+            if known.dtype.kind == "M":  # the finer unit, so that no time is rounded to a label
+                unit = np.promote_types(known.dtype, asked.dtype)
+                known, asked = known.astype(unit), asked.astype(unit)
+            elif known.dtype.kind == asked.dtype.kind == "f":
+                asked = asked.astype(known.dtype)
             where = {label: i for i, label in enumerate(known.tolist())}
             absent = [label for label in asked.ravel().tolist() if label not in where]
             if absent:
                 raise KeyError(f"Axis {dim!r} has no {listing(absent)}. It has {listing(where)}.")
             found = [where[label] for label in asked.ravel().tolist()]
+            if len(where) < len(known) and np.isin(known, asked).sum() > len(set(found)):
+                raise KeyError(f"Axis {dim!r} has that label more than once. Use isel.")
             positions[dim] = found if asked.ndim else found[0]
         return self.isel(**positions)
 

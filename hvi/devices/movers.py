@@ -150,4 +150,5 @@ def as_mover(mover: Mover) -> Callable[[Any], Any]:
 
 def to_cpu(result: T) -> T:
     """Bring every array of a result to the CPU, keeping its type and labels."""
-    return cpu_device()(result)
+    move = cpu_device()  # NumPy arrays are there already, and JAX might round them to float32
+    return jax.tree.map(lambda a: move(a) if isinstance(a, jax.Array) else a, result)

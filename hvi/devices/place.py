@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from hvi.devices.memory import host_memory
 from hvi.devices.movers import (
@@ -49,7 +49,7 @@ class Place:
     def whole(self) -> Sharding:
         """The sharding that gives every device the whole array."""
         if self.split is None:
-            return SingleDeviceSharding(self.devices[0])
+            return jax.sharding.make_single_device_sharding(self.devices[0])
         return NamedSharding(self.mesh, PartitionSpec())
 
     @cached_property
@@ -61,6 +61,11 @@ class Place:
     def local(self) -> list[int]:
         """The positions of this process's devices."""
         return [k for k, d in enumerate(self.devices) if d.process_index == jax.process_index()]
+
+    @property
+    def sharing(self) -> int:
+        """How many of these devices draw on one `memory`, as virtual CPU devices do."""
+        return len(self.local) if self.devices[0].platform == "cpu" else 1
 
     def own_sites(self, width: int) -> np.ndarray:
         """Which of a batch's `width` sites this process's devices hold."""

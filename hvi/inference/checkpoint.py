@@ -86,8 +86,17 @@ class Checkpoint:
             for name, tree in groups.items()
             for k, a in enumerate(jax.tree.leaves(tree))
         }
-        with replacing(self.path) as partial, open(partial, "wb") as file:
-            np.savez(file, header=json.dumps(header | {"numbers": numbers}), **arrays)
+        try:
+            with replacing(self.path) as partial, open(partial, "wb") as file:
+                np.savez(file, header=json.dumps(header | {"numbers": numbers}), **arrays)
+        except OSError as error:
+            if not self._due:  # the first write, when nothing is lost yet
+                raise
+            warnings.warn(
+                f"The checkpoint {str(self.path)!r} could not be updated: {error}. The fit goes "
+                "on, and tries again later.",
+                stacklevel=5,
+            )
         now = time.monotonic()
         self._due = now + max(
             np.clip((now - self._began) / 10, *_SECONDS_BETWEEN), 20 * (now - began)

@@ -14,6 +14,7 @@ from hvi.devices.place import BY_SITE, Axes, fetch, places_of
 from hvi.errors import require_choice, require_count
 from hvi.inference.draws import posterior_params
 from hvi.inference.fitter import objective_of, started_rows, uncoupled
+from hvi.inference.guarded import guarded_cotangent
 from hvi.inference.objective import (
     ZETA_AXES,
     Objective,
@@ -97,7 +98,7 @@ def elbo_components(
     n_MC: int = 12,
     objective: str = "elbo",
     omit_priors: bool = False,
-    gdevs: GDevs | None = None,
+    gdevs: GDevs | str | None = None,
     eps: Any = None,
     gradient: bool = False,
 ) -> Components:
@@ -131,6 +132,8 @@ def elbo_components(
     params["q"] = uncoupled(params["q"]) if objective == "julia" else params["q"]
     params, frozen, words = places.M.put((params, prob.built.frozen, key_words(key)))
 
+    on_host = prob.model.on_host
+
     def evaluate(chunk: Chunk, counted: int) -> tuple[Terms, Any, Any]:
         positions = np.arange(len(chunk.number))
         weights = Weights(particles.weights(0), (positions < counted).astype(dtype))
@@ -147,7 +150,7 @@ def elbo_components(
             (frozen, xM, drawn, places.M.put(weights, _WEIGHT_AXES)),
         )
         zeta, of_M = _stage_M(loss, *args, None)
-        of_P, zeta_bar = cotangent(
+        of_P, zeta_bar = (guarded_cotangent if places.P.split and not on_host else cotangent)(
             loss,
             places.P.put(chunk.given),
             places.P.put(zeta, ZETA_AXES),

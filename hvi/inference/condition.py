@@ -7,6 +7,7 @@ from typing import Any
 from hvi.data.site_data import SiteData
 from hvi.devices.movers import GDevs
 from hvi.devices.place import places_of
+from hvi.errors import require_choice
 from hvi.inference.feeds import stored_feed
 from hvi.inference.fitter import Fitter, particles_of
 from hvi.inference.loop import Loop
@@ -46,8 +47,15 @@ def condition(
             "condition needs a problem fitted with hvi.SiteEffectsApproximation(): no other "
             "approximation lets a site's observations move its mean. Fit with that one first."
         )
-    settings = {**prob.settings, "train_data": data, "test_data": None, "n_batch": None}
-    new = HybridProblem(**settings | {"g": prob.g}, state=dataclasses.replace(prob.state, rows={}))
+    require_choice("progress", progress, ("auto", True, False))
+    if not isinstance(data, SiteData) or data.y_o is None:
+        raise ValueError(
+            "condition needs an hvi.SiteData with observations, y_o. For sites without any, use "
+            "predict_hvi(key, prob, data)."
+        )
+    changes: dict[str, Any] = {"train_data": data, "test_data": None, "n_batch": None, "g": prob.g}
+    state = dataclasses.replace(prob.state, rows={})
+    new = HybridProblem(**{**prob.settings, **changes}, state=state)
     solver = HybridPosteriorSolver(n_MC=n_MC)
     particles = particles_of(new, solver, places)
     feed = stored_feed(new, particles, words)

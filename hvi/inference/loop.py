@@ -64,13 +64,16 @@ class Loop:
         """Step to the end, and say why it ended."""
         bar, length, reason, team = None, 1, None, self._team
         with deferred_interrupt() as pressed:
+            self._pressed = pressed
             try:
                 self._require_same_fit()
                 self._resume()
                 bar, reason = Progress(team.leads and progress, self.step), self._ended()
                 while reason is None:
                     start, began = self.step, time.perf_counter()
-                    self._advance(team.least(min(self._next_stop(), self.step + length)))
+                    stop = team.least(min(self._next_stop(), self.step + length))
+                    with self._saved_on_failure(self.fitter.stepper.objective.model.on_host):
+                        self._advance(stop)
                     ended = time.perf_counter()
                     if math.isnan(self.first_step_ended):
                         self.first_step_ended = ended
@@ -121,7 +124,8 @@ class Loop:
             yield
         except BaseException:
             # A second Ctrl-C can come at any point, even halfway through a step.
-            if users_code and self.checkpoint and self.step and not self._pressed.is_set():
+            whole = users_code and self.step and not self._pressed.is_set()
+            if whole and self.checkpoint and self._team.leads:
                 self._save()
             raise
 

@@ -11,6 +11,7 @@ import optax
 
 from hvi.inference.packing import Packing
 from hvi.inference.signatures import Signature, digest_of, signatures
+from hvi.model.hashing import Keyed
 from hvi.model.parameters import Parameters
 
 SHARED_RATE, SITE_RATE = 0.01, 0.05
@@ -26,6 +27,7 @@ class Optimiser:
         rate: The default optimiser's learning rate; None for a user's.
         digest: What a user's optimiser computes.
         elementwise: Whether it treats all numbers alike, and so need not see their names.
+        only: The optimiser itself, if it calls Python, and so equals no other.
     """
 
     packing: Packing
@@ -33,6 +35,7 @@ class Optimiser:
     digest: str = ""
     elementwise: bool = True
     alg: Any = field(default=_ADAM, compare=False)
+    only: Keyed | None = None
 
     def _view(self, packed: list[Any]) -> Any:
         return packed if self.elementwise else self.packing.unpack(packed)
@@ -108,12 +111,16 @@ def _users(alg: Any, packing: Packing) -> Optimiser:
     try:
         args = tree, jax.eval_shape(alg.init, tree), tree
         found = signatures(lambda g, s, p: (alg.update(g, s, p), alg.init(p)), args)
-    except (TypeError, ValueError, KeyError) as error:
+        program = jax.make_jaxpr(alg.update)(*args)
+    except (TypeError, ValueError, KeyError, AttributeError) as error:
         raise ValueError(
             f"The optimiser fails on the values to fit, which are named {list(tree)}: {error}\n"
             "Use a first-order one that needs only gradients, and match masks to those names."
         ) from error
-    digest = digest_of(*(s.digest for s in found))
+    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(args[1])]
+    digest = digest_of(paths, *(s.digest for s in found))
+    if program.effects or "pure_callback" in str(program):  # what Python does cannot be compared
+        return Optimiser(packing, None, digest, False, alg, Keyed(alg))
     if _same_for_all(alg, tree, jax.eval_shape(packing.pack, tree)):
         return Optimiser(packing, None, digest, True, alg)
     return Optimiser(packing, None, digest, False, alg)

@@ -1,4 +1,4 @@
-"""Stage P for prediction: parameters, model outputs and replicated observations at draws of zeta."""
+"""Stage P for prediction: parameters, outputs and replicated observations at draws of zeta."""
 
 import functools
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ _FIRST = Axes(particles=0, sites=1)
 
 
 class Outputs(NamedTuple):
-    """A chunk's results on stage P's devices: `theta_P` is (draw, par), the rest (draw, site, ...)."""
+    """A chunk's results with stage P: `theta_P` is (draw, par), the rest (draw, site, ...)."""
 
     theta_P: Any
     theta_M: Any

@@ -42,7 +42,7 @@ class Chunk(NamedTuple):
 
 @dataclass(frozen=True)
 class Selection:
-    """The sites at `positions` in `data`. `fitted` gives their places in the fit, if they are in it."""
+    """The sites at `positions` in `data`. `fitted` gives their places in the fit, or is None."""
 
     prob: HybridProblem
     data: SiteData
@@ -73,7 +73,8 @@ class Selection:
         )
         xM, sites = jax.tree.map(lambda a: a[padded], (ready.xM, ready.sites))
         given = Given(self.prob.built.fixed, ready.shared)
-        return Chunk(part, data, number.astype(np.uint32), *sites_last((xM, rows, sites)), given)
+        xM, rows, sites = sites_last((xM, rows, sites))
+        return Chunk(part, data, number.astype(np.uint32), xM, rows, sites, given)
 
     def chunks(self, width: int, observed: bool = False) -> Iterator[Chunk]:
         """All sites, in chunks of that width."""

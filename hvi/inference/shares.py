@@ -33,13 +33,13 @@ def observed_selection(
     if data is not None and data is not prob.train_data and data is not prob.test_data:
         if data.y_o is None:
             raise ValueError("These data have no observations to compare with. Give them y_o.")
-        check_data(prob.built, data)
+        check_data(prob.built, data, covariates=selection.fitted is None)
     return selection
 
 
 def chunk_width(selection: Selection, objective: Objective, n_draw: int) -> int:
     """A number of sites whose draws fit in a bounded amount of memory."""
-    one = selection.prob.prepare(selection.data.load(slice(2)))
+    one = selection.prob.prepare(selection.chunk(0, 2).data)
     most = max(_CHUNK_BYTES // (site_bytes((one.xM, one.sites)) * n_draw + 1), 1)
     n_chunk = -(-len(selection) // most)
     return objective.places.padded(-(-len(selection) // n_chunk), "sites")

@@ -12,9 +12,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
-_ELEMENTWISE = frozenset(
-    ["abs", "add", "and", "convert_element_type", "copy", "div", "eq", "exp", "expm1", "ge", "gt", "integer_pow", "is_finite", "le", "log", "log1p", "lt", "max", "min", "mul", "ne", "neg", "not", "or", "pow", "rsqrt", "select_n", "sign", "sqrt", "square", "sub", "tanh"]
-)
+from hvi.model.trailing import ELEMENTWISE
+
 _MIXED = frozenset({"mixed"})
 
 
@@ -78,7 +77,8 @@ def _follow(program: Any, inputs: Sequence[Signature]) -> list[Signature]:
             results = args
         else:
             sources = frozenset().union(*(a.sources for a in args))
-            sources |= frozenset() if name in _ELEMENTWISE else _MIXED
+            scalar = not any(atom.aval.shape for atom in (*eqn.invars, *eqn.outvars))
+            sources |= frozenset() if name in ELEMENTWISE or (scalar and not sources) else _MIXED
             settings = _describe(sorted(eqn.params.items()))
             results = [
                 Signature(digest_of(name, k, settings, *(a.digest for a in args)), sources)

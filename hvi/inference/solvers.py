@@ -9,7 +9,7 @@ from hvi.errors import require_choice, require_count
 
 
 def _check_optimiser(name: str, alg: Any) -> None:
-    if not (alg is None or isinstance(alg, optax.GradientTransformation)):
+    if not (alg is None or isinstance(alg, optax.GradientTransformation | optax.MultiSteps)):
         raise TypeError(
             f"{name} must be an Optax optimiser, such as optax.adam(0.01), or None. Got {alg!r}."
         )

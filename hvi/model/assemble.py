@@ -1,5 +1,6 @@
 """Building a problem's model and start values from its settings."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from hvi.data.schema import covariate_moments, schema_of
 from hvi.data.site_data import SiteData
 from hvi.errors import listing, require_count
 from hvi.model.approximations import Approximation, start_log_var
-from hvi.model.checks import check_network, check_process
+from hvi.model.checks import check_network, check_process, check_weight_penalty
 from hvi.model.gaps import check_gaps
 from hvi.model.gaussian import count_correlations
 from hvi.model.hashing import Keyed
@@ -129,23 +130,24 @@ def _start_values(
     return q, rows
 
 
-def check_data(built: Assembled, data: SiteData, whole: bool = True) -> None:
+def check_data(built: Assembled, data: SiteData, covariates: bool = True) -> None:
     """Raise unless `data`, which have observations, suit the model.
 
-    Of data on disk, or with `whole=False`, only the first sites are read.
+    Of data on disk, only the first sites are read. With `covariates=False` they need none.
     """
     model, state = built.model, built.state
     assert state.schema is not None
-    first = state.schema.match(data.load(slice(3)))
+    schema = state.schema if covariates else dataclasses.replace(state.schema, n_covariate=0)
+    first = schema.match(data.load(slice(3)))
     check_process(model, built.fixed, prepare(first, state.x_mean, state.x_sd, model.dtype))
-    if data.on_disk or not whole:
+    if data.on_disk:
         return
     if all(np.isnan(y).all() for y in streams_of(data.y_o).values()):
         raise ValueError("Every observation is missing (NaN). Check y_o.")
-    if any(np.isnan(data.xP[name]).any() for name in state.schema.drivers):
+    if any(np.isnan(data.xP[name]).any() for name in schema.drivers):
         for start in range(0, data.n_site, _SITES_PER_CHECK):
             part = data.load(slice(start, start + _SITES_PER_CHECK))
-            check_gaps(model, built.fixed, state.schema.match(part))
+            check_gaps(model, built.fixed, schema.match(part))
 
 
 def assemble(s: Mapping[str, Any], state: State) -> Assembled:
@@ -178,10 +180,12 @@ def assemble(s: Mapping[str, Any], state: State) -> Assembled:
         dtype=dtype,
     )
     check_network(model, weights, frozen, n_in, n_out)
+    check_weight_penalty(model, weights, frozen)
     fixed = {k: as_array(f"theta_fix[{k!r}]", v).astype(dtype) for k, v in s["theta_fix"].items()}
     if bad := [name for name, value in fixed.items() if np.isnan(value).any()]:
         raise ValueError(f"theta_fix has NaN for {listing(bad)}. Give each a value.")
     site_ids = state.site_ids if data is None else data.site_ids
+    assert site_ids is not None
     q, rows = _start_values(model, s["theta_P"], state, len(site_ids))
     state = State(schema, site_ids, x_mean, x_sd, scaling, q, rows, state.spread, state.stage)
     built = Assembled(model, weights, frozen, fixed, state)

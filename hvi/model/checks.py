@@ -76,8 +76,19 @@ def check_network(model: Model, weights: Any, frozen: Any, n_in: int, n_out: int
             )
 
 
-def output_shapes(model: Model, fixed: Any, sample: Prepared) -> Any:
-    """The process model's result for one site, as shapes."""
+def check_weight_penalty(model: Model, weights: Any, frozen: Any) -> None:
+    """Raise unless any `weight_penalty` gives one number."""
+    if (penalty := model.weight_penalty.value) is None:
+        return
+    shape = jax.eval_shape(
+        lambda *a: jnp.asarray(penalty(model.network.penalised(*a))), weights, frozen
+    ).shape
+    if shape != ():
+        raise ValueError(f"weight_penalty must return one number, not shape {shape}. Sum it.")
+
+
+def output_shapes(model: Model, fixed: Any, sample: Prepared, vjp: bool = False) -> Any:
+    """The process model's result for one site, as shapes. `vjp` also tries a host model's own."""
     zeta_P = np.array([p.loc for p in model.pars.P], model.dtype)[:, None]
     zeta_M = np.array([[[p.loc] * len(sample.xM)] for p in model.pars.M], model.dtype)
     x, given = sites_last(sample.sites.x), Given(fixed, sample.shared)
@@ -88,7 +99,10 @@ def output_shapes(model: Model, fixed: Any, sample: Prepared) -> Any:
 
     with _explained("f", (*model.pars.names_P, *model.pars.names_M, *fixed), x | sample.shared):
         if model.on_host:
-            y = HostCall(model, zeta_P, zeta_M, x, given).y
+            call = HostCall(model, zeta_P, zeta_M, x, given)
+            y = call.y
+            if vjp and model.f.value.vjp is not None:
+                call.pull_back(jax.tree.map(np.ones_like, y))
         else:
             y = jax.eval_shape(run, zeta_P, zeta_M, x, given)
     return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[:-2], a.dtype), y)
@@ -96,7 +110,7 @@ def output_shapes(model: Model, fixed: Any, sample: Prepared) -> Any:
 
 def check_process(model: Model, fixed: Any, sample: Prepared) -> None:
     """Raise unless `f`, `py` and `penalty` fit each other and the observations in `sample`."""
-    y = output_shapes(model, fixed, sample)
+    y = output_shapes(model, fixed, sample, vjp=True)
     streams = [name for name, _ in model.py]
     if set(streams) != set(sample.sites.y):
         raise ValueError(

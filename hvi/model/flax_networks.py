@@ -61,7 +61,8 @@ class NNXNetwork:
 
 
 def split_nnx(g: Any) -> SplitNetwork:
-    graph, params, statistics, frozen = nnx.split(nnx.clone(g), nnx.Param, nnx.BatchStat, ...)
+    parts: Any = nnx.split(nnx.clone(g), nnx.Param, nnx.BatchStat, ...)
+    graph, params, statistics, frozen = parts
     if jax.tree.leaves(statistics):
         refuse_batch_norm("nnx.BatchStat")
     network = NNXNetwork(
@@ -85,7 +86,8 @@ def _dropout_switch(training: bool, seen: list[Any]) -> Any:
         inputs = args[0] if args else kwargs["inputs"]
         if not training:
             return inputs
-        return call(inputs, deterministic=False if layer.deterministic is None else None)
+        object.__setattr__(layer, "deterministic", False)  # the layer is this call's own copy
+        return call(inputs, rng=args[2] if len(args) > 2 else kwargs.get("rng"))
 
     return linen.intercept_methods(intercept)
 
@@ -109,7 +111,7 @@ class LinenNetwork:
                 return self.definition.value.apply(
                     {"params": weights},
                     row,
-                    rngs={"dropout": key} if training else None,
+                    rngs={"params": key} if training else None,  # every stream falls back on it
                     **_mode(self.flags, training),
                 )
 

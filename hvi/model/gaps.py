@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import core
 
 from hvi.data.arrays import streams_of
 from hvi.data.prepared import fill_gaps, neighbours, prepare_drivers, sites_last
@@ -17,8 +18,8 @@ from hvi.errors import listing
 from hvi.model.host import HostCall
 from hvi.model.spec import Given, Model
 
-# Longer padding moves an adaptive solver's last step, so its effect is judged more leniently.
-_TOLERANCE = {"interior": 1e-6, "trailing": 5e-3}
+# Longer padding moves an adaptive solver's last step, so there its effect is judged leniently.
+_ROUNDING, _SOLVER_ERROR = 1e-6, 5e-3
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -27,14 +28,30 @@ def _run_traced(model: Model, zeta_P: Any, zeta_M: Any, x: Any, given: Given) ->
     return model.run(theta, model.drivers(x, given), zeta_M.shape[1:])
 
 
-def _run(model: Model, fixed: Any, drivers: dict[str, Any], n_site: int) -> dict[str, np.ndarray]:
-    """Outputs with sites first, at parameters that are typical but have no special value."""
+def _arguments(model: Model, fixed: Any, drivers: dict[str, Any], n_site: int) -> Any:
+    """The model's inputs, at parameters that are typical but have no special value."""
     zeta_P, zeta_M = (
         np.array([p.loc + 0.37 * min(p.scale, 1.0) for p in group], model.dtype)[:, None]
         for group in (model.pars.P, model.pars.M)
     )
     x, shared = prepare_drivers(drivers, model.dtype)
-    args = zeta_P, np.repeat(zeta_M[:, :, None], n_site, 2), sites_last(x), Given(fixed, shared)
+    return zeta_P, np.repeat(zeta_M[:, :, None], n_site, 2), sites_last(x), Given(fixed, shared)
+
+
+def _has_open_loop(jaxpr: Any) -> bool:
+    inner = [p for eqn in jaxpr.eqns for p in jax.tree.leaves(list(eqn.params.values()))]
+    return any(eqn.primitive.name == "while" for eqn in jaxpr.eqns) or any(
+        _has_open_loop(p) for p in inner if isinstance(p, core.Jaxpr | core.ClosedJaxpr)
+    )
+
+
+def _may_adapt(model: Model, args: Any) -> bool:
+    """Whether the model may choose its own steps, as an adaptive solver does."""
+    return model.on_host or _has_open_loop(_run_traced.trace(model, *host().put(args)).jaxpr)
+
+
+def _run(model: Model, args: Any) -> dict[str, np.ndarray]:
+    """Outputs with sites first."""
     y = HostCall(model, *args).y if model.on_host else _run_traced(model, *host().put(args))
     return {k: np.moveaxis(np.asarray(a)[..., 0, :], -1, 0) for k, a in model.outputs(y).items()}
 
@@ -65,17 +82,19 @@ def undetermined(model: Model, fixed: Any, data: SiteData) -> dict[str, np.ndarr
     gaps = {k: _gaps(a) for k, a in data.xP.items() if a.dtype.kind == "f" and np.isnan(a).any()}
     if not gaps:
         return {}
-    usual = _run(model, fixed, data.xP, data.n_site)
+    args = _arguments(model, fixed, data.xP, data.n_site)
+    usual = _run(model, args)
     found = {name: np.zeros(y.shape, bool) for name, y in usual.items()}
-    for kind, tolerance in _TOLERANCE.items():
+    for kind in ("interior", "trailing"):
         changed = {k: _other_fill(data.xP[k], g[kind]) for k, g in gaps.items() if g[kind].any()}
         if not changed:
             continue
-        other = _run(model, fixed, data.xP | changed, data.n_site)
+        other = _run(model, _arguments(model, fixed, data.xP | changed, data.n_site))
+        lenient = kind == "trailing" and _may_adapt(model, args)
         for name, y in usual.items():
             size = np.where(np.isfinite(y), np.abs(y), 0)
             largest = size.max(axis=tuple(range(1, y.ndim)), keepdims=True, initial=0)
-            bound = tolerance * (largest if kind == "trailing" else size)
+            bound = _SOLVER_ERROR * largest if lenient else _ROUNDING * size
             found[name] |= ~np.isclose(other[name], y, rtol=0, atol=bound, equal_nan=True)
     for mask in found.values():
         rows = [a for a in data.xP.values() if a.ndim > 1 and a.shape[1:2] == mask.shape[1:2]]

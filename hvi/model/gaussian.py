@@ -16,6 +16,12 @@ def count_correlations(blocks: Blocks) -> int:
     return sum(len(block) * (len(block) - 1) // 2 for block in blocks)
 
 
+def ranked(values: Any, like: Any) -> Any:
+    """`values` with leading axes of length 1, up to the rank of `like`. Scalars stay scalars."""
+    missing = jnp.ndim(like) - jnp.ndim(values)
+    return values[(None,) * missing] if missing > 0 and jnp.ndim(values) else values
+
+
 class Gaussian:
     """A zero-mean Gaussian with covariance L L', where L = diag(sigma) U'.
 
@@ -43,10 +49,11 @@ class Gaussian:
 
     def scale(self, eps: Any) -> list[Any]:
         """The rows of L eps."""
-        return [
-            jnp.exp(self._log_diagonal(j)) * sum((r * eps[i] for i, r in self._off[j]), eps[j])
+        mixed = [
+            sum((ranked(r, eps[i]) * eps[i] for i, r in self._off[j]), eps[j])
             for j in range(self.size)
         ]
+        return [ranked(jnp.exp(self._log_diagonal(j)), e) * e for j, e in enumerate(mixed)]
 
     def neg_log_density(self, x: Sequence[Any]) -> Any:
         """Minus the log density at `x`, a sequence with one entry per parameter."""

@@ -76,7 +76,7 @@ class HostCall:
         found = self._host.vjp(*self._copies(self._theta), y_bar)
         n_row = len(self._zeta[0])
         given = found if isinstance(found, Mapping) else {}
-        if bad := [p.name for p in self._parameters if np.shape(given.get(p.name)) != (n_row,)]:
+        if bad := [p.name for p in self._parameters if np.shape(given.get(p.name, 0)) != (n_row,)]:
             raise ValueError(
                 f"The HostModel's vjp must return a dict with one gradient per site, shape "
                 f"({n_row},), for each estimated parameter. It did not for {listing(bad)}."

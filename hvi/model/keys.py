@@ -16,7 +16,8 @@ def key_words(key: Any) -> np.ndarray:
     if found is not None and found.shape == () and found.dtype.kind in "iu":
         return np.array(divmod(int(found) % 2**64, 2**32), np.uint32)
     if found is not None and found.shape in ((2,), (4,)) and found.dtype == np.uint32:
-        return found[:2] if found.shape == (2,) else np.random.SeedSequence(found).generate_state(2)
+        words = found.astype(np.uint32)
+        return words if len(words) == 2 else np.random.SeedSequence(words).generate_state(2)
     raise TypeError(f"key must be an int seed or one JAX key, got {key!r}.")
 
 

@@ -62,9 +62,9 @@ class MLP(eqx.Module):
         ]
         weights[-1] *= 0.1
         return MLP(
-            [w.astype(np.float32) for w in weights],
-            [np.zeros(n, np.float32) for n in sizes[1:]],
-            [hidden] * (len(weights) - 1) + [last],
+            tuple(w.astype(np.float32) for w in weights),
+            tuple(np.zeros(n, np.float32) for n in sizes[1:]),
+            (hidden,) * (len(weights) - 1) + (last,),
         )
 
     def __call__(self, x: Any) -> Any:

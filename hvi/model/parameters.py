@@ -47,14 +47,15 @@ class Parameter:
                 f"The start of {self.name!r} must be one number, got {start!r}. Name each "
                 "element of a vector as a parameter of its own."
             )
-        zeta = float(self.transform.inverse(start))
-        if not math.isfinite(zeta):
-            low, high = sorted(self.transform.on_host([-np.inf, np.inf]).tolist())
-            raise ValueError(
-                f"The start {self.name} = {start} is outside its prior's support, ({low:g}, "
-                f"{high:g}). Choose a start strictly inside it, or change the prior."
-            )
-        return zeta
+        natural = self.transform if self.prior is None else default_transform(self.name, self.prior)
+        for what, onto in (("prior's support", natural), ("transform's range", self.transform)):
+            if not np.isfinite(onto.inverse(start)):
+                low, high = sorted(onto.on_host([-np.inf, np.inf]).tolist())
+                raise ValueError(
+                    f"The start {self.name} = {start} is outside its {what}, ({low:g}, {high:g}). "
+                    "Choose a start strictly inside it, or change the prior or transform."
+                )
+        return float(self.transform.inverse(start))
 
 
 @dataclass(frozen=True)

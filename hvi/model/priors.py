@@ -1,6 +1,8 @@
 """Building priors, and finding their quantiles on the unconstrained scale."""
 
+import functools
 import math
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -8,7 +10,7 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import transforms as nt
 
-from hvi.model.transforms import Transform, as_transform
+from hvi.model.transforms import Transform, as_transform, value_key
 
 Z95 = 1.6448536269514722  # the standard normal's 95% quantile
 
@@ -53,7 +55,7 @@ def unconstrained_quantiles(name: str, prior: Any, transform: Transform) -> tupl
     known = _scipy_twin(prior)
     found = np.full(2, np.nan) if known is None else transform.inverse(known.ppf([0.05, 0.95]))
     if not np.isfinite(found).all():
-        found = _by_quadrature(prior, transform)
+        found = _by_quadrature(_Prior(value_key(prior), prior), transform)
     if not np.isfinite(found).all() or found[0] == found[1]:
         raise ValueError(
             f"The prior of {name!r} has no finite 5% and 95% quantiles under its transform. "
@@ -83,9 +85,18 @@ def _scipy_twin(prior: Any) -> Any:
     return twins[type(prior)](jax.tree.map(lambda a: np.asarray(a, np.float64), prior))
 
 
-def _by_quadrature(prior: Any, transform: Transform) -> np.ndarray:
+@dataclass(frozen=True)
+class _Prior:
+    """A distribution that is hashed and compared by its numbers."""
+
+    key: Any
+    distribution: Any = field(compare=False)
+
+
+@functools.lru_cache(maxsize=256)
+def _by_quadrature(keyed: _Prior, transform: Transform) -> np.ndarray:
     """Integrate the density of zeta on a grid that closes in on its bulk."""
-    found = np.full(2, np.nan)
+    prior, found = keyed.distribution, np.full(2, np.nan)
     with jax.enable_x64():
         density = jax.jit(lambda z: prior.log_prob(transform(z)) + transform.log_jacobian(z))
         centre, width = 0.0, 1e-6

@@ -17,7 +17,7 @@ KINDS = ("prior", "normal", "range", "none")
 
 @dataclass(frozen=True)
 class Scaling:
-    """`zeta = loc + scale * h(output)`: h is the normal quantile for "normal", else the identity."""
+    """`zeta = loc + scale * h(output)`: h is the normal quantile for "normal", else identity."""
 
     kind: str
     loc: tuple[float, ...]
