@@ -113,21 +113,21 @@ def write_store(path: PathLike, chunks: Iterable[Mapping[str, Any]]) -> None:
         if not collector.spools:
             raise ValueError("There are no chunks to write. Give at least one SiteData.")
         container.write(scratch / "new", *collector.finish())
-        _flush(scratch / "new")
+        flush(scratch / "new")
         _check_replaceable(target)
-        _move(scratch / "new", target)
+        move_into_place(scratch / "new", target)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     for file in (path, *path.rglob("*")):
         if file.is_file():
             with open(file, "rb+") as written:
                 os.fsync(written.fileno())
 
 
-def _move(new: Path, target: Path) -> None:
+def move_into_place(new: Path, target: Path) -> None:
     if not target.exists() or (new.is_file() and target.is_file()):
         os.replace(new, target)
         return

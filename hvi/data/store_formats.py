@@ -77,7 +77,7 @@ def _cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return values.astype(dtype)
 
 
-def _portable(variable: Variable) -> tuple[np.dtype, dict[str, str]]:
+def portable(variable: Variable) -> tuple[np.dtype, dict[str, str]]:
     """The nearest type that every NetCDF and Zarr reader knows, and attributes to go with it."""
     dtype, attributes = variable.dtype, {"long_name": variable.title}
     if dtype.kind in "Mm":
@@ -155,7 +155,7 @@ class NetCDF:
                 for dim, size in zip(variable.dims, variable.shape, strict=True):
                     if dim not in file.dimensions:
                         file.dimensions[dim] = size
-                dtype, attributes = _portable(variable)
+                dtype, attributes = portable(variable)
                 stored = h5py.string_dtype() if dtype.kind == "O" else dtype
                 target = file.create_variable(variable.name, tuple(variable.dims), stored)
                 target.attrs.update(attributes)
@@ -192,12 +192,12 @@ class Zarr:
     """A Zarr 3 group, with the manifest as an attribute."""
 
     def check_available(self) -> None:
-        _zarr()
+        import_zarr()
 
     def write(self, path: Path, variables: Iterable[Variable], manifest: str) -> None:
-        group = _zarr().open_group(path, mode="w-", zarr_format=3)
+        group = import_zarr().open_group(path, mode="w-", zarr_format=3)
         for variable in variables:
-            dtype, attributes = _portable(variable)
+            dtype, attributes = portable(variable)
             row_bytes = math.prod(variable.shape[1:]) * variable.dtype.itemsize
             rows = min(variable.shape[0], max(1, _ZARR_CHUNK_BYTES // row_bytes))
             target = group.create_array(
@@ -215,13 +215,13 @@ class Zarr:
         group.attrs[MANIFEST] = manifest
 
     def manifest(self, path: Path) -> Any:
-        return _zarr().open_group(path, mode="r").attrs.get(MANIFEST)
+        return import_zarr().open_group(path, mode="r").attrs.get(MANIFEST)
 
     def names(self, path: Path) -> set[str]:
         return {entry.name for entry in path.iterdir()} - {"zarr.json"}
 
     def rows(self, path: Path, name: str) -> Any:
-        array = _zarr().open_array(path / name, mode="r")
+        array = import_zarr().open_array(path / name, mode="r")
         if not _is_raw(array.metadata.to_dict()) or tuple(array.chunks[1:]) != array.shape[1:]:
             return array
         rows, rest = array.chunks[0], (0,) * (array.ndim - 1)
@@ -236,7 +236,7 @@ def _is_raw(metadata: Mapping[str, Any]) -> bool:
     return list(metadata.get("codecs", ())) in ([little], [{"name": "bytes"}])
 
 
-def _zarr() -> Any:
+def import_zarr() -> Any:
     try:
         import zarr
     except ImportError as error:

@@ -14,6 +14,7 @@ from hvi.data.site_data import SiteData
 from hvi.devices.hosts import Team
 from hvi.devices.place import BY_SITE, Place
 from hvi.inference.particles import Particles
+from hvi.inference.probe import require_step_room
 from hvi.model.gaps import check_gaps
 from hvi.model.problem import HybridProblem
 
@@ -117,6 +118,7 @@ class _Layout:
         self.width = places.padded(batches.width, "sites")
         self._n_site = batches.n_site if scaled else None
         sample = prob.prepare(prob.require_data().load(slice(2)))
+        require_step_room(prob, particles, sample, self.width)
         self.shared = sample.shared
         self.length = block_length(
             site_bytes((sample.xM, sample.sites)) + particles.site_bytes, self.width

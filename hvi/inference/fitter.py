@@ -17,6 +17,7 @@ from hvi.inference.objective import Objective
 from hvi.inference.optimiser import SHARED_RATE, SITE_RATE, optimiser_for, step_caps
 from hvi.inference.packing import Packing
 from hvi.inference.particles import Particles, block_noise
+from hvi.inference.probe import may_raise
 from hvi.inference.solvers import HybridPointSolver, HybridPosteriorSolver, Solver
 from hvi.inference.staged import Staged
 from hvi.inference.step import Carry, Constants, Stepper
@@ -115,7 +116,10 @@ class Fitter:
         caps = step_caps(model.pars, packing, params)
         constants = places.M.put(Constants(words, prob.built.frozen, held, caps, row_caps))
         carry = _compiled_start(self.stepper)(*places.M.put((packing.pack(params), rows)))
-        engine = Fused if places.M == places.P and not model.on_host else Staged
+        guarded = places.P.split is not None and not model.on_host and may_raise(prob, objective)
+        engine: Any = functools.partial(Staged, guarded=guarded)
+        if places.M == places.P and not (model.on_host or guarded):
+            engine = Fused
         given = places.P.put(Given(prob.built.fixed, drivers))
         self.engine: Fused | Staged = engine(self.stepper, constants, given, carry)
 

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from hvi.data.prepared import Sites
 from hvi.devices.place import BY_DRAW, BY_SITE, WHOLE, Axes, Place, Places
 from hvi.model.approximations import Predicted
-from hvi.model.gaussian import Gaussian
+from hvi.model.gaussian import Gaussian, ranked
 from hvi.model.keys import as_key
 from hvi.model.likelihood import neg_log_likelihood
 from hvi.model.spec import Given, Model
@@ -70,6 +70,10 @@ class Objective:
     kind: str = "elbo"
     omit_priors: bool = False
 
+    def __post_init__(self) -> None:
+        if self.model.on_host and self.places.P.spans_hosts:
+            raise ValueError("A HostModel cannot be split over hosts. Use gdev_P=hvi.identity.")
+
 
 def full_precision() -> Any:
     """GPUs otherwise round float32 matrix products to 10 bits."""
@@ -80,7 +84,7 @@ def _weighted(shared: Terms, by_site: Terms, weights: Weights) -> Loss:
     """Sum terms of shape (particle,) and (particle, site)."""
 
     def summed(once: Any, each: Any) -> Any:
-        return jnp.sum(weights.particle * (once + jnp.sum(weights.site * each, axis=-1)))
+        return jnp.sum(weights.particle * (once + jnp.sum(weights.site[None] * each, axis=-1)))
 
     return Loss(summed(shared.total, by_site.total), Terms(*map(summed, shared, by_site)))
 
@@ -122,12 +126,12 @@ def draw_sites(
         return centre[:, None], _filled(Terms(), draws.M[0])
     predicted = network_means(model, params["g"], frozen, xM, keys, draws.P, at_mean)
     site = model.approx.site_gaussian(model.pars, q, rows, at_mean)
-    means = predicted if site.mean is None else site.mean
+    means = predicted if site.mean is None else site.mean[:, None]
     zeta = [mean + noise for mean, noise in zip(means, site.spread.scale(draws.M), strict=True)]
     if site.coupling is not None:
         for k in range(len(model.pars.P)):
             moved = (draws.P[k] - q["mu_P"][k])[:, None]
-            zeta = [z + site.coupling[j, k] * moved for j, z in enumerate(zeta)]
+            zeta = [z + ranked(site.coupling[j, k], moved) * moved for j, z in enumerate(zeta)]
     prior = 0.0
     if model.site_effects is not None:
         effects = [z - mean for z, mean in zip(zeta, predicted, strict=True)]
@@ -202,7 +206,8 @@ def _prior_terms(objective: Objective, parameters: Any, zeta: Any) -> Terms:
 def site_terms(objective: Objective, given: Given, zeta: Zeta, sites: Sites, y: Any) -> Terms:
     """Stage P's terms for each particle and site. `y` is a host model's result, or None."""
     model, shape = objective.model, zeta.M.shape[1:]
-    theta, x = model.theta(zeta.P, zeta.M, given), model.drivers(sites.x, given)
+    zeta_M = list(zeta.M)
+    theta, x = model.theta(list(zeta.P), zeta_M, given), model.drivers(sites.x, given)
     y = model.run(theta, x, shape) if y is None else y
 
     def one_site(y: Any, theta: Any, x: Any, y_o: Any, unc: Any, mask: Any) -> tuple[Any, Any]:
@@ -217,7 +222,7 @@ def site_terms(objective: Objective, given: Given, zeta: Zeta, sites: Sites, y: 
 
     observed = jax.tree.map(lambda a: a[..., None, :], (sites.y, sites.unc, sites.mask))
     nLy, penalty = map_trailing(one_site, shape, y, theta, x, *observed)
-    priors = Terms() if model.site_effects else _prior_terms(objective, model.pars.M, zeta.M)
+    priors = Terms() if model.site_effects else _prior_terms(objective, model.pars.M, zeta_M)
     return _filled(priors._replace(nLy=nLy, loss_penalty=penalty), zeta.M[0])
 
 
@@ -234,5 +239,5 @@ def stage_P(
     """Run the process model at zeta, and give the likelihood, prior and penalty terms."""
     with full_precision():
         by_site = spread_site_terms(objective, objective.places.P)(given, zeta, sites, y)
-        shared = _prior_terms(objective, objective.model.pars.P, zeta.P)
+        shared = _prior_terms(objective, objective.model.pars.P, list(zeta.P))
         return _weighted(shared, by_site, weights)

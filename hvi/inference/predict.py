@@ -1,6 +1,5 @@
 """Predicting from a problem's posterior, in chunks of sites."""
 
-import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator
@@ -11,13 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from hvi.data.site_data import SiteData
-from hvi.devices.memory import require_room
+from hvi.devices.memory import host_memory, require_room
 from hvi.devices.movers import GDevs
-from hvi.devices.place import places_of
+from hvi.devices.place import WHOLE, places_of
 from hvi.errors import require_count
 from hvi.inference.draws import Drawn, Sampler
+from hvi.inference.guarded import finished
+from hvi.inference.joining import joined, result_axes
 from hvi.inference.labels import labelled
-from hvi.inference.objective import Objective, Zeta
+from hvi.inference.objective import Objective
 from hvi.inference.outputs import Outputs, outputs_at
 from hvi.inference.results import Prediction
 from hvi.inference.selection import Chunk, Selection, select
@@ -33,7 +34,8 @@ class Predictor:
 
     Attributes:
         width: The sites in a chunk. It does not change the results.
-        site_bytes: The size of one site's results.
+        draw_bytes: The size of one draw of one site's results.
+        site_bytes: The size of all its draws.
         sampler: Gives each chunk's `Drawn`. None draws from the fitted posterior.
     """
 
@@ -42,7 +44,7 @@ class Predictor:
         key: Any,
         selection: Selection,
         n_draw: int,
-        gdevs: GDevs | None,
+        gdevs: GDevs | str | None,
         *,
         run: bool = True,
         noise: bool = False,
@@ -60,7 +62,7 @@ class Predictor:
             shapes = jax.tree.leaves(output_shapes(prob.model, prob.built.fixed, sample))
             numbers += (1 + noise) * sum(math.prod(a.shape) for a in shapes)
         unit = np.dtype(prob.model.dtype).itemsize
-        self.site_bytes = unit * numbers * n_draw
+        self.draw_bytes, self.site_bytes = unit * numbers, unit * numbers * n_draw
         drivers = sum(a[0].size for a in sample.sites.x.values())
         spread = prob.state.spread
         work = unit * ((drivers + 4 * len(prob.model.pars.M)) * n_draw)
@@ -69,35 +71,53 @@ class Predictor:
             chunk_size = max(_CHUNK_BYTES // (self.site_bytes + work), 1)
         n_chunk = -(-len(selection) // require_count("chunk_size", chunk_size))
         self.width = places.padded(-(-len(selection) // n_chunk), "sites")
+        self.entropy: Any = None
 
     def __iter__(self) -> Iterator[tuple[Chunk, Outputs, Any]]:
         """Each chunk, its padded outputs, and its share of the entropy."""
-        prob, point = self.selection.prob, self.objective.kind == "point"
-        sampler = self.sampler or Sampler(self._key, prob, self.objective, self.n_draw, not point)
+        prob, objective = self.selection.prob, self.objective
+        place = objective.places.P
+        require_room(
+            f"Working on {self.width:,} site(s) at once with {self.n_draw:,} draws",
+            self.width * self.site_bytes // len(place.devices) * place.sharing,
+            place.memory(),
+            "Lower chunk_size or n_sample_pred.",
+        )
+        network = objective.kind != "point"
+        sampler = self.sampler or Sampler(self._key, prob, objective, self.n_draw, network)
         for chunk in self.selection.chunks(self.width):
             drawn = sampler(chunk)
             entropy = _entropy(drawn.terms.entropy, drawn.entropy_P, chunk.count, chunk.part.start)
-            zeta: Zeta = drawn.zeta
-            yield (
-                chunk,
-                outputs_at(prob, self.objective, chunk, zeta, self._run, self._words),
-                entropy,
-            )
+            args = prob, objective, chunk, drawn.zeta, self._run, self._words
+            yield chunk, finished(objective, outputs_at, *args), entropy
+
+    def parts(self) -> Iterator[tuple[slice, Outputs]]:
+        """Each chunk's place in the selection and its padded outputs. Then `entropy` is set."""
+        total = 0.0
+        for chunk, found, entropy in self:
+            total += float(entropy)
+            yield chunk.part, found
+        self.entropy = self.objective.places.P.put(np.asarray(total, self.objective.model.dtype))
+
+    def require_room(self, n_lead: int, remedy: str) -> None:
+        """Refuse to keep `n_lead` draws or summaries of every site, if those cannot fit."""
+        place, n_site = self.objective.places.P, len(self.selection)
+        what = f"Predicting {n_site:,} sites with {self.n_draw:,} draws"
+        size = self.draw_bytes * n_lead * n_site
+        pieces = 1 if result_axes(place, n_lead, n_site) == WHOLE else len(place.devices)
+        require_room(what, size // pieces * place.sharing, place.memory(), remedy)
+        if place.split is not None and n_site > self.width:
+            require_room(what, size, host_memory(), remedy)
 
     def whole(self) -> tuple[Outputs, Any]:
         """The outputs at all sites, and their entropy."""
-        place, n_site = self.objective.places.P, len(self.selection)
-        require_room(
-            f"Predicting {n_site:,} sites with {self.n_draw:,} draws",
-            self.site_bytes * n_site * (2 if n_site > self.width else 1),
-            place.memory() * (len(place.devices) if place.devices[0].platform != "cpu" else 1),
+        self.require_room(
+            self.n_draw,
             "Use hvi.predict_summary, which keeps only summaries or writes to disk, or ask for "
             "fewer draws or sites (n_sample_pred, i_sites).",
         )
-        parts = [(found, place.put(entropy)) for _, found, entropy in self]
-        if len(parts) == 1 and parts[0][0].theta_M.shape[:2] == (self.n_draw, n_site):
-            return parts[0]
-        return _joined(parts, self.n_draw, n_site)
+        found = joined(self.parts(), self.objective.places.P, self.n_draw, len(self.selection))
+        return found, self.entropy
 
 
 @jax.jit
@@ -106,18 +126,10 @@ def _entropy(by_site: Any, of_globals: Any, count: Any, start: Any) -> Any:
     return jnp.sum(jnp.where(used, by_site[0], 0)) + jnp.where(start == 0, of_globals, 0)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _joined(parts: list[tuple[Outputs, Any]], n_draw: int, n_site: int) -> tuple[Outputs, Any]:
-    by_site = jax.tree.map(
-        lambda *arrays: jnp.concatenate(arrays, axis=1)[:n_draw, :n_site],
-        *(found[1:] for found, _ in parts),
-    )
-    return Outputs(parts[0][0].theta_P[:n_draw], *by_site), sum(entropy for _, entropy in parts)
-
-
-def _posterior(
+def posterior_predictor(
     key: Any, selection: Selection, n_draw: int, gdevs: Any, **options: Any
-) -> Prediction:
+) -> Predictor:
+    """The predictor of a public call, with a warning if there is no posterior to draw from."""
     n_draw = require_count("n_sample_pred", n_draw)
     if selection.prob.state.stage == "point":
         warnings.warn(
@@ -125,7 +137,7 @@ def _posterior(
             "HybridPosteriorSolver, or use predict_point_hvi.",
             stacklevel=3,
         )
-    return labelled(selection, *Predictor(key, selection, n_draw, gdevs, **options).whole())
+    return Predictor(key, selection, n_draw, gdevs, **options)
 
 
 def predict_hvi(
@@ -137,7 +149,7 @@ def predict_hvi(
     i_sites: Any = None,
     n_sample_pred: int = 200,
     noise: bool = False,
-    gdevs: GDevs | None = None,
+    gdevs: GDevs | str | None = None,
     chunk_size: int | None = None,
 ) -> Prediction:
     """Draw parameters from the posterior, and run the process model at each draw.
@@ -153,10 +165,13 @@ def predict_hvi(
         n_sample_pred: The number of draws, which are independent.
         noise: Also draw replicated observations, `y_rep`.
         gdevs: Where the network and the process model run. Results stay with the latter.
+            "auto" is a GPU if there is one.
         chunk_size: The sites computed at once. It bounds working memory and changes no draw.
     """
     selection = select(prob, data, sites, i_sites)
-    return _posterior(key, selection, n_sample_pred, gdevs, noise=noise, chunk_size=chunk_size)
+    options = {"noise": noise, "chunk_size": chunk_size}
+    predictor = posterior_predictor(key, selection, n_sample_pred, gdevs, **options)
+    return labelled(selection, *predictor.whole())
 
 
 def sample_posterior(
@@ -167,12 +182,14 @@ def sample_posterior(
     sites: str = "new",
     i_sites: Any = None,
     n_sample_pred: int = 200,
-    gdevs: GDevs | None = None,
+    gdevs: GDevs | str | None = None,
     chunk_size: int | None = None,
 ) -> Prediction:
     """The parameter draws of `predict_hvi`, without running the process model."""
     selection = select(prob, data, sites, i_sites)
-    return _posterior(key, selection, n_sample_pred, gdevs, run=False, chunk_size=chunk_size)
+    options = {"run": False, "chunk_size": chunk_size}
+    predictor = posterior_predictor(key, selection, n_sample_pred, gdevs, **options)
+    return labelled(selection, *predictor.whole())
 
 
 def predict_point_hvi(
@@ -181,7 +198,7 @@ def predict_point_hvi(
     *,
     sites: str = "new",
     i_sites: Any = None,
-    gdevs: GDevs | None = None,
+    gdevs: GDevs | str | None = None,
 ) -> Prediction:
     """Parameters and outputs at the centre of the posterior, with no draw axis.
 

@@ -19,6 +19,7 @@ from hvi.inference.loop import Loop
 from hvi.inference.online import OnlineFeed, Simulator
 from hvi.inference.outcome import outcome
 from hvi.inference.patience import Patience
+from hvi.inference.placements import places_for
 from hvi.inference.residuals import warn_of_site_variation
 from hvi.inference.results import Fit
 from hvi.inference.schedule import NEVER, Schedule
@@ -34,7 +35,7 @@ def solve(
     *,
     key: Any,
     epochs: int | None = None,
-    gdevs: GDevs | None = None,
+    gdevs: GDevs | str | None = None,
     callback: Callable[[FitState], Any] | None = None,
     progress: bool | str = "auto",
     patience: int | None = None,
@@ -51,6 +52,7 @@ def solve(
         epochs: Passes over the sites, of `ceil(n / n_batch)` steps each. None runs until the
             loss levels off and then lets the learning rate decay, that of a user's `alg` too.
         gdevs: Where the network and the process model run. The default is the CPU for both.
+            "auto" times the placements, as `compare_placements` does, and takes the fastest.
         callback: A function of a `FitState` that returns True to stop.
         progress: Show a progress bar. "auto" does so in a terminal or a notebook.
         patience: Stop once `test_data` have not been predicted better for so many epochs, and
@@ -66,7 +68,8 @@ def solve(
     require_choice("progress", progress, ("auto", True, False))
     if not (callback is None or callable(callback)):
         raise TypeError("callback must be a function of one FitState, such as hvi.callback_loss().")
-    particles = particles_of(prob, solver, places_of(gdevs))
+    places = places_for(prob, solver, gdevs) if simulator is None else places_of(gdevs)
+    particles = particles_of(prob, solver, places)
     objective = particles.objective
     waiting = None if patience is None else Patience(prob, patience)
     online = None

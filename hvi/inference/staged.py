@@ -11,8 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hvi.devices.place import BY_SITE
 from hvi.inference.feeds import Block, ForM, ForP
-from hvi.inference.objective import ZETA_AXES, Weights, Zeta
+from hvi.inference.guarded import guarded_cotangent
+from hvi.inference.objective import ZETA_AXES, Loss, Weights, Zeta
 from hvi.inference.seam import poisoned, process_gradient, through_host
 from hvi.inference.step import Carry, Clock, Constants, Stepper, Values, at_step
 from hvi.model.spec import Given
@@ -24,6 +26,7 @@ class Stages(NamedTuple):
     """The compiled stages. Their `times` is a clock whose `start` is the step and `stop` the chunk."""
 
     forward: Any
+    inputs: Any
     process: Any
     backward: Any
     finish: Any
@@ -47,11 +50,14 @@ def compiled_stages(stepper: Stepper) -> Stages:
     def forward(carry: Carry, constants: Constants, block: ForM, times: Any) -> Zeta:
         return stage_M(carry, constants, block, Clock(*times))[0][0]
 
-    def process(given: Given, block: ForP, times: Any, zeta: Zeta, y: Any) -> Any:
+    def inputs(block: ForP, times: Any) -> tuple[Any, Weights]:
         clock = Clock(*times)
-        batch = at_step(block, clock.start)
-        weights = Weights(stepper.particles.weights(clock.stop), batch.weight)
-        loss, zeta_bar, y_bar = process_gradient(objective, given, zeta, batch.sites, weights, y)
+        batch = objective.places.P.pin(at_step(block, clock.start), BY_SITE)
+        by_particle = objective.places.P.pin(stepper.particles.weights(clock.stop), ZETA_AXES.P)
+        return batch.sites, Weights(by_particle, batch.weight)
+
+    def process(given: Given, block: ForP, times: Any, zeta: Zeta, y: Any) -> Any:
+        loss, zeta_bar, y_bar = process_gradient(objective, given, zeta, *inputs(block, times), y)
         return loss.total, poisoned(zeta_bar, loss.total), y_bar
 
     def backward(
@@ -66,13 +72,30 @@ def compiled_stages(stepper: Stepper) -> Stages:
         batch, step = at_step(block, clock.start), clock.first + clock.start
         return stepper.update(carry, constants, batch, clock, step, found)
 
-    return Stages(*map(jax.jit, (forward, process, backward)), jax.jit(finish, donate_argnums=0))
+    plain = map(jax.jit, (forward, inputs, process, backward))
+    return Stages._make((*plain, jax.jit(finish, donate_argnums=0)))
+
+
+@jax.jit
+def _total_and_poisoned(loss: Loss, zeta_bar: Zeta) -> tuple[Any, Zeta]:
+    return loss.total, poisoned(zeta_bar, loss.total)
 
 
 class Staged:
-    """Runs steps where the stages have different devices, or the process model is on the host."""
+    """Runs steps where the stages have different devices, or the process model is on the host.
 
-    def __init__(self, stepper: Stepper, constants: Constants, given: Given, carry: Carry) -> None:
+    `guarded` is for a process model on a mesh that can raise an error.
+    """
+
+    def __init__(
+        self,
+        stepper: Stepper,
+        constants: Constants,
+        given: Given,
+        carry: Carry,
+        guarded: bool = False,
+    ) -> None:
+        self._guarded = guarded
         self.carry, self.constants, self.given = carry, constants, given
         self._stepper, self._stages = stepper, compiled_stages(stepper)
 
@@ -85,6 +108,10 @@ class Staged:
 
     def process(self, block: Block, times: Any, zeta: Zeta) -> tuple[Any, Zeta]:
         """Stage P's loss and cotangent."""
+        if self._guarded:
+            sites, weights = self._stages.inputs(block.P, times)
+            found = guarded_cotangent(self._stepper.objective, self.given, zeta, sites, weights)
+            return _total_and_poisoned(*found)
         rest = functools.partial(self._stages.process, self.given, block.P, times, zeta)
         if not self._stepper.objective.model.on_host:
             return rest(None)[:2]

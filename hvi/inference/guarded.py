@@ -1,0 +1,57 @@
+"""Stage P on a mesh, for a process model that can raise an error on one device.
+
+A device that fails never reaches the sum over devices, and the others would wait there for ever.
+So the model runs in a program with no such sum, and the sum follows once all have finished.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+
+from hvi.data.prepared import Sites
+from hvi.devices.hosts import Team
+from hvi.devices.place import BY_DRAW, BY_SITE, WHOLE, Axes, Place
+from hvi.inference.objective import ZETA_AXES, Loss, Objective, Weights, Zeta
+from hvi.inference.seam import process_gradient
+from hvi.model.spec import Given
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _shares(objective: Objective, *args: Any) -> tuple[Loss, Zeta]:
+    """Each device's part of the loss and of the cotangent."""
+    place, n = objective.places.P, objective.places.P.parts("sites")
+    places = dataclasses.replace(objective.places, P=Place(place.devices[:1]))
+    alone = dataclasses.replace(objective, places=places)
+
+    def own(given: Given, zeta: Zeta, sites: Sites, weights: Weights) -> tuple[Loss, Zeta]:
+        # Every share of the sites comes with the globals' priors, which must count once in all.
+        weights = Weights(weights.particle / n, weights.site * n)
+        loss, zeta_bar, _ = process_gradient(alone, given, zeta, sites, weights, None)
+        return jax.tree.map(lambda a: a[None, None], loss), Zeta(zeta_bar.P[..., None], zeta_bar.M)
+
+    axes = WHOLE, ZETA_AXES, BY_SITE, Weights(Axes(particles=-1), BY_SITE)
+    return place.spread(own, axes, BY_DRAW)(*args)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _summed(place: Place, loss: Loss, zeta_bar: Zeta) -> tuple[Loss, Zeta]:
+    zeta_bar = zeta_bar._replace(P=zeta_bar.P.sum(axis=-1))
+    return place.pin(jax.tree.map(lambda a: a.sum(), loss)), place.pin(zeta_bar, ZETA_AXES)
+
+
+def finished(objective: Objective, compute: Any, *args: Any) -> Any:
+    """`compute(*args)`. On a mesh it is awaited, so that one device's error is raised here."""
+    if objective.places.P.split is None:
+        return compute(*args)
+    with Team.of(objective.places).together():
+        return jax.block_until_ready(compute(*args))
+
+
+def guarded_cotangent(
+    objective: Objective, given: Given, zeta: Zeta, sites: Sites, weights: Weights
+) -> tuple[Loss, Zeta]:
+    """Stage P's loss and the cotangent of `zeta`, or the error of any device."""
+    shares = finished(objective, _shares, objective, given, zeta, sites, weights)
+    return _summed(objective.places.P, *shares)

@@ -1,0 +1,52 @@
+"""Each stage on the virtual device that was asked for."""
+
+import itertools
+
+import jax
+import placement_checks as check
+import pytest
+
+import hvi
+
+MOVERS = {
+    "identity": lambda: hvi.identity,
+    "first": lambda: hvi.cpu_device(1),
+    "second": lambda: jax.devices("cpu")[2],
+    "sites": lambda: hvi.device_mesh(jax.devices("cpu")[:3]),
+    "particles": lambda: hvi.device_mesh(jax.devices("cpu")[1:3], "particles"),
+}
+PAIRS = [
+    pytest.param(M, P, marks=() if (M, P) == ("sites", "second") else pytest.mark.slow)
+    for M, P in itertools.product(MOVERS, repeat=2)
+    if M != "second"
+]
+
+
+def test_only_zeta_and_its_cotangent_cross():
+    with jax.default_device(jax.devices("cpu")[3]):
+        check.check_only_zeta_crosses(hvi.GDevs(hvi.cpu_device(1), hvi.cpu_device(2)))
+
+
+def test_step_and_prediction_lower_for_cuda_without_the_host():
+    check.check_lowering(None)
+
+
+def test_the_lowering_check_notices_a_callback():
+    with pytest.raises((AssertionError, NotImplementedError, ValueError), match="callback"):
+        check.check_no_host_traffic(*check.Steps(check.problem(f=check.checked_pool)).program())
+
+
+@pytest.mark.parametrize(("M", "P"), PAIRS)
+def test_both_solvers_and_every_prediction(M, P):
+    check.check_every_call(hvi.GDevs(MOVERS[M](), MOVERS[P]()), jax.devices("cpu")[3])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("M", "P"), [("first", "second"), ("sites", "particles"), ("sites",) * 2])
+def test_elbo_components(M, P):
+    check.check_components(hvi.GDevs(MOVERS[M](), MOVERS[P]()))
+
+
+def test_a_wrong_gdevs_names_the_choices():
+    with pytest.raises(TypeError, match=r'GDevs.*"auto"'):
+        hvi.predict_point_hvi(check.problem(), gdevs="gpu")
