@@ -1,6 +1,8 @@
 """The optimisers of the shared values and of the per-site rows."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +19,13 @@ from hvi.model.parameters import Parameters
 SHARED_RATE, SITE_RATE = 0.01, 0.05
 # A short memory, because gradients fall by orders of magnitude in the first steps.
 _ADAM = optax.scale_by_adam(b1=0.9, b2=0.99)
+
+
+@contextlib.contextmanager
+def _lenient() -> Iterator[None]:
+    """Optax mixes step counts with floats, which a user's strict promotion would refuse."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
 
 
 @dataclass(frozen=True)
@@ -41,11 +50,13 @@ class Optimiser:
         return packed if self.elementwise else self.packing.unpack(packed)
 
     def init(self, packed: list[Any]) -> Any:
-        return self.alg.init(self._view(packed))
+        with _lenient():
+            return self.alg.init(self._view(packed))
 
     def update(self, packed: Any, state: Any, gradient: Any, factor: Any, caps: Any) -> Any:
         """New values and state. `factor` is the schedule's, and `caps` are `step_caps`."""
-        change, new = self.alg.update(self._view(gradient), state, self._view(packed))
+        with _lenient():
+            change, new = self.alg.update(self._view(gradient), state, self._view(packed))
         change = change if self.elementwise else self.packing.pack(change)
         if self.rate is not None:
             change = [
@@ -105,6 +116,7 @@ def _same_for_all(alg: Any, tree: Any, packed: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
+@_lenient()
 def _users(alg: Any, packing: Packing) -> Optimiser:
     arrays = map(jax.ShapeDtypeStruct, packing.shapes, packing.dtypes)
     tree = jax.tree.unflatten(packing.structure, list(arrays))
