@@ -7,7 +7,6 @@ are reported, and never decide it.
 """
 
 import argparse
-import importlib.metadata
 import platform
 import sys
 import time
@@ -82,7 +81,10 @@ def ours_under_noise(prob: hvi.HybridProblem, eps_P: Any, eps_M: Any) -> dict[st
     rows = sites_last({name: a[batch] for name, a in prob.state.rows.items()}) or None
     params = {"g": built.weights, "q": prob.state.q}
     zeta_P, _ = draw_globals(model, params["q"], eps_P.T)
-    draws, objective = Zeta(zeta_P, np.moveaxis(eps_M, 2, 0)), Objective(model, places_of(None), "julia")
+    draws, objective = (
+        Zeta(zeta_P, np.moveaxis(eps_M, 2, 0)),
+        Objective(model, places_of(None), "julia"),
+    )
     zeta_M, _ = draw_sites(objective, params, built.frozen, rows, ready.xM.T, None, draws)
     given = Given(built.fixed, ready.shared)
     drivers = model.drivers(sites_last(ready.sites.x), given)
@@ -95,7 +97,9 @@ def ours_under_noise(prob: hvi.HybridProblem, eps_P: Any, eps_M: Any) -> dict[st
     else:
         loc, scale = np.array([(p.loc, p.scale) for p in model.pars.M]).T
         variances = np.stack([q["log_var_M"], loc * q["log_var_M"] + scale * q["slope_M"]], 1)
-    layers = [a for w, b in zip(g.weights, g.biases, strict=True) for a in (w.T, b) if a is not None]
+    layers = [
+        a for w, b in zip(g.weights, g.biases, strict=True) for a in (w.T, b) if a is not None
+    ]
     return {
         "zeta_P": zeta_P,
         "zeta_M": zeta_M,
@@ -111,8 +115,13 @@ def ours_under_noise(prob: hvi.HybridProblem, eps_P: Any, eps_M: Any) -> dict[st
 def differences(prob: hvi.HybridProblem, f: hvi.HostModel) -> dict[str, float]:
     """For each quantity, the largest difference as a share of its largest value."""
     pars, rng = prob.model.pars, np.random.default_rng(0)
-    eps_P, eps_M = rng.normal(size=(3, len(pars.P))), rng.normal(size=(3, prob.batch_size, len(pars.M)))
-    theirs = call(reference().under_noise, hvi.julia.to_julia(prob, f=f), eps_P, eps_M.reshape(3, -1))
+    eps_P, eps_M = (
+        rng.normal(size=(3, len(pars.P))),
+        rng.normal(size=(3, prob.batch_size, len(pars.M))),
+    )
+    theirs = call(
+        reference().under_noise, hvi.julia.to_julia(prob, f=f), eps_P, eps_M.reshape(3, -1)
+    )
     found = {}
     for name, ours in ours_under_noise(prob, eps_P, eps_M).items():
         other = np.array(theirs[name])
@@ -156,7 +165,9 @@ def moments_part() -> Iterator[Row]:
     theirs = moments(hvi.julia.predict_hvi(0, probo, n_sample_pred=2000, **julia))
     fits = (fitted(hvi.solve, prob, key, STAGES) for key in range(N_KEYS))
     ours = [moments(hvi.sample_posterior(k, fit, n_sample_pred=2000)) for k, fit in enumerate(fits)]
-    yield Row(("moment", "HVI.jl", f"hvi, mean of {N_KEYS} keys", "sd over keys", "difference / sd"))
+    yield Row(
+        ("moment", "HVI.jl", f"hvi, mean of {N_KEYS} keys", "sd over keys", "difference / sd")
+    )
     for name, value in theirs.items():
         each = np.array([found[name] for found in ours])
         mean, sd = each.mean(), each.std(ddof=1)
@@ -191,7 +202,9 @@ def seconds_part() -> Iterator[Row]:
         lambda: hvi.predict_hvi(0, prob, n_sample_pred=400),
     ]
     epochs = np.array([5, 1000])
-    yield Row(("time", "HVI.jl wall", "HVI.jl CPU", "hvi wall", "hvi CPU", "wall ratio", "CPU ratio"))
+    yield Row(
+        ("time", "HVI.jl wall", "HVI.jl CPU", "hvi wall", "hvi CPU", "wall ratio", "CPU ratio")
+    )
     for name, times in (
         ("first solve, s", np.array([timed(run) for run in solving(1, 1)])),
         ("warm step, ms", 1e3 * warm(solving(*epochs.tolist())) / (epochs[:, None] * per_epoch)),
@@ -208,13 +221,15 @@ PARTS = {"seconds": seconds_part, "noise": noise_part, "moments": moments_part}
 def versions() -> str:
     stack(*PACKAGES[1:])
     julia = [f"{name} {definition(f'string(pkgversion({name}))')}" for name in PACKAGES]
-    python = [f"{name} {importlib.metadata.version(name)}" for name in ("hvi", "jax", "juliacall")]
+    python = [f"{name} {sys.modules[name].__version__}" for name in ("hvi", "jax", "juliacall")]
     languages = f"Julia {definition('string(VERSION)')}", f"Python {platform.python_version()}"
     return ", ".join([languages[0], *julia, languages[1], *python])
 
 
 def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("parts", nargs="*", metavar="part", help=", ".join(PARTS))
     asked = parser.parse_args(arguments).parts or list(PARTS)
     if not set(asked) <= set(PARTS):

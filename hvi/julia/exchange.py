@@ -15,9 +15,8 @@ import numpy as np
 Record = dict[str, Any]
 VERSION = 1
 _FIRST_LINE = re.compile(rb"HVIX (\d+) (\d+) (\d+)\n")
-_NUMBERS = ("bool", "float16", "float32", "float64") + tuple(
-    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
-)
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_NUMBERS = ("bool", "float16", "float32", "float64", *_INTEGERS)
 
 
 def _toml(value: Any, payload: bytearray) -> str:

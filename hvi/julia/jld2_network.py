@@ -13,7 +13,7 @@ _ACTIVATIONS = {
     "Base": {"identity": "identity", "tanh": "tanh", "tanh_fast": "tanh"},
     "LogExpFunctions": {"logistic": "logistic", "log1pexp": "softplus", "softplus": "softplus"},
     "SLEEFPirates": {"tanh_fast": "tanh", "sigmoid_fast": "logistic"},
-    "SimpleChains": {"relu": "relu"},
+    "VectorizationBase": {"relu": "relu"},
     "NNlib": {
         **{name: name for name in ("relu", "softplus", "swish", "gelu", "elu", "leakyrelu")},
         **dict.fromkeys(("\N{GREEK SMALL LETTER SIGMA}", "sigmoid_fast"), "logistic"),
@@ -55,8 +55,8 @@ def unwrap(app: Any, n_out: int) -> Unwrapped:
     while True:
         app = found.inner
         if is_a(app, "HVIBridge", "StandardizingApplicator") and found.x_mean is None:
-            moments = {"x_mean": as_numbers(app["mean"]), "x_sd": as_numbers(app["sd"])}
-            found = found._replace(inner=app["app"], **moments)
+            mean, sd = as_numbers(app["mean"]), as_numbers(app["sd"])
+            found = found._replace(inner=app["app"], x_mean=mean, x_sd=sd)
             continue
         if found.normal:
             return found
@@ -128,7 +128,7 @@ def _chain(app: Any) -> Any:
 
 def flat_weights(stored: Any) -> np.ndarray:
     """The network's weights as one vector. Those fresh from SimpleChains sit in a buffer."""
-    if is_a(stored, "StrideArraysCore", "StrideArray"):
+    if is_a(stored, "StrideArraysCore", "StrideArray", "StaticStrideArray"):
         stored = stored["data"]
     return as_numbers(stored)
 

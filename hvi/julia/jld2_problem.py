@@ -71,9 +71,9 @@ def _saved_problem(path: PathLike, name: str | None) -> Iterator[Struct]:
             f"{source} holds values of type {error} where hvi needs plain numbers. In Julia, "
             "convert them with Array(), use NaN for missing, and save the problem again."
         ) from error
-    except KeyError as error:
+    except (LookupError, TypeError, AttributeError, UnicodeError) as error:
         raise ValueError(
-            f"{source} is damaged, or not laid out as in HVI.jl 0.2: {error.args[0]}. Save the "
+            f"{source} is damaged, or not laid out as in HVI.jl 0.2: {error!r}. Save the "
             "problem again with that version."
         ) from error
     except (OSError, RuntimeError) as error:
@@ -97,7 +97,7 @@ def _scalars(layout: Layout) -> list[str]:
 def _parameters(
     prob: Struct, names: list[str], stacked: Struct, starts: Any, lacks: list[Record]
 ) -> list[Record]:
-    bijectors = {}
+    bijectors: dict[int, Any] = {}
     for bijector, positions in zip(stacked["bs"], stacked["ranges_in"], strict=True):
         bijectors |= dict.fromkeys(positions, bijector)
     found, priors = [], prob["priors"]
@@ -181,7 +181,9 @@ def _given_layout(drivers: Mapping[str, Any], n_row: int) -> Layout:
         raise ValueError(f"drivers covers {ends[-1]} rows, but xP has {n_row}. Name them all.")
     return {
         name: np.arange(start, stop).reshape(shape, order="F")
-        for (name, shape), (start, stop) in zip(shapes.items(), itertools.pairwise(ends), strict=True)
+        for (name, shape), (start, stop) in zip(
+            shapes.items(), itertools.pairwise(ends), strict=True
+        )
     }
 
 
@@ -199,11 +201,13 @@ def _data(batch: list[Any], layout: Layout) -> Record | None:
         "xP": named({name: xP[:, at] for name, at in layout.items()}),
         "y_o": y_o.reshape(len(y_o), -1),
         "y_unc": y_unc.reshape(len(y_unc), -1),
+        "impute": bool(np.isnan(xM).any()),
         "site_ids": ids if ids is not None and len(np.unique(ids)) == len(y_o) else None,
     }
 
 
-def _network(prob: Struct, n_in: int, n_out: int, lacks: list[Record]) -> Record:
+def _network(prob: Struct, n_covariate: int, n_out: int, lacks: list[Record]) -> Record:
+    n_in = n_covariate + len(prob["pbm_covars"])
     wrappers, layers = networks.unwrap(prob["g"], n_out), None
     try:
         weights = networks.flat_weights(prob[_PHI_G])
@@ -221,8 +225,8 @@ def _network(prob: Struct, n_in: int, n_out: int, lacks: list[Record]) -> Record
         "network": layers,
         "scaling": networks.scaling_record(wrappers, layers),
         "standardize": wrappers.x_mean is not None,
-        "x_mean": wrappers.x_mean,
-        "x_sd": wrappers.x_sd,
+        "x_mean": None if wrappers.x_mean is None else wrappers.x_mean[:n_covariate],
+        "x_sd": None if wrappers.x_sd is None else wrappers.x_sd[:n_covariate],
     }
 
 
@@ -253,7 +257,6 @@ def _record(prob: Struct, drivers: Mapping[str, Any] | None, transforms: Any) ->
     elif n_row and not layout:
         what = f"{type_name(prob['f_batch'])}, which does not name the {n_row} rows of xP"
         lacks.append(lack("drivers", what))
-    n_in = len(as_numbers(train[0])) + len(prob["pbm_covars"])
     return {
         "dtype": as_numbers(phi_q).dtype.name,
         "stage": "posterior",
@@ -264,7 +267,7 @@ def _record(prob: Struct, drivers: Mapping[str, Any] | None, transforms: Any) ->
         "pbm_covars": prob["pbm_covars"],
         "train_data": _data(train, layout),
         "test_data": _data(test, layout),
-        **_network(prob, n_in, len(theta_M), lacks),
+        **_network(prob, len(as_numbers(train[0])), len(theta_M), lacks),
         **_posterior(prob, names, as_numbers(train[4])),
         "lacks": lacks,
     }

@@ -52,7 +52,9 @@ def as_numbers(value: Any) -> np.ndarray:
         return np.full([len(axis) for axis in value["axes"]], value["value"])
     elif is_a(value, "StaticArraysCore", "SArray", "MArray"):
         size = value.type.parameters[0]
-        shape = size.parameters if size.short == "Tuple" else size.parameters[1:] * size.parameters[0]
+        shape = (
+            size.parameters if size.short == "Tuple" else size.parameters[1:] * size.parameters[0]
+        )
         return as_numbers(value["data"]).reshape(shape, order="F")
     raise UnknownValueError(type_name(value))
 
@@ -92,8 +94,15 @@ def prior_of(prior: Any) -> Record:
         raise UnknownValueError(type_name(prior))
     match prior.type.short, prior.values():
         case (
-            ("Normal" | "LogNormal" | "LogitNormal" | "Cauchy" | "Laplace" | "Logistic" | "Gumbel")
-            as family,
+            (
+                "Normal"
+                | "LogNormal"
+                | "LogitNormal"
+                | "Cauchy"
+                | "Laplace"
+                | "Logistic"
+                | "Gumbel"
+            ) as family,
             [loc, scale],
         ):
             return {"family": family, "loc": loc, "scale": scale}
@@ -144,7 +153,9 @@ def _steps(b: Any) -> list[Record]:
         return _steps(b.field_or_parameter("inner", 1)) + _steps(b.field_or_parameter("outer", 0))
     if is_a(b, "Base", "Fix1", "Fix") and is_a(b.field_or_parameter("f", -2), "Base", "broadcast"):
         return _steps(b.field_or_parameter("x", -1))
-    if is_a(b, "Bijectors", "Inverse") and is_a(b.field_or_parameter("orig", 0), "Bijectors", "Logit"):
+    if is_a(b, "Bijectors", "Inverse") and is_a(
+        b.field_or_parameter("orig", 0), "Bijectors", "Logit"
+    ):
         low, high = b["orig"].values()
         return step("logistic", low, high - low)
     raise UnknownValueError(type_name(b))

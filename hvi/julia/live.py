@@ -24,7 +24,7 @@ from hvi.inference.selection import require_problem, select
 from hvi.inference.solvers import HybridPointSolver, HybridPosteriorSolver, Solver
 from hvi.julia.describe import data_record, problem_record
 from hvi.julia.exchange import Record
-from hvi.julia.problems import julia_problem, received, restricted, stack
+from hvi.julia.problems import julia_model, julia_problem, received, restricted, stack
 from hvi.julia.restore import build_network, posterior_values
 from hvi.julia.runtime import call, definition, evaluate
 from hvi.model.keys import key_words
@@ -77,7 +77,7 @@ def adam_rate(alg: Any) -> float | None:
 
         return np.asarray(jax.lax.scan(step, optimiser.init(start), gradients)[1])
 
-    if jax.tree.structure(alg.init(start)) != jax.tree.structure(optax.adam(1.0).init(start)):
+    if len({jax.tree.structure(one.init(start)) for one in (alg, optax.adam(1.0))}) > 1:
         return None
     found, unit = updates(alg), updates(optax.adam(1.0))
     rate = float(f"{found[0, 0] / unit[0, 0]:.6g}")
@@ -105,7 +105,9 @@ def _with_values(prob: HybridProblem, values: Record, point: bool) -> HybridProb
     q = posterior_values(values, model.pars)
     q = state.q | {k: q[k].astype(model.dtype) for k in (["mu_P"] if point else q)}
     stage = "point" if point else "posterior"
-    return prob.with_values(weights, dataclasses.replace(state, q=q, rows=values["rows"], stage=stage))
+    return prob.with_values(
+        weights, dataclasses.replace(state, q=q, rows=values["rows"], stage=stage)
+    )
 
 
 class _Reporter:
@@ -135,6 +137,7 @@ class _Reporter:
                 self.reason = "callback" if self._callback(state) else self.reason
         except BaseException as error:
             self.reason, self.error = "callback", error
+            del values  # the traceback would keep this Julia object for the collector
         return self.reason != "epochs"
 
 
@@ -171,13 +174,14 @@ def solve(
     began, seed, devices = time.perf_counter(), _seed(key), julia_devices(gdevs)
     code, point = _optimiser_code(solver, alg), isinstance(solver, HybridPointSolver)
     require_count("epochs", epochs)
-    record, data = problem_record(require_problem(prob), data=False), prob.require_data().load()
+    f, prob = julia_model(f or require_problem(prob).f), restricted(require_problem(prob), drop)
+    record, data = problem_record(prob, data=False), prob.require_data().load()
     if record["network"] is None or "g" in parts:
         raise ValueError("Julia's weights can come back only to an hvi.MLP. Use one for g.")
     # As in hvi's own fits, gaps in the drivers are filled: a NaN would spoil the gradient.
     filled = {name: fill_gaps(a, ~np.isnan(a)) for name, a in data.xP.items()}
     record["train_data"] = data_record(data.replace(xP=filled))
-    theirs, plain = julia_problem(record, f or prob.f, drop, engine, parts), restricted(prob, drop)
+    theirs = julia_problem(record, f, (), engine, parts)
     optimiser = evaluate(f"using OptimizationOptimisers; {code}")
     per_epoch = prob.n_site // prob.batch_size
     options = {
@@ -186,9 +190,17 @@ def solve(
         "gdevs": _movers(devices),
     }
     with deferred_interrupt() as pressed:
-        report = _Reporter(callback, per_epoch, lambda v: _with_values(plain, v, point), pressed)
+        report = _Reporter(callback, per_epoch, lambda v: _with_values(prob, v, point), pressed)
         values = received(
-            call(definition(_FIT), theirs, optimiser, report, epochs=int(epochs), seed=seed, **options)
+            call(
+                definition(_FIT),
+                theirs,
+                optimiser,
+                report,
+                epochs=int(epochs),
+                seed=seed,
+                **options,
+            )
         )
     steps, ended = len(report.losses), time.perf_counter()
     if report.error is not None:
@@ -209,7 +221,7 @@ def solve(
         run_seconds=ended - report.first_step_ended,
         message="Fitted by HVI.jl, which does not test for convergence.",
     )
-    return Fit(_with_values(plain, values, point), np.array(report.losses), info)
+    return Fit(_with_values(prob, values, point), np.array(report.losses), info)
 
 
 def predict_hvi(
@@ -231,6 +243,10 @@ def predict_hvi(
     The arguments are those of `hvi.predict_hvi` and `to_julia`. The entropy is HVI.jl's, which
     leaves the correlations out.
     """
+    f = julia_model(f or require_problem(prob).f)
+    if drop and (prob.settings["penalty"] or prob.settings["weight_penalty"]):
+        prob = prob.replace(penalty=None, weight_penalty=None)  # they play no part here
+    prob = restricted(prob, drop)
     selection, devices = select(prob, data, sites, i_sites), julia_devices(gdevs)
     n_draw, seed = require_count("n_sample_pred", n_sample_pred), _seed(key)
     chunk = selection.chunk(0, len(selection))
@@ -248,7 +264,7 @@ def predict_hvi(
         own = prob.state.rows["log_var"]
         median = np.tile(np.median(own, axis=0), (len(selection), 1))
         record["rows"] = {"log_var": median if selection.fitted is None else own[selection.fitted]}
-    theirs = julia_problem(record, f or prob.f, drop, engine, parts)
+    theirs = julia_problem(record, f, (), engine, parts)
     found = call(stack().predict, theirs, n_sample_pred=n_draw, seed=seed, gdevs=_movers(devices))
     theta_P, theta_M, y, entropy = places_of(gdevs).P.put(
         [np.array(a, prob.model.dtype).T for a in found]

@@ -15,24 +15,17 @@ from hvi.julia.runtime import bridge, call, definition, evaluate
 from hvi.model.problem import HybridProblem
 from hvi.model.process import HostModel
 
-_TO_PROBLEM = """
-(content; drop, engine, form, kwargs...) -> begin
+_NOTING = """
+(args...; kwargs...) -> begin
     notes = String[]
-    record = HVIBridge.decode(Vector{UInt8}(content))
-    prob = HVIBridge.to_problem(record; drop, engine, form, warn=note -> push!(notes, note), kwargs...)
-    prob, notes
+    warn(note) = push!(notes, note)
+    record(content) = HVIBridge.decode(Vector{{UInt8}}(content))
+    {}, notes
 end
 """
-_FROM_PROBLEM = """
-(prob; kwargs...) -> begin
-    notes = String[]
-    HVIBridge.encode(HVIBridge.from_problem(prob; warn=note -> push!(notes, note), kwargs...)), notes
-end
-"""
-_RESTRICT = """
-(content, drop) -> HVIBridge.encode(
-    HVIBridge.restrict(HVIBridge.decode(Vector{UInt8}(content)); drop, warn=identity))
-"""
+_TO_PROBLEM = "HVIBridge.to_problem(record(only(args)); warn, kwargs...)"
+_FROM_PROBLEM = "HVIBridge.encode(HVIBridge.from_problem(only(args); warn, kwargs...))"
+_RESTRICT = "HVIBridge.encode(HVIBridge.restrict(record(only(args)); warn, kwargs...))"
 _JULIA_PARTS = ("py", "g", "priors", "transforms")
 
 
@@ -55,13 +48,16 @@ def _names(drop: Sequence[str]) -> tuple[str, ...]:
     return (drop,) if isinstance(drop, str) else tuple(drop)
 
 
-def _warn(notes: Any) -> None:
+def _noting(code: str, argument: Any, depth: int, **options: Any) -> Any:
+    """Run `code`, and turn its notes into warnings for the caller `depth` frames up."""
+    result, notes = call(definition(_NOTING.format(code)), argument, **options)
     for note in notes:
-        warnings.warn(str(note), stacklevel=4)
+        warnings.warn(str(note), stacklevel=2 + depth)
+    return result
 
 
-def julia_function(f: Any) -> JuliaFunction:
-    """The Julia model in a `HostModel`, or the site model that Julia code or a function gives."""
+def julia_model(f: Any) -> HostModel:
+    """`f` if it is from `host_model`, or the site model that Julia code or a function gives."""
     if isinstance(f, str) or type(f).__module__.startswith("juliacall"):
         f = host_model(f)
     if not (isinstance(f, HostModel) and isinstance(f.f, JuliaFunction)):
@@ -69,7 +65,7 @@ def julia_function(f: Any) -> JuliaFunction:
             "HVI.jl needs the process model in Julia, and this one is in Python. Pass "
             "f=hvi.julia.host_model(code), or make that the problem's f."
         )
-    return f.f
+    return f
 
 
 def julia_problem(record: Record, f: Any, drop: Sequence[str], engine: str, parts: Any) -> Any:
@@ -77,13 +73,11 @@ def julia_problem(record: Record, f: Any, drop: Sequence[str], engine: str, part
     require_choice("engine", engine, ("Lux", "SimpleChains"))
     for name in parts:
         require_choice("A part for Julia", name, _JULIA_PARTS)
-    model = julia_function(f)
+    model: Any = julia_model(f).f
     stack(engine)
     given = {k: evaluate(v) if isinstance(v, str) else v for k, v in parts.items()}
     options = {"f": model.function, "form": model.form, "drop": _names(drop), "engine": engine}
-    prob, notes = call(definition(_TO_PROBLEM), _sent(record), **options, **given)
-    _warn(notes)
-    return prob
+    return _noting(_TO_PROBLEM, _sent(record), 2, **options, **given)
 
 
 def restricted(prob: HybridProblem, drop: Sequence[str]) -> HybridProblem:
@@ -91,7 +85,7 @@ def restricted(prob: HybridProblem, drop: Sequence[str]) -> HybridProblem:
     if not drop:
         return prob
     stack()
-    record = received(call(definition(_RESTRICT), _sent(problem_record(prob)), _names(drop)))
+    record = received(_noting(_RESTRICT, _sent(problem_record(prob)), 2, drop=_names(drop)))
     needed = {entry["argument"]: getattr(prob, entry["argument"]) for entry in record["lacks"]}
     return build_problem(record, "The problem", prob.f, needed)
 
@@ -122,6 +116,5 @@ def from_julia(prob: Any, *, f: Any, drivers: Any = None, **parts: Any) -> Hybri
     column of `xP`, where the problem does not name those rows.
     """
     stack()
-    content, notes = call(definition(_FROM_PROBLEM), prob, drivers=drivers)
-    _warn(notes)
+    content = _noting(_FROM_PROBLEM, prob, 1, drivers=drivers)
     return build_problem(received(content), "The Julia problem", f, parts)

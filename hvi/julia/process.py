@@ -94,7 +94,9 @@ def host_model(
     require_choice("form", form, FORMS)
     require_choice("ad", ad, ("zygote", "forwarddiff"))
     if (form == "population_global") != bool(theta_M):
-        raise ValueError('Give theta_M, the site parameters\' names, with "population_global" only.')
+        raise ValueError(
+            'Give theta_M, the site parameters\' names, with "population_global" only.'
+        )
     _bridge()
     if isinstance(f, str):
         definition("using ComponentArrays")

@@ -45,16 +45,20 @@ def require_parts(lacks: list[Record], parts: Mapping[str, Any], source: str) ->
 def _data(record: Record | None) -> SiteData | None:
     if record is None:
         return None
-    given = {k: v if k == "covariates" else by_name(v) for k, v in record.items()}
+    given: Record = {"xM": None} | {
+        k: v if k == "covariates" else by_name(v) for k, v in record.items()
+    }
     if given.get("y_sd") is not None:
         given.pop("y_unc", None)
-    return SiteData(**{"xM": None} | given)
+    return SiteData(**given)
 
 
 def _schema(record: Record | None) -> Schema | None:
     if record is None:
         return None
-    names = {k: tuple(record[k]) if record.get(k) else None for k in ("covariates", "streams")}
+    names: Record = {
+        k: tuple(record[k]) if record.get(k) else None for k in ("covariates", "streams")
+    }
     return Schema(
         n_covariate=record["n_covariate"],
         categories={name: tuple(ks) for name, ks in by_name(record["categories"]).items()},
@@ -66,9 +70,9 @@ def _schema(record: Record | None) -> Schema | None:
 def build_network(layers: list[Record]) -> MLP:
     """The dense network of a record."""
     return MLP(
-        [layer["weight"].T for layer in layers],
-        [layer.get("bias") for layer in layers],
-        [layer["activation"] for layer in layers],
+        tuple(layer["weight"].T for layer in layers),
+        tuple(layer.get("bias") for layer in layers),
+        tuple(layer["activation"] for layer in layers),
     )
 
 
@@ -89,7 +93,9 @@ def _settings(record: Record) -> dict[str, Any]:
     blocks = record.get("cor_blocks")
     return {
         **{k: {p["name"]: p["start"] for p in record[k]} for k in ("theta_P", "theta_M")},
-        "theta_fix": {k: a if a.ndim else a.item() for k, a in by_name(record["theta_fix"]).items()},
+        "theta_fix": {
+            k: a if a.ndim else a.item() for k, a in by_name(record["theta_fix"]).items()
+        },
         "priors": {p["name"]: build_prior(p["prior"]) for p in estimated if p.get("prior")},
         "transforms": {
             p["name"]: Transform(**p["transform"]) for p in estimated if p.get("transform")

@@ -58,6 +58,8 @@ function drop_site_effects!(record)
 end
 
 function drop_variance_scaling!(record)
+    haskey(record, "train_data") || throw(ArgumentError(
+        "Dropping the variance scaling needs the training data. Attach them in Python first."))
     names = names_of(record["theta_M"])
     n, blocks = length(names), get(record["approximation"], "blocks", Any[names])
     blocks = vcat(blocks, Any[[name] for name in names if !any(b -> name in b, blocks)])

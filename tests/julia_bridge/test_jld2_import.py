@@ -131,6 +131,11 @@ def test_an_import_goes_on_training_on_other_devices():
     assert fit.losses[-10:].mean() < 0.7 * fit.losses[:2].mean()
 
 
+def test_an_import_can_be_saved_in_hvis_own_format(tmp_path):
+    hvi.save(tmp_path / "fit.nc", load("simplechains"))
+    assert_as_in_julia(hvi.load(tmp_path / "fit.nc", f=saturation), expected()["simplechains"])
+
+
 def test_bad_files_are_explained(tmp_path):
     with pytest.raises(ValueError, match=r"holds the problems .*'lux'.* Pass name="):
         hvi.julia.load_jld2(FILE, f=saturation)

@@ -37,7 +37,8 @@ pytestmark = [pytest.mark.julia, pytest.mark.filterwarnings("ignore::hvi.Converg
 POPULATION = """
 function (θ, x)
     row(name) = getdata(θ[:, name])'
-    t, W = getdata(x[:t, :]), reshape(getdata(x[:W, :]), 6, :)
+    rows_of_W = Zygote.ChainRules.ignore_derivatives(() -> first(getaxes(x))[:W].idx)
+    t, W = getdata(x[:t, :]), getdata(x)[rows_of_W, :]
     level = row(:c) .* getdata(x[:depth, :])' .+ row(:d) .* W[3:3, :] .+ row(:e) .* W[6:6, :]
     row(:a) .* t ./ (row(:b) .+ t) .+ level
 end
@@ -114,7 +115,8 @@ def test_files_go_both_ways_with_their_labels(prob, tmp_path):
     jax.tree.map(np.testing.assert_array_equal, back.built.weights, prob.built.weights)
 
 
-def test_a_problem_from_the_bridge_can_be_saved_with_jld2(prob, tmp_path):
+def test_a_problem_from_the_bridge_can_be_saved_with_jld2(tmp_path):
+    prob = as_if_fitted(problem(f=host_model(SATURATION), pbm_covars=["c"]))
     try:
         stack("JLD2")
     except JuliaError as error:
@@ -129,7 +131,9 @@ def test_a_problem_from_the_bridge_can_be_saved_with_jld2(prob, tmp_path):
 def native(julia):
     if not evaluate('Base.find_package("Flux") !== nothing'):
         pytest.skip("Flux is not installed")
-    return definition(f'include(raw"{FIXTURES / "models.jl"}"); invokelatest(() -> Fixtures.problems())')
+    return definition(
+        f'include(raw"{FIXTURES / "models.jl"}"); invokelatest(() -> Fixtures.problems())'
+    )
 
 
 @pytest.mark.filterwarnings("ignore:.*dropout", "ignore:.*misindexes")
@@ -176,6 +180,11 @@ def test_what_julia_cannot_hold_is_refused_or_dropped(prob):
     with pytest.warns(UserWarning, match="Dropped site effects"):
         theirs = hvi.julia.predict_hvi(0, effects, n_sample_pred=4000, drop="site_effects")
     assert_same_moments(theirs, hvi.predict_hvi(0, effects, sites(), n_sample_pred=4000))
+    scaled = as_if_fitted(prob.replace(approx=hvi.MeanScalingHVIApproximation()))
+    with pytest.warns(UserWarning, match="Dropped MeanScaling"):
+        entropy = hvi.julia.predict_hvi(0, scaled, drop=["variance_scaling"]).entropy
+    wanted = hvi.elbo_components(0, scaled, objective="julia").entropy  # linear in log variances
+    assert float(entropy) == pytest.approx(wanted, rel=1e-5)
     with pytest.raises(TypeError, match="needs the process model in Julia"):
         hvi.julia.to_julia(problem())
 
@@ -245,14 +254,17 @@ def test_a_julia_model_gives_jaxs_loss_and_gradient(x64, code, options):
     in_jax = as_if_fitted(problem(dtype="float64"), coupling=True)
     in_julia = in_jax.replace(f=host_model(code, **options))
     gdevs = hvi.GDevs(gdev_M=hvi.cpu_device(1))
-    ours, theirs = (hvi.elbo_components(0, p, gradient=True, gdevs=gdevs) for p in (in_jax, in_julia))
+    ours, theirs = (
+        hvi.elbo_components(0, p, gradient=True, gdevs=gdevs) for p in (in_jax, in_julia)
+    )
     assert theirs.total == pytest.approx(ours.total, rel=1e-12)
     for a, b in zip(*map(jax.tree.leaves, (ours.gradient, theirs.gradient)), strict=True):
         np.testing.assert_allclose(a, b, rtol=1e-9, atol=1e-10)
 
 
 def test_a_large_batch_with_garbage_collection_stays_on_the_main_thread():
-    code = f"let f = {POPULATION}; (θ, x) -> (Zygote.ChainRules.ignore_derivatives(GC.gc); f(θ, x)) end"
+    collect = "Zygote.ChainRules.ignore_derivatives(GC.gc)"
+    code = f"let f = {POPULATION}; (θ, x) -> ({collect}; f(θ, x)) end"
     model, threads = host_model(code, form="population"), set()
 
     def watched(function):
@@ -266,7 +278,10 @@ def test_a_large_batch_with_garbage_collection_stays_on_the_main_thread():
     data = sites(20_000, site_ids=None)
     in_jax = problem(train_data=data, test_data=None, n_batch=20_000)
     in_julia = in_jax.replace(f=hvi.HostModel(watched(model.f), watched(model.vjp)))
-    solver, gdevs = hvi.HybridPosteriorSolver(optax.adam(0.02), n_MC=4), hvi.GDevs(hvi.cpu_device(1))
+    solver, gdevs = (
+        hvi.HybridPosteriorSolver(optax.adam(0.02), n_MC=4),
+        hvi.GDevs(hvi.cpu_device(1)),
+    )
     fits = [hvi.solve(p, solver, key=0, epochs=3, gdevs=gdevs) for p in (in_jax, in_julia)]
     np.testing.assert_allclose(fits[1].losses, fits[0].losses, rtol=1e-4)
     assert threads == {threading.main_thread()}
@@ -293,14 +308,18 @@ def test_julias_errors_are_readable():
 
 def test_component_arrays_convert_both_ways():
     values = np.arange(12.0, dtype="float32").reshape(2, 3, 2)
-    ours = hvi.LabelledArray(values, ("draw", "site", "par"), {"site": [5, 6, 7], "par": ["r", "K"]})
+    ours = hvi.LabelledArray(
+        values, ("draw", "site", "par"), {"site": [5, 6, 7], "par": ["r", "K"]}
+    )
     theirs = hvi.julia.to_component_array(ours)
     assert call(definition("a -> a[2, 3, :r]"), theirs) == values[1, 2, 0]
     back = hvi.julia.from_component_array(theirs, ours.dims)
     np.testing.assert_array_equal(back, values, strict=True)
     np.testing.assert_equal(back.coords, {"par": ["r", "K"]})
     named = hvi.julia.to_component_array(ours, named=["site"])
-    np.testing.assert_equal(hvi.julia.from_component_array(named, ours.dims).coords, {"site": ["5", "6", "7"]})
+    np.testing.assert_equal(
+        hvi.julia.from_component_array(named, ours.dims).coords, {"site": ["5", "6", "7"]}
+    )
     nested = evaluate("ComponentArrays.ComponentVector(a=1, b=(; c=[2, 3]))")
     assert hvi.julia.from_component_array(nested, ["par"]).sel(par="b.c[2]").data == 3
 

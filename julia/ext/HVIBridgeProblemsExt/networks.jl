@@ -65,7 +65,7 @@ const ACTIVATIONS = Dict(
     :Base => Dict(:identity => "identity", :tanh => "tanh", :tanh_fast => "tanh"),
     :LogExpFunctions => Dict(:logistic => "logistic", :log1pexp => "softplus", :softplus => "softplus"),
     :SLEEFPirates => Dict(:tanh_fast => "tanh", :sigmoid_fast => "logistic"),
-    :SimpleChains => Dict(:relu => "relu"),
+    :VectorizationBase => Dict(:relu => "relu"),
     :NNlib => Dict(
         :σ => "logistic", :sigmoid_fast => "logistic", :tanh_fast => "tanh", :gelu_tanh => "gelu",
         (name => String(name) for name in (:relu, :softplus, :swish, :gelu, :elu, :leakyrelu))...,

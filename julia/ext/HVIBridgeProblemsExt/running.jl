@@ -5,6 +5,21 @@ function with_values(prob, u, point)
     return HVI.HybridProblem(prob; ϕg=u[1:n], ϕq)
 end
 
+"A prior whose own parameters Zygote does not differentiate."
+struct ConstantPrior{D}
+    prior::D
+end
+
+function Distributions.logpdf(constant::ConstantPrior, x::Real)
+    return logpdf(HVI.ChainRulesCore.ignore_derivatives(constant.prior), x)
+end
+
+"HVI.jl broadcasts over the globals' priors, where Zygote fails if their families differ."
+function differentiable(prob)
+    allequal(typeof(prob.priors[name]) for name in keys(HVI.get_hybridproblem_θP(prob))) && return prob
+    return HVI.HybridProblem(prob; priors=Dict(k => ConstantPrior(d) for (k, d) in prob.priors))
+end
+
 encoded_values(prob) = HVIBridge.encode(fitted_record(prob, Any[], default_warn))
 
 """
@@ -21,7 +36,7 @@ function HVIBridge.fit(prob::HVI.HybridProblem, alg, report; n_MC, epochs, seed,
         steps <= total && report(Float64(loss), () -> encoded_values(with_values(prob, state.u, point)))
     end
     solver = point ? HVI.HybridPointSolver(; alg) : HVI.HybridPosteriorSolver(; alg, n_MC)
-    result = solve(prob, solver; rng=Xoshiro(seed), epochs, callback,
+    result = solve(differentiable(prob), solver; rng=Xoshiro(seed), epochs, callback,
         gdevs=NamedTuple{(:gdev_M, :gdev_P)}(gdevs), is_omit_priors=Val(omit_priors))
     return encoded_values(result.probo)
 end
