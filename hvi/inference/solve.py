@@ -96,6 +96,6 @@ def solve(
         fit = outcome(loop, reason, began)
         if fit.info.converged and objective.kind == "elbo":
             seen = online.on_fresh_sites(fit.probo) if online else fit.probo
-        if seen is not None:
-            warn_of_site_variation(seen, objective)
+            if seen is not None:
+                warn_of_site_variation(seen, objective)
         return dataclasses.replace(fit, probo=with_network_spread(fit.probo))
