@@ -188,7 +188,7 @@ def _check_room(predictor: Predictor, place: Place) -> None:
         "Ask for fewer draws, pass outputs=False, or sample fewer sites with "
         "prob.replace(train_data=prob.train_data.subset(...))."
     )
-    results = 2 * predictor.site_bytes * prob.n_site
+    results = predictor.site_bytes * prob.n_site
     draws = n_draw * prob.n_site * len(prob.model.pars.M) * np.dtype(prob.model.dtype).itemsize
     on_cpu = place.devices[0].platform == "cpu"
     require_room(what, 3 * draws + on_cpu * results, host_memory(), remedy)

@@ -39,7 +39,10 @@ _UNTRACEABLE = (
 
 @dataclass
 class FreshBatches(Batches):
-    """Batches in which no site comes twice. `n_site` is that of one batch."""
+    """Batches in which no site comes twice. `n_site` is that of one batch.
+
+    `seed` shuffles nothing; processes compare it, to see that they run the same fit.
+    """
 
     steps_per_epoch: int = 1
 
@@ -135,7 +138,8 @@ class OnlineFeed:
         _check_arguments(prob, simulator, n_site)
         self.n_site, self._places = require_count("n_site", n_site), particles.objective.places
         n_batch = batch_size_for(prob.n_batch, self.n_site)
-        self.batches: Batches = FreshBatches(n_batch, n_batch, (), None, -(-self.n_site // n_batch))
+        seed, per_epoch = (*words.tolist(), self.n_site), -(-self.n_site // n_batch)
+        self.batches: Batches = FreshBatches(n_batch, n_batch, seed, None, per_epoch)
         self.shared: dict[str, Any] = {}
         self._simulator, self._words = Keyed(simulator), words
         first = self._checked_first(prob)
@@ -169,8 +173,7 @@ class OnlineFeed:
 
     def sites(self, step: Any, n: int | None = None) -> SiteData:
         """A step's batch on the host, checked as any `SiteData` is. `n` asks for another size."""
-        here = [d for d in self._places.P.devices if d.process_index == jax.process_index()]
-        words = jax.device_put(self._words, here[0])
+        words = jax.device_put(self._words, self._places.P.devices[self._places.P.local[0]])
         data = _simulated(self._simulator, n or self.batches.n_batch, words, np.uint32(step))
         return jax.tree.map(np.asarray, data).replace()
 

@@ -14,6 +14,7 @@ from hvi.data.arrays import streams_of
 from hvi.data.site_data import SiteData, write_sites
 from hvi.devices.memory import host_memory, require_room
 from hvi.devices.movers import GDevs
+from hvi.devices.place import fetch
 from hvi.errors import require_choice, require_count
 from hvi.files import PathLike
 from hvi.inference.labels import labelled
@@ -56,7 +57,7 @@ class Simulation(Prediction):
             return SiteData.open(self.paths[k])
         selection = self._selection.value
         drawn = selection.prob.model.outputs(self.y_rep)
-        observed = {name: np.asarray(a.data[k]) for name, a in drawn.items()}
+        observed = {name: fetch(a.data[k]) for name, a in drawn.items()}
         return _observed(selection.prob, selection.chunk(0, len(selection)).data, observed)
 
     def __repr__(self) -> str:
@@ -115,10 +116,11 @@ def _written(predictor: Predictor, paths: tuple[str, ...]) -> Outputs:
     def first(scratch: Path) -> Iterator[SiteData]:
         """The first set's chunks. The observations of the others wait in `scratch`."""
         for chunk, found, _ in predictor:
-            theta_P[:] = np.asarray(found.theta_P)[:n_set]
-            theta_M[:, chunk.part] = np.asarray(found.theta_M)[:n_set, : chunk.count]
+            found = fetch(found._replace(y=None))
+            theta_P[:] = found.theta_P[:n_set]
+            theta_M[:, chunk.part] = found.theta_M[:n_set, : chunk.count]
             drawn = prob.model.outputs(found.y_rep)
-            drawn = {name: np.asarray(drawn[name])[:n_set, : chunk.count] for name in streams}
+            drawn = {name: drawn[name][:n_set, : chunk.count] for name in streams}
             starts.append(chunk.part.start)
             for j, name in enumerate(streams if n_set > 1 else ()):
                 np.save(scratch / f"{starts[-1]}.{j}.npy", drawn[name][1:])
@@ -159,7 +161,7 @@ def simulate(
     sites: str = "new",
     i_sites: Any = None,
     path: PathLike | None = None,
-    gdevs: GDevs | None = None,
+    gdevs: GDevs | str | None = None,
     chunk_size: int | None = None,
 ) -> Simulation:
     """Draw parameters, run the process model and add noise, for several data sets at once.
@@ -200,19 +202,13 @@ def simulate(
     predictor = Predictor(
         key, selection, require_count("n_set", n_set), gdevs, noise=True, chunk_size=chunk_size
     )
+    if paths and predictor.objective.places.P.spans_hosts:
+        raise ValueError("One process writes a store. With path=, use its own devices as gdev_P.")
     if source == "prior":
         predictor.sampler = PriorSampler(key, predictor.objective, n_set)
     if not paths:
-        require_room(
-            f"Simulating {n_set:,} data set(s) of {len(selection):,} sites",
-            predictor.site_bytes * len(selection) * (2 if len(selection) > predictor.width else 1),
-            predictor.objective.places.P.memory() * _separate_memories(predictor),
-            "Pass path= to write them to disk, or ask for fewer sets or sites.",
+        predictor.require_room(
+            n_set, "Pass path= to write to disk, or ask for fewer sets or sites."
         )
     found = labelled(selection, _written(predictor, paths) if paths else predictor.whole()[0])
     return Simulation(**vars(found), paths=paths, _selection=Keyed(selection))
-
-
-def _separate_memories(predictor: Predictor) -> int:
-    devices = predictor.objective.places.P.devices
-    return 1 if devices[0].platform == "cpu" else len(devices)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hvi.data.prepared import Sites, sites_last
+from hvi.devices.place import places_of
 from hvi.inference.fitter import started_rows
 from hvi.inference.objective import (
     Objective,
@@ -44,7 +45,8 @@ class Target(NamedTuple):
 def target_of(prob: HybridProblem) -> Target:
     """Read a fitted problem's values and training data."""
     chunk = select(prob).chunk(0, prob.n_site, observed=True)
-    params, rows = {"g": prob.built.weights, "q": prob.state.q}, sites_last(started_rows(prob))
+    own = started_rows(prob, places_of(None))
+    params, rows = {"g": prob.built.weights, "q": prob.state.q}, sites_last(own)
     return Target(params, prob.built.frozen, rows, chunk.xM, chunk.sites, chunk.given)
 
 
