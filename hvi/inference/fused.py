@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hvi.devices.tuning import step_options
 from hvi.inference.feeds import Block
 from hvi.inference.objective import Weights, stage_P
 from hvi.inference.step import Carry, Clock, Constants, Stepper, Values, at_step
@@ -53,7 +54,8 @@ def compiled_steps(stepper: Stepper) -> Any:
         done = jax.lax.fori_loop(clock.start, clock.stop, one_step, (carry, losses))
         return stepper.objective.places.M.pin(done)
 
-    return jax.jit(steps, donate_argnums=0)
+    options = step_options(stepper.objective.places.M)
+    return jax.jit(steps, donate_argnums=0, compiler_options=options)
 
 
 class Fused:

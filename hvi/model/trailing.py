@@ -42,7 +42,9 @@ def _vmapped(fn: Callable[..., Any], shape: tuple[int, ...], *args: Any) -> Any:
 
 def _is_plain(program: Any) -> bool:
     return all(
-        _is_plain(eqn.params["jaxpr"]) if eqn.primitive.name == "jit" else eqn.primitive.name in _KNOWN
+        _is_plain(eqn.params["jaxpr"])
+        if eqn.primitive.name == "jit"
+        else eqn.primitive.name in _KNOWN
         for eqn in program.eqns
     )
 
@@ -76,7 +78,9 @@ def _replay(program: Any, args: Sequence[Any]) -> list[Any]:
         values = [read(atom) for atom in eqn.invars]
         nested = eqn.primitive.name == "jit"
         found = _replay(eqn.params["jaxpr"], values) if nested else _apply(eqn, values)
-        known.update(zip(eqn.outvars, found if eqn.primitive.multiple_results else [found], strict=True))
+        known.update(
+            zip(eqn.outvars, found if eqn.primitive.multiple_results else [found], strict=True)
+        )
     return [read(atom) for atom in program.jaxpr.outvars]
 
 
