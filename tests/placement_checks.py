@@ -104,15 +104,15 @@ class Steps:
         solver = hvi.HybridPosteriorSolver(RECORDER, n_MC, n_MC_chunk, alg_sites=RECORDER)
         self.places = places_of(gdevs)
         particles, words = particles_of(prob, solver, self.places), key_words(0)
-        feed = stored_feed(prob, particles, words)
+        self.feed = feed = stored_feed(prob, particles, words)
         self.fitter = Fitter(prob, solver, particles, words, feed.shared)
         self.engine, self.block = self.fitter.engine, self.fitter.with_noise(feed.block(0), 0)
-        feed.close()
 
     def gradient(self, step=1):
         """The loss and raw gradient of a step. Step 1 has the smaller batch, if sizes differ."""
-        losses = []
-        self.engine.run(self.block, Clock(0, step, step + 1, NEVER, 1, False), losses)
+        losses, (j, i) = [], divmod(step, self.feed.length)
+        block = self.fitter.with_noise(self.feed.block(j), step - i) if j else self.block
+        self.engine.run(block, Clock(step - i, i, i + 1, NEVER, 1, False), losses)
         carry, own = self.fitter.snapshot(), self.fitter.stepper.row_size
         return losses[0], carry.state, None if carry.table is None else carry.table[:, own:]
 

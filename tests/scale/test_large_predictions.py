@@ -45,7 +45,7 @@ def test_results_on_a_mesh_do_not_depend_on_chunks(split):
 
 
 def test_more_chunks_compile_only_the_join(compilations):
-    hvi.predict_hvi(0, check.problem(), chunk_size=4, **OPTIONS)
+    hvi.predict_hvi(0, check.problem(), check.sites(8), chunk_size=4, **OPTIONS)
     with compilations() as seen:
         found = hvi.predict_hvi(0, check.problem(), check.sites(203), chunk_size=4, **OPTIONS)
     assert found.y.shape == (5, 203, 3) and len(seen) <= 6  # three programs, in two steps each

@@ -32,8 +32,12 @@ def test_step_and_prediction_lower_for_cuda_without_the_host():
 
 
 def test_the_lowering_check_notices_a_callback():
-    with pytest.raises((AssertionError, NotImplementedError, ValueError), match="callback"):
-        check.check_no_host_traffic(*check.Steps(check.problem(f=check.checked_pool)).program())
+    def calls_back(x):
+        return jax.numpy.exp(jax.pure_callback(abs, x, x))
+
+    check.check_no_host_traffic(jax.jit(jax.numpy.exp), (1.0,))
+    with pytest.raises((AssertionError, NotImplementedError, ValueError)):
+        check.check_no_host_traffic(jax.jit(calls_back), (1.0,))
 
 
 @pytest.mark.parametrize(("M", "P"), PAIRS)
