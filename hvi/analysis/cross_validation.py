@@ -68,7 +68,7 @@ class CrossValidation:
 
 def _afresh(prob: HybridProblem, train: SiteData) -> HybridProblem:
     """The same settings on other sites, with no value that a fit or the held-out sites set."""
-    settings = dict(prob.settings, train_data=train)
+    settings: dict[str, Any] = dict(prob.settings, train_data=train)
     if prob.state.stage != "start":  # its theta_P are estimates from all sites
         settings["theta_P"] = {p.name: float(p.transform.on_host(p.loc)) for p in prob.model.pars.P}
     return HybridProblem(**settings)

@@ -56,18 +56,16 @@ def covariate_effects(
     problem = problem_of(prob)
     source, columns = select(problem, data).data, _columns(problem)
     sample = problem.schema.match(source.load(some_sites(source.n_site, _SITES)))
-    xM, pars, found = (
-        np.where(np.isnan(sample.xM), problem.state.x_mean, sample.xM),
-        problem.model.pars,
-        {},
-    )
+    xM = np.where(np.isnan(sample.xM), np.asarray(problem.state.x_mean), sample.xM)
+    pars, found = problem.model.pars, {}
     for name in chosen("covariates", covariates, list(columns)):
         values: Any = problem.schema.categories.get(name)
         if values is None:
             known = xM[:, columns[name][0]]
             values = np.unique(known)
             if len(values) > _STEPS:
-                values = np.linspace(*np.quantile(known, [0.025, 0.975]), _STEPS)
+                low, high = np.quantile(known, [0.025, 0.975])
+                values = np.linspace(low, high, _STEPS)
         steps = np.eye(len(values)) if name in problem.schema.categories else values[:, None]
         varied = np.repeat(xM[None], len(values), axis=0)
         varied[:, :, columns[name]] = steps[:, None]

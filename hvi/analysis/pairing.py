@@ -23,7 +23,8 @@ class Paired(NamedTuple):
     def observed(self) -> "Paired":
         """The same with one axis of observed values in place of (site, obs)."""
         seen = ~np.isnan(self.y_o)
-        return Paired(self.y_o[seen], *(a if a is None else a[:, seen] for a in self[1:]))
+        y_rep = None if self.y_rep is None else self.y_rep[:, seen]
+        return Paired(self.y_o[seen], self.y[:, seen], y_rep)
 
 
 def require_prediction(pred: Any) -> Prediction:

@@ -119,8 +119,8 @@ class _Tally:
         step = max(_NUMBERS_AT_ONCE // max(stream.y[:, 0].size, 1), 1)
         for start in range(0, len(stream.y_o), step):
             part = slice(start, start + step)
-            draws = [a if a is None else a[:, part] for a in stream[1:]]
-            self._add(*Paired(stream.y_o[part], *draws).observed())  # type: ignore[arg-type]
+            y_rep = None if stream.y_rep is None else stream.y_rep[:, part]
+            self._add(*Paired(stream.y_o[part], stream.y[:, part], y_rep).observed())
 
     def _add(self, y_o: np.ndarray, y: np.ndarray, y_rep: np.ndarray | None) -> None:
         usable = np.isfinite(y).all(axis=0)

@@ -84,11 +84,10 @@ def _pin_transforms(s: Record, saved: Record, given: set[str]) -> list[str]:
     pars, changed = parameters_of(s), []
     for p in pars.P + pars.M:
         was, now = saved[p.name], parameter_record(p)
-        numbers = [[r["loc"] / was["scale"], r["scale"] / was["scale"]] for r in (now, was)]
-        span = 1e-3 * np.ptp(was["values"])
-        if p.name in given and not (
-            np.allclose(*numbers, 1e-6, 1e-3) and np.allclose(now["values"], was["values"], 0, span)
-        ):
+        widths = [now["loc"], now["scale"]], [was["loc"], was["scale"]]
+        same = np.allclose(widths[0], widths[1], 1e-6, 1e-3 * was["scale"])
+        same &= np.allclose(now["values"], was["values"], 1e-6, 1e-3 * np.ptp(was["values"]))
+        if p.name in given and not same:
             changed.append(f"the prior or transform of {p.name}")
         elif not is_supplied(was["transform"]) and now["transform"] != was["transform"]:
             s["transforms"] = (s["transforms"] or {}) | {p.name: build(was["transform"])}
@@ -165,6 +164,9 @@ def load(path: PathLike, *, f: Any, check: bool = True, **parts: Any) -> Any:
         raise ValueError(
             f"The code given does not fit {title}: {cause} Pass the code that it was saved with."
         ) from error
+    with intact(path):  # a value that the file lacks has just been given its start
+        if absent := (set(prob.state.q) - set(state.q)) | (set(prob.state.rows) - set(state.rows)):
+            raise KeyError(*sorted(absent))
     if wrong and check:
         raise ValueError(
             f"The code given does not fit {title}: {' and '.join(wrong)} gave other results when "

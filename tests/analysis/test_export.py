@@ -45,7 +45,7 @@ def test_awkward_names_reach_the_file(tmp_path):
     theta_M = hvi.LabelledArray(np.ones((4, 3, 1)), ("draw", "site", "par"), {"par": ["draw"]})
     hvi.to_netcdf(tmp_path / "odd.nc", hvi.Prediction(theta_P, theta_M, {"CO2/m2": y, "chain": y}))
     with xr.open_datatree(tmp_path / "odd.nc") as tree:
-        found = {a.attrs["long_name"]: a.values.flat[0] for a in tree["posterior"].ds.values()}
+        found = {a.attrs["long_name"]: a.values.flat[0] for a in tree["posterior"].dataset.values()}
         assert found == dict(zip(names, range(5), strict=True)) | {"draw": 1}
         assert set(tree["predictions"].data_vars) == {"CO2_m2", "chain_"}
 

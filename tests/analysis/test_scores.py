@@ -94,7 +94,7 @@ def test_data_that_do_not_belong_to_the_prediction(line_fit):
             hvi.score_prediction(pred, data)
     with pytest.raises(ValueError, match="no output"):
         hvi.score_prediction(dataclasses.replace(pred, y=None), observed(np.ones((2, 3))))
-    with pytest.raises(TypeError, match="hvi.Prediction"):
+    with pytest.raises(TypeError, match="Expected an"):
         hvi.score_prediction(line_fit, line_data())
 
 
