@@ -90,6 +90,11 @@ class Loop:
                 if any(a.is_deleted() for a in jax.tree.leaves(self.fitter.engine.carry)):
                     raise
                 reason = "interrupted"
+            except Exception:
+                # Ctrl-C also reaches the programs that a host model runs, and makes them fail.
+                if not (pressed.is_set() and self.fitter.stepper.objective.model.on_host):
+                    raise
+                reason = "interrupted"
             finally:
                 self.feed.close()
                 if bar is not None:

@@ -175,7 +175,8 @@ def carry_over(built: Assembled, old: Settings, changes: Settings) -> tuple[Sett
             start = new["approx"].start_rows(pars)
             rows = _rows_by_site(rows, state.site_ids, old["train_data"], data, start)
     same_family = type(new["approx"]) is type(old["approx"])
-    kept = dataclasses.replace(kept, q=q, rows=rows, stage="restart" if g is None else state.stage)
+    stage = state.stage if same_family else "point"  # another family's spread is yet to be fitted
+    kept = dataclasses.replace(kept, q=q, rows=rows, stage="restart" if g is None else stage)
     if g is not None:
         spread = state.spread if same_family else None
         kept = dataclasses.replace(kept, scaling=state.scaling, spread=spread)

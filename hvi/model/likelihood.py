@@ -63,8 +63,7 @@ class _AR1:
 
     def _carry(self, theta: Any, lag: Any) -> Any:
         """The correlation across a lag. Lags count rows, or units of `time`."""
-        rho = theta[self.rho]
-        return rho ** lag.astype(int) if self.time is None else rho**lag
+        return theta[self.rho] ** lag
 
     def __call__(self, y_o: Any, y_pred: Any, y_unc: Any, theta: Any, x: Any, mask: Any) -> Any:
         sd, time = self._parts(y_pred, y_unc, theta, x)
@@ -126,7 +125,7 @@ def neg_log_likelihood(
         return jnp.where(mask, values, jnp.where(observed, copy, y_o))
 
     y_pred = harmless(y_pred)
-    y_unc = harmless(y_unc) if jnp.shape(y_unc) == mask.shape else y_unc
+    y_unc = harmless(y_unc) if y_unc is not None and y_unc.shape == mask.shape else y_unc
     y_o = harmless(y_o)
     theta = {name: jnp.where(observed, t, jax.lax.stop_gradient(t)) for name, t in theta.items()}
     if isinstance(py, JointLikelihood):

@@ -1,5 +1,6 @@
 """Process models that JAX cannot trace give the gradient and the fit of their JAX version."""
 
+import signal
 import threading
 
 import core_cases as cases
@@ -93,6 +94,21 @@ def test_ctrl_c_inside_the_model_returns_the_fit_and_saves_it(tmp_path, monkeypa
     resumed = cases.solve(prob, checkpoint=path, callback=lambda state: seen.append(state.step))
     assert seen == [9, 12]
     cases.assert_same_fit(resumed, whole)
+
+
+def test_ctrl_c_that_makes_the_model_fail_returns_the_fit(monkeypatch):
+    def killed(self, theta, x):
+        signal.raise_signal(signal.SIGINT)
+        raise OSError("the program ended with status 130")
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        fit = cases.solve(
+            problem(WITH_VJP), callback=lambda _: monkeypatch.setattr(Host, "__call__", killed)
+        )
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert (fit.info.reason, fit.info.steps) == ("interrupted", 3)
 
 
 def test_a_site_where_the_model_fails_is_named(monkeypatch):

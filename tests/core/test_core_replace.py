@@ -139,6 +139,13 @@ def test_another_approximation_keeps_the_means(approx):
         assert new.theta_P == FITTED.theta_P
 
 
+def test_another_familys_spread_is_not_taken_for_fitted():
+    with pytest.raises(ValueError, match="Fit with that one first"):
+        hvi.condition(0, FITTED.replace(approx=EFFECTS.approx), FITTED.train_data)
+    with pytest.raises(UserWarning, match="spread of its draws is not fitted"):
+        hvi.predict_hvi(0, EFFECTS.replace(approx=FITTED.approx))
+
+
 def test_correlations_of_unchanged_blocks_are_kept():
     priors = FITTED.priors | {"d": dist.Normal(0.0, 1.0), "e": dist.Normal(0.0, 1.0)}
     theta_M = dict.fromkeys("abde", 0.0)
