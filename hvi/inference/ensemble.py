@@ -1,5 +1,6 @@
 """Independent fits of one problem on several devices: their pooled draws and their disagreement."""
 
+import contextlib
 import dataclasses
 import inspect
 import warnings
@@ -148,7 +149,7 @@ def _restarted(prob: HybridProblem, words: np.ndarray) -> HybridProblem:
     if type(g) is MLP:
         sizes = [g.weights[0].shape[1], *(w.shape[0] for w in g.weights)]
         biases = [None if b is None else np.zeros_like(b) for b in g.biases[:-1]]
-        g = MLP(MLP.create(words, sizes).weights, [*biases, g.biases[-1]], g.activations)
+        g = MLP(MLP.create(words, sizes).weights, (*biases, g.biases[-1]), g.activations)
     state = dataclasses.replace(prob.state, q={}, rows={}, spread=None, stage="start")
     return HybridProblem(**{**prob.settings, "g": g, "init_key": words}, state=state)
 
@@ -237,5 +238,6 @@ def solve_ensemble(
     if not fits:
         raise next(iter(errors.values()), KeyboardInterrupt())
     ensemble = Ensemble(tuple(fits.values()), tuple(fits), errors)
-    _warn(ensemble, n_member)
+    with contextlib.suppress(KeyboardInterrupt):  # a late Ctrl-C must not lose the fits
+        _warn(ensemble, n_member)
     return ensemble

@@ -14,6 +14,7 @@ from hvi.devices.movers import GDevs
 from hvi.devices.place import Place, Places
 from hvi.errors import ConvergenceWarning, listing, require_choice, require_count
 from hvi.inference.draws import Drawn
+from hvi.inference.interrupts import deferred_interrupt
 from hvi.inference.labels import labelled
 from hvi.inference.mixing import mixing
 from hvi.inference.nuts import Nuts, Trace, run_chains
@@ -254,11 +255,14 @@ def sample_hmc(
     trace = run_chains(nuts, target, words, n_sample, progress)
     if trace.zeta.shape[1] < _LEAST_DRAWS:
         raise KeyboardInterrupt
-    table = _table(prob, trace.zeta, jax.device_get(fitted_moments(objective, first.put(target))))
-    names = tuple(str(Place((device,))) for device in found)
-    message = _complaints(nuts, trace, table, n_sample)
-    stats = trace.diverging, trace.n_step, trace.accept_prob, trace.step_size[:, -1]
-    drawn = _predicted(predictor(trace.zeta.shape[1]), trace.zeta)
+    with deferred_interrupt():  # a late Ctrl-C must not lose the draws
+        table = _table(
+            prob, trace.zeta, jax.device_get(fitted_moments(objective, first.put(target)))
+        )
+        names = tuple(str(Place((device,))) for device in found)
+        message = _complaints(nuts, trace, table, n_sample)
+        stats = trace.diverging, trace.n_step, trace.accept_prob, trace.step_size[:, -1]
+        drawn = _predicted(predictor(trace.zeta.shape[1]), trace.zeta)
     if message:
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
     return HMCResult(**vars(drawn), info=HMCInfo(*stats, names, table, message))

@@ -111,7 +111,7 @@ def _block(plan: _Plan, words: Any, moments: Any, weight: Any, first: Any) -> Bl
 
     def one_step(step: Any) -> Block:
         data = plan.schema.match(_simulated(plan.simulator, plan.n_batch, words, step))
-        ready = prepare(data, *moments, plan.dtype)
+        ready = prepare(data, moments[0], moments[1], plan.dtype)
         # A driver that a batch's sites share may still change from step to step.
         x = ready.sites.x | {name: a[None] for name, a in ready.shared.items()}
         xM, sites = jax.tree.map(laid_out, (ready.xM, Sites(x, *ready.sites[1:])))

@@ -87,7 +87,7 @@ def densities(prob, count=5):
     return jax.device_get(at(target_of(prob), np.random.default_rng(1).normal(size=(count, size))))
 
 
-@pytest.mark.parametrize("pbm_covars", [(), ("a",)])
+@pytest.mark.parametrize("pbm_covars", [pytest.param((), marks=pytest.mark.slow), ("a",)])
 def test_site_effects_give_the_learned_prior(pbm_covars):
     prob = checks.problem(approx=hvi.SiteEffectsApproximation(), pbm_covars=pbm_covars)
     q = {"log_var_omega": np.float32([-1, -2]), "rho_omega": np.float32([0.75])}
@@ -140,6 +140,7 @@ def test_diagnostics_match_arviz():
     assert found["r_hat"][3] > 1.1 and np.isnan(mixing(np.ones((2, 50, 1)))["r_hat"]).all()
 
 
+@pytest.mark.slow
 def test_bad_chains_are_reported():
     options = {"n_warmup": 1, "n_sample": 20, "max_tree_depth": 3, "devices": two_devices()[0]}
     with pytest.warns(hvi.ConvergenceWarning, match="diverged.*R-hat.*effective sample size"):

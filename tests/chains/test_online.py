@@ -20,6 +20,7 @@ def feed_of(simulator=checks.simulator, gdevs=None, solver=checks.SOLVER, key=0)
     return OnlineFeed(checks.problem(), particles, key_words(key), simulator, 60)
 
 
+@pytest.mark.slow
 def test_it_learns_the_simulator_with_the_nominal_weight():
     data = checks.problem().train_data
     layout = checks.problem(train_data=data.replace(y_o=data.y_o + 50))
@@ -40,10 +41,10 @@ def test_it_learns_the_simulator_with_the_nominal_weight():
 
 
 def test_a_batch_is_a_function_of_key_and_step():
-    feed, other = feed_of(), feed_of(solver=hvi.HybridPosteriorSolver(n_MC=400))
-    assert other.length < feed.length
+    feed = feed_of()
     y = np.asarray(feed.block(0).P.sites.y["y"])
-    np.testing.assert_allclose(other.block(1).P.sites.y["y"][0], y[other.length], atol=1e-5)
+    later = np.asarray(feed.block(2).P.sites.y["y"])[3]
+    np.testing.assert_allclose(feed.sites(2 * feed.length + 3).y_o.T, later, atol=1e-5)
     np.testing.assert_allclose(feed.sites(7).y_o.T, y[7], atol=1e-5)
     assert len(np.unique(y[:, 0, 0])) > 0.99 * len(y)
     assert not np.allclose(feed_of(key=1).block(0).P.sites.y["y"], y)
@@ -61,6 +62,12 @@ def test_a_second_fit_compiles_nothing_and_resumes_exactly(tmp_path, compilation
     np.testing.assert_array_equal(resumed.losses, whole.losses)
     with pytest.raises(ValueError, match="n_site"):
         checks.online(epochs=4, checkpoint=path, n_site=59)
+
+
+@pytest.mark.slow
+def test_a_checkpoint_of_another_simulator_is_refused(tmp_path):
+    path = tmp_path / "fit.npz"
+    checks.online(epochs=4, checkpoint=path)
     with pytest.raises(ValueError, match="simulator"):
         checks.online(epochs=4, checkpoint=path, simulator=with_faults)
 
@@ -86,7 +93,7 @@ def placements():
 
 @pytest.mark.parametrize(
     "name",
-    ["staged", "sites", *(pytest.param(k, marks=pytest.mark.slow) for k in ("particles", "mixed"))],
+    ["sites", *(pytest.param(k, marks=pytest.mark.slow) for k in ("staged", "particles", "mixed"))],
 )
 def test_placements_agree_and_batches_stay_on_their_devices(name):
     gdevs = placements()[name]

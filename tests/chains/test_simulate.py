@@ -10,9 +10,16 @@ from scipy import stats
 import hvi
 
 
-def test_prior_draws_follow_the_priors():
+@pytest.mark.parametrize(
+    ("prior", "of_a"),
+    [
+        (dist.Exponential(3.0), stats.expon(scale=1 / 3)),
+        pytest.param(dist.Gamma(2.0, 3.0), stats.gamma(2, scale=1 / 3), marks=pytest.mark.slow),
+    ],
+)
+def test_prior_draws_follow_the_priors(prior, of_a):
     priors = {
-        "a": dist.Gamma(2.0, 3.0),
+        "a": prior,
         "b": dist.LogNormal(0.2, 0.5),
         "c": dist.Uniform(-1.0, 3.0),
         "d": dist.Normal(0.5, 1.0),
@@ -23,7 +30,7 @@ def test_prior_draws_follow_the_priors():
     a, (b, c, d) = np.asarray(found.theta_P)[:, 0], np.moveaxis(np.asarray(found.theta_M), -1, 0)
     noise = np.asarray(found.y_rep) - np.asarray(found.y)
     for draws, truth in [
-        (a, stats.gamma(2, scale=1 / 3)),
+        (a, of_a),
         (b, stats.lognorm(0.5, scale=np.exp(0.2))),
         (c, stats.uniform(-1, 4)),
         (d, stats.truncnorm(-0.5, np.inf, 0.5)),  # the transform leaves only positive values
@@ -90,7 +97,7 @@ def test_written_sets_equal_those_in_memory(tmp_path, name, n_set):
 
 
 @pytest.mark.parametrize(
-    "split", [None, "sites", pytest.param("particles", marks=pytest.mark.slow)]
+    "split", ["sites", *(pytest.param(k, marks=pytest.mark.slow) for k in (None, "particles"))]
 )
 def test_devices_change_nothing(split):
     devices = jax.local_devices(backend="cpu")[2 : 4 if split else 3]
