@@ -31,7 +31,7 @@ from hvi.model.spec import Given
 NOISE_LIMIT = 1e-9  # relative, in float64
 SCATTER_LIMIT = 5.0  # in sds of hvi's own results from key to key
 N_KEYS = 16
-STAGES = ((0.02, 40), (0.004, 20), (0.0005, 20))  # learning rates and their epochs
+STAGES = ((0.02, 80), (0.004, 50), (0.0005, 30))  # learning rates and their epochs
 TERMS = ("nLy", "neg_log_prior", "neg_log_jac", "entropy", "total")
 PACKAGES = ("HybridVariationalInference", "Lux", "SimpleChains", "Zygote", "PythonCall")
 
@@ -155,12 +155,13 @@ def moments(pred: hvi.Prediction) -> dict[str, float]:
         found[f"mean log {name}"] = mean[:, j].mean()
         found[f"sd log {name}"] = sd[:, j].mean()
         found[f"log {name} between sites"] = mean[:, j].std()
-    return found | {"site correlation": np.prod((zeta - mean) / sd, axis=2).mean()}
+    return found
 
 
 def moments_part() -> Iterator[Row]:
-    """Posterior moments after each language's own fit of the same loss, from the same start."""
-    prob, julia = tutorial(), {"f": julia_model(), "engine": "SimpleChains"}
+    """Posterior moments after each language's own fit, from one start, without correlations."""
+    # HVI.jl's loss has no optimum in a correlation, so a fit with one never settles.
+    prob, julia = tutorial(cor_blocks=[]), {"f": julia_model(), "engine": "SimpleChains"}
     probo = fitted(hvi.julia.solve, prob, 0, STAGES, **julia)
     theirs = moments(hvi.julia.predict_hvi(0, probo, n_sample_pred=2000, **julia))
     fits = (fitted(hvi.solve, prob, key, STAGES) for key in range(N_KEYS))
