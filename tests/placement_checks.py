@@ -146,18 +146,22 @@ def check_only_zeta_crosses(gdevs):
     M, P, engine = set(steps.places.M.devices), set(steps.places.P.devices), steps.engine
     assert devices_of((engine.carry, engine.constants, steps.block.M)) == M
     assert devices_of((engine.given, steps.block.P)) == P
-    crossed, device_put = [], jax.device_put
+    crossed = []
 
-    def watched(tree, *args, **options):
-        moved = device_put(tree, *args, **options)
-        crossed.append(([a.shape for a in tree], devices_of(tree), devices_of(moved)))
-        return moved
+    def watched(send):
+        def method(zeta):
+            crossed.append(([a.shape for a in zeta], devices_of(zeta)))
+            with jax.transfer_guard_device_to_device("allow"):
+                return send(zeta)
 
-    # The guard refuses every move between devices that is not one of these calls.
-    with mock.patch("jax.device_put", watched), jax.transfer_guard_device_to_device("disallow"):
+        return method
+
+    engine.to_P, engine.to_M = watched(engine.to_P), watched(engine.to_M)
+    with jax.transfer_guard_device_to_device("disallow_explicit"):
         steps.gradient()
     zeta = [(1, 5), (2, 5, 6)]
-    assert crossed == [(zeta, M, P), (zeta, P, M)]
+    assert crossed == [(zeta, M), (zeta, P)]  # where the draws and their cotangent were computed
+    assert devices_of(engine.carry) == M
 
 
 def check_no_host_traffic(function, args):

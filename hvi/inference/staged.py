@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvi.devices.place import BY_SITE
+from hvi.devices.place import BY_SITE, Place, fetch
 from hvi.inference.feeds import Block, ForM, ForP
 from hvi.inference.guarded import guarded_cotangent
 from hvi.inference.objective import ZETA_AXES, Loss, Weights, Zeta
@@ -81,6 +81,14 @@ def _total_and_poisoned(loss: Loss, zeta_bar: Zeta) -> tuple[Any, Zeta]:
     return loss.total, poisoned(zeta_bar, loss.total)
 
 
+def _sent(zeta: Zeta, place: Place) -> Zeta:
+    """`zeta` for a stage at `place`. One CPU takes NumPy arrays faster than `device_put` works."""
+    if place.split is None and place.devices[0].platform == "cpu":
+        read = np.asarray if jax.process_count() == 1 else fetch
+        return Zeta(read(zeta.P), read(zeta.M))
+    return place.put(zeta, ZETA_AXES)
+
+
 class Staged:
     """Runs steps where the stages have different devices, or the process model is on the host.
 
@@ -104,7 +112,7 @@ class Staged:
         return self._stages.forward(self.carry, self.constants, block.M, times)
 
     def to_P(self, zeta: Zeta) -> Zeta:
-        return self._stepper.objective.places.P.put(zeta, ZETA_AXES)
+        return _sent(zeta, self._stepper.objective.places.P)
 
     def process(self, block: Block, times: Any, zeta: Zeta) -> tuple[Any, Zeta]:
         """Stage P's loss and cotangent."""
@@ -119,7 +127,7 @@ class Staged:
         return through_host(self._stepper.objective, self.given, zeta, x, rest)
 
     def to_M(self, zeta_bar: Zeta) -> Zeta:
-        return self._stepper.objective.places.M.put(zeta_bar, ZETA_AXES)
+        return _sent(zeta_bar, self._stepper.objective.places.M)
 
     def backward(self, block: Block, times: Any, zeta_bar: Zeta, sums: Any) -> Any:
         """Add a chunk's gradient to `sums`. After the last chunk, update and give M's loss."""
