@@ -50,7 +50,13 @@ def _replicate(model: Model, words: Any, y: Any, theta: Any, x: Any, unc: Any) -
             jnp.atleast_1d(model.outputs(y)[name]),
         )
         own = unc.get(name)
-        own = jnp.broadcast_to(own, y_pred.shape) if own is not None and not own.ndim else own
+        if own is not None and own.shape in ((), (1,)):
+            own = jnp.broadcast_to(own, y_pred.shape)
+        elif own is not None and py.value is neg_logden_indep_normal and len(own) != len(y_pred):
+            raise ValueError(
+                f"noise=True needs one y_sd for each of the {len(y_pred)} predictions of {name!r} "
+                f"at a site, but the data have {len(own)}. Give y_sd that length, or one number."
+            )
         drawn = draw_observations(py.value, key, y_pred, own, theta, x)
         found[name] = drawn.reshape(model.outputs(y)[name].shape)
     return found
@@ -123,7 +129,10 @@ def _noise_levels(prob: HybridProblem, chunk: Chunk) -> dict[str, np.ndarray]:
             own = cast(np.asarray(own), prob.model.dtype)
             own = own if own.ndim > 1 else np.broadcast_to(own, (chunk.count, *own.shape))
             own = np.broadcast_to(own, (chunk.count, *own.shape[1:]))
-            found[name] = fill_gaps(own, np.isfinite(own))
+            own = fill_gaps(own, np.isfinite(own))
+            # One sd a site suits predictions of any length, whatever that of the unused y_o.
+            level = chunk.data.y_sd is not None and own.ndim == 2 and (own == own[:, :1]).all()
+            found[name] = own[:, 0] if level else own
     return found
 
 

@@ -75,7 +75,10 @@ class Stepper:
         assert self.rows is not None
         dtype, size = self.objective.model.dtype, self.row_size
         values = [jax.ShapeDtypeStruct((size,), dtype)]
-        return Packing.of((values, jax.eval_shape(self.rows.init, values)), dtype)
+        state = jax.eval_shape(self.rows.init, values)
+        if any(a.dtype.name.startswith(("key", "uint32")) for a in jax.tree.leaves(state)):
+            raise ValueError("alg_sites cannot hold a random key. Use an optimiser without noise.")
+        return Packing.of((values, state), dtype)
 
     @property
     def row_size(self) -> int:

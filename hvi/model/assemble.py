@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from hvi.data.arrays import SINGLE, as_array, streams_of
-from hvi.data.prepared import prepare
-from hvi.data.schema import covariate_moments, schema_of
+from hvi.data.prepared import Prepared, prepare
+from hvi.data.schema import Schema, covariate_moments, schema_of
 from hvi.data.site_data import SiteData
 from hvi.errors import listing, require_count
 from hvi.model.approximations import Approximation, start_log_var
@@ -25,6 +25,7 @@ from hvi.model.parameters import Parameters, build_parameters
 from hvi.model.process import HostModel, PopulationModel
 from hvi.model.scaling import Scaling, build_scaling
 from hvi.model.spec import Model
+from hvi.model.stamps import Stamp
 from hvi.model.state import State
 
 _SITES_PER_CHECK = 16_384
@@ -130,16 +131,24 @@ def _start_values(
     return q, rows
 
 
+def _first_sites(built: Assembled, schema: Schema, data: SiteData) -> Prepared:
+    first = schema.match(data.load(slice(3)))
+    return prepare(first, built.state.x_mean, built.state.x_sd, built.model.dtype)
+
+
 def check_data(built: Assembled, data: SiteData, covariates: bool = True) -> None:
     """Raise unless `data`, which have observations, suit the model.
 
     Of data on disk, only the first sites are read. With `covariates=False` they need none.
     """
-    model, state = built.model, built.state
-    assert state.schema is not None
-    schema = state.schema if covariates else dataclasses.replace(state.schema, n_covariate=0)
-    first = schema.match(data.load(slice(3)))
-    check_process(model, built.fixed, prepare(first, state.x_mean, state.x_sd, model.dtype))
+    schema = built.state.schema
+    assert schema is not None
+    schema = schema if covariates else dataclasses.replace(schema, n_covariate=0)
+    check_process(built.model, built.fixed, _first_sites(built, schema, data), Stamp())
+    _check_missing(built, schema, data)
+
+
+def _check_missing(built: Assembled, schema: Schema, data: SiteData) -> None:
     if data.on_disk:
         return
     if all(np.isnan(y).all() for y in streams_of(data.y_o).values()):
@@ -147,7 +156,7 @@ def check_data(built: Assembled, data: SiteData, covariates: bool = True) -> Non
     if any(np.isnan(data.xP[name]).any() for name in schema.drivers):
         for start in range(0, data.n_site, _SITES_PER_CHECK):
             part = data.load(slice(start, start + _SITES_PER_CHECK))
-            check_gaps(model, built.fixed, schema.match(part))
+            check_gaps(built.model, built.fixed, schema.match(part))
 
 
 def assemble(s: Mapping[str, Any], state: State) -> Assembled:
@@ -180,7 +189,8 @@ def assemble(s: Mapping[str, Any], state: State) -> Assembled:
         dtype=dtype,
     )
     check_network(model, weights, frozen, n_in, n_out)
-    check_weight_penalty(model, weights, frozen)
+    stamp = Stamp()
+    check_weight_penalty(model, weights, frozen, stamp)
     fixed = {k: as_array(f"theta_fix[{k!r}]", v).astype(dtype) for k, v in s["theta_fix"].items()}
     if bad := [name for name, value in fixed.items() if np.isnan(value).any()]:
         raise ValueError(f"theta_fix has NaN for {listing(bad)}. Give each a value.")
@@ -189,7 +199,10 @@ def assemble(s: Mapping[str, Any], state: State) -> Assembled:
     q, rows = _start_values(model, s["theta_P"], state, len(site_ids))
     state = State(schema, site_ids, x_mean, x_sd, scaling, q, rows, state.spread, state.stage)
     built = Assembled(model, weights, frozen, fixed, state)
-    for checked in (data, s["test_data"]):
-        if checked is not None:
-            check_data(built, checked)
+    if data is not None:
+        check_process(model, fixed, _first_sites(built, schema, data), stamp)
+        built = built._replace(model=dataclasses.replace(model, stamp=str(stamp)))
+        _check_missing(built, schema, data)
+    if s["test_data"] is not None:
+        check_data(built, s["test_data"])
     return built

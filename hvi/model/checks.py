@@ -14,17 +14,23 @@ from hvi.errors import listing
 from hvi.model.host import HostCall
 from hvi.model.likelihood import neg_log_likelihood, neg_logden_indep_normal
 from hvi.model.mlp import MLP
+from hvi.model.process import HostModel, PopulationModel
 from hvi.model.spec import Given, Model
+from hvi.model.stamps import Stamp
 
 _UNTRACEABLE = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
 )
+_MANY_SITES = (
+    "This f gets every parameter as (site,) and drivers as (site, ...). To combine them, write "
+    'theta["name"][:, None].'
+)
 
 
 @contextmanager
-def _explained(what: str, theta: Any, x: Any) -> Iterator[None]:
+def _explained(what: str, theta: Any, x: Any, layout: str = "") -> Iterator[None]:
     """Turn the usual failures of users' functions into messages that name the remedy."""
     try:
         yield
@@ -33,11 +39,21 @@ def _explained(what: str, theta: Any, x: Any) -> Iterator[None]:
             f"{what} asks for {error}, which does not exist. theta holds {listing(theta, 30)} and "
             f"x holds {listing(x, 30) or 'nothing'}. Add it, or correct the name."
         ) from error
+    except AttributeError as error:
+        if not isinstance(error.obj, dict):
+            raise
+        raise TypeError(
+            f'{what} gets dicts: write theta["{error.name}"] or x["{error.name}"], without a dot.'
+        ) from error
     except _UNTRACEABLE as error:
         raise TypeError(
             f"JAX cannot trace {what}. Use jax.numpy in place of numpy or math, and jnp.where in "
             "place of if. A process model that must stay as it is can go in hvi.HostModel."
         ) from error
+    except (TypeError, ValueError) as error:
+        if "broadcast" in str(error) and layout:
+            error.add_note(layout)
+        raise
 
 
 def check_network(model: Model, weights: Any, frozen: Any, n_in: int, n_out: int) -> None:
@@ -76,19 +92,19 @@ def check_network(model: Model, weights: Any, frozen: Any, n_in: int, n_out: int
             )
 
 
-def check_weight_penalty(model: Model, weights: Any, frozen: Any) -> None:
+def check_weight_penalty(model: Model, weights: Any, frozen: Any, stamp: Stamp) -> None:
     """Raise unless any `weight_penalty` gives one number."""
     if (penalty := model.weight_penalty.value) is None:
         return
-    shape = jax.eval_shape(
+    shape = stamp.shapes(
         lambda *a: jnp.asarray(penalty(model.network.penalised(*a))), weights, frozen
     ).shape
     if shape != ():
         raise ValueError(f"weight_penalty must return one number, not shape {shape}. Sum it.")
 
 
-def output_shapes(model: Model, fixed: Any, sample: Prepared, vjp: bool = False) -> Any:
-    """The process model's result for one site, as shapes. `vjp` also tries a host model's own."""
+def output_shapes(model: Model, fixed: Any, sample: Prepared, stamp: Stamp | None = None) -> Any:
+    """The process model's result for one site, as shapes. With `stamp`, a host VJP is tried too."""
     zeta_P = np.array([p.loc for p in model.pars.P], model.dtype)[:, None]
     zeta_M = np.array([[[p.loc] * len(sample.xM)] for p in model.pars.M], model.dtype)
     x, given = sites_last(sample.sites.x), Given(fixed, sample.shared)
@@ -97,20 +113,22 @@ def output_shapes(model: Model, fixed: Any, sample: Prepared, vjp: bool = False)
         theta = model.theta(zeta_P, zeta_M, given)
         return model.run(theta, model.drivers(x, given), zeta_M.shape[1:])
 
-    with _explained("f", (*model.pars.names_P, *model.pars.names_M, *fixed), x | sample.shared):
+    names = (*model.pars.names_P, *model.pars.names_M, *fixed)
+    many = isinstance(model.f.value, PopulationModel | HostModel)
+    with _explained("f", names, x | sample.shared, _MANY_SITES if many else ""):
         if model.on_host:
             call = HostCall(model, zeta_P, zeta_M, x, given)
             y = call.y
-            if vjp and model.f.value.vjp is not None:
+            if stamp and model.f.value.vjp is not None:
                 call.pull_back(jax.tree.map(np.ones_like, y))
         else:
-            y = jax.eval_shape(run, zeta_P, zeta_M, x, given)
+            y = (stamp.shapes if stamp else jax.eval_shape)(run, zeta_P, zeta_M, x, given)
     return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[:-2], a.dtype), y)
 
 
-def check_process(model: Model, fixed: Any, sample: Prepared) -> None:
+def check_process(model: Model, fixed: Any, sample: Prepared, stamp: Stamp) -> None:
     """Raise unless `f`, `py` and `penalty` fit each other and the observations in `sample`."""
-    y = output_shapes(model, fixed, sample, vjp=True)
+    y = output_shapes(model, fixed, sample, stamp)
     streams = [name for name, _ in model.py]
     if set(streams) != set(sample.sites.y):
         raise ValueError(
@@ -143,11 +161,9 @@ def check_process(model: Model, fixed: Any, sample: Prepared) -> None:
             )
         with _explained("py", theta, x):
             args = site.y[name], site.y[name], site.unc.get(name), site.mask[name], theta, x
-            jax.eval_shape(lambda *a, py=py.value: neg_log_likelihood(py, *a), *args)
+            stamp.shapes(lambda *a, py=py.value: neg_log_likelihood(py, *a), *args)
     if model.penalty.value is not None:
         with _explained("penalty", theta, x):
-            shape = jax.eval_shape(
-                lambda *a: jnp.asarray(model.penalty.value(*a)), y, theta, x
-            ).shape
+            shape = stamp.shapes(lambda *a: jnp.asarray(model.penalty.value(*a)), y, theta, x).shape
         if shape != ():
             raise ValueError(f"penalty must return one number a site, not shape {shape}. Sum it.")

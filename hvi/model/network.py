@@ -104,9 +104,13 @@ def _split_equinox(g: eqx.Module) -> SplitNetwork:
     return SplitNetwork(network, weights, frozen)
 
 
-def _is_flax(g: Any, api: str) -> bool:
+def _flax_base(api: str) -> tuple[type, ...]:
     flax = sys.modules.get(f"flax.{api}")  # whoever made such a module has imported Flax
-    return flax is not None and isinstance(g, flax.Module)
+    return () if flax is None else (flax.Module,)
+
+
+def _is_flax(g: Any, api: str) -> bool:
+    return isinstance(g, _flax_base(api))
 
 
 def is_module(g: Any) -> bool:
@@ -117,6 +121,8 @@ def is_module(g: Any) -> bool:
 def split_network(g: Any, init_key: Any, n_in: int, n_out: int, dtype: str) -> SplitNetwork:
     """Take a module, or a factory of one, apart. Its weights come to the host as `dtype`."""
     if not is_module(g):
+        if isinstance(g, type) and issubclass(g, _flax_base("linen")):
+            raise TypeError(f"g is the Linen class {g.__name__}. Pass an instance of it.")
         if callable(g):
             try:
                 inspect.signature(g).bind(None, n_in, n_out)

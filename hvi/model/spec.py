@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from hvi.data.arrays import SINGLE
+from hvi.errors import listing
 from hvi.model.approximations import Approximation, Predicted, SiteEffectsApproximation
 from hvi.model.hashing import Keyed
 from hvi.model.network import Network
@@ -40,6 +41,7 @@ class Model:
     penalty: Keyed
     weight_penalty: Keyed
     dtype: str
+    stamp: str = ""  # what the user's functions computed when the problem was built
 
     @property
     def on_host(self) -> bool:
@@ -96,6 +98,8 @@ class Model:
 
     def _typed(self, y: Any) -> Any:
         if isinstance(y, Mapping):
+            if nested := [name for name, a in y.items() if a is None or isinstance(a, Mapping)]:
+                raise TypeError(f"f's {listing(nested)} is not an array. Return one flat dict.")
             return {name: jnp.asarray(a, self.dtype) for name, a in y.items()}
         if y is None or isinstance(y, tuple):
             raise TypeError(f"f returned {type(y).__name__}. Return an array, or a dict of them.")

@@ -153,6 +153,13 @@ def test_replicates_at_new_sites_of_another_length(y_sd):
     assert np.std(np.asarray(found.y_rep) - found.y) == pytest.approx(y_sd or SD, rel=0.03)
 
 
+def test_unused_observations_do_not_set_the_length_of_replicates():
+    longer = DATA.replace(xP={"t": np.linspace(0, 1, 7)[None]}, y_sd=2.0)
+    assert hvi.predict_hvi(0, cases.problem(), longer, noise=True).y_rep.shape == (200, 12, 7)
+    with pytest.raises(ValueError, match=r"each of the 7 predictions.*have 5"):
+        hvi.predict_hvi(0, cases.problem(), longer.replace(y_sd=np.arange(1.0, 6)), noise=True)
+
+
 def test_a_plain_function_cannot_draw_replicates():
     with pytest.raises(ValueError, match="likelihood that can draw"):
         hvi.predict_hvi(0, cases.problem(py=of_logs), noise=True)

@@ -97,6 +97,11 @@ def test_batch_norm_is_refused(g):
         cases.problem(g=g)
 
 
+def test_a_linen_class_is_not_taken_for_a_factory():
+    with pytest.raises(TypeError, match="Pass an instance"):
+        cases.problem(g=linen.Dense)
+
+
 @pytest.mark.parametrize(
     "g, bias",
     [

@@ -123,6 +123,24 @@ def test_penalties_omitted_priors_and_a_custom_likelihood():
     assert found.neg_log_prior == found.neg_log_jac == found.entropy == 0
 
 
+@pytest.mark.parametrize("part", ["f", "py", "penalty", "weight_penalty"])
+def test_a_new_problem_sees_a_functions_changed_variables(part):
+    table = np.ones(5, "f4")
+
+    def inner(y):
+        return jax.lax.map(lambda a: a * float(table[0]), y)
+
+    functions = {
+        "f": lambda theta, x: inner(cases.line(theta, x)),
+        "py": lambda y_o, y_pred, y_unc: table * y_pred,
+        "penalty": lambda y, theta, x: theta["a"] ** int(table[0]),
+        "weight_penalty": lambda g: float(table[0]),
+    }
+    before, again = (cases.problem(**{part: functions[part]}).model for _ in range(2))
+    table = 2 * table
+    assert before == again != cases.problem(**{part: functions[part]}).model
+
+
 FAMILIES = {
     "lognormal": (dist.LogNormal(0.2, 0.5), stats.lognorm(0.5, scale=np.exp(0.2))),
     "gamma": (dist.Gamma(2.0, 3.0), stats.gamma(2, scale=1 / 3)),
@@ -145,9 +163,13 @@ FAMILIES = {
 }
 
 
+def drivers_only(theta, x):
+    return x["t"]
+
+
 def families():
     return cases.problem(
-        f=lambda theta, x: x["t"],
+        f=drivers_only,
         theta_P={},
         theta_M={name: known.ppf(0.3) for name, (_, known) in FAMILIES.items()},
         priors={name: prior for name, (prior, _) in FAMILIES.items()},

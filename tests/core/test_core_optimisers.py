@@ -134,3 +134,9 @@ def test_each_site_has_its_own_optimiser_and_step_count(strict):
     fitted = cases.solve(prob, solver).probo
     assert_same(cases.values(fitted)[:2], cases.values(prob)[:2])
     assert_close(fitted.state.rows["log_var"], prob.state.rows["log_var"] + 0.1, rtol=1e-6)
+
+
+def test_a_sites_optimiser_cannot_hold_a_key():
+    solver = hvi.HybridPosteriorSolver(alg_sites=OTHERS["noise"]())
+    with pytest.raises(ValueError, match="alg_sites cannot hold a random key"):
+        cases.solve(cases.problem(approx=hvi.MeanVarSepHVIApproximation()), solver)
