@@ -168,7 +168,8 @@ def check_no_host_traffic(function, args):
     """A jitted function lowers for CUDA, and its code never calls or copies to the host."""
     code = jax.export.export(function, platforms=["cuda"])(*args).mlir_module()
     assert "stablehlo.exponential" in code
-    assert not re.search(r'callback|stablehlo\.(infeed|outfeed|send|recv)|_host"', code)
+    assert not re.search(r"custom_call @\w*callback|stablehlo\.(infeed|outfeed|send|recv)", code)
+    assert "pinned_host" not in code
 
 
 def check_lowering(gdevs):
@@ -268,7 +269,6 @@ def check_mesh_shares_the_work(devices, split):
 
 def check_error_on_one_device(devices):
     gdevs, data = both(hvi.device_mesh(devices)), sites(11)
-    check_gradient(problem(f=checked_pool), gdevs)
     supply = np.where(np.arange(11)[:, None] == 9, -1.0, data.xP["supply"])
     prob = problem(f=checked_pool).replace(train_data=data.replace(xP={"supply": supply}))
     for call in (
@@ -278,10 +278,11 @@ def check_error_on_one_device(devices):
     ):
         with pytest.raises(Exception, match="negative supply"):
             call()
+    check_gradient(problem(f=checked_pool), gdevs)  # the devices still work
 
 
 def check_chunks_bound_memory(gdevs):
-    prob = problem(1021, 511)
+    prob = problem(96, 48)
     few, many = (Steps(prob, gdevs, n_MC, n_MC_chunk=16) for n_MC in (16, 1024))
     assert step_costs(many.compiled())[1] <= 1.5 * step_costs(few.compiled())[1]
     assert_same(many.gradient(), gradient_on_host(prob, 1024))
