@@ -70,8 +70,9 @@ def _replay(program: Any, args: Sequence[Any]) -> list[Any]:
         known[var] = jnp.asarray(value, var.aval.dtype)[..., None, None]
 
     def read(atom: Any) -> Any:
+        aval = atom.aval
         if isinstance(atom, core.Literal):
-            return jnp.asarray(atom.val, atom.aval.dtype)[..., None, None]
+            return jnp.asarray(atom.val, aval.dtype)[..., None, None]
         return known[atom]
 
     for eqn in program.eqns:
