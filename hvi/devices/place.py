@@ -160,6 +160,7 @@ def fetch(tree: Any) -> Any:
     def whole(a: Any) -> np.ndarray:
         if isinstance(a, jax.Array) and not (a.is_fully_addressable or a.is_fully_replicated):
             assert isinstance(a.sharding, NamedSharding)
+            assert isinstance(a.sharding, NamedSharding)
             a = jax.jit(_unchanged, out_shardings=a.sharding.update(spec=PartitionSpec()))(a)
         return np.asarray(a)
 

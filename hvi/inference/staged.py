@@ -23,7 +23,7 @@ _STEPS_AHEAD = 32  # how far Python may run ahead of the devices
 
 
 class Stages(NamedTuple):
-    """The compiled stages. Their `times` is a clock whose `start` is the step and `stop` the chunk."""
+    """The compiled stages. `times` is a clock whose `start` is the step and `stop` the chunk."""
 
     forward: Any
     inputs: Any
@@ -72,8 +72,8 @@ def compiled_stages(stepper: Stepper) -> Stages:
         batch, step = at_step(block, clock.start), clock.first + clock.start
         return stepper.update(carry, constants, batch, clock, step, found)
 
-    plain = map(jax.jit, (forward, inputs, process, backward))
-    return Stages._make((*plain, jax.jit(finish, donate_argnums=0)))
+    plain: tuple[Any, ...] = forward, inputs, process, backward
+    return Stages._make((*map(jax.jit, plain), jax.jit(finish, donate_argnums=0)))
 
 
 @jax.jit
