@@ -38,7 +38,7 @@ def reviews(first: int, per_epoch: int) -> Iterator[int]:
 def still_falling(losses: np.ndarray, per_epoch: int, n_site: int) -> bool:
     """Whether the last quarter of `losses` lies clearly below the quarter before it.
 
-    A fall counts if it passes two standard errors, and one nat plus a thousandth for each site.
+    A fall counts if it passes two standard errors, and one nat plus a hundredth for each site.
     """
     quarter = len(losses) // 4
     group = max(quarter // 10, 1)
@@ -50,7 +50,7 @@ def still_falling(losses: np.ndarray, per_epoch: int, n_site: int) -> bool:
         return True
     scatter = np.median(np.abs(np.diff(means.compressed())))  # about one sd, whatever the trend
     error = 1.25 * scatter * math.sqrt(2 / len(after))
-    return bool(np.median(before) - np.median(after) > max(2 * error, 1 + n_site / 1000))
+    return bool(np.median(before) - np.median(after) > max(2 * error, 1 + n_site / 100))
 
 
 @dataclass
