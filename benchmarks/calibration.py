@@ -1,6 +1,6 @@
 """Coverage of 90% intervals of site parameters, where covariates explain the sites only partly.
 
-    python benchmarks/calibration.py [--repeats 5] [--covariates-only] [sites ...]
+python benchmarks/calibration.py [--repeats 5] [--covariates-only] [sites ...]
 """
 
 import argparse

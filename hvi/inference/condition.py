@@ -60,6 +60,6 @@ def condition(
     particles = particles_of(new, solver, places)
     feed = stored_feed(new, particles, words)
     fitter = Fitter(new, solver, particles, words, feed.shared, shared=False)
-    schedule = Schedule(feed.batches.per_epoch, new.n_site, True, None)
+    schedule = Schedule(feed.batches.per_epoch, new.n_site * len(new.theta_M), True, None)
     loop = Loop(fitter, feed, schedule, True, False, None, 1, None, None)
     return outcome(loop, loop.run(progress), began).probo

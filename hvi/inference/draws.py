@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hvi.devices.place import BY_DRAW, BY_SITE, WHOLE, Axes
-from hvi.inference.laplace import OMEGA, covariance, jacobians
+from hvi.inference.laplace import covariance, jacobians
 from hvi.inference.noise import Stream, global_normals, normals, substream
 from hvi.inference.objective import (
     ZETA_AXES,
@@ -62,7 +62,7 @@ def _network_shift(model: Model, J: Any, q: Any, rows: Any, delta: Any) -> Any:
     """How far sites move with the network's weights. Their own observations hold them back."""
     if rows is not None:
         S = covariance(rows["log_var"], rows["rho"], model)
-        J = (S @ jnp.linalg.inv(covariance(*(q[k] for k in OMEGA), model))[None]) @ J
+        J = (S @ jnp.linalg.inv(covariance(q["log_var_omega"], q["rho_omega"], model))[None]) @ J
     return jnp.einsum("sjw,wd->jds", J, delta)
 
 

@@ -1,19 +1,25 @@
 """Steps that are not finite: when to give up, and which sites and parameters are at fault."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from hvi.data.batching import Batches
+from hvi.data.prepared import Sites
 from hvi.devices.place import places_of
 from hvi.errors import listing
-from hvi.inference.objective import Objective, Weights
-from hvi.inference.seam import cotangent
-from hvi.inference.selection import select
+from hvi.inference.objective import Objective, Weights, Zeta
+from hvi.inference.seam import cotangent, host_result
+from hvi.inference.selection import Chunk, select
 from hvi.inference.shares import chunk_width, site_shares
+from hvi.model.likelihood import JointLikelihood, per_observation
 from hvi.model.problem import HybridProblem
+from hvi.model.spec import Given, Model
+from hvi.model.trailing import map_trailing
 
 _IN_A_ROW, _IN_A_ROW_AT_A_SITE = 50, 20
 _MOST_SUSPECTS, _DRAWS = 4096, 16
@@ -57,6 +63,40 @@ def _not_finite(values: Any, axis: Any) -> np.ndarray:
         return ~np.isfinite(np.square(values)).all(axis=axis)
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def _bad_observations(model: Model, given: Given, zeta: Zeta, sites: Sites, y: Any) -> Any:
+    """For each stream, (obs, site) flags of predictions or densities that are not finite."""
+    shape, theta = zeta.M.shape[1:], model.theta(zeta.P, zeta.M, given)
+    y = model.run(theta, model.drivers(sites.x, given), shape) if y is None else y
+
+    def one_site(y: Any, theta: Any, y_o: Any, unc: Any) -> Any:
+        found = {}
+        for name, py in model.py:
+            each = model.outputs(y)[name].reshape(y_o[name].shape)
+            if not isinstance(py.value, JointLikelihood):
+                each += per_observation(py.value, y_o[name], each, unc.get(name), theta)
+            found[name] = ~jnp.isfinite(each)
+        return found
+
+    observed = jax.tree.map(lambda a: a[..., None, :], (sites.y, sites.unc))
+    flags = map_trailing(one_site, shape, y, theta, *observed)
+    return {name: bad.any(axis=1) & sites.mask[name] for name, bad in flags.items()}
+
+
+def _rows(objective: Objective, chunk: Chunk, zeta: Zeta, bad: np.ndarray) -> list[str]:
+    """The observations at fault at the sites `bad` of a chunk."""
+    y = host_result(objective, chunk.given, zeta, chunk.sites.x)
+    args = objective.places.P.put((chunk.given, zeta, chunk.sites))
+    flags = jax.device_get(_bad_observations(objective.model, *args, y))
+    return [
+        f"site {listing(chunk.data.site_ids[[i]].tolist())}"
+        f"{f' {name!r}' if len(flags) > 1 else ''} rows {listing(np.flatnonzero(found[:, i]), 5)}"
+        for i in bad
+        for name, found in flags.items()
+        if found[:, i].any()
+    ]
+
+
 def explain(prob: HybridProblem, objective: Objective, suspects: np.ndarray) -> str:
     """Name the sites and parameters among `suspects` whose loss or gradient is not finite."""
     objective = dataclasses.replace(objective, places=places_of(None))
@@ -64,7 +104,7 @@ def explain(prob: HybridProblem, objective: Objective, suspects: np.ndarray) -> 
     n_draw = 1 if objective.kind == "point" else _DRAWS
     width = chunk_width(selection, objective, n_draw)
     weights = Weights(np.full(n_draw, 1 / n_draw, dtype), np.ones(width, dtype))
-    sites, names, example = [], set(), ""
+    sites, rows, names, example = [], [], set(), ""
     for chunk, drawn, terms in site_shares(0, selection, objective, n_draw):
         zeta_bar = cotangent(objective, chunk.given, drawn.zeta, chunk.sites, weights)[1]
         zeta, zeta_bar, terms = jax.device_get((drawn.zeta, zeta_bar, terms))
@@ -73,6 +113,7 @@ def explain(prob: HybridProblem, objective: Objective, suspects: np.ndarray) -> 
             (by_par.any(axis=0) | ~np.isfinite(terms.total).all(axis=0))[: chunk.count]
         )
         sites += chunk.data.site_ids[bad].tolist()
+        rows += _rows(objective, chunk, drawn.zeta, bad) if len(bad) else []
         flags = [*_not_finite(zeta_bar.P, 1), *by_par.any(axis=1)]
         names |= {p.name for p, flag in zip(pars.P + pars.M, flags, strict=True) if flag}
         if len(bad) and not example:
@@ -86,6 +127,9 @@ def explain(prob: HybridProblem, objective: Objective, suspects: np.ndarray) -> 
     )
     every = (*pars.names_P, *pars.names_M)
     involved = listing([name for name in every if name in names] or every, 30)
+    if rows:
+        shown = "; ".join(rows[:8]) + ("; ..." if len(rows) > 8 else "")
+        remedy = f"The observations at fault, counted from 0 within a site: {shown}. {remedy}"
     if sites:
         return (
             f"The loss or its gradient is not finite at {len(sites):,} site(s), {listing(sites)}, "

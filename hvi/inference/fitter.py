@@ -14,7 +14,7 @@ from hvi.inference.feeds import Block
 from hvi.inference.fused import Fused
 from hvi.inference.means import network_means_at
 from hvi.inference.objective import Objective
-from hvi.inference.optimiser import SHARED_RATE, SITE_RATE, optimiser_for, step_caps
+from hvi.inference.optimiser import FOR_SHARED, FOR_SITES, optimiser_for, step_caps
 from hvi.inference.packing import Packing
 from hvi.inference.particles import Particles, block_noise
 from hvi.inference.probe import may_raise
@@ -105,10 +105,12 @@ class Fitter:
         rows, by_row, row_caps = None, None, None
         if isinstance(solver, HybridPosteriorSolver) and (own := started_rows(prob, places)):
             one = {name: a[0] for name, a in own.items()}
-            by_row = optimiser_for(solver.alg_sites, Packing.of(one, model.dtype), SITE_RATE)
+            by_row = optimiser_for(solver.alg_sites, Packing.of(one, model.dtype), FOR_SITES)
             rows = by_row.packing.pack({k: np.moveaxis(a, 0, -1) for k, a in own.items()})
             row_caps = step_caps(model.pars, by_row.packing, one)
-        optimiser = optimiser_for(solver.alg, packing, SHARED_RATE if shared else 0.0)
+        optimiser = optimiser_for(
+            solver.alg, packing, FOR_SHARED if shared else FOR_SHARED._replace(rate=0.0)
+        )
         self.stepper = Stepper(particles, optimiser, by_row)
         held: dict[str, Any] = {name: a for name, a in q.items() if name not in fitted}
         if model.site_effects:

@@ -71,10 +71,8 @@ def covariance(log_var: Any, rho: Any, model: Model) -> Any:
 def _linearised(
     model: Model, index: tuple[int, ...], weights: Any, frozen: Any, q: Any, rows: Any, xM: Any
 ) -> Any:
-    omega, slopes = (
-        f(lambda *a: covariance(*a, model))(*(q[k] for k in OMEGA))
-        for f in (lambda fn: fn, lambda fn: jax.jacfwd(fn, (0, 1)))
-    )
+    values = q["log_var_omega"], q["rho_omega"], model
+    omega, slopes = covariance(*values), jax.jacfwd(covariance, (0, 1))(*values)
     S = covariance(rows["log_var"].T, rows["rho"].T, model)
     return jacobians(model, index, weights, frozen, q["mu_P"], xM), S, omega, slopes
 

@@ -148,7 +148,8 @@ def weight_precisions(model: Model, weights: Any) -> Any:
 
 
 def _network_terms(model: Model, params: Any, frozen: Any) -> Terms:
-    prior = penalty = 0.0
+    prior: Any = 0.0
+    penalty: Any = 0.0
     if model.site_effects is not None:
         precisions = weight_precisions(model, params["g"])
         each = jax.tree.map(lambda w, p: 0.5 * p * jnp.sum(w * w), params["g"], precisions)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,18 @@ from hvi.inference.signatures import Signature, digest_of, signatures
 from hvi.model.hashing import Keyed
 from hvi.model.parameters import Parameters
 
-SHARED_RATE, SITE_RATE = 0.01, 0.05
-# A short memory, because gradients fall by orders of magnitude in the first steps.
-_ADAM = optax.scale_by_adam(b1=0.9, b2=0.99)
+
+class Adam(NamedTuple):
+    """The default optimiser's learning rate, and the decay rates of its two moments."""
+
+    rate: float
+    b1: float
+    b2: float
+
+
+# Short memories, because gradients fall by orders of magnitude in the first steps. A site's
+# values get only one step an epoch, so theirs are shorter still.
+FOR_SHARED, FOR_SITES = Adam(0.01, 0.9, 0.99), Adam(0.1, 0.8, 0.9)
 
 
 @contextlib.contextmanager
@@ -43,7 +52,7 @@ class Optimiser:
     rate: float | None
     digest: str = ""
     elementwise: bool = True
-    alg: Any = field(default=_ADAM, compare=False)
+    alg: Any = field(default=None, compare=False)
     only: Keyed | None = None
 
     def _view(self, packed: list[Any]) -> Any:
@@ -138,6 +147,10 @@ def _users(alg: Any, packing: Packing) -> Optimiser:
     return Optimiser(packing, None, digest, False, alg)
 
 
-def optimiser_for(alg: Any, packing: Packing, rate: float) -> Optimiser:
-    """The user's `alg`, or for None the default one at this `rate`."""
-    return Optimiser(packing, rate) if alg is None else _users(alg, packing)
+def optimiser_for(alg: Any, packing: Packing, default: Adam) -> Optimiser:
+    """The user's `alg`, or for None the `default`."""
+    if alg is None:
+        return Optimiser(
+            packing, default.rate, repr(default), alg=optax.scale_by_adam(*default[1:])
+        )
+    return _users(alg, packing)

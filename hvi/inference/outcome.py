@@ -31,7 +31,7 @@ def outcome(loop: Loop, reason: str, began: float) -> Fit:
         warnings.warn(message, NonFiniteWarning, stacklevel=3)
     elif reason in ("epochs", "max_steps") and not converged:
         message = (
-            f"The fit has not converged after {loop.step:,} steps: the loss was still falling. "
+            f"The fit has not converged after {loop.step:,} steps: the loss had not levelled off. "
         )
         message += "Leave epochs out, or solve" if reason == "epochs" else "Solve"
         message += " again from fit.probo."

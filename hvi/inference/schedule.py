@@ -35,10 +35,11 @@ def reviews(first: int, per_epoch: int) -> Iterator[int]:
         step += max(step // 4, 1)
 
 
-def still_falling(losses: np.ndarray, per_epoch: int, n_site: int) -> bool:
+def still_falling(losses: np.ndarray, per_epoch: int, n_value: int) -> bool:
     """Whether the last quarter of `losses` lies clearly below the quarter before it.
 
-    A fall counts if it passes two standard errors, and one nat plus a hundredth for each site.
+    A fall counts if it passes two standard errors, and one nat plus a hundredth for each of the
+    `n_value` site parameters. A network gains that much by memorising noise, for a long time.
     """
     quarter = len(losses) // 4
     group = max(quarter // 10, 1)
@@ -50,7 +51,7 @@ def still_falling(losses: np.ndarray, per_epoch: int, n_site: int) -> bool:
         return True
     scatter = np.median(np.abs(np.diff(means.compressed())))  # about one sd, whatever the trend
     error = 1.25 * scatter * math.sqrt(2 / len(after))
-    return bool(np.median(before) - np.median(after) > max(2 * error, 1 + n_site / 100))
+    return bool(np.median(before) - np.median(after) > max(2 * error, 1 + n_value / 100))
 
 
 @dataclass
@@ -58,7 +59,7 @@ class Schedule:
     """When the rate decays and when the fit ends. `total` is None until that is known."""
 
     per_epoch: int
-    n_site: int
+    n_value: int
     has_rows: bool
     total: int | None
     decay_from: int = NEVER
@@ -83,7 +84,7 @@ class Schedule:
 
     def review(self, losses: np.ndarray) -> None:
         """Start the decay if the loss has levelled off, or if it never seems to."""
-        falling = still_falling(losses, self.per_epoch, self.n_site)
+        falling = still_falling(losses, self.per_epoch, self.n_value)
         if not falling or len(losses) >= self._level_steps(1):
             self.decay_from, self.gave_up = len(losses), falling
             self.total = (1 + _DECAY_PER_LEVEL) * len(losses)
@@ -92,4 +93,4 @@ class Schedule:
         """Whether a fit of a given length was long enough, and its loss no longer fell."""
         if len(losses) < self._level_steps(0) // 4:
             return False
-        return not still_falling(losses, self.per_epoch, self.n_site)
+        return not still_falling(losses, self.per_epoch, self.n_value)

@@ -82,7 +82,8 @@ def solve(
         raise ValueError(f"A fit can have at most {NEVER - 1:,} steps. Ask for fewer epochs.")
     every = require_count("callback.every", getattr(callback, "every", per_epoch))
     fitter = Fitter(prob, solver, particles, words, feed.shared)
-    schedule = Schedule(per_epoch, (online or prob).n_site, fitter.stepper.rows is not None, total)
+    n_value = (online or prob).n_site * len(prob.theta_M)
+    schedule = Schedule(per_epoch, n_value, fitter.stepper.rows is not None, total)
     saved = None
     if checkpoint is not None:
         decays = any(o and o.rate is not None for o in (fitter.stepper.shared, fitter.stepper.rows))

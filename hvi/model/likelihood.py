@@ -136,10 +136,7 @@ def neg_log_likelihood(
                 "Sum over the observations where mask is True."
             )
         return jnp.where(observed, total, 0)
-    if isinstance(py, Likelihood):
-        each = -_distribution(py, y_pred, y_unc, theta).log_prob(y_o)
-    else:
-        each = py(y_o, y_pred, y_unc)
+    each = per_observation(py, y_o, y_pred, y_unc, theta)
     if jnp.shape(each) != mask.shape:
         raise ValueError(
             f"py must give one value per observation, shape {mask.shape}, but gave shape "
@@ -147,6 +144,13 @@ def neg_log_likelihood(
             "other, use hvi.JointLikelihood."
         )
     return jnp.sum(jnp.where(mask, each, 0))
+
+
+def per_observation(py: Any, y_o: Any, y_pred: Any, y_unc: Any, theta: Any) -> Any:
+    """Each observation's negative log density, for a `py` that is not joint."""
+    if isinstance(py, Likelihood):
+        return -_distribution(py, y_pred, y_unc, theta).log_prob(y_o)
+    return py(y_o, y_pred, y_unc)
 
 
 def _distribution(py: Likelihood, y_pred: Any, y_unc: Any, theta: Any) -> Any:

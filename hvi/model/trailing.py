@@ -3,10 +3,9 @@
 `jax.vmap` moves mapped axes to the front, so the innermost loop runs over a site's few
 observations. With sites innermost, a CPU works on full vectors and is several times faster. So a
 function made of plain operations is traced for one site and replayed on arrays that keep their
-trailing axes. Any other function (loops, custom derivatives, callbacks) goes through `vmap`.
+trailing axes. Any other function (loops, solvers, callbacks) goes through `vmap`.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -41,9 +40,10 @@ def _vmapped(fn: Callable[..., Any], shape: tuple[int, ...], *args: Any) -> Any:
 
 
 def _is_plain(program: Any) -> bool:
+    nested = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
     return all(
-        _is_plain(eqn.params["jaxpr"])
-        if eqn.primitive.name == "jit"
+        _is_plain(eqn.params[nested[eqn.primitive.name]])
+        if eqn.primitive.name in nested
         else eqn.primitive.name in _KNOWN
         for eqn in program.eqns
     )
@@ -51,9 +51,12 @@ def _is_plain(program: Any) -> bool:
 
 def _apply(eqn: Any, args: list[Any]) -> Any:
     """One operation, on arguments with two trailing axes."""
-    name, bind = eqn.primitive.name, functools.partial(eqn.primitive.bind, **eqn.params)
-    own = eqn.outvars[0].aval.shape
+    name, own = eqn.primitive.name, eqn.outvars[0].aval.shape
     trailing = jnp.broadcast_shapes((1, 1), *(a.shape[-2:] for a in args))
+
+    def bind(*values: Any) -> Any:
+        return eqn.primitive.bind(*values, **eqn.primitive.get_bind_params(eqn.params))
+
     if name in ELEMENTWISE:
         return bind(*(jnp.broadcast_to(a, own + trailing) for a in args))
     if name in _ALONG_LEADING_AXES:
@@ -61,6 +64,8 @@ def _apply(eqn: Any, args: list[Any]) -> Any:
     if name == "broadcast_in_dim":
         kept = (*eqn.params["broadcast_dimensions"], len(own), len(own) + 1)
         return jax.lax.broadcast_in_dim(args[0], own + trailing, kept)
+    if name == "custom_jvp_call":  # vmap leaves axes in place if all arrays have them
+        args = [jnp.broadcast_to(a, a.shape[:-2] + trailing) for a in args]
     return _vmapped(bind, trailing, *args) if args else bind()[..., None, None]
 
 

@@ -55,7 +55,9 @@ def unsoda_folds(shared):
 
 def unsoda(train, **changes):
     def logit_normal(mean, sd):
-        return dist.TransformedDistribution(dist.Normal(mean, sd), dist.transforms.SigmoidTransform())
+        return dist.TransformedDistribution(
+            dist.Normal(mean, sd), dist.transforms.SigmoidTransform()
+        )
 
     settings = dict(
         f=van_genuchten,
@@ -73,8 +75,14 @@ def unsoda(train, **changes):
 
 
 def one_compartment(theta, x):
-    ka, k, since = theta["ka"], theta["Cl"] / theta["V"], jnp.maximum(x["time_h"] - theta["Tlag"], 0)
-    return x["dose_mg"] * ka / (theta["V"] * (ka - k)) * (jnp.exp(-k * since) - jnp.exp(-ka * since))
+    ka, k, since = (
+        theta["ka"],
+        theta["Cl"] / theta["V"],
+        jnp.maximum(x["time_h"] - theta["Tlag"], 0),
+    )
+    return (
+        x["dose_mg"] * ka / (theta["V"] * (ka - k)) * (jnp.exp(-k * since) - jnp.exp(-ka * since))
+    )
 
 
 def combined_errors(y_pred, y_unc, theta):
@@ -88,7 +96,9 @@ def linear(key, n_in, n_out):
 def warfarin(shared, **changes):
     folder = shared / "data" / "warfarin_pk"
     subjects = pd.read_csv(folder / "sites.csv")
-    subjects = subjects.assign(log_weight=np.log(subjects.weight_kg / 70))[["subject", "log_weight"]]
+    subjects = subjects.assign(log_weight=np.log(subjects.weight_kg / 70))[
+        ["subject", "log_weight"]
+    ]
     data = hvi.SiteData.from_tables(
         folder / "observations.csv",
         subjects,

@@ -1,0 +1,107 @@
+"""Default fits against posteriors that are known exactly. No shared file is needed."""
+
+import warnings
+
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from numpy.testing import assert_allclose
+from real_problems import linear
+
+import hvi
+
+N_SITE, SD = 103, 0.3
+TIMES = np.linspace(0, 2, 6)
+DESIGN_P, DESIGN_M = np.cos(2 * TIMES)[:, None], np.stack([np.ones(6), TIMES], axis=1)
+
+
+def line(theta, x):
+    return theta["wave"] * x["cosine"] + theta["level"] + theta["trend"] * x["time"]
+
+
+def problem(xM, y, **changes):
+    drivers = {"time": TIMES[None], "cosine": DESIGN_P.T}
+    return hvi.HybridProblem(
+        f=line,
+        train_data=hvi.SiteData(xM, drivers, y, y_sd=SD),
+        theta_P={"wave": 0.0},
+        theta_M={"level": 0.0, "trend": 0.0},
+        priors=dict.fromkeys(("wave", "level", "trend"), dist.Normal(0.0, 1.0)),
+        g=linear,
+        **changes,
+    )
+
+
+def observe(rng, site_values):
+    return 0.7 * DESIGN_P.T + site_values @ DESIGN_M.T + SD * rng.normal(size=(len(site_values), 6))
+
+
+def exact_posterior(y):
+    """The mean and covariance of (wave, level_1, trend_1, level_2, ...)."""
+    design = np.hstack([np.tile(DESIGN_P, (len(y), 1)), np.kron(np.eye(len(y)), DESIGN_M)])
+    covariance = np.linalg.inv(np.eye(design.shape[1]) + design.T @ design / SD**2)
+    return covariance @ design.T @ y.ravel() / SD**2, covariance
+
+
+@pytest.mark.parametrize("n_batch", [20, pytest.param(N_SITE, marks=pytest.mark.slow)])
+def test_linear_gaussian(n_batch):
+    """With each site's least squares fit as its covariates, the family holds the posterior."""
+    rng = np.random.default_rng(0)
+    y = observe(rng, rng.normal(size=(N_SITE, 2)))
+    mean, covariance = exact_posterior(y)
+    sd = np.sqrt(np.diag(covariance))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        fit = hvi.solve(
+            problem(y @ DESIGN_M, y, n_batch=n_batch), hvi.HybridPosteriorSolver(), key=1
+        )
+    assert fit.info.converged
+    pred = hvi.sample_posterior(0, fit.probo, n_sample_pred=20_000)
+    draws = np.hstack([pred.theta_P, np.reshape(np.asarray(pred.theta_M), (20_000, -1))])
+    assert_allclose((draws.mean(axis=0) - mean) / sd, 0, atol=0.1)
+    assert_allclose(draws.std(axis=0), sd, rtol=0.04)
+    assert_allclose(np.corrcoef(draws.T), covariance / np.outer(sd, sd), atol=0.045)
+
+
+@pytest.fixture(scope="module")
+def mixed():
+    rng = np.random.default_rng(1)
+    xM = rng.normal(size=(N_SITE, 2))
+    effects = rng.multivariate_normal([0, 0], [[0.25, 0.1], [0.1, 0.16]], N_SITE)
+    return xM, observe(rng, xM @ np.array([[0.5, 0.0], [0.2, -0.4]]) + effects)
+
+
+def test_site_effects_match_the_mixed_model(mixed):
+    """In a balanced design, restricted maximum likelihood has a closed form."""
+    xM, y = mixed
+    within = np.eye(6) - DESIGN_M @ np.linalg.pinv(DESIGN_M)
+    wave = np.linalg.pinv(within @ DESIGN_P) @ y.mean(axis=0)
+    own = (y - wave * DESIGN_P.T) @ np.linalg.pinv(DESIGN_M).T
+    noise = SD**2 * np.linalg.inv(DESIGN_M.T @ DESIGN_M)
+    X = np.hstack([np.ones((N_SITE, 1)), xM])
+    slopes = np.linalg.pinv(X) @ own
+    total = (own - X @ slopes).T @ (own - X @ slopes) / (N_SITE - 3)
+    omega = total - noise
+
+    prob = problem(xM, y, approx=hvi.SiteEffectsApproximation())
+    probo = hvi.solve(prob, hvi.HybridPosteriorSolver(), key=0).probo
+    assert_allclose(hvi.site_effects_covariance(probo), omega, atol=0.012)
+    shrunk = X @ slopes + (own - X @ slopes) @ np.linalg.inv(total) @ omega
+    assert_allclose(hvi.predict_point_hvi(probo).theta_M, shrunk, atol=0.04)
+
+    far = np.array([1.0, 8.0, -8.0])  # there the slopes' own uncertainty outweighs Omega
+    new = hvi.SiteData(far[None, 1:], prob.train_data.xP)
+    draws = np.asarray(hvi.sample_posterior(0, probo, new, n_sample_pred=20_000).theta_M)[:, 0]
+    expected = omega + far @ np.linalg.inv(X.T @ X) @ far * total
+    assert_allclose(draws.std(axis=0), np.sqrt(np.diag(expected)), rtol=0.05)
+
+
+def test_unexplained_sites_are_noticed(mixed):
+    with pytest.warns(hvi.SiteVariationWarning, match="SiteEffectsApproximation"):
+        hvi.solve(problem(*mixed, n_batch=20), hvi.HybridPosteriorSolver(), key=0)
+
+
+def test_a_short_fit_says_that_it_has_not_converged(mixed):
+    with pytest.warns(hvi.ConvergenceWarning, match="not converged"):
+        fit = hvi.solve(problem(*mixed, n_batch=20), hvi.HybridPosteriorSolver(), key=0, epochs=10)
+    assert not fit.info.converged
