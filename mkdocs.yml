@@ -1,0 +1,40 @@
+site_name: hvi
+theme: readthedocs
+validation:
+  anchors: warn
+  omitted_files: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            members_order: source
+nav:
+  - Home: index.md
+  - Background:
+      - method.md
+      - choosing.md
+  - Using hvi:
+      - data.md
+      - model.md
+      - fitting.md
+      - results.md
+  - Going further:
+      - devices.md
+      - scaling.md
+      - chains.md
+      - simulation.md
+      - julia.md
+  - Reference:
+      - faq.md
+      - limits.md
+      - benchmarks.md
+      - api.md
+      - file-format.md
+      - julia-exchange.md
+      - architecture.md
