@@ -45,12 +45,14 @@ def checked_pool(theta, x):
     return eqx.error_if(pool(theta, x), x["supply"][0] < 0, "negative supply")
 
 
-def ode_pool(theta, x):
+def ode_pool(theta, x, throw=True):
     import diffrax
 
     term = diffrax.ODETerm(lambda t, y, _: theta["gain"] * x["supply"][0] - theta["k"] * y)
     saveat = diffrax.SaveAt(ts=jnp.arange(1.0, 4.0))
-    found = diffrax.diffeqsolve(term, diffrax.Heun(), 0, 3, 0.5, 0.0, saveat=saveat, max_steps=8)
+    found = diffrax.diffeqsolve(
+        term, diffrax.Heun(), 0, 3, 0.5, 0.0, saveat=saveat, max_steps=8, throw=throw
+    )
     return theta["scale"] * found.ys
 
 

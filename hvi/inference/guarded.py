@@ -17,22 +17,39 @@ from hvi.inference.objective import ZETA_AXES, Loss, Objective, Weights, Zeta
 from hvi.inference.seam import process_gradient
 from hvi.model.spec import Given
 
+_AXES = WHOLE, ZETA_AXES, BY_SITE, Weights(Axes(particles=-1), BY_SITE)
+
 
 @functools.partial(jax.jit, static_argnums=0)
-def _shares(objective: Objective, *args: Any) -> tuple[Loss, Zeta]:
-    """Each device's part of the loss and of the cotangent."""
+def _share(
+    objective: Objective, given: Given, zeta: Zeta, sites: Sites, weights: Weights
+) -> tuple[Loss, Zeta]:
+    """One device's part of the loss and of the cotangent, all ending in (particle, site)."""
     place, n = objective.places.P, objective.places.P.parts("sites")
     places = dataclasses.replace(objective.places, P=Place(place.devices[:1]))
+    # Every share of the sites comes with the globals' priors, which must count once in all.
+    weights = Weights(weights.particle / n, weights.site * n)
     alone = dataclasses.replace(objective, places=places)
+    loss, zeta_bar, _ = process_gradient(alone, given, zeta, sites, weights, None)
+    return jax.tree.map(lambda a: a[None, None], loss), Zeta(zeta_bar.P[..., None], zeta_bar.M)
 
-    def own(given: Given, zeta: Zeta, sites: Sites, weights: Weights) -> tuple[Loss, Zeta]:
-        # Every share of the sites comes with the globals' priors, which must count once in all.
-        weights = Weights(weights.particle / n, weights.site * n)
-        loss, zeta_bar, _ = process_gradient(alone, given, zeta, sites, weights, None)
-        return jax.tree.map(lambda a: a[None, None], loss), Zeta(zeta_bar.P[..., None], zeta_bar.M)
 
-    axes = WHOLE, ZETA_AXES, BY_SITE, Weights(Axes(particles=-1), BY_SITE)
-    return place.spread(own, axes, BY_DRAW)(*args)
+def _shares(objective: Objective, *args: Any) -> tuple[Loss, Zeta]:
+    """All devices' parts. Each runs its own program: Diffrax has no gradient in `shard_map`."""
+    place = objective.places.P
+    arrays, structure = jax.tree.flatten(place.put(args, _AXES))
+    held = [{shard.device: shard.data for shard in a.addressable_shards} for a in arrays]
+    found = [
+        _share(objective, *jax.tree.unflatten(structure, [a[place.devices[k]] for a in held]))
+        for k in place.local
+    ]
+
+    def joined(sharding: Any, *parts: Any) -> Any:
+        *lead, n_particle, n_site = parts[0].shape
+        shape = *lead, n_particle * place.parts("particles"), n_site * place.parts("sites")
+        return jax.make_array_from_single_device_arrays(shape, sharding, list(parts))
+
+    return jax.tree.map(joined, place.shardings(BY_DRAW, found[0]), *jax.block_until_ready(found))
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -22,6 +22,7 @@ from hvi.inference.feeds import Block, ForM, ForP, block_length, site_bytes
 from hvi.inference.noise import Stream, substream
 from hvi.inference.objective import Objective, full_precision
 from hvi.inference.particles import Particles
+from hvi.inference.probe import require_step_room
 from hvi.model.assemble import check_data
 from hvi.model.hashing import Keyed
 from hvi.model.keys import as_key
@@ -146,6 +147,7 @@ class OnlineFeed:
         ready = prob.prepare(first)
         n_bytes = site_bytes((ready.xM, ready.sites)) + sum(a.nbytes for a in ready.shared.values())
         width = self._places.padded(n_batch, "sites")
+        require_step_room(prob, particles, ready, width)
         most = block_length(n_bytes + particles.site_bytes, width)
         at_once = int(np.clip(_SITES_AT_ONCE // n_batch, 1, most))
         self.length = most - most % at_once

@@ -53,12 +53,16 @@ def _stage_P(
 
 
 def may_raise(prob: HybridProblem, objective: Objective) -> bool:
-    """Whether stage P calls back into Python, as Diffrax and `equinox.error_if` do to raise."""
+    """Whether stage P can raise on one device of a mesh, and so must be guarded there.
+
+    `equinox.error_if` raises through a callback. Diffrax's loop counts even with `throw=False`,
+    because `shard_map` cannot differentiate it.
+    """
     if prob.train_data is None:
         return True
     sample = prob.prepare(prob.train_data.load(slice(2)))
-    code = _stage_P(prob, objective, sample, 2, 2).as_text()
-    return re.search(r"custom_call @\w*callback", code) is not None
+    code = _stage_P(prob, objective, sample, 2, 2).as_text(debug_info=True)
+    return re.search(r"custom_call @\w*callback|checkpointed-bwd", code) is not None
 
 
 def require_step_room(

@@ -1,11 +1,15 @@
 """Sites or particles split over virtual devices, and particles in chunks."""
 
+import functools
+
 import jax
 import numpy as np
 import placement_checks as check
 import pytest
 
 import hvi
+from hvi.inference.objective import Objective
+from hvi.inference.probe import may_raise
 
 slow = pytest.mark.slow
 
@@ -99,3 +103,12 @@ def test_streamed_data_give_the_same_gradient(tmp_path):
     prob = check.problem().replace(train_data=hvi.SiteData.open(tmp_path / "sites.nc"))
     assert prob.train_data.on_disk
     check.assert_same(check.Steps(prob).gradient(), check.gradient_on_host(check.problem()))
+
+
+@slow
+def test_only_models_that_need_the_guard_get_it():
+    pytest.importorskip("diffrax")
+    quiet = functools.partial(check.ode_pool, throw=False)
+    for f, wanted in ((check.pool, False), (check.checked_pool, True), (quiet, True)):
+        prob = check.problem(f=f)
+        assert may_raise(prob, Objective(prob.model, check.places_of(None))) is wanted
