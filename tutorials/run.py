@@ -47,6 +47,8 @@ def execute(notebook: nbformat.NotebookNode) -> None:
         (folder / "matplotlibrc").write_text("figure.dpi: 80\n")
         # With no folders to search, "python3" is this interpreter and not an installed kernel.
         kernel = AsyncKernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
+        if os.name == "posix":  # talk through files, and open no port
+            kernel.transport, kernel.ip = "ipc", str(Path(root, "kernel"))
         client = NotebookClient(
             notebook, km=kernel, timeout=CELL_SECONDS, record_timing=False, coalesce_streams=True
         )
