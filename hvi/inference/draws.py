@@ -93,10 +93,12 @@ def compiled_draws(objective: Objective, n_draw: int, index: tuple[int, ...]) ->
             eps = jax.tree.map(jnp.zeros_like, eps)
         eps, delta = place.pin(eps, ZETA_AXES), None
         with full_precision():
-            if index:
-                of_weights = substream(words, Stream.NETWORK)
-                delta = factor @ global_normals(of_weights, len(factor), particles, model.dtype)
             zeta_P, spread = draw_globals(model, params["q"], eps.P)
+            if index:
+                of_weights, n_weight = substream(words, Stream.NETWORK), factor.shape[1]
+                moved = factor @ global_normals(of_weights, n_weight, particles, model.dtype)
+                delta = moved[:n_weight]
+                zeta_P = zeta_P + moved[n_weight:] if len(factor) > n_weight else zeta_P
             axes = WHOLE, WHOLE, BY_SITE, BY_SITE, ZETA_AXES, Axes(particles=-1)
             zeta_M, terms = place.spread(at_sites, axes, BY_DRAW)(
                 params, frozen, rows, xM, Zeta(zeta_P, eps.M), delta

@@ -8,6 +8,9 @@ integrated out, `delta` has the precision
 where S_i is site i's posterior covariance. It serves twice. Draws of `delta` go into predictions.
 And `log det H / 2`, which integrating over the weights adds to the loss, has a slope in Omega
 (the Occam term). Without it Omega is too small by the share of the sites that g can memorise.
+
+The globals' fitted Gaussian is conditional on the weights. The two are joined by the cross
+precision `C = -sum_i J_i' inv(Omega) (B_i - G_i)`, where G_i is g's slope in the globals.
 """
 
 import dataclasses
@@ -74,7 +77,12 @@ def _linearised(
     values = q["log_var_omega"], q["rho_omega"], model
     omega, slopes = covariance(*values), jax.jacfwd(covariance, (0, 1))(*values)
     S = covariance(rows["log_var"].T, rows["rho"].T, model)
-    return jacobians(model, index, weights, frozen, q["mu_P"], xM), S, omega, slopes
+    moved = rows.get("coupling", jnp.zeros((*S.shape[:2], len(model.pars.P)), S.dtype))
+    if model.pars.pbm_covars:
+        G = jax.jacfwd(lambda z: jnp.stack(model.predict(weights, frozen, xM, z, None).mean, 1))
+        moved = moved - G(q["mu_P"])
+    L_P = Gaussian(q["log_var_P"], q["rho_P"], model.pars.blocks_P).factor()
+    return jacobians(model, index, weights, frozen, q["mu_P"], xM), S, moved, omega, slopes, L_P
 
 
 class _Sites(NamedTuple):
@@ -82,7 +90,9 @@ class _Sites(NamedTuple):
 
     R: np.ndarray
     RJ: np.ndarray
+    cross: np.ndarray
     omega_slopes: Any
+    L_P: np.ndarray
 
 
 def _sample(prob: HybridProblem, index: tuple[int, ...], most: int) -> Any:
@@ -92,27 +102,41 @@ def _sample(prob: HybridProblem, index: tuple[int, ...], most: int) -> Any:
     for part, xM in covariate_chunks(prob, prob.require_data(), positions, _SITES_PER_CHUNK):
         count = part.stop - part.start
         padded = positions[part][np.minimum(np.arange(xM.shape[1]), count - 1)]
-        rows = {name: prob.state.rows[name][padded] for name in ("log_var", "rho")}
+        rows = {name: a[padded] for name, a in prob.state.rows.items()}
         found = _linearised(prob.model, index, *values, rows, xM)
-        J, S, omega, slopes = jax.tree.map(lambda a: np.asarray(a, np.float64), found)
+        J, S, moved, omega, slopes, L_P = jax.tree.map(lambda a: np.asarray(a, np.float64), found)
         whiten = np.linalg.inv(np.linalg.cholesky(omega + 1e-6 * np.diag(np.diag(omega))))
         left, axes = np.linalg.eigh(whiten @ S[:count] @ whiten.T)
         R = np.sqrt(1 - np.clip(left, 0, 1))[:, :, None] * (axes.swapaxes(1, 2) @ whiten)
-        yield _Sites(R, R @ J[:count], slopes)
+        cross = -np.tensordot(J[:count], whiten.T @ whiten @ moved[:count], ((0, 1), (0, 1)))
+        yield _Sites(R, R @ J[:count], cross, slopes, L_P)
 
 
-def _factor(prob: HybridProblem, index: tuple[int, ...], chunks: Any, n_used: int) -> np.ndarray:
-    """F with F F' = inv(H). The sites in `chunks` stand for all."""
+def _factor(prob: HybridProblem, index: tuple[int, ...], chunks: Any, n_used: int) -> Any:
+    """F with F F' = inv(H), C, and the globals' L. The sites in `chunks` stand for all."""
     from scipy.linalg import lapack
 
     arrays = jax.tree.leaves(prob.built.weights)
     each = jax.tree.leaves(weight_precisions(prob.model, prob.built.weights))
     H = np.diag(np.concatenate([np.full(arrays[k].size, each[k]) for k in index]))
+    C = np.zeros((len(H), len(prob.model.pars.P)))
     for chunk in chunks:
+        C += prob.n_site / n_used * chunk.cross
         stacked = chunk.RJ.reshape(-1, len(H))
         H += prob.n_site / n_used * (stacked.T @ stacked)
     H[np.diag_indices_from(H)] *= 1 + 1e-12 * len(H)
-    return lapack.dtrtri(np.linalg.cholesky(H), lower=True)[0].T
+    return lapack.dtrtri(np.linalg.cholesky(H), lower=True)[0].T, C, chunk.L_P
+
+
+def _with_globals(F: np.ndarray, C: np.ndarray, L: np.ndarray, prior_sd: np.ndarray) -> np.ndarray:
+    """The factor of the weights' marginal covariance, with rows for the globals' shift below it."""
+    U, overlap, Vt = np.linalg.svd(F.T @ C @ L, full_matrices=False)
+    # What is left of the globals' precision is a difference of two estimates. It cannot be less
+    # than the prior's.
+    least = np.clip(np.sum((L @ Vt.T / prior_sd[:, None]) ** 2, axis=0), 1e-12, 1)
+    left = np.maximum(1 - overlap**2, least)
+    weights = F + (F @ U * (left**-0.5 - 1)) @ U.T
+    return np.vstack([weights, -(L @ Vt.T * np.sqrt(1 / left - 1)) @ U.T])
 
 
 def occam_slopes(prob: HybridProblem) -> dict[str, tuple[np.ndarray, np.ndarray]]:
@@ -122,7 +146,7 @@ def occam_slopes(prob: HybridProblem) -> dict[str, tuple[np.ndarray, np.ndarray]
         return {name: (np.zeros_like(q[name]), q[name]) for name in OMEGA}
     n_used = min(prob.n_site, _SITES_FOR_SLOPE)
     (sites,) = chunks = list(_sample(prob, index, n_used))
-    F = _factor(prob, index, chunks, n_used)
+    F = _factor(prob, index, chunks, n_used)[0]
     WJF = sites.R.swapaxes(1, 2) @ (sites.RJ.reshape(-1, len(F)) @ F).reshape(sites.RJ.shape)
     by_omega = -0.5 * prob.n_site / n_used * (WJF @ WJF.swapaxes(1, 2)).sum(axis=0)
     return {
@@ -137,6 +161,8 @@ def with_network_spread(prob: HybridProblem) -> HybridProblem:
     if not (prob.model.site_effects and index):
         return prob
     n_used = min(prob.n_site, _SITES_FOR_SPREAD)
-    F = _factor(prob, index, _sample(prob, index, n_used), n_used)
+    F, C, L_P = _factor(prob, index, _sample(prob, index, n_used), n_used)
+    if prob.model.pars.P:
+        F = _with_globals(F, C, L_P, np.array([p.scale for p in prob.model.pars.P]))
     spread = NetworkSpread(np.array(index), F.astype(prob.model.dtype))
     return prob.with_values(prob.built.weights, dataclasses.replace(prob.state, spread=spread))

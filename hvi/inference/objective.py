@@ -24,7 +24,7 @@ from hvi.model.trailing import map_trailing
 
 
 class Zeta(NamedTuple):
-    """Draws on the unconstrained scale, or their noise: P (par, particle), M (par, particle, site)."""
+    """Unconstrained draws, or their noise: P (par, particle), M (par, particle, site)."""
 
     P: Any
     M: Any
@@ -188,6 +188,22 @@ def stage_M(
         if objective.kind != "point":
             shared = shared._replace(entropy=spread.entropy(marginal=objective.kind == "julia"))
         return Zeta(zeta_P, zeta_M), _weighted(shared, by_site, weights)
+
+
+def coupling_control(model: Model, rows: Any, moved: Any, eps_M: Any, weights: Weights) -> Any:
+    """Zero, with a gradient of mean zero that cancels the noise in that of each site's own B.
+
+    The globals move far less than a site does, so B would drown in the site's noise, and the
+    errors of many sites together would make the globals' spread much too small.
+    """
+    score = Gaussian(rows["log_var"], rows["rho"], model.pars.blocks_M).slope(eps_M)
+    score, moved = jax.lax.stop_gradient((score, moved * weights.particle[None]))
+    change = rows["coupling"] - jax.lax.stop_gradient(rows["coupling"])
+    return -sum(
+        jnp.sum(weights.site * change[j, k] * jnp.sum(s * moved[k][:, None], axis=0))
+        for j, s in enumerate(score)
+        for k in range(len(moved))
+    )
 
 
 def _spread_over(drawn: tuple[Any, Terms], like: Any) -> tuple[Any, Terms]:

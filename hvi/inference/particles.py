@@ -59,10 +59,14 @@ class Particles:
         """The noise of the pairs that a chunk's particles belong to."""
         model, words = self.objective.model, substream(words, Stream.TRAINING, step)
         pairs = self._used(chunk)[:: 2 if self._halved else 1] // 2
-        return Zeta(
-            global_normals(words, len(model.pars.P), pairs, model.dtype),
-            normals(words, len(model.pars.M), pairs, site, model.dtype),
-        )
+        # Where each site has its own coupling, two pairs share their noise, with the globals'
+        # turned round in the second. The site's noise then cancels in the coupling's gradient.
+        fours = bool(model.site_effects and model.approx.coupling and model.pars.P)
+        source = pairs // 2 if fours else pairs
+        eps_P = global_normals(words, len(model.pars.P), source, model.dtype)
+        if fours:
+            eps_P = eps_P * (1 - 2 * (pairs % 2)).astype(model.dtype)[None]
+        return Zeta(eps_P, normals(words, len(model.pars.M), source, site, model.dtype))
 
     def _signed(self, eps: Zeta, chunk: Any) -> Zeta:
         """Give particle 2k its pair's noise, and particle 2k + 1 minus that."""

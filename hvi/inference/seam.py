@@ -37,7 +37,7 @@ def host_result(objective: Objective, given: Given, zeta: Zeta, x: Any) -> Any:
 def through_host(
     objective: Objective, given: Given, zeta: Zeta, x: Any, rest: Callable[[Any], Any]
 ) -> tuple[Any, Zeta]:
-    """Run a host model on this thread, then `rest(y)`, and add the model's part of the cotangent."""
+    """Run a host model on this thread, then `rest(y)`, and add the model's cotangent."""
     call = HostCall(objective.model, *zeta, x, given)
     loss, zeta_bar, y_bar = rest(objective.places.P.put(call.y, BY_DRAW))
     direct = jax.device_get(zeta_bar)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from hvi.inference.feeds import ForM
-from hvi.inference.objective import Loss, Objective, Weights, Zeta, stage_M
+from hvi.inference.objective import Loss, Objective, Weights, Zeta, coupling_control, stage_M
 from hvi.inference.optimiser import Optimiser
 from hvi.inference.packing import Packing
 from hvi.inference.particles import Particles
@@ -109,16 +109,23 @@ class Stepper:
         params, eps = self.shared.packing.unpack(values.shared), batch.eps
         if eps is None:
             eps = self.particles.noise(constants.words, step, chunk, batch.site)
-        return stage_M(
+        rows = None if self.rows is None else self.rows.packing.unpack(values.rows)
+        weights = Weights(self.particles.weights(chunk), batch.weight)
+        zeta, loss = stage_M(
             self.objective,
             {"g": params["g"], "q": constants.held | params["q"]},
             constants.frozen,
-            None if self.rows is None else self.rows.packing.unpack(values.rows),
+            rows,
             batch.xM,
             self.particles.dropout_words(constants.words, step, batch.site),
             eps,
-            Weights(self.particles.weights(chunk), batch.weight),
+            weights,
         )
+        if rows and "coupling" in rows and len(zeta.P):
+            moved = zeta.P - params["q"]["mu_P"][:, None]
+            quiet = coupling_control(self.objective.model, rows, moved, eps.M, weights)
+            loss = loss._replace(total=loss.total + quiet)
+        return zeta, loss
 
     def update(
         self,

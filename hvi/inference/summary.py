@@ -152,8 +152,10 @@ def _table(parameters: tuple[Parameter, ...], stats: list[str], rows: Any) -> La
 
 def _globals(prob: HybridProblem, tails: list[float], stats: list[str]) -> LabelledArray:
     q, z, rows = prob.state.q, np.array([NormalDist().inv_cdf(t) for t in tails]), []
+    spread = prob.state.spread
+    variance = np.exp(q["log_var_P"].astype(np.float64)) + (spread.of_globals if spread else 0)
     for k, p in enumerate(prob.model.pars.P):
-        centre, sd = float(q["mu_P"][k]), np.exp(0.5 * float(q["log_var_P"][k]))
+        centre, sd = float(q["mu_P"][k]), np.sqrt(variance[k])
         row = [*_moments(p, centre, sd), *np.sort(p.transform.on_host(centre + sd * z))]
         point = [p.transform.on_host(centre), np.nan, np.nan, np.nan]
         rows.append(row if prob.state.stage == "posterior" else point)

@@ -179,5 +179,7 @@ def carry_over(built: Assembled, old: Settings, changes: Settings) -> tuple[Sett
     kept = dataclasses.replace(kept, q=q, rows=rows, stage="restart" if g is None else stage)
     if g is not None:
         spread = state.spread if same_family else None
+        if spread and _identities(was.P) != _identities(pars.P):
+            spread = spread._replace(factor=spread.factor[: spread.factor.shape[1]])
         kept = dataclasses.replace(kept, scaling=state.scaling, spread=spread)
     return new, kept, g

@@ -55,6 +55,14 @@ class Gaussian:
         ]
         return [ranked(jnp.exp(self._log_diagonal(j)), e) * e for j, e in enumerate(mixed)]
 
+    def slope(self, eps: Any) -> list[Any]:
+        """The gradient of `neg_log_density` at L eps, which is inv(L') eps."""
+        solved = [eps[j] for j in range(self.size)]
+        for j in reversed(range(self.size)):
+            for i, r in self._off[j]:
+                solved[i] = solved[i] - r * solved[j]
+        return [s * jnp.exp(-self._log_diagonal(j)) for j, s in enumerate(solved)]
+
     def neg_log_density(self, x: Sequence[Any]) -> Any:
         """Minus the log density at `x`, a sequence with one entry per parameter."""
         eps: list[Any] = []

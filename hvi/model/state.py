@@ -15,10 +15,17 @@ class NetworkSpread(NamedTuple):
     Attributes:
         index: Which arrays of weights it covers, by their position in pytree order.
         factor: F, such that those weights, flattened and joined, have the covariance F F'.
+            Any rows past a square one give the shift of each global that goes with them.
     """
 
     index: Any
     factor: Any
+
+    @property
+    def of_globals(self) -> Any:
+        """The variance that the network's uncertainty adds to each global; 0 if to none."""
+        rows = np.asarray(self.factor, np.float64)[self.factor.shape[1] :]
+        return np.sum(rows**2, axis=1) if len(rows) else 0.0
 
 
 @dataclass(frozen=True, eq=False)

@@ -89,6 +89,12 @@ def test_site_effects_match_the_mixed_model(mixed):
     shrunk = X @ slopes + (own - X @ slopes) @ np.linalg.inv(total) @ omega
     assert_allclose(hvi.predict_point_hvi(probo).theta_M, shrunk, atol=0.04)
 
+    # The network's mean can stand in for the part of the wave that lies along the line.
+    waves = np.asarray(hvi.sample_posterior(0, probo, i_sites=[0], n_sample_pred=20_000).theta_P)
+    exact_sd = SD / np.sqrt(N_SITE) / np.linalg.norm(within @ DESIGN_P)
+    assert_allclose(waves.std(), exact_sd, rtol=0.1)
+    assert_allclose(hvi.summary(probo).theta_P.sel(par="wave", stat="sd"), waves.std(), rtol=0.02)
+
     far = np.array([1.0, 8.0, -8.0])  # there the slopes' own uncertainty outweighs Omega
     new = hvi.SiteData(far[None, 1:], prob.train_data.xP)
     draws = np.asarray(hvi.sample_posterior(0, probo, new, n_sample_pred=20_000).theta_M)[:, 0]
