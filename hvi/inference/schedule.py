@@ -38,7 +38,7 @@ def reviews(first: int, per_epoch: int) -> Iterator[int]:
 def still_falling(losses: np.ndarray, per_epoch: int, n_value: int) -> bool:
     """Whether the last quarter of `losses` lies clearly below the quarter before it.
 
-    A fall counts if it passes two standard errors, and one nat plus a hundredth for each of the
+    A fall counts if it passes two standard errors, and one nat plus a fortieth for each of the
     `n_value` site parameters. A network gains that much by memorising noise, for a long time.
     """
     quarter = len(losses) // 4
@@ -51,7 +51,7 @@ def still_falling(losses: np.ndarray, per_epoch: int, n_value: int) -> bool:
         return True
     scatter = np.median(np.abs(np.diff(means.compressed())))  # about one sd, whatever the trend
     error = 1.25 * scatter * math.sqrt(2 / len(after))
-    return bool(np.median(before) - np.median(after) > max(2 * error, 1 + n_value / 100))
+    return bool(np.median(before) - np.median(after) > max(2 * error, 1 + n_value / 40))
 
 
 @dataclass

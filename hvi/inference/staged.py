@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hvi.devices.place import BY_SITE, Place, fetch
+from hvi.devices.tuning import step_options
 from hvi.inference.feeds import Block, ForM, ForP
 from hvi.inference.guarded import guarded_cotangent
 from hvi.inference.objective import ZETA_AXES, Loss, Weights, Zeta
@@ -72,8 +73,17 @@ def compiled_stages(stepper: Stepper) -> Stages:
         batch, step = at_step(block, clock.start), clock.first + clock.start
         return stepper.update(carry, constants, batch, clock, step, found)
 
-    plain: tuple[Any, ...] = forward, inputs, process, backward
-    return Stages._make((*map(jax.jit, plain), jax.jit(finish, donate_argnums=0)))
+    on_M, on_P = (
+        functools.partial(jax.jit, compiler_options=step_options(place))
+        for place in (objective.places.M, objective.places.P)
+    )
+    return Stages(
+        on_M(forward),
+        jax.jit(inputs),
+        on_P(process),
+        on_M(backward),
+        on_M(finish, donate_argnums=0),
+    )
 
 
 @jax.jit

@@ -11,7 +11,7 @@ import pytest
 from core_cases import assert_close, assert_same
 
 import hvi
-from hvi.inference.optimiser import optimiser_for
+from hvi.inference.optimiser import FOR_SHARED, optimiser_for
 from hvi.inference.packing import Packing
 
 PROB = cases.as_fitted(cases.problem())
@@ -73,7 +73,7 @@ PYTHON = {"python": lambda: through_python(0.1), "other python": lambda: through
 @pytest.fixture(scope="module")
 def optimisers():
     made = ELEMENTWISE | OTHERS | PYTHON
-    return {name: optimiser_for(make(), PACKING, 0.0) for name, make in made.items()}
+    return {name: optimiser_for(make(), PACKING, FOR_SHARED) for name, make in made.items()}
 
 
 def test_only_elementwise_optimisers_are_given_the_packed_vector(optimisers):
@@ -87,7 +87,7 @@ def test_different_optimisers_are_never_equal(optimisers):
 
 @pytest.mark.parametrize("name", ["cosine", "groups", "table", "noise", "every 2"])
 def test_an_optimiser_made_again_is_equal(optimisers, name):
-    assert optimiser_for((ELEMENTWISE | OTHERS)[name](), PACKING, 0.0) == optimisers[name]
+    assert optimiser_for((ELEMENTWISE | OTHERS)[name](), PACKING, FOR_SHARED) == optimisers[name]
 
 
 def by_hand(alg, prob, n_step):
