@@ -95,7 +95,8 @@ def solve(
     reason = loop.run(progress)
     with deferred_interrupt():  # a Ctrl-C that comes just too late must not lose the fit
         fit = outcome(loop, reason, began)
-        if fit.info.converged and objective.kind == "elbo":
+        # A loss that never levels off is often a network memorising what it cannot explain.
+        if (fit.info.converged or reason == "max_steps") and objective.kind == "elbo":
             seen = online.on_fresh_sites(fit.probo) if online else fit.probo
             if seen is not None:
                 warn_of_site_variation(seen, objective)

@@ -107,6 +107,14 @@ def test_unexplained_sites_are_noticed(mixed):
         hvi.solve(problem(*mixed, n_batch=20), hvi.HybridPosteriorSolver(), key=0)
 
 
+def test_unexplained_sites_are_noticed_when_the_loss_never_levels_off(mixed, monkeypatch):
+    monkeypatch.setattr("hvi.inference.schedule._LEVEL_STEPS", (2000, 2000))
+    monkeypatch.setattr("hvi.inference.schedule.still_falling", lambda *_: True)
+    with pytest.warns(hvi.ConvergenceWarning), pytest.warns(hvi.SiteVariationWarning):
+        fit = hvi.solve(problem(*mixed, n_batch=20), hvi.HybridPosteriorSolver(), key=0)
+    assert fit.info.reason == "max_steps"
+
+
 def test_a_short_fit_says_that_it_has_not_converged(mixed):
     with pytest.warns(hvi.ConvergenceWarning, match="not converged"):
         fit = hvi.solve(problem(*mixed, n_batch=20), hvi.HybridPosteriorSolver(), key=0, epochs=10)
