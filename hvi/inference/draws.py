@@ -9,7 +9,7 @@ import numpy as np
 
 from hvi.devices.place import BY_DRAW, BY_SITE, WHOLE, Axes
 from hvi.inference.laplace import covariance, jacobians
-from hvi.inference.noise import Stream, global_normals, normals, substream
+from hvi.inference.noise import Stream, global_normals, normals, substreams
 from hvi.inference.objective import (
     ZETA_AXES,
     Objective,
@@ -84,9 +84,10 @@ def compiled_draws(objective: Objective, n_draw: int, index: tuple[int, ...]) ->
     def draws(words: Any, params: Any, frozen: Any, factor: Any, chunk: Any) -> Drawn:
         number, xM, rows = chunk
         particles = np.arange(n_draw, dtype=np.uint32)
-        own = substream(words, Stream.NEW_SITES if rows is None else Stream.FITTED_SITES)
+        sites = Stream.NEW_SITES if rows is None else Stream.FITTED_SITES
+        own, of_globals, of_weights = substreams(words, sites, Stream.GLOBALS, Stream.NETWORK)
         eps = Zeta(
-            global_normals(substream(words, Stream.GLOBALS), n_P, particles, model.dtype),
+            global_normals(of_globals, n_P, particles, model.dtype),
             normals(own, n_M, particles, number, model.dtype),
         )
         if objective.kind == "point":
@@ -95,7 +96,7 @@ def compiled_draws(objective: Objective, n_draw: int, index: tuple[int, ...]) ->
         with full_precision():
             zeta_P, spread = draw_globals(model, params["q"], eps.P)
             if index:
-                of_weights, n_weight = substream(words, Stream.NETWORK), factor.shape[1]
+                n_weight = factor.shape[1]
                 moved = factor @ global_normals(of_weights, n_weight, particles, model.dtype)
                 delta = moved[:n_weight]
                 zeta_P = zeta_P + moved[n_weight:] if len(factor) > n_weight else zeta_P

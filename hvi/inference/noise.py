@@ -45,6 +45,11 @@ def substream(words: Any, stream: Stream, step: Any = 0) -> Any:
     return jnp.stack(threefry(words, int(stream), step))
 
 
+def substreams(words: Any, *streams: Stream) -> Any:
+    """The keys of several uses, (use, 2). One hash for all compiles faster than one for each."""
+    return jnp.stack(threefry(words, np.array(streams, np.uint32), 0), axis=1)
+
+
 def normals(words: Any, n_par: int, particles: Any, sites: Any, dtype: str) -> Any:
     """Noise (par, particle, site) for the given particle and site numbers."""
     if n_par == 0:

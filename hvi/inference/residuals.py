@@ -7,45 +7,55 @@ that distance is just the noise, with a mean square of at most 1.
 """
 
 import dataclasses
+import functools
 import warnings
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from hvi.devices.place import places_of
 from hvi.errors import SiteVariationWarning
-from hvi.inference.draws import Sampler
-from hvi.inference.objective import Objective, Weights, Zeta
+from hvi.inference.draws import posterior_params
+from hvi.inference.objective import Objective, Weights, Zeta, draw_sites, full_precision
 from hvi.inference.seam import cotangent
 from hvi.inference.selection import select
 from hvi.inference.shares import chunk_width
 from hvi.model.problem import HybridProblem
 
-_MOST_SITES, _DRAWS, _LIMIT = 512, 32, 2.0
+_MOST_SITES, _LIMIT = 512, 2.0
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _sigma_points(objective: Objective, params: Any, frozen: Any, rows: Any, xM: Any) -> Zeta:
+    """The points m ± sqrt(par) L e_j. A mean over them is exact for cubic functions."""
+    n_M, mu_P = len(objective.model.pars.M), params["q"]["mu_P"]
+    eps = (np.sqrt(n_M) * np.hstack([np.eye(n_M), -np.eye(n_M)])).astype(mu_P.dtype)
+    at = Zeta(
+        jnp.broadcast_to(mu_P[:, None], (len(mu_P), 2 * n_M)),
+        jnp.broadcast_to(eps[:, :, None], (*eps.shape, xM.shape[1])),
+    )
+    with full_precision():
+        return at._replace(M=draw_sites(objective, params, frozen, rows, xM, None, at)[0])
 
 
 def site_misfit(prob: HybridProblem, objective: Objective) -> np.ndarray:
     """For a sample of sites, the mean square of that distance over the site parameters."""
     objective = dataclasses.replace(objective, places=places_of(None))
     chosen = np.sort(np.random.default_rng(0).permutation(prob.n_site)[:_MOST_SITES])
-    selection, dtype, found = select(prob, i_sites=chosen), prob.model.dtype, []
-    width, sampler = chunk_width(selection, objective, _DRAWS), Sampler(0, prob, objective, _DRAWS)
-    weights = Weights(np.ones(_DRAWS, dtype), np.ones(width, dtype))
+    selection, dtype, n_M = select(prob, i_sites=chosen), prob.model.dtype, len(prob.model.pars.M)
+    width, put, found = chunk_width(selection, objective, 2 * n_M), objective.places.M.put, []
+    values = put((posterior_params(prob), prob.built.frozen))
+    weights = Weights(np.ones(2 * n_M, dtype), np.ones(width, dtype))
     for chunk in selection.chunks(width, observed=True):
-        zeta, eps = jax.device_get(sampler(chunk)[:2])
-        slope = cotangent(
-            objective, *objective.places.P.put((chunk.given, Zeta(*zeta), chunk.sites, weights))
-        )
-        # Regress on the noise: the intercepts are values at the mean, and zeta's slopes are L.
-        noise = np.concatenate([np.broadcast_to(eps.P[..., None], (*eps.P.shape, width)), eps.M])
-        design = np.concatenate([np.ones((1, _DRAWS, width)), noise]).T
-        if design.shape[2] > _DRAWS - 4:
-            design = design[..., [0, *range(-len(eps.M), 0)]]
+        zeta = _sigma_points(objective, *values, *put((chunk.rows, chunk.xM)))
+        slope = cotangent(objective, *put((chunk.given, zeta, chunk.sites, weights)))[1].M
+        up, down = np.split(np.asarray(zeta.M, np.float64), 2, axis=1)
         with np.errstate(all="ignore"):
-            solver = np.linalg.pinv(design)
-            at_mean = (solver @ np.asarray(slope[1].M).T)[:, :1]
-            L = (solver @ zeta.M.T)[:, -len(eps.M) :]
-            found.append(np.mean(np.sum(L * at_mean, axis=2) ** 2, axis=1)[: chunk.count])
+            L = (up - down) / (2 * np.sqrt(n_M))
+            distance = np.sum(L * np.asarray(slope).mean(axis=1, keepdims=True), axis=0)
+            found.append(np.mean(distance**2, axis=0)[: chunk.count])
     return np.concatenate(found)
 
 

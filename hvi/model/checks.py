@@ -1,5 +1,6 @@
 """Checks of the user's functions against the data, by shape, before any fit is compiled."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from hvi.data.prepared import Prepared, sites_last
 from hvi.devices.place import host
 from hvi.errors import listing
+from hvi.model.gaps import run_at, run_traced
 from hvi.model.host import HostCall
 from hvi.model.likelihood import neg_log_likelihood, neg_logden_indep_normal
 from hvi.model.mlp import MLP
@@ -108,21 +110,19 @@ def output_shapes(model: Model, fixed: Any, sample: Prepared, stamp: Stamp | Non
     zeta_P = np.array([p.loc for p in model.pars.P], model.dtype)[:, None]
     zeta_M = np.array([[[p.loc] * len(sample.xM)] for p in model.pars.M], model.dtype)
     x, given = sites_last(sample.sites.x), Given(fixed, sample.shared)
-
-    def run(zeta_P: Any, zeta_M: Any, x: Any, given: Given) -> Any:
-        theta = model.theta(zeta_P, zeta_M, given)
-        return model.run(theta, model.drivers(x, given), zeta_M.shape[1:])
-
+    args = zeta_P, zeta_M, x, given
     names = (*model.pars.names_P, *model.pars.names_M, *fixed)
     many = isinstance(model.f.value, PopulationModel | HostModel)
     with _explained("f", names, x | sample.shared, _MANY_SITES if many else ""):
         if model.on_host:
-            call = HostCall(model, zeta_P, zeta_M, x, given)
+            call = HostCall(model, *args)
             y = call.y
             if stamp and model.f.value.vjp is not None:
                 call.pull_back(jax.tree.map(np.ones_like, y))
+        elif stamp:
+            y = stamp.shapes(functools.partial(run_at, model), *args)
         else:
-            y = (stamp.shapes if stamp else jax.eval_shape)(run, zeta_P, zeta_M, x, given)
+            y = run_traced.eval_shape(model, *args)  # traced once for each model and shape
     return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[:-2], a.dtype), y)
 
 

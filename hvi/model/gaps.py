@@ -22,8 +22,8 @@ from hvi.model.spec import Given, Model
 _ROUNDING, _SOLVER_ERROR = 1e-6, 5e-3
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _run_traced(model: Model, zeta_P: Any, zeta_M: Any, x: Any, given: Given) -> Any:
+def run_at(model: Model, zeta_P: Any, zeta_M: Any, x: Any, given: Given) -> Any:
+    """A JAX process model's result at draws of zeta."""
     theta = model.theta(zeta_P, zeta_M, given)
     return model.run(theta, model.drivers(x, given), zeta_M.shape[1:])
 
@@ -47,12 +47,15 @@ def _has_open_loop(jaxpr: Any) -> bool:
 
 def _may_adapt(model: Model, args: Any) -> bool:
     """Whether the model may choose its own steps, as an adaptive solver does."""
-    return model.on_host or _has_open_loop(_run_traced.trace(model, *host().put(args)).jaxpr)
+    return model.on_host or _has_open_loop(run_traced.trace(model, *host().put(args)).jaxpr)
+
+
+run_traced = jax.jit(run_at, static_argnums=0)
 
 
 def _run(model: Model, args: Any) -> dict[str, np.ndarray]:
     """Outputs with sites first."""
-    y = HostCall(model, *args).y if model.on_host else _run_traced(model, *host().put(args))
+    y = HostCall(model, *args).y if model.on_host else run_traced(model, *host().put(args))
     return {k: np.moveaxis(np.asarray(a)[..., 0, :], -1, 0) for k, a in model.outputs(y).items()}
 
 
