@@ -19,7 +19,12 @@ WITH_DOCTESTS = [p for p in sorted((ROOT / "hvi").rglob("*.py")) if ">>> " in p.
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=lambda p: p.name
+    "page",
+    [
+        pytest.param(p, id=p.name, marks=[] if p.name == "README.md" else pytest.mark.slow)
+        for p in PAGES
+        if BLOCK.search(p.read_text("utf-8"))
+    ],
 )
 def test_page(page, tmp_path):
     script = tmp_path / "page.py"

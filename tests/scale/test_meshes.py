@@ -57,9 +57,9 @@ def test_an_error_on_one_device_is_raised():
 def test_sites_get_distinct_noise_and_share_the_globals():
     steps = check.Steps(check.problem(1021, 511, effects=True), check.both(hvi.device_mesh()), 63)
     eps, used = steps.block.M.eps, np.asarray(steps.block.M.weight[0]) > 0
-    own = np.asarray(eps.M)[0, :, ::2][..., used]  # one of each antithetic pair
+    own = np.asarray(eps.M)[0, :, ::4][..., used]  # with site effects, four share their noise
     assert len(np.unique(own)) > 0.999 * own.size
-    first, *others = np.split(np.asarray(eps.M)[0, :, ::2], 4, axis=-1)
+    first, *others = np.split(np.asarray(eps.M)[0, :, ::4], 4, axis=-1)
     assert all(abs(np.corrcoef(first.ravel(), o.ravel())[0, 1]) < 0.05 for o in others)
     copies = [np.asarray(shard.data) for shard in eps.P.addressable_shards]
     assert len(copies) == 4 and all(np.array_equal(copy, eps.P) for copy in copies)
