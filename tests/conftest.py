@@ -9,6 +9,7 @@ import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
 os.environ.setdefault("MPLBACKEND", "Agg")
+pytest.register_assert_rewrite("placement_checks")
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 

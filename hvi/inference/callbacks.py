@@ -35,7 +35,9 @@ class FitState:
 
 
 @dataclass(frozen=True)
-class _PrintLoss:
+class PrintLoss:
+    """Prints the loss. It never stops a fit, so the steps do not wait for it."""
+
     every: int
 
     def __call__(self, state: FitState) -> bool:
@@ -45,7 +47,7 @@ class _PrintLoss:
 
 def callback_loss(every: int = 100) -> Callable[[FitState], bool]:
     """A callback that prints the loss every so many steps."""
-    return _PrintLoss(require_count("every", every))
+    return PrintLoss(require_count("every", every))
 
 
 class Progress:

@@ -13,14 +13,16 @@ import numpy as np
 
 from hvi.devices.hosts import Team
 from hvi.errors import listing
-from hvi.inference.callbacks import FitState, Progress
+from hvi.inference.callbacks import FitState, PrintLoss, Progress
 from hvi.inference.checkpoint import Checkpoint
 from hvi.inference.faults import SkippedSteps
 from hvi.inference.feeds import Block, Feed
 from hvi.inference.fitter import Fitter
 from hvi.inference.interrupts import deferred_interrupt
 from hvi.inference.laplace import occam_slopes
+from hvi.inference.online import OnlineFeed
 from hvi.inference.patience import Patience
+from hvi.inference.residuals import site_misfit
 from hvi.inference.schedule import NEVER, Schedule, reviews
 from hvi.inference.step import Clock
 
@@ -54,6 +56,7 @@ class Loop:
         self._losses: list[np.ndarray] = [np.zeros(0, self.fitter.stepper.objective.model.dtype)]
         self._block: tuple[int, Block] | None = None
         self._next_occam = self._next_review = 0
+        self._pauses = not (self.callback is None or isinstance(self.callback, PrintLoss))
         self._team = Team.of(self.fitter.stepper.objective.places)
 
     @property
@@ -71,6 +74,7 @@ class Loop:
                 bar, reason = Progress(team.leads and progress, self.step), self._ended()
                 while reason is None:
                     start, began = self.step, time.perf_counter()
+                    parts = len(self._losses)
                     stop = team.least(min(self._next_stop(), self.step + length))
                     with self._saved_on_failure(self.fitter.stepper.objective.model.on_host):
                         self._advance(stop)
@@ -80,6 +84,7 @@ class Loop:
                     pace = (self.step - start) / max(ended - began, 1e-9)
                     length = max(min(int(_SECONDS_PER_RUN * pace), 32 * length), 1)
                     bar.show(self.step, self.schedule.total, self._losses[-1][-1])
+                    self._report(start, parts)
                     with team.together():
                         reason = self._act() or ("interrupted" if pressed.is_set() else None)
                     reason = team.first(reason, ("callback", "interrupted"))
@@ -143,7 +148,7 @@ class Loop:
             due = (s for s in reviews(_FIRST_OCCAM_STEP, per_epoch) if s > self.step)
             self._next_occam = next(due) if self.occam else NEVER
         periods = [self.feed.length]
-        periods += [self.every] * (self.callback is not None) + [per_epoch] * bool(self.patience)
+        periods += [self.every] * self._pauses + [per_epoch] * bool(self.patience)
         return min(
             self._next_review, self._next_occam, *((self.step // k + 1) * k for k in periods)
         )
@@ -176,12 +181,12 @@ class Loop:
     def _act(self) -> str | None:
         """Do what is due at this step, and say why to stop, if there is a reason."""
         if self.step == self._next_review and self.schedule.total is None:
-            self.schedule.review(self.losses)
+            self.schedule.review(self.losses, self._misfit)
         if self.step == self._next_occam:
             self.fitter.hold(occam=occam_slopes(self.fitter.problem()))
         if self.patience and self.step % self.schedule.per_epoch == 0:
             self.patience.note(self.fitter)
-        if self.callback is not None and self.step % self.every == 0:
+        if self.callback is not None and self._pauses and self.step % self.every == 0:
             try:
                 with self._saved_on_failure():
                     if self._call_back(self.callback):
@@ -189,6 +194,29 @@ class Loop:
             except KeyboardInterrupt:
                 return "interrupted"
         return self._ended()
+
+    def _misfit(self) -> float:
+        """How far a covariate-only posterior is from stored sites' observations; else 0."""
+        objective = self.fitter.stepper.objective
+        if (
+            objective.kind != "elbo"
+            or objective.model.site_effects
+            or isinstance(self.feed, OnlineFeed)
+        ):
+            return 0.0
+        found = site_misfit(self.fitter.problem(), objective)
+        return float(np.mean(np.where(np.isfinite(found), found, 0)))
+
+    def _report(self, start: int, parts: int) -> None:
+        """Give `callback_loss` the steps of the last run. It needs no pause at them."""
+        if not isinstance(self.callback, PrintLoss):
+            return
+        recent = np.concatenate(self._losses[parts:])
+        for step in range(start - start % self.every + self.every, self.step + 1, self.every):
+            loss = float(recent[step - start - 1])
+            self.callback(
+                FitState(step, step // self.schedule.per_epoch, loss, self.fitter.problem)
+            )
 
     def _call_back(self, callback: Callable[[FitState], Any]) -> bool:
         epoch, loss = self.step // self.schedule.per_epoch, float(self._losses[-1][-1])

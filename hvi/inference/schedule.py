@@ -5,7 +5,7 @@ decision rests on step counts and losses alone, so a resumed fit makes the same 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 
 WARM_UP = 30
 NEVER = 2**31 - 1
-_LEVEL_STEPS = 2000, 100_000  # the least and the most
+_LEVEL_STEPS = 2000, 30_000  # the least and the most
 _LEVEL_EPOCHS = 100, 2000  # the same, where sites have values that move once an epoch
 _DECAY_PER_LEVEL = 2
 
@@ -35,7 +35,7 @@ def reviews(first: int, per_epoch: int) -> Iterator[int]:
         step += max(step // 4, 1)
 
 
-def still_falling(losses: np.ndarray, per_epoch: int, n_value: int) -> bool:
+def still_falling(losses: np.ndarray, per_epoch: int, n_value: float) -> bool:
     """Whether the last quarter of `losses` lies clearly below the quarter before it.
 
     A fall counts if it passes two standard errors, and one nat plus a fortieth for each of the
@@ -82,9 +82,14 @@ class Schedule:
             return self.total
         return next(s for s in reviews(self._level_steps(0), self.per_epoch) if s > step)
 
-    def review(self, losses: np.ndarray) -> None:
-        """Start the decay if the loss has levelled off, or if it never seems to."""
+    def review(self, losses: np.ndarray, misfit: Callable[[], float]) -> None:
+        """Start the decay if the loss has levelled off, or if it never seems to.
+
+        Sites that the covariates do not explain (`misfit` above 1) leave more to memorise.
+        """
         falling = still_falling(losses, self.per_epoch, self.n_value)
+        if falling and (excess := misfit() - 1) > 0:
+            falling = still_falling(losses, self.per_epoch, self.n_value * (1 + 2 * excess))
         if not falling or len(losses) >= self._level_steps(1):
             self.decay_from, self.gave_up = len(losses), falling
             self.total = (1 + _DECAY_PER_LEVEL) * len(losses)

@@ -115,6 +115,15 @@ def test_unexplained_sites_are_noticed_when_the_loss_never_levels_off(mixed, mon
     assert fit.info.reason == "max_steps"
 
 
+def test_a_fit_does_not_wait_for_the_network_to_memorise_sites():
+    data = hvi.examples.double_mm.synthetic(0, 300, unexplained=0.1).data
+    prob = hvi.examples.double_mm.problem("omit_r0", train_data=data, test_data=None, n_batch=None)
+    with pytest.warns(hvi.SiteVariationWarning):
+        fit = hvi.solve(prob, hvi.HybridPosteriorSolver(), key=0)
+    assert fit.info.reason == "converged"
+    assert fit.info.steps < 20_000
+
+
 def test_a_short_fit_says_that_it_has_not_converged(mixed):
     with pytest.warns(hvi.ConvergenceWarning, match="not converged"):
         fit = hvi.solve(problem(*mixed, n_batch=20), hvi.HybridPosteriorSolver(), key=0, epochs=10)
