@@ -154,4 +154,5 @@ def problem(*scenarios: str, key: Any = 0, **changes: Any) -> HybridProblem:
     test = synthetic(~key_words(key), 60, **options).data
     if s.pop("ragged", False):
         train, test = _ragged(train), _ragged(test)
-    return HybridProblem(**s | {"train_data": train, "test_data": test} | changes)
+    s.update({"train_data": train, "test_data": test} | changes)
+    return HybridProblem(**s)
