@@ -114,7 +114,7 @@ def explain(prob: HybridProblem, objective: Objective, suspects: np.ndarray) -> 
         )
         sites += chunk.data.site_ids[bad].tolist()
         rows += _rows(objective, chunk, drawn.zeta, bad) if len(bad) else []
-        flags = [*_not_finite(zeta_bar.P, 1), *by_par.any(axis=1)]
+        flags = np.append(_not_finite(zeta_bar.P, 1), by_par.any(axis=1))
         names |= {p.name for p, flag in zip(pars.P + pars.M, flags, strict=True) if flag}
         if len(bad) and not example:
             draw = int(np.argmax(_not_finite(zeta_bar.M[:, :, bad[0]], 0)))
