@@ -13,7 +13,7 @@ from hvi.errors import listing, require_count
 
 
 def split_sites(
-    data: SiteData, test_fraction: float, *, key: Any, groups: Any = None
+    data: SiteData, test_fraction: float = 0.2, *, key: Any, groups: Any = None
 ) -> tuple[SiteData, SiteData]:
     """Split sites at random into training and test sites. Both keep the order of `data`.
 
