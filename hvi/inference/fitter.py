@@ -13,8 +13,9 @@ from hvi.devices.place import Places
 from hvi.inference.feeds import Block
 from hvi.inference.fused import Fused
 from hvi.inference.means import network_means_at
+from hvi.inference.natural import NaturalGradient
 from hvi.inference.objective import Objective
-from hvi.inference.optimiser import FOR_SHARED, FOR_SITES, optimiser_for, step_caps
+from hvi.inference.optimiser import FOR_SHARED, FOR_SITES, Optimiser, optimiser_for, step_caps
 from hvi.inference.packing import Packing
 from hvi.inference.particles import Particles, block_noise
 from hvi.inference.probe import may_raise
@@ -22,7 +23,7 @@ from hvi.inference.solvers import HybridPointSolver, HybridPosteriorSolver, Solv
 from hvi.inference.staged import Staged
 from hvi.inference.step import Carry, Constants, Stepper
 from hvi.model.problem import HybridProblem
-from hvi.model.spec import Given
+from hvi.model.spec import Given, Model
 
 _LARGEST_PACKED = 4096  # copying a larger array into the vector costs more than its own kernels
 
@@ -75,6 +76,12 @@ def started_rows(prob: HybridProblem, places: Places) -> dict[str, np.ndarray]:
     return rows
 
 
+def _rows_optimiser(model: Model, alg: Any, packing: Packing) -> Optimiser | NaturalGradient:
+    if alg is None and model.site_effects:
+        return NaturalGradient(packing, model.pars)
+    return optimiser_for(alg, packing, FOR_SITES)
+
+
 @functools.lru_cache(maxsize=64)
 def _compiled_start(stepper: Stepper) -> Any:
     return jax.jit(lambda *values: stepper.objective.places.M.pin(stepper.start(*values)))
@@ -105,7 +112,7 @@ class Fitter:
         rows, by_row, row_caps = None, None, None
         if isinstance(solver, HybridPosteriorSolver) and (own := started_rows(prob, places)):
             one = {name: a[0] for name, a in own.items()}
-            by_row = optimiser_for(solver.alg_sites, Packing.of(one, model.dtype), FOR_SITES)
+            by_row = _rows_optimiser(model, solver.alg_sites, Packing.of(one, model.dtype))
             rows = by_row.packing.pack({k: np.moveaxis(a, 0, -1) for k, a in own.items()})
             row_caps = step_caps(model.pars, by_row.packing, one)
         optimiser = optimiser_for(

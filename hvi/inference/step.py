@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from hvi.inference.feeds import ForM
+from hvi.inference.natural import NaturalGradient
 from hvi.inference.objective import Loss, Objective, Weights, Zeta, coupling_control, stage_M
 from hvi.inference.optimiser import Optimiser
 from hvi.inference.packing import Packing
@@ -63,7 +64,7 @@ class Stepper:
 
     particles: Particles
     shared: Optimiser
-    rows: Optimiser | None
+    rows: Optimiser | NaturalGradient | None
 
     @property
     def objective(self) -> Objective:
@@ -140,7 +141,7 @@ class Stepper:
         (loss, gradient), (values, row_state) = found, self.read(carry, batch)
         factor = rate_factor(step, clock.decay_from, clock.decay_steps, loss.dtype)
 
-        def factor_of(optimiser: Optimiser) -> Any:
+        def factor_of(optimiser: Optimiser | NaturalGradient) -> Any:
             default = optimiser.rate is not None
             return factor if default else jnp.where(clock.scale_users, factor, 1)
 
@@ -150,9 +151,11 @@ class Stepper:
         watched = list(zip(gradient.shared, shared, strict=True))
         if self.rows is not None:
             own = [gradient.rows[0] / jnp.where(batch.weight > 0, batch.weight, 1)[None]]
-            rows = jax.vmap(self.rows.update, (-1, -1, -1, None, None), -1)(
-                values.rows, row_state, own, factor_of(self.rows), constants.row_caps
-            )
+            args = values.rows, row_state, own, factor_of(self.rows), constants.row_caps
+            if isinstance(self.rows, NaturalGradient):
+                rows = self.rows.update(*args, self.shared.packing.unpack(carry.shared)["q"])
+            else:
+                rows = jax.vmap(self.rows.update, (-1, -1, -1, None, None), -1)(*args)
             watched.append((own[0], rows[0][0]))
         # Squares count too: one that overflowed would stay in Adam's state for good.
         good = jnp.isfinite(loss + sum(jnp.sum(g * g + new) for g, new in watched))

@@ -63,12 +63,17 @@ class Gaussian:
                 solved[i] = solved[i] - r * solved[j]
         return [s * jnp.exp(-self._log_diagonal(j)) for j, s in enumerate(solved)]
 
-    def neg_log_density(self, x: Sequence[Any]) -> Any:
-        """Minus the log density at `x`, a sequence with one entry per parameter."""
+    def whiten(self, x: Sequence[Any]) -> list[Any]:
+        """The rows of inv(L) x."""
         eps: list[Any] = []
         for j in range(self.size):
             known = sum(r * eps[i] for i, r in self._off[j])
             eps.append(x[j] * jnp.exp(-self._log_diagonal(j)) - known)
+        return eps
+
+    def neg_log_density(self, x: Sequence[Any]) -> Any:
+        """Minus the log density at `x`, a sequence with one entry per parameter."""
+        eps = self.whiten(x)
         return sum(0.5 * (e * e + _LOG_2PI) + self._log_diagonal(j) for j, e in enumerate(eps))
 
     def log_det_correlation(self) -> Any:
