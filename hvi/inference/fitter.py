@@ -12,6 +12,7 @@ from hvi.devices.hosts import Team
 from hvi.devices.place import Places
 from hvi.inference.feeds import Block
 from hvi.inference.fused import Fused
+from hvi.inference.laplace import OMEGA
 from hvi.inference.means import network_means_at
 from hvi.inference.natural import NaturalGradient
 from hvi.inference.objective import Objective
@@ -19,12 +20,14 @@ from hvi.inference.optimiser import FOR_SHARED, FOR_SITES, Optimiser, optimiser_
 from hvi.inference.packing import Packing
 from hvi.inference.particles import Particles, block_noise
 from hvi.inference.probe import may_raise
+from hvi.inference.schedule import NEVER
 from hvi.inference.solvers import HybridPointSolver, HybridPosteriorSolver, Solver
 from hvi.inference.staged import Staged
 from hvi.inference.step import Carry, Constants, Stepper
 from hvi.model.problem import HybridProblem
 from hvi.model.spec import Given, Model
 
+_EPOCHS_BEFORE_OMEGA = 20
 _LARGEST_PACKED = 4096  # copying a larger array into the vector costs more than its own kernels
 
 
@@ -76,6 +79,14 @@ def started_rows(prob: HybridProblem, places: Places) -> dict[str, np.ndarray]:
     return rows
 
 
+def _omega_waits(prob: HybridProblem, packing: Packing, params: Any) -> np.ndarray:
+    """Fresh sites are narrow and alike. Omega would shrink onto them, and be slow to recover."""
+    waits = jax.tree.map(lambda a: np.zeros(a.shape), params)
+    waits["q"] |= {name: waits["q"][name] + 1 for name in OMEGA}
+    steps = _EPOCHS_BEFORE_OMEGA * -(-prob.n_site // prob.batch_size)
+    return packing.pack(waits)[0].astype(np.int32) * np.int32(min(steps, NEVER))
+
+
 def _rows_optimiser(model: Model, alg: Any, packing: Packing) -> Optimiser | NaturalGradient:
     if alg is None and model.site_effects:
         return NaturalGradient(packing, model.pars)
@@ -120,10 +131,12 @@ class Fitter:
         )
         self.stepper = Stepper(particles, optimiser, by_row)
         held: dict[str, Any] = {name: a for name, a in q.items() if name not in fitted}
+        waits = None
         if model.site_effects:
-            held["occam"] = {k: (np.zeros_like(q[k]), q[k]) for k in ("log_var_omega", "rho_omega")}
+            held["occam"] = {k: (np.zeros_like(q[k]), q[k]) for k in OMEGA}
+            waits = _omega_waits(prob, packing, params)
         caps = step_caps(model.pars, packing, params)
-        constants = places.M.put(Constants(words, prob.built.frozen, held, caps, row_caps))
+        constants = places.M.put(Constants(words, prob.built.frozen, held, caps, row_caps, waits))
         carry = _compiled_start(self.stepper)(*places.M.put((packing.pack(params), rows)))
         guarded = places.P.split is not None and not model.on_host and may_raise(prob, objective)
         engine: Any = functools.partial(Staged, guarded=guarded)

@@ -22,7 +22,7 @@ from hvi.model.gaussian import Gaussian
 from hvi.model.parameters import Blocks, Parameters
 
 _MOMENTUM = 0.7  # of the means, which Omega, the network and the globals all wait for
-_MOST_SHIFT, _MOST_STRETCH = 0.05, 0.3  # far from the optimum a step is cut to these
+_MOST_SHIFT, _MOST_STRETCH = 0.05, 0.15  # far from the optimum a step is cut to these
 
 
 def _times(a: Any, b: Any) -> Any:
@@ -60,15 +60,16 @@ class NaturalGradient:
 
     def init(self, packed: list[Any]) -> Any:
         """One site's state."""
-        return jnp.zeros(len(self.pars.M), packed[0].dtype)
+        n_M, dtype = len(self.pars.M), packed[0].dtype
+        return jnp.zeros(n_M, dtype), jnp.zeros((n_M, n_M), dtype)
 
     def update(
-        self, packed: Any, velocity: Any, gradient: Any, factor: Any, caps: Any, q: Any
+        self, packed: Any, state: Any, gradient: Any, factor: Any, caps: Any, q: Any
     ) -> Any:
         """A batch's new values and state. `caps` are `step_caps`, and `q` the shared values."""
         own, slope, cap = map(self.packing.unpack, (packed, gradient, [caps[0][:, None]]))
         blocks, n_M, n_P = self.pars.blocks_M, len(self.pars.M), len(self.pars.P)
-        eye = jnp.eye(n_M, dtype=velocity.dtype)[:, :, None]
+        eye = jnp.eye(n_M, dtype=factor.dtype)[:, :, None]
         rows = Gaussian(own["log_var"], own["rho"], blocks).scale(eye)
         L, room = jnp.stack(rows), jnp.sqrt(factor) + jnp.finfo(factor.dtype).eps
 
@@ -80,7 +81,7 @@ class NaturalGradient:
         # The rates fall with the size, because a few draws overstate the curvature along
         # themselves, and because blocks that each correct the same error overshoot together.
         rate = min(self.rate, 1.5 / len(blocks))
-        velocity = _MOMENTUM * velocity + shift("mean", slope["mean"][:, None], rate)[:, 0]
+        velocity = _MOMENTUM * state[0] + shift("mean", slope["mean"][:, None], rate)[:, 0]
         new = {"mean": own["mean"] + velocity}
         if "coupling" in own:
             new["coupling"] = own["coupling"]
@@ -97,6 +98,6 @@ class NaturalGradient:
             share[entry] = 1
         rate = 1 / (3 + max(map(len, blocks)))
         step = -rate * factor * share[:, :, None] * _times(L.swapaxes(0, 1), by_L)
-        step = _within(step, _MOST_STRETCH * room, (0, 1))
+        step = _MOMENTUM * state[1] + _within(step, _MOST_STRETCH * room, (0, 1))
         new |= _values_of(_times(L, eye * jnp.exp(step) + (1 - eye) * step), blocks)
-        return self.packing.pack(new), velocity
+        return self.packing.pack(new), (velocity, step)

@@ -190,20 +190,20 @@ def stage_M(
         return Zeta(zeta_P, zeta_M), _weighted(shared, by_site, weights)
 
 
-def coupling_control(model: Model, rows: Any, moved: Any, eps_M: Any, weights: Weights) -> Any:
-    """Zero, with a gradient of mean zero that cancels the noise in that of each site's own B.
+def site_control(model: Model, rows: Any, moved: Any, eps_M: Any, weights: Weights) -> Any:
+    """Zero, with a gradient of mean zero that cancels the noise in that of each site's own values.
 
-    The globals move far less than a site does, so B would drown in the site's noise, and the
-    errors of many sites together would make the globals' spread much too small.
+    Where a site's Gaussian is exact, none is left. That matters most for B: the globals move far
+    less than a site does, and the errors of many sites would make their spread much too small.
     """
-    score = Gaussian(rows["log_var"], rows["rho"], model.pars.blocks_M).slope(eps_M)
-    score, moved = jax.lax.stop_gradient((score, moved * weights.particle[None]))
-    change = rows["coupling"] - jax.lax.stop_gradient(rows["coupling"])
-    return -sum(
-        jnp.sum(weights.site * change[j, k] * jnp.sum(s * moved[k][:, None], axis=0))
-        for j, s in enumerate(score)
-        for k in range(len(moved))
-    )
+    spread = Gaussian(rows["log_var"], rows["rho"], model.pars.blocks_M)
+    score, moved = jax.lax.stop_gradient((spread.slope(eps_M), moved))
+    draws = [mean[None] + z for mean, z in zip(rows["mean"], spread.scale(eps_M), strict=True)]
+    for k in range(len(moved) if "coupling" in rows else 0):
+        draws = [z + rows["coupling"][j, k][None] * moved[k][:, None] for j, z in enumerate(draws)]
+    each = spread.entropy()[None] - sum(s * z for s, z in zip(score, draws, strict=True))
+    total = jnp.sum(weights.particle[:, None] * weights.site[None] * each)
+    return total - jax.lax.stop_gradient(total)
 
 
 def _spread_over(drawn: tuple[Any, Terms], like: Any) -> tuple[Any, Terms]:

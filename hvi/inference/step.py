@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from hvi.inference.feeds import ForM
 from hvi.inference.natural import NaturalGradient
-from hvi.inference.objective import Loss, Objective, Weights, Zeta, coupling_control, stage_M
+from hvi.inference.objective import Loss, Objective, Weights, Zeta, site_control, stage_M
 from hvi.inference.optimiser import Optimiser
 from hvi.inference.packing import Packing
 from hvi.inference.particles import Particles
@@ -31,13 +31,20 @@ class Carry(NamedTuple):
 
 
 class Constants(NamedTuple):
-    """What stage M needs and no step changes. `held` are the posterior values not fitted."""
+    """What stage M needs and no step changes.
+
+    Attributes:
+        held: The posterior values that are not fitted.
+        caps, row_caps: The `step_caps` of the shared values and of a site's.
+        waits: For how many first steps the default optimiser leaves each small shared value alone.
+    """
 
     words: Any
     frozen: Any
     held: dict[str, Any]
     caps: Any
     row_caps: Any
+    waits: Any
 
 
 class Clock(NamedTuple):
@@ -122,9 +129,9 @@ class Stepper:
             eps,
             weights,
         )
-        if rows and "coupling" in rows and len(zeta.P):
+        if self.objective.model.site_effects:
             moved = zeta.P - params["q"]["mu_P"][:, None]
-            quiet = coupling_control(self.objective.model, rows, moved, eps.M, weights)
+            quiet = site_control(self.objective.model, rows, moved, eps.M, weights)
             loss = loss._replace(total=loss.total + quiet)
         return zeta, loss
 
@@ -145,8 +152,12 @@ class Stepper:
             default = optimiser.rate is not None
             return factor if default else jnp.where(clock.scale_users, factor, 1)
 
+        caps = list(constants.caps)
+        if constants.waits is not None:
+            waiting = step < jnp.minimum(constants.waits, clock.decay_from // 2)
+            caps[0] = jnp.where(waiting, 0, caps[0])
         shared, state = self.shared.update(
-            carry.shared, carry.state, gradient.shared, factor_of(self.shared), constants.caps
+            carry.shared, carry.state, gradient.shared, factor_of(self.shared), caps
         )
         watched = list(zip(gradient.shared, shared, strict=True))
         if self.rows is not None:
