@@ -21,7 +21,7 @@ from hvi.inference.packing import Packing
 from hvi.model.gaussian import Gaussian
 from hvi.model.parameters import Blocks, Parameters
 
-_MOMENTUM = 0.7  # of the means, which Omega, the network and the globals all wait for
+_MOMENTUM = 0.7  # Omega, the network and the globals all wait for the sites to follow
 _MOST_SHIFT, _MOST_STRETCH = 0.05, 0.15  # far from the optimum a step is cut to these
 
 
@@ -47,7 +47,7 @@ def _values_of(L: Any, blocks: Blocks) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class NaturalGradient:
-    """Steps packed rows. Its only state is each site's last move of the mean.
+    """Steps packed rows. Its state is each site's last move of the mean and of L.
 
     Attributes:
         rate: The share of a Newton step that a mean takes.
@@ -63,9 +63,7 @@ class NaturalGradient:
         n_M, dtype = len(self.pars.M), packed[0].dtype
         return jnp.zeros(n_M, dtype), jnp.zeros((n_M, n_M), dtype)
 
-    def update(
-        self, packed: Any, state: Any, gradient: Any, factor: Any, caps: Any, q: Any
-    ) -> Any:
+    def update(self, packed: Any, state: Any, gradient: Any, factor: Any, caps: Any, q: Any) -> Any:
         """A batch's new values and state. `caps` are `step_caps`, and `q` the shared values."""
         own, slope, cap = map(self.packing.unpack, (packed, gradient, [caps[0][:, None]]))
         blocks, n_M, n_P = self.pars.blocks_M, len(self.pars.M), len(self.pars.P)

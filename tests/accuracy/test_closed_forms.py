@@ -102,6 +102,52 @@ def test_site_effects_match_the_mixed_model(mixed):
     assert_allclose(draws.std(axis=0), np.sqrt(np.diag(expected)), rtol=0.05)
 
 
+def polynomial(theta, x):
+    return sum(theta[name] * x[name] for name in x)
+
+
+def fitted_polynomials(times, sd, n_par, n_site, **changes):
+    """A default fit of sites whose coefficients are N(0, 0.25), with the data's precision."""
+    rng, design = np.random.default_rng(0), np.vander(times, n_par, increasing=True)
+    y = 0.5 * rng.normal(size=(n_site, n_par)) @ design.T + sd * rng.normal(
+        size=(n_site, len(times))
+    )
+    x = {f"b{k}": design[None, :, k] for k in range(n_par)}
+    prob = hvi.HybridProblem(
+        f=polynomial,
+        train_data=hvi.SiteData(None, x, y, y_sd=sd),
+        theta_M=dict.fromkeys(x, 0.0),
+        priors=dict.fromkeys(x, dist.Normal(0.0, 1.0)),
+        approx=hvi.SiteEffectsApproximation(),
+        **changes,
+    )
+    probo = hvi.solve(prob, hvi.HybridPosteriorSolver(), key=0).probo
+    return probo, design.T @ design / sd**2
+
+
+def test_many_sites_with_strongly_correlated_parameters():
+    """Each site gets few steps, and its level and trend have a correlation of -0.9995."""
+    probo, precision = fitted_polynomials(np.linspace(1, 1.1, 8), 0.01, 2, 3000)
+    assert_allclose(hvi.site_effects_covariance(probo), 0.25 * np.eye(2), atol=0.025)
+    exact = np.linalg.inv(4 * np.eye(2) + precision)
+    assert_allclose(np.exp(probo.state.rows["log_var"]) / np.diag(exact), 1, rtol=0.02)
+
+
+@pytest.mark.parametrize("cor_blocks", [None, [("b2", "b0")]])
+def test_each_block_gets_the_inverse_of_its_precision(cor_blocks):
+    probo, precision = fitted_polynomials(np.linspace(-1, 1, 8), 0.3, 3, 300, cor_blocks=cor_blocks)
+    precision = precision + np.linalg.inv(hvi.site_effects_covariance(probo))
+    if cor_blocks:
+        precision[1, [0, 2]] = precision[[0, 2], 1] = 0
+    exact = np.diag(np.linalg.inv(precision))
+    assert_allclose(np.exp(probo.state.rows["log_var"]) / exact, 1, rtol=0.02)
+
+
+def test_omega_does_not_collapse_where_observations_say_little():
+    probo, _ = fitted_polynomials(np.linspace(0, 1, 8), 2.0, 2, 3000, n_batch=50)
+    assert np.diag(hvi.site_effects_covariance(probo)).min() > 0.2
+
+
 def test_unexplained_sites_are_noticed(mixed):
     with pytest.warns(hvi.SiteVariationWarning, match="SiteEffectsApproximation"):
         hvi.solve(problem(*mixed, n_batch=20), hvi.HybridPosteriorSolver(), key=0)
