@@ -47,7 +47,8 @@ class HybridPosteriorSolver:
             factor, entropy without the correlations, and no coupling.
         omit_priors: Leave the priors' densities out.
         alg_sites: An Optax optimiser for one site's own values, named as in `prob.state.rows`.
-            Each site has its own state and step count, and moves once an epoch.
+            Each site has its own state and step count, and moves once an epoch. Under site
+            effects the default is a natural gradient, which needs far fewer epochs than Adam.
     """
 
     alg: Any = None

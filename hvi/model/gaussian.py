@@ -60,8 +60,8 @@ class Gaussian:
         solved = [eps[j] for j in range(self.size)]
         for j in reversed(range(self.size)):
             for i, r in self._off[j]:
-                solved[i] = solved[i] - r * solved[j]
-        return [s * jnp.exp(-self._log_diagonal(j)) for j, s in enumerate(solved)]
+                solved[i] = solved[i] - ranked(r, solved[j]) * solved[j]
+        return [s * ranked(jnp.exp(-self._log_diagonal(j)), s) for j, s in enumerate(solved)]
 
     def whiten(self, x: Sequence[Any]) -> list[Any]:
         """The rows of inv(L) x."""

@@ -165,7 +165,7 @@ def test_a_missing_driver_that_feeds_an_observation(compilations, row):
     message = rf"'t' are missing.*'s0-7' rows {row} .*Fill the gaps"
     with compilations() as seen, pytest.raises(ValueError, match=message):
         cases.problem(train_data=gap("t", 7, row))
-    assert all("run_traced" in name for name in seen)  # f alone, to see what the gap reaches
+    assert set(seen) <= {"jit(run_at)"}  # f alone, to see what the gap reaches
 
 
 def test_a_trailing_gap_with_a_small_effect_is_still_found():
