@@ -108,6 +108,15 @@ def hvi_steps(prob: hvi.HybridProblem, n_MC: int, steps: int, **options: Any) ->
     return run
 
 
+class Watcher:
+    """A user's callback, which could stop the fit, so that the steps wait for it."""
+
+    every = 100
+
+    def __call__(self, state: hvi.FitState) -> bool:
+        return state.loss == np.inf
+
+
 def compare(name: str, case: Case, repeats: int) -> None:
     prob = case.problem()
     runs = {
@@ -116,6 +125,7 @@ def compare(name: str, case: Case, repeats: int) -> None:
         "watched": hvi_steps(
             prob, case.n_MC, case.steps, progress=True, callback=hvi.callback_loss(100)
         ),
+        "paused": hvi_steps(prob, case.n_MC, case.steps, progress=True, callback=Watcher()),
     }
     seconds: dict[str, list[float]] = {side: [] for side in runs}
     for _ in range(1 + repeats):  # interleaved, so that a busy moment hits all sides
@@ -128,7 +138,8 @@ def compare(name: str, case: Case, repeats: int) -> None:
     print(
         f"| {name} | {1e6 * warm['numpyro'] / case.steps:,.0f} | "
         f"{1e6 * warm['hvi'] / case.steps:,.1f} | {warm['numpyro'] / warm['hvi']:.1f} | "
-        f"{case.target} | {warm['watched'] / warm['hvi'] - 1:+.0%} | "
+        f"{case.target} | "
+        + "".join(f"{warm[side] / warm['hvi'] - 1:+.0%} | " for side in ("watched", "paused"))
         + " | ".join(f"{seconds[side][0] - warm[side]:.1f}" for side in ("numpyro", "hvi"))
         + " |",
         flush=True,
@@ -138,17 +149,17 @@ def compare(name: str, case: Case, repeats: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; the default is all")
-    parser.add_argument("--quick", action="store_true", help="two repeats, not seven")
+    parser.add_argument("--quick", action="store_true", help="two repeats, not fifteen")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     print(f"JAX {jax.__version__}, NumPyro {numpyro.__version__}")
     print(
-        "| case | NumPyro, us a step | hvi, us a step | ratio | target | bar and callback | "
-        "NumPyro compiles, s | hvi compiles, s |\n" + "|---" * 8 + "|"
+        "| case | NumPyro, us a step | hvi, us a step | ratio | target | watched | paused | "
+        "NumPyro compiles, s | hvi compiles, s |\n" + "|---" * 9 + "|"
     )
     with jax.default_device(hvi.cpu_device().device):
         for name in args.cases or CASES:
-            compare(name, CASES[name], 2 if args.quick else 7)
+            compare(name, CASES[name], 2 if args.quick else 15)
 
 
 if __name__ == "__main__":

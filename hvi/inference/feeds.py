@@ -18,7 +18,7 @@ from hvi.inference.probe import require_step_room
 from hvi.model.gaps import check_gaps
 from hvi.model.problem import HybridProblem
 
-_BLOCK_BYTES, _MOST_STEPS = 4 << 20, 1000
+_BLOCK_BYTES, _MOST_STEPS = 2 << 20, 1000  # larger blocks make the allocator map fresh pages
 
 
 class ForM(NamedTuple):

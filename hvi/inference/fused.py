@@ -1,13 +1,14 @@
 """Running both stages on the same devices: many steps in one compiled loop."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvi.devices.tuning import step_options
+from hvi.devices.tuning import is_small, step_options
 from hvi.inference.feeds import Block
 from hvi.inference.objective import Weights, stage_P
 from hvi.inference.step import Carry, Clock, Constants, Stepper, Values, at_step
@@ -35,9 +36,7 @@ def _gradient(
 
 
 @functools.lru_cache(maxsize=64)
-def compiled_steps(stepper: Stepper) -> Any:
-    """The jitted run of steps. It gives the new carry, and a loss for each step of the block."""
-
+def _steps_of(stepper: Stepper) -> Any:
     def steps(carry: Carry, constants: Constants, given: Given, block: Block, times: Any) -> Any:
         clock = Clock(*times)
 
@@ -54,8 +53,14 @@ def compiled_steps(stepper: Stepper) -> Any:
         done = jax.lax.fori_loop(clock.start, clock.stop, one_step, (carry, losses))
         return stepper.objective.places.M.pin(done)
 
-    options = step_options(stepper.objective.places.M)
-    return jax.jit(steps, donate_argnums=0, compiler_options=options)
+    return steps
+
+
+@functools.lru_cache(maxsize=64)
+def compiled_steps(stepper: Stepper, small: bool = False) -> Any:
+    """The jitted run of steps. It gives the new carry, and a loss for each step of the block."""
+    options = step_options(stepper.objective.places.M, small)
+    return jax.jit(_steps_of(stepper), donate_argnums=0, compiler_options=options)
 
 
 class Fused:
@@ -63,10 +68,22 @@ class Fused:
 
     def __init__(self, stepper: Stepper, constants: Constants, given: Given, carry: Carry) -> None:
         self.carry, self.constants, self.given = carry, constants, given
-        self._steps = compiled_steps(stepper)
+        self._stepper, self._steps = stepper, None
 
-    def run(self, block: Block, clock: Clock, losses: list[np.ndarray]) -> None:
-        """Advance `carry`, and append the steps' losses to `losses`."""
-        times = np.array(clock, np.int32)
-        self.carry, found = self._steps(self.carry, self.constants, self.given, block, times)
-        losses.append(np.asarray(found)[clock.start : clock.stop])
+    def run(
+        self,
+        block: Block,
+        clock: Clock,
+        losses: list[np.ndarray],
+        meanwhile: Callable[[], Any] = lambda: None,
+    ) -> None:
+        """Advance `carry`, and append the steps' losses. `meanwhile` is called as they run."""
+        args = self.carry, self.constants, self.given, block, np.array(clock, np.int32)
+        if self._steps is None:  # both ways of compiling share one trace
+            small = is_small(compiled_steps(self._stepper, True).trace(*args).jaxpr)
+            self._steps = compiled_steps(self._stepper, small)
+        self.carry, found = self._steps(*args)
+        try:
+            meanwhile()
+        finally:
+            losses.append(np.asarray(found)[clock.start : clock.stop])

@@ -16,8 +16,9 @@ from hvi.errors import listing
 from hvi.inference.callbacks import FitState, PrintLoss, Progress
 from hvi.inference.checkpoint import Checkpoint
 from hvi.inference.faults import SkippedSteps
-from hvi.inference.feeds import Block, Feed
+from hvi.inference.feeds import Block, Feed, ResidentFeed
 from hvi.inference.fitter import Fitter
+from hvi.inference.fused import Fused
 from hvi.inference.interrupts import deferred_interrupt
 from hvi.inference.laplace import occam_slopes
 from hvi.inference.online import OnlineFeed
@@ -54,7 +55,7 @@ class Loop:
         self.step, self.first_step_ended = 0, math.nan
         self.skipped = SkippedSteps(self.feed.batches)
         self._losses: list[np.ndarray] = [np.zeros(0, self.fitter.stepper.objective.model.dtype)]
-        self._block: tuple[int, Block] | None = None
+        self._blocks: dict[int, Block] = {}
         self._next_occam = self._next_review = 0
         self._pauses = not (self.callback is None or isinstance(self.callback, PrintLoss))
         self._team = Team.of(self.fitter.stepper.objective.places)
@@ -153,14 +154,23 @@ class Loop:
             self._next_review, self._next_occam, *((self.step // k + 1) * k for k in periods)
         )
 
+    def _block(self, j: int) -> Block:
+        if j not in self._blocks:
+            block = self.fitter.with_noise(self.feed.block(j), j * self.feed.length)
+            self._blocks = {j: block}
+        return self._blocks[j]
+
     def _advance(self, stop: int) -> None:
-        j = self.step // self.feed.length
-        if self._block is None or self._block[0] != j:
-            self._block = j, self.fitter.with_noise(self.feed.block(j), j * self.feed.length)
+        j, engine = self.step // self.feed.length, self.fitter.engine
         first, plan, found = j * self.feed.length, self.schedule, list[np.ndarray]()
         times = first, self.step - first, stop - first, plan.decay_from, plan.decay_steps
+        args = self._block(j), Clock(*times, self.open_ended), found
+        goes_on = stop == first + self.feed.length and stop != plan.total
         try:
-            self.fitter.engine.run(self._block[1], Clock(*times, self.open_ended), found)
+            if goes_on and isinstance(engine, Fused) and isinstance(self.feed, ResidentFeed):
+                engine.run(*args, meanwhile=lambda: self._block(j + 1))
+            else:
+                engine.run(*args)
         finally:
             for losses in found:
                 self.skipped.note(self.step, losses)
