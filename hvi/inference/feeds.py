@@ -19,6 +19,7 @@ from hvi.model.gaps import check_gaps
 from hvi.model.problem import HybridProblem
 
 _BLOCK_BYTES, _MOST_STEPS = 2 << 20, 1000  # larger blocks make the allocator map fresh pages
+_FEW_STEPS = 32
 
 
 class ForM(NamedTuple):
@@ -36,8 +37,15 @@ class ForM(NamedTuple):
 class ForP(NamedTuple):
     """Stage P's part of a batch."""
 
-    sites: Sites
+    sites: "Sites | Pooled"
     weight: Any
+
+
+class Pooled(NamedTuple):
+    """In a block, arrays that each step gathers for itself: all sites, and `site` (step, site)."""
+
+    arrays: Any
+    site: Any
 
 
 class Block(NamedTuple):
@@ -78,6 +86,17 @@ def gather(pool: Any, index: Any) -> Any:
     return jax.tree.map(rows, pool)
 
 
+def at_step(block: Any, i: Any) -> Any:
+    """The batch at position `i` of a block, or of a part of one."""
+
+    def taken(a: Any) -> Any:
+        if isinstance(a, Pooled):
+            return jax.tree.map(lambda rows: rows[0], gather(a.arrays, taken(a.site)[None]))
+        return jax.lax.dynamic_index_in_dim(a, i, keepdims=False, allow_negative_indices=False)
+
+    return jax.tree.map(taken, block, is_leaf=lambda node: isinstance(node, Pooled))
+
+
 @functools.lru_cache(maxsize=32)
 def _gather_on(place: Place) -> Any:
     return jax.jit(lambda pool, index: place.pin(gather(pool, index), BY_SITE))
@@ -116,13 +135,19 @@ class _Layout:
         places, scaled = particles.objective.places, particles.objective.kind != "julia"
         self.places, self.batches, self._dtype = places, batches, prob.model.dtype
         self.width = places.padded(batches.width, "sites")
-        self._n_site = batches.n_site if scaled else None
+        self._n_site, self._on_host = batches.n_site if scaled else None, prob.model.on_host
         sample = prob.prepare(prob.require_data().load(slice(2)))
         require_step_room(prob, particles, sample, self.width)
         self.shared = sample.shared
-        self.length = block_length(
-            site_bytes((sample.xM, sample.sites)) + particles.site_bytes, self.width
-        )
+        self._bytes_M = site_bytes(sample.xM) + particles.site_bytes
+        self.length = block_length(self._bytes_M + site_bytes(sample.sites), self.width)
+
+    def pool_long_records(self) -> bool:
+        """Leave stage P's arrays out of the blocks if they make those short, and say so."""
+        if self.length >= _FEW_STEPS or self.places.P.split is not None or self._on_host:
+            return False
+        self.length = block_length(self._bytes_M, self.width)
+        return True
 
     def sites(self, j: int) -> tuple[np.ndarray, np.ndarray]:
         chosen = self.batches.sites(j * self.length, (j + 1) * self.length)
@@ -133,7 +158,7 @@ class ResidentFeed:
     """Data that stay on the stages' devices, where batches are gathered."""
 
     def __init__(self, prob: HybridProblem, layout: _Layout) -> None:
-        self._layout, places = layout, layout.places
+        self._layout, places, self._pooled = layout, layout.places, layout.pool_long_records()
         self.batches, self.length, self.shared = layout.batches, layout.length, layout.shared
         whole = prob.prepare(prob.require_data())
         self._xM, self._sites = places.M.put(whole.xM), places.P.put(whole.sites)
@@ -141,12 +166,12 @@ class ResidentFeed:
     def block(self, j: int) -> Block:
         M, P = self._layout.places.M, self._layout.places.P
         on_M = M.put(self._layout.sites(j), BY_SITE)
-        if M == P:
+        if M == P and not self._pooled:
             xM, sites = _gather_on(M)((self._xM, self._sites), on_M[0])
             return Block(ForM(xM, *on_M), ForP(sites, on_M[1]))
-        site, weight = P.put(self._layout.sites(j), BY_SITE)
-        xM, sites = _gather_on(M)(self._xM, on_M[0]), _gather_on(P)(self._sites, site)
-        return Block(ForM(xM, *on_M), ForP(sites, weight))
+        site, weight = on_M if M == P else P.put(self._layout.sites(j), BY_SITE)
+        sites = Pooled(self._sites, site) if self._pooled else _gather_on(P)(self._sites, site)
+        return Block(ForM(_gather_on(M)(self._xM, on_M[0]), *on_M), ForP(sites, weight))
 
     def close(self) -> None:
         """Nothing runs in the background."""

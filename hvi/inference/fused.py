@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from hvi.devices.tuning import is_small, step_options
-from hvi.inference.feeds import Block
+from hvi.inference.feeds import Block, at_step
 from hvi.inference.objective import Weights, stage_P
-from hvi.inference.step import Carry, Clock, Constants, Stepper, Values, at_step
+from hvi.inference.step import Carry, Clock, Constants, Stepper, Values
 from hvi.model.spec import Given
 
 

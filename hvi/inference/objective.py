@@ -225,7 +225,7 @@ def site_terms(objective: Objective, given: Given, zeta: Zeta, sites: Sites, y: 
     model, shape = objective.model, zeta.M.shape[1:]
     zeta_M = list(zeta.M)
     theta, x = model.theta(list(zeta.P), zeta_M, given), model.drivers(sites.x, given)
-    y = model.run(theta, x, shape) if y is None else y
+    y = model.run(theta, x, shape, loss=True) if y is None else y
 
     def one_site(y: Any, theta: Any, x: Any, y_o: Any, unc: Any, mask: Any) -> tuple[Any, Any]:
         outputs = model.outputs(y)

@@ -13,11 +13,11 @@ import numpy as np
 
 from hvi.devices.place import BY_SITE, Place, fetch
 from hvi.devices.tuning import step_options
-from hvi.inference.feeds import Block, ForM, ForP
+from hvi.inference.feeds import Block, ForM, ForP, at_step
 from hvi.inference.guarded import guarded_cotangent
 from hvi.inference.objective import ZETA_AXES, Loss, Weights, Zeta
 from hvi.inference.seam import poisoned, process_gradient, through_host
-from hvi.inference.step import Carry, Clock, Constants, Stepper, Values, at_step
+from hvi.inference.step import Carry, Clock, Constants, Stepper, Values
 from hvi.model.spec import Given
 
 _STEPS_AHEAD = 32  # how far Python may run ahead of the devices

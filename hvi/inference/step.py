@@ -180,11 +180,3 @@ class Stepper:
         return self.objective.places.M.pin(Carry(shared, state, table)), jnp.where(
             good, loss, jnp.nan
         )
-
-
-def at_step(block: Any, i: Any) -> Any:
-    """The batch at position `i` of a block."""
-    return jax.tree.map(
-        lambda a: jax.lax.dynamic_index_in_dim(a, i, keepdims=False, allow_negative_indices=False),
-        block,
-    )

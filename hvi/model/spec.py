@@ -74,11 +74,18 @@ class Model:
         shared = {name: a[..., None, None] for name, a in given.shared.items()}
         return shared | {name: a[..., None, :] for name, a in x.items()}
 
-    def run(self, theta: dict[str, Any], x: dict[str, Any], shape: tuple[int, int]) -> Any:
-        """A JAX process model's result: an array or a dict, ending in `shape`."""
+    def run(
+        self, theta: dict[str, Any], x: dict[str, Any], shape: tuple[int, int], loss: bool = False
+    ) -> Any:
+        """A JAX process model's result: an array or a dict, ending in `shape`.
+
+        For the `loss`, powers give up their last digit for speed.
+        """
         f = self.f.value
         if not isinstance(f, PopulationModel):
-            return map_trailing(lambda t, d: self._typed(f(t, d)), shape, theta, x)
+            return map_trailing(
+                lambda t, d: self._typed(f(t, d)), shape, theta, x, quick_powers=loss
+            )
 
         def by_site(a: Any, n_particle: int) -> Any:
             full = jnp.broadcast_to(a, (*a.shape[:-2], n_particle, shape[1]))

@@ -13,11 +13,13 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from hvi.model.powers import with_quick_powers
+
 ELEMENTWISE = frozenset({
     "abs", "add", "and", "atan", "convert_element_type", "copy", "cos", "div", "eq", "erf", "erfc",
-    "exp", "exp2", "expm1", "ge", "gt", "integer_pow", "is_finite", "le", "lgamma", "log", "log1p",
-    "logistic", "lt", "max", "min", "mul", "ne", "neg", "not", "or", "pow", "rsqrt", "select_n",
-    "sign", "sin", "sqrt", "square", "stop_gradient", "sub", "tanh",
+    "exp", "exp2", "expm1", "floor", "ge", "gt", "integer_pow", "is_finite", "le", "lgamma", "log",
+    "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg", "not", "or", "pow", "rsqrt",
+    "select_n", "sign", "sin", "sqrt", "square", "stop_gradient", "sub", "tanh",
 })  # fmt: skip
 _ALONG_LEADING_AXES = frozenset({
     "concatenate", "cumsum", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum",
@@ -90,7 +92,9 @@ def _replay(program: Any, args: Sequence[Any]) -> list[Any]:
     return [read(atom) for atom in program.jaxpr.outvars]
 
 
-def map_trailing(fn: Callable[..., Any], shape: tuple[int, int], *args: Any) -> Any:
+def map_trailing(
+    fn: Callable[..., Any], shape: tuple[int, int], *args: Any, quick_powers: bool = False
+) -> Any:
     """Apply `fn` to each (particle, site), given as the last two axes of every array in `args`.
 
     An axis of length 1 is shared. Each result ends in `shape`.
@@ -98,7 +102,7 @@ def map_trailing(fn: Callable[..., Any], shape: tuple[int, int], *args: Any) -> 
     args = jax.tree.map(jnp.asarray, args)
     one_site = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[:-2], a.dtype), args)
     program, results = jax.make_jaxpr(fn, return_shape=True)(*one_site)
-    arrays = jax.tree.leaves(args)
+    program, arrays = with_quick_powers(program) if quick_powers else program, jax.tree.leaves(args)
     if _is_plain(program):
         found = [jnp.broadcast_to(a, a.shape[:-2] + shape) for a in _replay(program, arrays)]
     else:

@@ -257,3 +257,15 @@ def test_julias_objective_resets_the_coupling():
     with pytest.warns(UserWarning, match="reset to zero"):
         fit = solve(cases.as_fitted(problem()), solver)
     assert not fit.probo.state.q["coupling"].any()
+
+
+@pytest.mark.parametrize("gdevs", [None, hvi.GDevs(hvi.identity, hvi.cpu_device(1))])
+def test_long_records_are_gathered_step_by_step_with_the_same_result(gdevs, monkeypatch):
+    def losses():
+        solver = hvi.HybridPosteriorSolver(n_MC=2)
+        with pytest.warns(hvi.ConvergenceWarning):
+            return hvi.solve(cases.problem(), solver, key=0, epochs=4, gdevs=gdevs).losses
+
+    usual = losses()
+    monkeypatch.setattr("hvi.inference.feeds._FEW_STEPS", 10_000)
+    np.testing.assert_allclose(losses(), usual, rtol=1e-5)
