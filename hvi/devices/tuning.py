@@ -59,7 +59,7 @@ def is_small(program: Any) -> bool:
 
 
 def step_options(place: Place, small: bool = False) -> dict[str, Any]:
-    """The `compiler_options` for a training step on `place`."""
+    """The `compiler_options` for a training step, or its inputs, on `place`."""
     if place.devices[0].platform != "cpu":
         return {}
     return dict(_accepted(_ON_CPU + _ONE_THREAD * small))

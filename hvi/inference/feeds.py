@@ -13,6 +13,7 @@ from hvi.data.prepared import Sites
 from hvi.data.site_data import SiteData
 from hvi.devices.hosts import Team
 from hvi.devices.place import BY_SITE, Place
+from hvi.devices.tuning import step_options
 from hvi.inference.particles import Particles
 from hvi.inference.probe import require_step_room
 from hvi.model.gaps import check_gaps
@@ -98,8 +99,15 @@ def at_step(block: Any, i: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=32)
-def _gather_on(place: Place) -> Any:
-    return jax.jit(lambda pool, index: place.pin(gather(pool, index), BY_SITE))
+def _compiled_gather(place: Place, small: bool) -> Any:
+    return jax.jit(
+        lambda pool, index: place.pin(gather(pool, index), BY_SITE),
+        compiler_options=step_options(place, small),
+    )
+
+
+def _gather_on(place: Place, pool: Any, index: Any) -> Any:
+    return _compiled_gather(place, len(index) > 1)(pool, index)  # only one step can be large
 
 
 def site_bytes(tree: Any) -> int:
@@ -167,11 +175,11 @@ class ResidentFeed:
         M, P = self._layout.places.M, self._layout.places.P
         on_M = M.put(self._layout.sites(j), BY_SITE)
         if M == P and not self._pooled:
-            xM, sites = _gather_on(M)((self._xM, self._sites), on_M[0])
+            xM, sites = _gather_on(M, (self._xM, self._sites), on_M[0])
             return Block(ForM(xM, *on_M), ForP(sites, on_M[1]))
         site, weight = on_M if M == P else P.put(self._layout.sites(j), BY_SITE)
-        sites = Pooled(self._sites, site) if self._pooled else _gather_on(P)(self._sites, site)
-        return Block(ForM(_gather_on(M)(self._xM, on_M[0]), *on_M), ForP(sites, weight))
+        sites = Pooled(self._sites, site) if self._pooled else _gather_on(P, self._sites, site)
+        return Block(ForM(_gather_on(M, self._xM, on_M[0]), *on_M), ForP(sites, weight))
 
     def close(self) -> None:
         """Nothing runs in the background."""

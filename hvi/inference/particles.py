@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hvi.data.arrays import namespace
+from hvi.devices.tuning import step_options
 from hvi.inference.noise import Stream, global_normals, normals, substream, threefry
 from hvi.inference.objective import ZETA_AXES, Objective, Zeta
 
@@ -90,9 +91,18 @@ class Particles:
         return jnp.stack(threefry(substream(words, Stream.DROPOUT, step), 0, site))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.lru_cache(maxsize=64)
+def _compiled_noise(particles: Particles, small: bool) -> Any:
+    place = particles.objective.places.M
+
+    def noise(words: Any, first: Any, site: Any) -> Zeta:
+        steps = first + jnp.arange(len(site), dtype=first.dtype)
+        eps = jax.vmap(lambda step, site: particles.noise(words, step, 0, site))(steps, site)
+        return place.pin(eps, ZETA_AXES)
+
+    return jax.jit(noise, compiler_options=step_options(place, small))
+
+
 def block_noise(particles: Particles, words: Any, first: Any, site: Any) -> Zeta:
     """The noise of a block's steps, from step `first` on. Made at once, it costs far less."""
-    steps = first + jnp.arange(len(site), dtype=first.dtype)
-    eps = jax.vmap(lambda step, site: particles.noise(words, step, 0, site))(steps, site)
-    return particles.objective.places.M.pin(eps, ZETA_AXES)
+    return _compiled_noise(particles, len(site) > 1)(words, first, site)
