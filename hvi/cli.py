@@ -35,6 +35,7 @@ def demo(seed: int) -> None:
         print(f"{name} over all sites: correlation of estimate and truth {r:.3f}")
     error = np.sqrt(np.mean((np.asarray(pred.y).mean(axis=0) - truth.y) ** 2))
     print(f"RMSE of the noise-free y: {error:.4f} (the noise's sd is {double_mm.NOISE_SD})")
+    print("The site priors count at every site, so they pull on K2. Site effects avoid that.")
     print(f"Fitted and predicted in {time.perf_counter() - began:.1f} s.")
 
 

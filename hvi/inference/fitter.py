@@ -80,7 +80,7 @@ def started_rows(prob: HybridProblem, places: Places) -> dict[str, np.ndarray]:
 
 
 def _omega_waits(prob: HybridProblem, packing: Packing, params: Any) -> np.ndarray:
-    """Fresh sites are narrow and alike. Omega would shrink onto them, and be slow to recover."""
+    """The `waits` of `omega_rests`, packed."""
     waits = jax.tree.map(lambda a: np.zeros(a.shape), params)
     waits["q"] |= {name: waits["q"][name] + 1 for name in OMEGA}
     steps = _EPOCHS_BEFORE_OMEGA * -(-prob.n_site // prob.batch_size)

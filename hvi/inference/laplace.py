@@ -16,6 +16,7 @@ precision `C = -sum_i J_i' inv(Omega) (B_i - G_i)`, where G_i is g's slope in th
 import dataclasses
 import functools
 import math
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +24,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hvi.devices.place import host
+from hvi.errors import ConvergenceWarning
 from hvi.inference.means import covariate_chunks
 from hvi.inference.objective import full_precision, weight_precisions
 from hvi.model.gaussian import Gaussian
@@ -32,6 +34,7 @@ from hvi.model.state import NetworkSpread
 
 _MOST_WEIGHTS, _MOST_IN_ONE_ARRAY = 1536, 4096
 _SITES_FOR_SLOPE, _SITES_FOR_SPREAD, _SITES_PER_CHUNK = 1024, 16_384, 1024
+_FAR_WIDER = 0.1  # a conditional variance, as a share of the prior's
 OMEGA = "log_var_omega", "rho_omega"
 
 
@@ -128,13 +131,23 @@ def _factor(prob: HybridProblem, index: tuple[int, ...], chunks: Any, n_used: in
     return lapack.dtrtri(np.linalg.cholesky(H), lower=True)[0].T, C, chunk.L_P
 
 
-def _with_globals(F: np.ndarray, C: np.ndarray, L: np.ndarray, prior_sd: np.ndarray) -> np.ndarray:
+def _with_globals(
+    F: np.ndarray, C: np.ndarray, L: np.ndarray, prior_sd: np.ndarray, warn: bool
+) -> np.ndarray:
     """The factor of the weights' marginal covariance, with rows for the globals' shift below it."""
     U, overlap, Vt = np.linalg.svd(F.T @ C @ L, full_matrices=False)
     # What is left of the globals' precision is a difference of two estimates. It cannot be less
     # than the prior's.
     least = np.clip(np.sum((L @ Vt.T / prior_sd[:, None]) ** 2, axis=0), 1e-12, 1)
     left = np.maximum(1 - overlap**2, least)
+    if warn and np.any((left == least) & (least < _FAR_WIDER)):
+        warnings.warn(
+            "The fit cannot tell a global from the network, so its interval is as wide as its "
+            "prior. It may be too rough: solve again with the default optimisers, and leave "
+            "epochs out. If that does not help, site parameters can stand in for that global.",
+            ConvergenceWarning,
+            stacklevel=4,
+        )
     weights = F + (F @ U * (left**-0.5 - 1)) @ U.T
     return np.vstack([weights, -(L @ Vt.T * np.sqrt(1 / left - 1)) @ U.T])
 
@@ -155,7 +168,7 @@ def occam_slopes(prob: HybridProblem) -> dict[str, tuple[np.ndarray, np.ndarray]
     }
 
 
-def with_network_spread(prob: HybridProblem) -> HybridProblem:
+def with_network_spread(prob: HybridProblem, warn: bool = False) -> HybridProblem:
     """`prob` with the uncertainty of its fitted network, if it has site effects."""
     index = uncertain_arrays(prob.model, prob.built.weights)
     if not (prob.model.site_effects and index):
@@ -163,6 +176,6 @@ def with_network_spread(prob: HybridProblem) -> HybridProblem:
     n_used = min(prob.n_site, _SITES_FOR_SPREAD)
     F, C, L_P = _factor(prob, index, _sample(prob, index, n_used), n_used)
     if prob.model.pars.P:
-        F = _with_globals(F, C, L_P, np.array([p.scale for p in prob.model.pars.P]))
+        F = _with_globals(F, C, L_P, np.array([p.scale for p in prob.model.pars.P]), warn)
     spread = NetworkSpread(np.array(index), F.astype(prob.model.dtype))
     return prob.with_values(prob.built.weights, dataclasses.replace(prob.state, spread=spread))

@@ -26,6 +26,17 @@ def rate_factor(step: Any, decay_from: Any, decay_steps: Any, dtype: Any) -> Any
     return warm * left * left
 
 
+def omega_rests(step: Any, waits: Any, decay_from: Any, decay_steps: Any) -> Any:
+    """Where the values that have `waits`, those of Omega, stay as they are at a step.
+
+    Fresh sites are narrow and alike: Omega would shrink onto them, and be slow to recover. And at
+    the end the sites must catch up with it, since the network's uncertainty rests on the small
+    difference between their covariances and Omega.
+    """
+    early, late = step < jnp.minimum(waits, decay_from // 2), step - decay_from > decay_steps // 2
+    return early | (late & (waits > 0))
+
+
 def reviews(first: int, per_epoch: int) -> Iterator[int]:
     """Steps from `first` on, each a quarter later than the last, at ends of epochs if short."""
     step = first

@@ -100,4 +100,4 @@ def solve(
             seen = online.on_fresh_sites(fit.probo) if online else fit.probo
             if seen is not None:
                 warn_of_site_variation(seen, objective)
-        return dataclasses.replace(fit, probo=with_network_spread(fit.probo))
+        return dataclasses.replace(fit, probo=with_network_spread(fit.probo, fit.info.converged))

@@ -13,7 +13,7 @@ from hvi.inference.objective import Loss, Objective, Weights, Zeta, site_control
 from hvi.inference.optimiser import Optimiser
 from hvi.inference.packing import Packing
 from hvi.inference.particles import Particles
-from hvi.inference.schedule import rate_factor
+from hvi.inference.schedule import omega_rests, rate_factor
 
 
 class Carry(NamedTuple):
@@ -36,7 +36,7 @@ class Constants(NamedTuple):
     Attributes:
         held: The posterior values that are not fitted.
         caps, row_caps: The `step_caps` of the shared values and of a site's.
-        waits: For how many first steps the default optimiser leaves each small shared value alone.
+        waits: For each small shared value of Omega, the steps that it waits; for others, 0.
     """
 
     words: Any
@@ -152,13 +152,13 @@ class Stepper:
             default = optimiser.rate is not None
             return factor if default else jnp.where(clock.scale_users, factor, 1)
 
-        caps = list(constants.caps)
-        if constants.waits is not None:
-            waiting = step < jnp.minimum(constants.waits, clock.decay_from // 2)
-            caps[0] = jnp.where(waiting, 0, caps[0])
         shared, state = self.shared.update(
-            carry.shared, carry.state, gradient.shared, factor_of(self.shared), caps
+            carry.shared, carry.state, gradient.shared, factor_of(self.shared), constants.caps
         )
+        if constants.waits is not None:
+            resting = omega_rests(step, constants.waits, clock.decay_from, clock.decay_steps)
+            resting &= (self.shared.rate is not None) | (clock.scale_users > 0)
+            shared[0] = jnp.where(resting, carry.shared[0], shared[0])
         watched = list(zip(gradient.shared, shared, strict=True))
         if self.rows is not None:
             own = [gradient.rows[0] / jnp.where(batch.weight > 0, batch.weight, 1)[None]]

@@ -1,14 +1,17 @@
 """Default fits against posteriors that are known exactly. No shared file is needed."""
 
+import dataclasses
 import warnings
 
 import numpy as np
 import numpyro.distributions as dist
+import optax
 import pytest
 from numpy.testing import assert_allclose
 from real_problems import linear
 
 import hvi
+from hvi.inference.laplace import with_network_spread
 
 N_SITE, SD = 103, 0.3
 TIMES = np.linspace(0, 2, 6)
@@ -100,6 +103,29 @@ def test_site_effects_match_the_mixed_model(mixed):
     draws = np.asarray(hvi.sample_posterior(0, probo, new, n_sample_pred=20_000).theta_M)[:, 0]
     expected = omega + far @ np.linalg.inv(X.T @ X) @ far * total
     assert_allclose(draws.std(axis=0), np.sqrt(np.diag(expected)), rtol=0.05)
+
+
+@pytest.fixture(scope="module")
+def explained():
+    xM = np.random.default_rng(2).normal(size=(400, 2))
+    y = observe(np.random.default_rng(3), xM @ np.array([[0.5, 0.0], [0.2, -0.4]]))
+    return problem(xM, y, approx=hvi.SiteEffectsApproximation())
+
+
+@pytest.mark.parametrize("alg", [None, pytest.param(optax.adam(0.02), marks=pytest.mark.slow)])
+def test_a_global_keeps_its_sd_when_covariates_leave_no_site_effects(explained, alg):
+    fit = hvi.solve(explained, hvi.HybridPosteriorSolver(alg), key=0)
+    within = np.eye(6) - DESIGN_M @ np.linalg.pinv(DESIGN_M)
+    exact_sd = SD / np.sqrt(400) / np.linalg.norm(within @ DESIGN_P)
+    assert_allclose(hvi.summary(fit).theta_P.sel(par="wave", stat="sd"), exact_sd, rtol=0.1)
+
+
+def test_a_fit_too_rough_for_the_globals_sd_says_so(explained):
+    probo = hvi.solve(explained, hvi.HybridPosteriorSolver(), key=0).probo
+    q = probo.state.q | {"log_var_P": probo.state.q["log_var_P"] + 1}
+    rough = probo.with_values(probo.built.weights, dataclasses.replace(probo.state, q=q))
+    with pytest.warns(hvi.ConvergenceWarning, match="too rough.*default optimisers"):
+        with_network_spread(rough, warn=True)
 
 
 def polynomial(theta, x):
