@@ -20,8 +20,8 @@ def quick(fn, *args):
 
 
 def test_values_with_every_sign_and_zero():
-    bases, exponents = [-3, -1, -0.5, 0, 1e-3, 1, 2.5, 900, np.nan], [-3, -2, -0.4, 0, 0.7, 1, 2, 3]
-    x, y = np.float32(list(itertools.product(bases[:-1], exponents)) + [(np.nan, 2)]).T
+    bases, exponents = [-3, -1, -0.5, 0, 1e-3, 1, 2.5, 900], [-3, -2, -0.4, 0, 0.7, 1, 2, 3]
+    x, y = np.float32([*itertools.product(bases, exponents), (np.nan, 2)]).T
     with np.errstate(all="ignore"):
         assert_allclose(quick(jnp.power, x, y)(x, y), np.float64(x) ** y, rtol=3e-6)
 
