@@ -67,7 +67,7 @@ def _not_finite(values: Any, axis: Any) -> np.ndarray:
 def _bad_observations(model: Model, given: Given, zeta: Zeta, sites: Sites, y: Any) -> Any:
     """For each stream, (obs, site) flags of predictions or densities that are not finite."""
     shape, theta = zeta.M.shape[1:], model.theta(zeta.P, zeta.M, given)
-    y = model.run(theta, model.drivers(sites.x, given), shape) if y is None else y
+    y = model.run(theta, model.drivers(sites.x, given), shape, loss=True) if y is None else y
 
     def one_site(y: Any, theta: Any, y_o: Any, unc: Any) -> Any:
         found = {}

@@ -77,7 +77,7 @@ def compiled_outputs(objective: Objective, run: bool) -> Any:
         if sites.unc is not None:
             unc = {name: a[..., None, :] for name, a in sites.unc.items()}
             y_rep = map_trailing(
-                functools.partial(_replicate, model), shape, words, y, theta, x, unc
+                functools.partial(_replicate, model), shape, words, y, theta, x, unc, loss=False
             )
 
         def finished(outputs: dict[str, Any]) -> Any:

@@ -77,15 +77,10 @@ class Model:
     def run(
         self, theta: dict[str, Any], x: dict[str, Any], shape: tuple[int, int], loss: bool = False
     ) -> Any:
-        """A JAX process model's result: an array or a dict, ending in `shape`.
-
-        For the `loss`, powers give up their last digit for speed.
-        """
+        """A JAX process model's result: an array or a dict, ending in `shape`."""
         f = self.f.value
         if not isinstance(f, PopulationModel):
-            return map_trailing(
-                lambda t, d: self._typed(f(t, d)), shape, theta, x, quick_powers=loss
-            )
+            return map_trailing(lambda t, d: self._typed(f(t, d)), shape, theta, x, loss=loss)
 
         def by_site(a: Any, n_particle: int) -> Any:
             full = jnp.broadcast_to(a, (*a.shape[:-2], n_particle, shape[1]))

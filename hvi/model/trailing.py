@@ -93,17 +93,18 @@ def _replay(program: Any, args: Sequence[Any]) -> list[Any]:
 
 
 def map_trailing(
-    fn: Callable[..., Any], shape: tuple[int, int], *args: Any, quick_powers: bool = False
+    fn: Callable[..., Any], shape: tuple[int, int], *args: Any, loss: bool = True
 ) -> Any:
     """Apply `fn` to each (particle, site), given as the last two axes of every array in `args`.
 
-    An axis of length 1 is shared. Each result ends in `shape`.
+    An axis of length 1 is shared. Each result ends in `shape`. In the `loss`, powers give up
+    their last digit for speed. Predictions are exact, and are wanted with sites in front anyway.
     """
     args = jax.tree.map(jnp.asarray, args)
     one_site = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[:-2], a.dtype), args)
     program, results = jax.make_jaxpr(fn, return_shape=True)(*one_site)
-    program, arrays = with_quick_powers(program) if quick_powers else program, jax.tree.leaves(args)
-    if _is_plain(program):
+    program, arrays = with_quick_powers(program) if loss else program, jax.tree.leaves(args)
+    if loss and _is_plain(program):
         found = [jnp.broadcast_to(a, a.shape[:-2] + shape) for a in _replay(program, arrays)]
     else:
         found = _vmapped(core.jaxpr_as_fun(program), shape, *arrays)
