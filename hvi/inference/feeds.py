@@ -9,7 +9,6 @@ import numpy as np
 
 from hvi.data.arrays import namespace
 from hvi.data.batching import Batches
-from hvi.data.prepared import Sites
 from hvi.data.site_data import SiteData
 from hvi.devices.hosts import Team
 from hvi.devices.place import BY_SITE, Place
@@ -36,9 +35,9 @@ class ForM(NamedTuple):
 
 
 class ForP(NamedTuple):
-    """Stage P's part of a batch."""
+    """Stage P's part of a batch. `sites` are `Sites`, which a block may hold `Pooled`."""
 
-    sites: "Sites | Pooled"
+    sites: Any
     weight: Any
 
 
