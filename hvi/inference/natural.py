@@ -11,7 +11,7 @@ Arrays have sites last.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -45,9 +45,18 @@ def _values_of(L: Any, blocks: Blocks) -> dict[str, Any]:
     return {"log_var": jnp.log(jnp.sum(L * L, axis=1)), "rho": jnp.stack(rho) if rho else L[0, :0]}
 
 
+class _State(NamedTuple):
+    """A site's last moves of its mean and of L, and mu_P then. `seen` is 0 before the first."""
+
+    shift: Any
+    stretch: Any
+    mu_P: Any
+    seen: Any
+
+
 @dataclass(frozen=True)
 class NaturalGradient:
-    """Steps packed rows. Its state is each site's last move of the mean and of L.
+    """Steps packed rows.
 
     Attributes:
         rate: The share of a Newton step that a mean takes.
@@ -61,7 +70,19 @@ class NaturalGradient:
     def init(self, packed: list[Any]) -> Any:
         """One site's state."""
         n_M, dtype = len(self.pars.M), packed[0].dtype
-        return jnp.zeros(n_M, dtype), jnp.zeros((n_M, n_M), dtype)
+        return _State(*(jnp.zeros(s, dtype) for s in (n_M, (n_M, n_M), len(self.pars.P), ())))
+
+    def caught_up(self, packed: list[Any], state: _State, q: Any) -> list[Any]:
+        """A batch's values, with the means moved along B as far as the globals have moved since.
+
+        Sites that stayed behind would pull the globals back.
+        """
+        own = self.packing.unpack(packed)
+        if "coupling" not in own or not self.pars.P:
+            return packed
+        moved = (q["mu_P"][:, None] - state.mu_P) * state.seen[None]
+        own["mean"] = own["mean"] + jnp.sum(own["coupling"] * moved[None], axis=1)
+        return self.packing.pack(own)
 
     def update(self, packed: Any, state: Any, gradient: Any, factor: Any, caps: Any, q: Any) -> Any:
         """A batch's new values and state. `caps` are `step_caps`, and `q` the shared values."""
@@ -79,7 +100,7 @@ class NaturalGradient:
         # The rates fall with the size, because a few draws overstate the curvature along
         # themselves, and because blocks that each correct the same error overshoot together.
         rate = min(self.rate, 1.5 / len(blocks))
-        velocity = _MOMENTUM * state[0] + shift("mean", slope["mean"][:, None], rate)[:, 0]
+        velocity = _MOMENTUM * state.shift + shift("mean", slope["mean"][:, None], rate)[:, 0]
         new = {"mean": own["mean"] + velocity}
         if "coupling" in own:
             new["coupling"] = own["coupling"]
@@ -96,6 +117,7 @@ class NaturalGradient:
             share[entry] = 1
         rate = 1 / (3 + max(map(len, blocks)))
         step = -rate * factor * share[:, :, None] * _times(L.swapaxes(0, 1), by_L)
-        step = _MOMENTUM * state[1] + _within(step, _MOST_STRETCH * room, (0, 1))
+        step = _MOMENTUM * state.stretch + _within(step, _MOST_STRETCH * room, (0, 1))
         new |= _values_of(_times(L, eye * jnp.exp(step) + (1 - eye) * step), blocks)
-        return self.packing.pack(new), (velocity, step)
+        mu_P = jnp.broadcast_to(q["mu_P"][:, None], state.mu_P.shape)
+        return self.packing.pack(new), _State(velocity, step, mu_P, jnp.ones_like(state.seen))

@@ -108,6 +108,8 @@ class Stepper:
             return Values(carry.shared, None), None
         own = carry.table.at[batch.site].get(mode="promise_in_bounds").T
         rows, state = self.table_packing.unpack([jax.lax.optimization_barrier(own)])
+        if isinstance(self.rows, NaturalGradient):
+            rows = self.rows.caught_up(rows, state, self.shared.packing.unpack(carry.shared)["q"])
         return Values(carry.shared, rows), state
 
     def forward(
