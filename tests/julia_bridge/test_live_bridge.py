@@ -327,7 +327,8 @@ def test_component_arrays_convert_both_ways():
 def test_the_validation_agrees_and_notices_a_difference(x64, monkeypatch):
     spec = importlib.util.spec_from_file_location("script", ROOT / "validation/cross_language.py")
     spec.loader.exec_module(script := importlib.util.module_from_spec(spec))
-    ours = as_if_fitted(problem(dtype="float64", pbm_covars=["c"]))
+    priors = problem().priors | {"d": dist.Beta(3.0, 2.0)}  # HVI.jl needs one family of globals
+    ours = as_if_fitted(problem(dtype="float64", pbm_covars=["c"], priors=priors))
     assert max(script.differences(ours, host_model(SATURATION)).values()) < script.NOISE_LIMIT
     wrong = ours.replace(f=lambda theta, x: saturation(theta, x) * 1.00001)
     monkeypatch.setattr(script, "tutorial", lambda **_: wrong)
