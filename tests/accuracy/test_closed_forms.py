@@ -120,6 +120,7 @@ def test_a_global_keeps_its_sd_when_covariates_leave_no_site_effects(explained, 
     assert_allclose(hvi.summary(fit).theta_P.sel(par="wave", stat="sd"), exact_sd, rtol=0.1)
 
 
+@pytest.mark.slow
 def test_a_fit_too_rough_for_the_globals_sd_says_so(explained):
     probo = hvi.solve(explained, hvi.HybridPosteriorSolver(), key=0).probo
     q = probo.state.q | {"log_var_P": probo.state.q["log_var_P"] + 1}
@@ -159,7 +160,7 @@ def test_many_sites_with_strongly_correlated_parameters():
     assert_allclose(np.exp(probo.state.rows["log_var"]) / np.diag(exact), 1, rtol=0.02)
 
 
-@pytest.mark.parametrize("cor_blocks", [None, [("b2", "b0")]])
+@pytest.mark.parametrize("cor_blocks", [pytest.param(None, marks=pytest.mark.slow), [("b2", "b0")]])
 def test_each_block_gets_the_inverse_of_its_precision(cor_blocks):
     probo, precision = fitted_polynomials(np.linspace(-1, 1, 8), 0.3, 3, 300, cor_blocks=cor_blocks)
     precision = precision + np.linalg.inv(hvi.site_effects_covariance(probo))
@@ -169,6 +170,7 @@ def test_each_block_gets_the_inverse_of_its_precision(cor_blocks):
     assert_allclose(np.exp(probo.state.rows["log_var"]) / exact, 1, rtol=0.02)
 
 
+@pytest.mark.slow
 def test_omega_does_not_collapse_where_observations_say_little():
     probo, _ = fitted_polynomials(np.linspace(0, 1, 8), 2.0, 2, 3000, n_batch=50)
     assert np.diag(hvi.site_effects_covariance(probo)).min() > 0.2
@@ -187,6 +189,7 @@ def test_unexplained_sites_are_noticed_when_the_loss_never_levels_off(mixed, mon
     assert fit.info.reason == "max_steps"
 
 
+@pytest.mark.slow
 def test_a_fit_does_not_wait_for_the_network_to_memorise_sites():
     data = hvi.examples.double_mm.synthetic(0, 300, unexplained=0.1).data
     prob = hvi.examples.double_mm.problem("omit_r0", train_data=data, test_data=None, n_batch=None)

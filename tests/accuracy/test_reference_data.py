@@ -20,7 +20,7 @@ def slow(*values):
 
 
 @pytest.mark.parametrize(
-    ("n_batch", "key"), [(20, 0), (20, 1), (20, 2), slow(5, 3), slow(200, 4), slow(800, 5)]
+    ("n_batch", "key"), [(20, 0), slow(20, 1), slow(20, 2), slow(5, 3), slow(200, 4), slow(800, 5)]
 )
 def test_double_mm_matches_quadrature(shared, n_batch, key):
     with warnings.catch_warnings():
@@ -34,7 +34,8 @@ def test_double_mm_matches_quadrature(shared, n_batch, key):
     assert_allclose(np.asarray(hvi.site_correlation(fit.probo))[0, 1], 0.959, atol=0.01)
 
 
-@pytest.mark.parametrize("g", [None, slow(real_problems.linear)])
+@pytest.mark.slow
+@pytest.mark.parametrize("g", [None, real_problems.linear])
 def test_warfarin_matches_monolix(shared, g):
     probo = hvi.solve(real_problems.warfarin(shared, g=g), SOLVER, key=0).probo
     drivers = dict.fromkeys(("time_h", "dose_mg"), np.ones((3, 1)))
