@@ -40,9 +40,9 @@ def _largest_kernel(program: Any) -> int:
     """The most numbers that one operation makes. Matrix products count by their work."""
     largest = 0
     for eqn in program.eqns:
-        name, settings = eqn.primitive.name, jax.tree.leaves(list(eqn.params.values()))
+        name = eqn.primitive.name
         sizes = [math.prod(getattr(var.aval, "shape", ())) for var in eqn.outvars]
-        if inner := [p for p in settings if isinstance(p, core.Jaxpr | core.ClosedJaxpr)]:
+        if inner := list(core.jaxprs_in_params(eqn.params)):
             sizes = [_largest_kernel(p) for p in inner]
         elif name == "dot_general":
             summed = (eqn.invars[0].aval.shape[k] for k in eqn.params["dimension_numbers"][0][0])

@@ -55,7 +55,7 @@ class Loop:
         self.step, self.first_step_ended = 0, math.nan
         self.skipped = SkippedSteps(self.feed.batches)
         self._losses: list[np.ndarray] = [np.zeros(0, self.fitter.stepper.objective.model.dtype)]
-        self._blocks: dict[int, Block] = {}
+        self._latest: tuple[int, Block] | None = None
         self._next_occam = self._next_review = 0
         self._pauses = not (self.callback is None or isinstance(self.callback, PrintLoss))
         self._team = Team.of(self.fitter.stepper.objective.places)
@@ -155,10 +155,9 @@ class Loop:
         )
 
     def _block(self, j: int) -> Block:
-        if j not in self._blocks:
-            block = self.fitter.with_noise(self.feed.block(j), j * self.feed.length)
-            self._blocks = {j: block}
-        return self._blocks[j]
+        if self._latest is None or self._latest[0] != j:
+            self._latest = j, self.fitter.with_noise(self.feed.block(j), j * self.feed.length)
+        return self._latest[1]
 
     def _advance(self, stop: int) -> None:
         j, engine = self.step // self.feed.length, self.fitter.engine

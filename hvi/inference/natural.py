@@ -17,8 +17,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hvi.inference.optimiser import step_unit
 from hvi.inference.packing import Packing
-from hvi.model.gaussian import Gaussian
+from hvi.model.gaussian import Gaussian, correlated_pairs
 from hvi.model.parameters import Blocks, Parameters
 
 _MOMENTUM = 0.7  # Omega, the network and the globals all wait for the sites to follow
@@ -35,13 +36,8 @@ def _within(step: Any, limit: Any, axes: Any) -> Any:
     return step / jnp.maximum(jnp.max(jnp.abs(step) / limit, axes, keepdims=True), 1)
 
 
-def _below_diagonal(blocks: Blocks) -> list[tuple[int, int]]:
-    """The entries of L that `rho` stands for, in its order."""
-    return [(j, i) for block in blocks for k, j in enumerate(block) for i in block[:k]]
-
-
 def _values_of(L: Any, blocks: Blocks) -> dict[str, Any]:
-    rho = [L[j, i] / L[j, j] for j, i in _below_diagonal(blocks)]
+    rho = [L[j, i] / L[j, j] for j, i in correlated_pairs(blocks)]
     return {"log_var": jnp.log(jnp.sum(L * L, axis=1)), "rho": jnp.stack(rho) if rho else L[0, :0]}
 
 
@@ -93,7 +89,7 @@ class NaturalGradient:
         L, room = jnp.stack(rows), jnp.sqrt(factor) + jnp.finfo(factor.dtype).eps
 
         def shift(name: str, columns: Any, rate: float) -> Any:
-            unit = jnp.minimum(cap[name], jnp.maximum(jnp.abs(own[name]), 1)).reshape(columns.shape)
+            unit = step_unit(own[name], cap[name]).reshape(columns.shape)
             step = -rate * factor * _times(L, _times(L.swapaxes(0, 1), columns))
             return _within(step, _MOST_SHIFT * room * unit, 0)
 
@@ -113,7 +109,7 @@ class NaturalGradient:
         pull_back = jax.vjp(lambda L: _values_of(L, blocks), L)[1]
         (by_L,) = pull_back({name: slope[name] for name in ("log_var", "rho")})
         share = 0.5 * np.eye(n_M, dtype=L.dtype)  # the curvature along the diagonal is 2
-        for entry in _below_diagonal(blocks):
+        for entry in correlated_pairs(blocks):
             share[entry] = 1
         rate = 1 / (3 + max(map(len, blocks)))
         step = -rate * factor * share[:, :, None] * _times(L.swapaxes(0, 1), by_L)

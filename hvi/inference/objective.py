@@ -110,6 +110,14 @@ def network_means(
     return jax.vmap(lambda z: model.predict(weights, frozen, xM, z, keys).mean, 1)(zeta_P)
 
 
+def _coupled(zeta: list[Any], coupling: Any, moved: Any) -> list[Any]:
+    """`zeta + B moved`, where `moved` (global, particle) is zeta_P - mu_P."""
+    for k in range(len(moved)):
+        by_draw = moved[k][:, None]
+        zeta = [z + ranked(coupling[j, k], by_draw) * by_draw for j, z in enumerate(zeta)]
+    return zeta
+
+
 def draw_sites(
     objective: Objective, params: Any, frozen: Any, rows: Any, xM: Any, words: Any, draws: Zeta
 ) -> tuple[Any, Terms]:
@@ -129,9 +137,8 @@ def draw_sites(
     means = predicted if site.mean is None else site.mean[:, None]
     zeta = [mean + noise for mean, noise in zip(means, site.spread.scale(draws.M), strict=True)]
     if site.coupling is not None:
-        for k in range(len(model.pars.P)):
-            moved = (draws.P[k] - q["mu_P"][k])[:, None]
-            zeta = [z + ranked(site.coupling[j, k], moved) * moved for j, z in enumerate(zeta)]
+        moved = [draws.P[k] - q["mu_P"][k] for k in range(len(model.pars.P))]
+        zeta = _coupled(zeta, site.coupling, moved)
     prior = 0.0
     if model.site_effects is not None:
         effects = [z - mean for z, mean in zip(zeta, predicted, strict=True)]
@@ -199,8 +206,8 @@ def site_control(model: Model, rows: Any, moved: Any, eps_M: Any, weights: Weigh
     spread = Gaussian(rows["log_var"], rows["rho"], model.pars.blocks_M)
     score, moved = jax.lax.stop_gradient((spread.slope(eps_M), moved))
     draws = [mean[None] + z for mean, z in zip(rows["mean"], spread.scale(eps_M), strict=True)]
-    for k in range(len(moved) if "coupling" in rows else 0):
-        draws = [z + rows["coupling"][j, k][None] * moved[k][:, None] for j, z in enumerate(draws)]
+    if "coupling" in rows:
+        draws = _coupled(draws, rows["coupling"], moved)
     each = spread.entropy()[None] - sum(s * z for s, z in zip(score, draws, strict=True))
     total = jnp.sum(weights.particle[:, None] * weights.site[None] * each)
     return total - jax.lax.stop_gradient(total)

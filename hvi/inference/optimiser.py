@@ -69,18 +69,23 @@ class Optimiser:
         change = change if self.elementwise else self.packing.pack(change)
         if self.rate is not None:
             change = [
-                -self.rate * u * jnp.minimum(cap, jnp.maximum(jnp.abs(p), 1))
+                -self.rate * u * step_unit(p, cap)
                 for u, p, cap in zip(change, packed, caps, strict=True)
             ]
         moved = [p + (factor * u).astype(p.dtype) for p, u in zip(packed, change, strict=True)]
         return moved, jax.tree.map(lambda a, b: jnp.asarray(a, b.dtype), new, state)
 
 
-def step_caps(pars: Parameters, packing: Packing, tree: Any) -> list[Any]:
-    """The units of the default optimiser's steps, packed.
+def step_unit(value: Any, cap: Any) -> Any:
+    """The unit that a default optimiser moves `value` in: its own size, between 1 and `cap`."""
+    return jnp.minimum(cap, jnp.maximum(jnp.abs(value), 1))
 
-    A value moves in units of its own size, but at least 1 and at most its cap. Means have their
-    prior's width as the cap, so that neither a tight nor a vague prior needs another rate.
+
+def step_caps(pars: Parameters, packing: Packing, tree: Any) -> list[Any]:
+    """Each value's cap on its `step_unit`, packed.
+
+    Means have their prior's width as the cap, so that neither a tight nor a vague prior needs
+    another rate.
     """
     scale_P, scale_M = (np.array([p.scale for p in group]) for group in (pars.P, pars.M))
     known = {"mu_P": scale_P, "mean": scale_M, "coupling": scale_M[:, None] / scale_P}

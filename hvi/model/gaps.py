@@ -39,9 +39,8 @@ def _arguments(model: Model, fixed: Any, drivers: dict[str, Any], n_site: int) -
 
 
 def _has_open_loop(jaxpr: Any) -> bool:
-    inner = [p for eqn in jaxpr.eqns for p in jax.tree.leaves(list(eqn.params.values()))]
     return any(eqn.primitive.name == "while" for eqn in jaxpr.eqns) or any(
-        _has_open_loop(p) for p in inner if isinstance(p, core.Jaxpr | core.ClosedJaxpr)
+        map(_has_open_loop, core.subjaxprs(jaxpr))
     )
 
 

@@ -11,9 +11,14 @@ from hvi.model.parameters import Blocks
 _LOG_2PI = math.log(2 * math.pi)
 
 
+def correlated_pairs(blocks: Blocks) -> list[tuple[int, int]]:
+    """The entries (row, column) of L that `rho` stands for, in its order."""
+    return [(j, i) for block in blocks for k, j in enumerate(block) for i in block[:k]]
+
+
 def count_correlations(blocks: Blocks) -> int:
     """The number of free values behind the correlations of `blocks`."""
-    return sum(len(block) * (len(block) - 1) // 2 for block in blocks)
+    return len(correlated_pairs(blocks))
 
 
 def ranked(values: Any, like: Any) -> Any:
@@ -32,14 +37,10 @@ class Gaussian:
 
     def __init__(self, log_var: Any, rho: Any, blocks: Blocks) -> None:
         self.log_var = log_var
-        self._off: dict[int, list[tuple[int, Any]]] = {}
-        self._norm2: dict[int, Any] = {}
-        used = 0
-        for block in blocks:
-            for k, j in enumerate(block):
-                self._off[j] = [(i, rho[used + a]) for a, i in enumerate(block[:k])]
-                self._norm2[j] = 1.0 + sum(r * r for _, r in self._off[j])
-                used += k
+        self._off: dict[int, list[tuple[int, Any]]] = {j: [] for block in blocks for j in block}
+        for k, (j, i) in enumerate(correlated_pairs(blocks)):
+            self._off[j].append((i, rho[k]))
+        self._norm2 = {j: 1.0 + sum(r * r for _, r in off) for j, off in self._off.items()}
         self.size = len(self._off)
 
     def _log_diagonal(self, j: int) -> Any:

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from hvi.model.replay import replay
+
 _ENTERED = ("jit", "scan")  # the operations whose inner programs are rewritten too
 
 
@@ -48,23 +50,13 @@ def with_quick_powers(program: Any, in_loop: bool = False) -> Any:
     # A loop would store the power's many parts for its gradient; making them again is quicker.
     power = jax.checkpoint(_power, prevent_cse=False) if in_loop else _power
 
-    def run(*args: Any) -> list[Any]:
-        known = dict(zip(program.jaxpr.invars, args, strict=True))
-        known |= dict(zip(program.jaxpr.constvars, program.consts, strict=True))
+    def apply(eqn: Any, values: list[Any]) -> Any:
+        if _is_slow_power(eqn):
+            return power(*(jnp.asarray(a, np.float32) for a in values))
+        op, params = eqn.primitive, eqn.params
+        if op.name in _ENTERED:
+            inner = with_quick_powers(params["jaxpr"], in_loop or op.name == "scan")
+            params = params | {"jaxpr": inner}
+        return op.bind(*values, **op.get_bind_params(params))
 
-        def read(atom: Any) -> Any:
-            return atom.val if isinstance(atom, core.Literal) else known[atom]
-
-        for eqn in program.eqns:
-            values, op, params = map(read, eqn.invars), eqn.primitive, eqn.params
-            if op.name in _ENTERED:
-                inner = with_quick_powers(params["jaxpr"], in_loop or op.name == "scan")
-                params = params | {"jaxpr": inner}
-            if _is_slow_power(eqn):
-                found = power(*(jnp.asarray(a, np.float32) for a in values))
-            else:
-                found = op.bind(*values, **op.get_bind_params(params))
-            known.update(zip(eqn.outvars, found if op.multiple_results else [found], strict=True))
-        return [read(atom) for atom in program.jaxpr.outvars]
-
-    return jax.make_jaxpr(run)(*program.in_avals)
+    return jax.make_jaxpr(lambda *args: replay(program, args, apply))(*program.in_avals)

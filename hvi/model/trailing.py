@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from hvi.model.powers import with_quick_powers
+from hvi.model.replay import replay
 
 ELEMENTWISE = frozenset({
     "abs", "add", "and", "atan", "convert_element_type", "copy", "cos", "div", "eq", "erf", "erfc",
@@ -53,6 +54,8 @@ def _is_plain(program: Any) -> bool:
 
 def _apply(eqn: Any, args: list[Any]) -> Any:
     """One operation, on arguments with two trailing axes."""
+    if eqn.primitive.name == "jit":
+        return _replay(eqn.params["jaxpr"], args)
     name, own = eqn.primitive.name, eqn.outvars[0].aval.shape
     trailing = jnp.broadcast_shapes((1, 1), *(a.shape[-2:] for a in args))
 
@@ -71,25 +74,12 @@ def _apply(eqn: Any, args: list[Any]) -> Any:
     return _vmapped(bind, trailing, *args) if args else bind()[..., None, None]
 
 
+def _with_trailing_axes(value: Any, aval: Any) -> Any:
+    return jnp.asarray(value, aval.dtype)[..., None, None]
+
+
 def _replay(program: Any, args: Sequence[Any]) -> list[Any]:
-    known = dict(zip(program.jaxpr.invars, args, strict=True))
-    for var, value in zip(program.jaxpr.constvars, program.consts, strict=True):
-        known[var] = jnp.asarray(value, var.aval.dtype)[..., None, None]
-
-    def read(atom: Any) -> Any:
-        aval = atom.aval
-        if isinstance(atom, core.Literal):
-            return jnp.asarray(atom.val, aval.dtype)[..., None, None]
-        return known[atom]
-
-    for eqn in program.eqns:
-        values = [read(atom) for atom in eqn.invars]
-        nested = eqn.primitive.name == "jit"
-        found = _replay(eqn.params["jaxpr"], values) if nested else _apply(eqn, values)
-        known.update(
-            zip(eqn.outvars, found if eqn.primitive.multiple_results else [found], strict=True)
-        )
-    return [read(atom) for atom in program.jaxpr.outvars]
+    return replay(program, args, _apply, _with_trailing_axes)
 
 
 def map_trailing(

@@ -11,6 +11,7 @@ import numpy as np
 from hvi.data.prepared import Sites
 from hvi.devices.place import host, places_of
 from hvi.inference.objective import Objective, Zeta, full_precision, site_terms
+from hvi.model.gaps import run_at
 from hvi.model.host import HostCall
 from hvi.model.problem import HybridProblem
 from hvi.model.spec import Given, Model
@@ -52,8 +53,7 @@ def _network(model: Model, weights: Any, frozen: Any, x: Any) -> Any:
 @functools.partial(jax.jit, static_argnums=0)
 def _process(model: Model, zeta_P: Any, zeta_M: Any, x: Any, given: Given) -> Any:
     with full_precision():
-        theta = model.theta(zeta_P, zeta_M, given)
-        return model.run(theta, model.drivers(x, given), zeta_M.shape[1:])
+        return run_at(model, zeta_P, zeta_M, x, given)
 
 
 @functools.partial(jax.jit, static_argnums=0)
