@@ -21,8 +21,8 @@ import numpy as np
 from models import two_pool, wide_network
 
 import hvi
+from hvi._fit.placements import available_placements
 from hvi.examples import double_mm
-from hvi.inference.placements import available_placements
 
 SOLVER = hvi.HybridPosteriorSolver(n_MC=12)
 

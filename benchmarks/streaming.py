@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hvi.data.site_data import SiteData, write_sites
+from hvi._data.site_data import SiteData, write_sites
 
 BLOCK = 50_000
 

@@ -3,56 +3,56 @@
 import importlib
 from typing import Any
 
-from hvi.analysis.cross_validation import CrossValidation, cross_validate
-from hvi.analysis.effects import covariate_effects, plot_covariate_effects
-from hvi.analysis.export import to_datatree, to_netcdf
-from hvi.analysis.pareto import pareto_k
-from hvi.analysis.plots import (
+from hvi._analysis.components import Components, elbo_components
+from hvi._analysis.cross_validation import CrossValidation, cross_validate
+from hvi._analysis.effects import covariate_effects, plot_covariate_effects
+from hvi._analysis.export import to_datatree, to_netcdf
+from hvi._analysis.pareto import pareto_k
+from hvi._analysis.plots import (
     plot_calibration,
     plot_loss,
     plot_observed_vs_predicted,
     plot_pairs,
     plot_sd_vs_mean,
 )
-from hvi.analysis.scores import Scores, StreamScores, score, score_prediction
-from hvi.data.notices import DataWarning
-from hvi.data.site_data import SiteData, write_sites
-from hvi.data.splits import k_fold, split_sites
-from hvi.devices.labelled import LabelledArray, apply_preserve_axes
-from hvi.devices.movers import GDevs, cpu_device, device_mesh, gpu_device, identity, to_cpu
-from hvi.errors import ConvergenceWarning, DeviceWarning, NonFiniteWarning, SiteVariationWarning
-from hvi.inference.callbacks import FitState, callback_loss
-from hvi.inference.components import Components, elbo_components
-from hvi.inference.condition import condition
-from hvi.inference.ensemble import Ensemble, solve_ensemble
-from hvi.inference.hmc import HMCInfo, HMCResult, sample_hmc
-from hvi.inference.moments import explained_variance, site_correlation, site_effects_covariance
-from hvi.inference.placements import Placement, PlacementTimes, compare_placements
-from hvi.inference.predict import predict_hvi, predict_point_hvi, sample_posterior
-from hvi.inference.predict_summary import predict_summary
-from hvi.inference.results import Fit, FitInfo, Prediction
-from hvi.inference.simulate import Simulation, simulate
-from hvi.inference.solve import solve
-from hvi.inference.solvers import HybridPointSolver, HybridPosteriorSolver
-from hvi.inference.summary import Summary, summary
-from hvi.model.approximations import (
+from hvi._analysis.scores import Scores, StreamScores, score, score_prediction
+from hvi._analysis.summary import Summary, summary
+from hvi._chains.ensemble import Ensemble, solve_ensemble
+from hvi._chains.hmc import HMCInfo, HMCResult, sample_hmc
+from hvi._data.notices import DataWarning
+from hvi._data.site_data import SiteData, write_sites
+from hvi._data.splits import k_fold, split_sites
+from hvi._devices.movers import GDevs, cpu_device, device_mesh, gpu_device, identity, to_cpu
+from hvi._errors import ConvergenceWarning, DeviceWarning, NonFiniteWarning, SiteVariationWarning
+from hvi._fit.callbacks import FitState, callback_loss
+from hvi._fit.condition import condition
+from hvi._fit.placements import Placement, PlacementTimes, compare_placements
+from hvi._fit.solve import solve
+from hvi._fit.solvers import HybridPointSolver, HybridPosteriorSolver
+from hvi._guide.approximations import (
     MeanHVIApproximation,
     MeanScalingHVIApproximation,
     MeanVarSepHVIApproximation,
     SiteEffectsApproximation,
 )
-from hvi.model.likelihood import (
+from hvi._labelled import LabelledArray, apply_preserve_axes
+from hvi._model.likelihood import (
     JointLikelihood,
     Likelihood,
     ar1_likelihood,
     neg_logden_indep_normal,
 )
-from hvi.model.mlp import MLP
-from hvi.model.priors import lognormal_from_mode
-from hvi.model.problem import HybridProblem
-from hvi.model.process import HostModel, PopulationModel
-from hvi.storage.loading import load
-from hvi.storage.saving import save
+from hvi._model.mlp import MLP
+from hvi._model.priors import lognormal_from_mode
+from hvi._model.process import HostModel, PopulationModel
+from hvi._predict.moments import explained_variance, site_correlation, site_effects_covariance
+from hvi._predict.predict import predict_hvi, predict_point_hvi, sample_posterior
+from hvi._predict.predict_summary import predict_summary
+from hvi._predict.simulate import Simulation, simulate
+from hvi._problem.problem import HybridProblem
+from hvi._problem.results import Fit, FitInfo, Prediction
+from hvi._storage.loading import load
+from hvi._storage.saving import save
 
 __version__ = "0.1.0"
 

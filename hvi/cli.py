@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 import hvi
-from hvi.devices.movers import GPU_HELP, local_gpus
+from hvi._devices.movers import GPU_HELP, local_gpus
 from hvi.examples import double_mm
 
 

@@ -16,13 +16,13 @@ import optax
 import pytest
 
 import hvi
-from hvi.devices.place import places_of
-from hvi.inference.feeds import stored_feed
-from hvi.inference.fitter import Fitter, particles_of
-from hvi.inference.fused import Fused, compiled_steps
-from hvi.inference.schedule import NEVER
-from hvi.inference.step import Clock
-from hvi.model.keys import key_words
+from hvi._devices.place import places_of
+from hvi._fit.feeds import stored_feed
+from hvi._fit.fitter import Fitter, particles_of
+from hvi._fit.fused import Fused, compiled_steps
+from hvi._fit.schedule import NEVER
+from hvi._fit.step import Clock
+from hvi._jax.random import key_words
 
 # Moves nothing, and keeps the raw gradient as its state.
 RECORDER = optax.GradientTransformation(
@@ -175,7 +175,7 @@ def check_no_host_traffic(function, args):
 
 
 def check_lowering(gdevs):
-    from hvi.inference import draws, outputs
+    from hvi._predict import draws, outputs
 
     check_no_host_traffic(*Steps(problem(), gdevs).program())
     seen = []
@@ -303,7 +303,7 @@ def check_auto():
     solver = hvi.HybridPosteriorSolver(n_MC=5)
     found = hvi.compare_placements(problem(), solver)
     assert all(p.step > 0 and p.stage_M > 0 and p.stage_P > 0 for p in found.placements)
-    with mock.patch("hvi.inference.placements._timed", side_effect=AssertionError("timed again")):
+    with mock.patch("hvi._fit.placements._timed", side_effect=AssertionError("timed again")):
         fit = solve_quietly(problem(), solver, gdevs="auto")
     best = places_of(found.best.gdevs)
     assert fit.info.devices == {"M": str(best.M), "P": str(best.P)}

@@ -20,13 +20,13 @@ import numpy as np
 import optax
 
 import hvi
-from hvi.data.prepared import sites_last
-from hvi.devices.place import places_of
+from hvi._data.batch import sites_last
+from hvi._devices.place import places_of
+from hvi._objective.loss import Objective, Zeta, draw_globals, draw_sites
+from hvi._problem.model import Given
 from hvi.examples import double_mm
-from hvi.inference.objective import Objective, Zeta, draw_globals, draw_sites
 from hvi.julia.problems import stack
 from hvi.julia.runtime import call, definition
-from hvi.model.spec import Given
 
 NOISE_LIMIT = 1e-9  # relative, in float64
 SCATTER_LIMIT = 5.0  # in sds of hvi's own results from key to key

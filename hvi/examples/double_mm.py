@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hvi.data.site_data import SiteData
-from hvi.errors import require_choice, require_count
-from hvi.model.approximations import (
+from hvi._data.site_data import SiteData
+from hvi._errors import require_choice, require_count
+from hvi._guide.approximations import (
     MeanScalingHVIApproximation,
     MeanVarSepHVIApproximation,
     SiteEffectsApproximation,
 )
-from hvi.model.keys import key_words
-from hvi.model.priors import lognormal_from_mode
-from hvi.model.problem import HybridProblem
-from hvi.model.process import PopulationModel
+from hvi._jax.random import key_words
+from hvi._model.priors import lognormal_from_mode
+from hvi._model.process import PopulationModel
+from hvi._problem.problem import HybridProblem
 
 TYPICAL = {"r0": 0.3, "K2": 2.0, "r1": 0.5, "K1": 0.2}
 S1 = np.array([0.5, 0.5, 0.5, 0.5, 0.4, 0.3, 0.2, 0.1])

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from hvi.devices.labelled import LabelledArray
-from hvi.errors import listing
+from hvi._errors import listing
+from hvi._labelled import LabelledArray
 from hvi.julia.runtime import bridge, call
 
 _MOST_NAMES = 1000

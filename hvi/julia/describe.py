@@ -6,16 +6,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from hvi.data.schema import Schema
-from hvi.data.site_data import SiteData
-from hvi.files import PathLike, replacing
+from hvi._data.schema import Schema
+from hvi._data.site_data import SiteData
+from hvi._files import PathLike, replacing
+from hvi._guide import approximations as ap
+from hvi._model.likelihood import neg_logden_indep_normal
+from hvi._model.mlp import MLP
+from hvi._model.parameters import Parameter
+from hvi._problem.problem import HybridProblem
 from hvi.julia.exchange import Record, encode, lack, named
 from hvi.julia.families import prior_record
-from hvi.model import approximations as ap
-from hvi.model.likelihood import neg_logden_indep_normal
-from hvi.model.mlp import MLP
-from hvi.model.parameters import Parameter
-from hvi.model.problem import HybridProblem
 
 APPROXIMATIONS: dict[str, Any] = {
     "mean": ap.MeanHVIApproximation,

@@ -7,9 +7,9 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import transforms as nt
 
+from hvi._model.priors import normal_form
+from hvi._model.transforms import Transform
 from hvi.julia.exchange import Record
-from hvi.model.priors import normal_form
-from hvi.model.transforms import Transform
 
 _PLAIN = {
     "Beta": ("concentration1", "concentration0"),

@@ -19,7 +19,7 @@ import h5py
 import numpy as np
 from h5py import h5a, h5s, h5t
 
-from hvi.files import PathLike
+from hvi._files import PathLike
 from hvi.julia.jld2_compressed import compressed_array
 
 _SIGNATURES = (b"HDF5-based Julia Data Format", b"Julia data file (HDF5)")

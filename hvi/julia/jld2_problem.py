@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from hvi.errors import listing
-from hvi.files import PathLike
+from hvi._errors import listing
+from hvi._files import PathLike
+from hvi._model.transforms import Transform, as_transform
+from hvi._problem.problem import HybridProblem
 from hvi.julia import jld2_network as networks
 from hvi.julia.exchange import Record, lack, named
 from hvi.julia.jld2 import Jld2File, Struct, open_jld2
@@ -27,8 +29,6 @@ from hvi.julia.jld2_values import (
     type_name,
 )
 from hvi.julia.restore import build_problem
-from hvi.model.problem import HybridProblem
-from hvi.model.transforms import Transform, as_transform
 
 # Julia's own spellings. Python would change some of these letters in an identifier.
 _PHI_G, _PHI_Q = "\u03d5g", "\u03d5q"

@@ -9,27 +9,27 @@ import jax
 import numpy as np
 import optax
 
-from hvi.data.prepared import fill_gaps
-from hvi.data.site_data import SiteData
-from hvi.devices.memory import host_memory, require_room
-from hvi.devices.movers import GDevs, identity
-from hvi.devices.place import Place, places_of
-from hvi.errors import require_count
-from hvi.inference.callbacks import FitState
-from hvi.inference.interrupts import deferred_interrupt
-from hvi.inference.labels import labelled
-from hvi.inference.outputs import Outputs
-from hvi.inference.results import Fit, FitInfo, Prediction
-from hvi.inference.selection import require_problem, select
-from hvi.inference.solvers import HybridPointSolver, HybridPosteriorSolver, Solver
+from hvi._data.batch import fill_gaps
+from hvi._data.site_data import SiteData
+from hvi._devices.memory import host_memory, require_room
+from hvi._devices.movers import GDevs, identity
+from hvi._devices.place import Place, places_of
+from hvi._errors import require_count
+from hvi._fit.callbacks import FitState
+from hvi._fit.interrupts import deferred_interrupt
+from hvi._fit.solvers import HybridPointSolver, HybridPosteriorSolver, Solver
+from hvi._jax.random import key_words
+from hvi._model.network import split_network
+from hvi._predict.labels import labelled
+from hvi._predict.outputs import Outputs
+from hvi._predict.selection import require_problem, select
+from hvi._problem.problem import HybridProblem
+from hvi._problem.results import Fit, FitInfo, Prediction
 from hvi.julia.describe import data_record, problem_record
 from hvi.julia.exchange import Record
 from hvi.julia.problems import julia_model, julia_problem, received, restricted, stack
 from hvi.julia.restore import build_network, posterior_values
 from hvi.julia.runtime import call, definition, evaluate
-from hvi.model.keys import key_words
-from hvi.model.network import split_network
-from hvi.model.problem import HybridProblem
 
 _DEFAULT_RATE = 0.02  # that of HVI.jl's tutorial
 _TO_PREDICT = ("g", "transforms", "priors")

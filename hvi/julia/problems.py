@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from hvi.errors import require_choice
+from hvi._errors import require_choice
+from hvi._model.process import HostModel
+from hvi._problem.problem import HybridProblem
 from hvi.julia.describe import as_problem, problem_record
 from hvi.julia.exchange import Record, decode, encode
 from hvi.julia.process import JuliaFunction, host_model
 from hvi.julia.restore import build_problem
 from hvi.julia.runtime import bridge, call, definition, evaluate
-from hvi.model.problem import HybridProblem
-from hvi.model.process import HostModel
 
 _NOTING = """
 (args...; kwargs...) -> begin

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from hvi.errors import listing, require_choice
+from hvi._errors import listing, require_choice
+from hvi._model.process import HostModel
 from hvi.julia.runtime import bridge, call, definition, require_main_thread
-from hvi.model.process import HostModel
 
 FORMS = ("site", "population", "population_global")
 _CALLABLE = "f -> !isempty(methods(f))"

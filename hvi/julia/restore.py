@@ -6,21 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from hvi.data.schema import Schema
-from hvi.data.site_data import SiteData
-from hvi.files import PathLike
+from hvi._data.schema import Schema
+from hvi._data.site_data import SiteData
+from hvi._files import PathLike
+from hvi._guide.state import NetworkSpread, State
+from hvi._model.mlp import MLP
+from hvi._model.network import is_module
+from hvi._model.parameters import Parameters
+from hvi._model.priors import default_transform
+from hvi._model.scaling import Scaling
+from hvi._model.transforms import Transform
+from hvi._problem.build import parameters_of
+from hvi._problem.problem import HybridProblem
 from hvi.julia.describe import APPROXIMATIONS
 from hvi.julia.exchange import Record, by_name, decode
 from hvi.julia.families import build_prior
-from hvi.model.assemble import parameters_of
-from hvi.model.mlp import MLP
-from hvi.model.network import is_module
-from hvi.model.parameters import Parameters
-from hvi.model.priors import default_transform
-from hvi.model.problem import HybridProblem
-from hvi.model.scaling import Scaling
-from hvi.model.state import NetworkSpread, State
-from hvi.model.transforms import Transform
 
 # These leave the meaning of the fitted values alone. Any other part goes through `replace`.
 _NEUTRAL = ("py", "penalty", "weight_penalty", "dtype", "n_batch", "test_data")

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from real_problems import linear
 
 import hvi
-from hvi.inference.laplace import with_network_spread
+from hvi._fit.laplace import with_network_spread
 
 N_SITE, SD = 103, 0.3
 TIMES = np.linspace(0, 2, 6)
@@ -182,8 +182,8 @@ def test_unexplained_sites_are_noticed(mixed):
 
 
 def test_unexplained_sites_are_noticed_when_the_loss_never_levels_off(mixed, monkeypatch):
-    monkeypatch.setattr("hvi.inference.schedule._LEVEL_STEPS", (2000, 2000))
-    monkeypatch.setattr("hvi.inference.schedule.still_falling", lambda *_: True)
+    monkeypatch.setattr("hvi._fit.schedule._LEVEL_STEPS", (2000, 2000))
+    monkeypatch.setattr("hvi._fit.schedule.still_falling", lambda *_: True)
     with pytest.warns(hvi.ConvergenceWarning), pytest.warns(hvi.SiteVariationWarning):
         fit = hvi.solve(problem(*mixed, n_batch=20), hvi.HybridPosteriorSolver(), key=0)
     assert fit.info.reason == "max_steps"

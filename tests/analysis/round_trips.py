@@ -7,7 +7,7 @@ import numpy as np
 from analysis_models import line
 
 import hvi
-from hvi.model.state import State
+from hvi._guide.state import State
 
 
 def reloaded(tmp_path, saved, data=True, f=line, **parts):

@@ -10,7 +10,7 @@ import pytest
 from analysis_models import decay
 
 import hvi
-from hvi.storage.archive import read_archive
+from hvi._storage.archive import read_archive
 
 
 def edited(source, target, edit=None, members=None, compression=zipfile.ZIP_STORED):
@@ -105,7 +105,7 @@ def test_a_failed_save_leaves_the_earlier_file(tmp_path, decay_fit, monkeypatch)
 
     path = tmp_path / "fit.hvi"
     path.write_bytes(b"earlier")
-    monkeypatch.setattr("hvi.storage.archive._write_array", fail)
+    monkeypatch.setattr("hvi._storage.archive._write_array", fail)
     with pytest.raises(OSError, match="the disk is gone"):
         hvi.save(path, decay_fit)
     full = shutil.disk_usage(tmp_path)._replace(free=10)

@@ -6,7 +6,7 @@ import xarray as xr
 from analysis_models import line_data
 
 import hvi
-from hvi.inference.hmc import HMCInfo, HMCResult
+from hvi._chains.hmc import HMCInfo, HMCResult
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ from analysis_models import SD, T, line_problem
 from scipy import stats
 
 import hvi
-from hvi.analysis.pareto import tail_shape
+from hvi._analysis.pareto import tail_shape
 
 
 def test_the_shape_of_pareto_ratios_is_recovered():

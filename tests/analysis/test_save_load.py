@@ -15,9 +15,9 @@ from numpyro.distributions import transforms as nt
 from round_trips import assert_same, moved, reloaded, structure, values
 
 import hvi
-from hvi.data.schema import Schema
-from hvi.model.state import State
-from hvi.storage import catalogue, records
+from hvi._data.schema import Schema
+from hvi._guide.state import State
+from hvi._storage import catalogue, records
 
 
 def test_the_format_1_file_predicts_what_it_always_did(format_1, decay_fit):
@@ -159,7 +159,7 @@ def test_every_listed_prior_is_rebuilt_with_its_density():
 
 
 def test_data_on_disk_are_copied_in_and_stay_on_disk(tmp_path, monkeypatch):
-    monkeypatch.setattr("hvi.storage.archive._BLOCK_BYTES", 500)
+    monkeypatch.setattr("hvi._storage.archive._BLOCK_BYTES", 500)
     data = line_data(y_sd=np.linspace(0.2, 0.4, 360).reshape(60, 6))
     data.write(tmp_path / "store")
     prob = line_problem(train_data=hvi.SiteData.open(tmp_path / "store").subset(slice(5, 50)))

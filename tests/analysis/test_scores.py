@@ -7,7 +7,7 @@ from analysis_models import SD, decay_data, line_data, line_problem
 from scipy import stats
 
 import hvi
-from hvi.analysis import cross_validation
+from hvi._analysis import cross_validation
 
 
 def prediction(y, y_rep=None):
@@ -68,7 +68,7 @@ def test_fitted_and_held_out_sites_score_as_the_model_implies(line_fit):
 def test_parts_of_the_sites_add_up_to_the_whole(decay_fit, monkeypatch):
     prob = decay_fit.probo
     whole = hvi.score_prediction(hvi.predict_hvi(0, prob, noise=True), prob.train_data)
-    monkeypatch.setattr("hvi.analysis.scores._NUMBERS_AT_ONCE", 200 * 8 * 4)
+    monkeypatch.setattr("hvi._analysis.scores._NUMBERS_AT_ONCE", 200 * 8 * 4)
     parts = hvi.score(0, prob, n_sample_pred=200)
     assert (parts["pool"].n, parts["flux"].n) == (59, 36)
     for name in ("pool", "flux"):

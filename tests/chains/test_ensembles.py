@@ -12,8 +12,8 @@ import pytest
 from chains import chain_checks as checks
 
 import hvi
-from hvi.inference.ensemble import _warn
-from hvi.inference.workers import run_jobs
+from hvi._chains.ensemble import _warn
+from hvi._fit.workers import run_jobs
 
 pytestmark = pytest.mark.filterwarnings(checks.UNCONVERGED)
 
@@ -108,7 +108,7 @@ def test_ctrl_c_keeps_every_started_member_and_checkpoints_resume(tmp_path):
     def press(state):
         if state.step == 10:
             meeting.wait()
-            hvi.inference.interrupts.shared_interrupt.get().wait(60)
+            hvi._fit.interrupts.shared_interrupt.get().wait(60)
 
     with pytest.warns(hvi.ConvergenceWarning, match=r"member\(s\) 2 gave"):
         stopped = ensemble(n_member=3, callback=press, checkpoint=tmp_path / "members")

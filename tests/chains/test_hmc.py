@@ -10,11 +10,11 @@ import pytest
 from chains import chain_checks as checks
 
 import hvi
-from hvi.devices.place import places_of
-from hvi.inference import nuts
-from hvi.inference.mixing import mixing
-from hvi.inference.objective import Objective
-from hvi.inference.whitened import Whitened, target_of
+from hvi._chains import nuts
+from hvi._chains.mixing import mixing
+from hvi._chains.whitened import Whitened, target_of
+from hvi._devices.place import places_of
+from hvi._objective.loss import Objective
 
 
 def two_devices():

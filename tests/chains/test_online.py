@@ -9,10 +9,10 @@ import pytest
 from chains import chain_checks as checks
 
 import hvi
-from hvi.devices.place import places_of
-from hvi.inference.fitter import particles_of
-from hvi.inference.online import OnlineFeed
-from hvi.model.keys import key_words
+from hvi._devices.place import places_of
+from hvi._fit.fitter import particles_of
+from hvi._fit.online import OnlineFeed
+from hvi._jax.random import key_words
 
 
 def feed_of(simulator=checks.simulator, gdevs=None, solver=checks.SOLVER, key=0):

@@ -13,13 +13,13 @@ import pytest
 from core_cases import assert_same_fit, problem, solve
 
 import hvi
-from hvi.inference import checkpoint
+from hvi._fit import checkpoint
 
 CONSTANT = hvi.HybridPosteriorSolver(alg=optax.adam(0.02), n_MC=2)
 KILLED = """
 import os, sys
 import core_cases as cases, hvi
-from hvi.inference.checkpoint import Checkpoint
+from hvi._fit.checkpoint import Checkpoint
 
 def kill(state):
     if state.step > 3000:

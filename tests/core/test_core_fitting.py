@@ -267,5 +267,5 @@ def test_long_records_are_gathered_step_by_step_with_the_same_result(gdevs, monk
             return hvi.solve(cases.problem(), solver, key=0, epochs=4, gdevs=gdevs).losses
 
     usual = losses()
-    monkeypatch.setattr("hvi.inference.feeds._FEW_STEPS", 10_000)
+    monkeypatch.setattr("hvi._fit.feeds._FEW_STEPS", 10_000)
     np.testing.assert_allclose(losses(), usual, rtol=1e-5)

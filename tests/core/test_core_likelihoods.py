@@ -10,7 +10,7 @@ from core_cases import SD, assert_close
 from scipy import stats
 
 import hvi
-from hvi.model.likelihood import draw_observations, neg_log_likelihood
+from hvi._model.likelihood import draw_observations, neg_log_likelihood
 
 pytestmark = pytest.mark.usefixtures("strict")
 DATA = cases.sites()

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.testing import assert_allclose
 
+from hvi._fit.natural import NaturalGradient
+from hvi._jax.packing import Packing
 from hvi.examples import double_mm
-from hvi.inference.natural import NaturalGradient
-from hvi.inference.packing import Packing
 
 PARS = double_mm.problem("sites20").model.pars
 ROW = {"mean": [1, 2], "log_var": [0, 0], "rho": [0], "coupling": [[1, 2], [3, 4]]}

@@ -10,8 +10,8 @@ from core_cases import PRIORS, SD, assert_close
 from scipy import stats
 
 import hvi
+from hvi._predict import shares
 from hvi.examples import double_mm
-from hvi.inference import shares
 
 pytestmark = pytest.mark.usefixtures("strict")
 HALF_LOG_2PI = 0.5 * np.log(2 * np.pi)

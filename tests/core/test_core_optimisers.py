@@ -11,8 +11,8 @@ import pytest
 from core_cases import assert_close, assert_same
 
 import hvi
-from hvi.inference.optimiser import FOR_SHARED, optimiser_for
-from hvi.inference.packing import Packing
+from hvi._fit.optimiser import FOR_SHARED, optimiser_for
+from hvi._jax.packing import Packing
 
 PROB = cases.as_fitted(cases.problem())
 TREE = {"g": PROB.built.weights, "q": PROB.state.q}

@@ -10,7 +10,7 @@ import pytest
 from jax.extend import core
 from numpy.testing import assert_allclose
 
-from hvi.model.powers import with_quick_powers
+from hvi._jax.powers import with_quick_powers
 
 
 def quick(fn, *args):

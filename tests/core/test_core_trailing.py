@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from core_cases import assert_close
 
-from hvi.model.trailing import map_trailing
+from hvi._jax.trailing import map_trailing
 
 TABLE = np.float32([0.5, 1.5, 4.0, 2.0])
 

@@ -11,13 +11,13 @@ import pytest
 from numpy.testing import assert_allclose
 
 import hvi
-from hvi.devices.place import places_of
+from hvi._devices.place import places_of
+from hvi._guide.state import State
+from hvi._model.scaling import Scaling, build_scaling
+from hvi._objective.loss import Objective, Weights, Zeta, stage_M
+from hvi._predict.outputs import outputs_at
+from hvi._predict.selection import select
 from hvi.examples import double_mm
-from hvi.inference.objective import Objective, Weights, Zeta, stage_M
-from hvi.inference.outputs import outputs_at
-from hvi.inference.selection import select
-from hvi.model.scaling import Scaling, build_scaling
-from hvi.model.state import State
 
 FOLDER = Path(__file__).parents[1] / "data" / "julia_cases"
 CASES = sorted(path.stem for path in FOLDER.glob("*.json") if path.stem != "l_helpers")

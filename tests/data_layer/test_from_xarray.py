@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import xarray as xr
 
-from hvi.data.lazy import LazyRows
-from hvi.data.notices import DataWarning
-from hvi.data.site_data import SiteData
+from hvi._data.lazy import LazyRows
+from hvi._data.notices import DataWarning
+from hvi._data.site_data import SiteData
 
 FLUX = np.arange(12.0).reshape(4, 3)
 DATASET = xr.Dataset(

@@ -9,11 +9,11 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from hvi.data.notices import DataWarning
-from hvi.data.numerals import plain_numbers, readings
-from hvi.data.site_data import SiteData
+from hvi._data.notices import DataWarning
+from hvi._data.readers.numerals import plain_numbers, readings
+from hvi._data.site_data import SiteData
 
-pytestmark = pytest.mark.filterwarnings("error::hvi.data.notices.DataWarning")
+pytestmark = pytest.mark.filterwarnings("error::hvi._data.notices.DataWarning")
 CLEAN = """\
 site,date,air temp,flux,cover
 Höhe,2000-01-05,-2.5,0.625,forêt

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from hvi.data import schema
-from hvi.data.schema import covariate_moments, schema_of
-from hvi.data.site_data import SiteData
+from hvi._data import schema
+from hvi._data.schema import covariate_moments, schema_of
+from hvi._data.site_data import SiteData
 
 XM = np.arange(12.0).reshape(6, 2)
 Y = np.arange(24.0).reshape(6, 4)

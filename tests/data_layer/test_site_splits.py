@@ -5,8 +5,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from hvi.data.site_data import SiteData
-from hvi.data.splits import k_fold, split_sites
+from hvi._data.site_data import SiteData
+from hvi._data.splits import k_fold, split_sites
 
 DATA = SiteData(np.arange(40.0), {}, site_ids=np.arange(40) + 100)
 GROUPS = np.repeat(list("abcdefgh"), [10, 8, 6, 5, 4, 3, 2, 2])

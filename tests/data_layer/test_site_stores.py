@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 import xarray as xr
 
-from hvi.data import lazy, spool, store_formats
-from hvi.data.lazy import LazyRows
-from hvi.data.schema import covariate_moments, schema_of
-from hvi.data.site_data import SiteData, write_sites
+from hvi._data import lazy
+from hvi._data.lazy import LazyRows
+from hvi._data.schema import covariate_moments, schema_of
+from hvi._data.site_data import SiteData, write_sites
+from hvi._data.stores import spool, store_formats
 
 RNG = np.random.default_rng(0)
 Y = np.where(RNG.random((50, 4)) < 0.2, np.nan, RNG.random((50, 4)))

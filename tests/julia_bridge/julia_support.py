@@ -89,7 +89,7 @@ def site_means(prob, data):
 
 def covariance_factors(prob):
     """L of the globals, and of each fitted site."""
-    from hvi.model.gaussian import Gaussian
+    from hvi._guide.families import Gaussian
 
     pars, q = prob.model.pars, prob.state.q
     rows = {name: a.T for name, a in prob.state.rows.items()} or None

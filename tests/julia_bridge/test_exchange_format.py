@@ -18,10 +18,10 @@ from julia_support import ROOT, as_if_fitted, assert_nothing_lost, problem, satu
 from numpyro.distributions.transforms import SoftplusTransform
 
 import hvi
+from hvi._guide.state import NetworkSpread
+from hvi._model.mlp import ACTIVATIONS
 from hvi.julia.exchange import decode, encode
 from hvi.julia.live import adam_rate, julia_devices
-from hvi.model.mlp import ACTIVATIONS
-from hvi.model.state import NetworkSpread
 
 
 def two_streams(theta, x):

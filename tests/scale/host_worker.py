@@ -42,7 +42,7 @@ def plain(rank, folder):
 
 def reads(rank, folder):
     """The sites read for each of the first steps."""
-    from hvi.inference import feeds
+    from hvi._fit import feeds
 
     prob, seen, load, usual = problem(folder), [], hvi.SiteData.load, feeds._MOST_STEPS
     solver = feeds.Particles.of(check_objective(prob), 5)

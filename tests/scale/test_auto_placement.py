@@ -8,7 +8,7 @@ import placement_checks as check
 import pytest
 
 import hvi
-from hvi.inference import placements
+from hvi._fit import placements
 
 SOLVER = hvi.HybridPosteriorSolver(n_MC=5)
 

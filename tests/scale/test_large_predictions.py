@@ -10,8 +10,8 @@ import pytest
 import xarray as xr
 
 import hvi
-from hvi.inference import predict
-from hvi.inference.predict_summary import on_device, on_host
+from hvi._predict import predict
+from hvi._predict.predict_summary import on_device, on_host
 
 OPTIONS = {"n_sample_pred": 5, "noise": True}
 FORMATS = ["out.nc", "out.zarr"]
@@ -152,7 +152,7 @@ def test_bad_requests_are_refused(options, error, message, tmp_path, monkeypatch
 
 def test_too_large_requests_name_size_and_remedy(tmp_path, monkeypatch):
     prob, many = check.problem(), check.sites(100_000)
-    monkeypatch.setattr("hvi.devices.place.host_memory", lambda: 10**7)
+    monkeypatch.setattr("hvi._devices.place.host_memory", lambda: 10**7)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=10**8))
     with pytest.raises(MemoryError, match=r"needs 0\.8 GB.*predict_summary"):
         hvi.predict_hvi(0, prob, many)

@@ -8,8 +8,8 @@ import placement_checks as check
 import pytest
 
 import hvi
-from hvi.inference.objective import Objective
-from hvi.inference.probe import may_raise
+from hvi._fit.probe import may_raise
+from hvi._objective.loss import Objective
 
 slow = pytest.mark.slow
 
@@ -91,7 +91,7 @@ def test_memory_inside_the_model_counts_too(monkeypatch):
     def long_spin_up(theta, x):
         return check.pool(theta, {"supply": jax.numpy.tile(x["supply"], 1000)})[-3:]
 
-    monkeypatch.setattr("hvi.devices.place.host_memory", lambda: 10**9)
+    monkeypatch.setattr("hvi._devices.place.host_memory", lambda: 10**9)
     with pytest.raises(MemoryError, match=r"needs \d+\.\d GB.*n_MC_chunk=\d"):
         hvi.solve(
             check.problem(1021, 511, long_spin_up), hvi.HybridPosteriorSolver(n_MC=128), key=0

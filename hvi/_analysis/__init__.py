@@ -1,0 +1,1 @@
+"""Summaries, scores, checks, plots and export."""

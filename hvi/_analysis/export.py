@@ -1,0 +1,165 @@
+"""Draws as an `xarray.DataTree` in ArviZ's layout, and as a NetCDF file."""
+
+from __future__ import annotations
+
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hvi._analysis.pairing import by_stream, on_host, paired, require_prediction, sites_of
+from hvi._chains.hmc import HMCInfo, HMCResult
+from hvi._data.site_data import SiteData
+from hvi._errors import require_count
+from hvi._files import PathLike, replacing
+from hvi._labelled import LabelledArray
+from hvi._problem.results import Prediction
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+_RESERVED = ("chain", "draw", "sample", "site", "fold", "member", "covariate")
+
+
+class _Names:
+    """Gives each label a name of its own that NetCDF accepts."""
+
+    def __init__(self) -> None:
+        self._given: dict[tuple[str, str], str] = {}
+
+    def __call__(self, role: str, label: Any) -> str:
+        if (role, label) not in self._given:
+            name = re.sub(r"[/\x00-\x1f\x7f]|^\W|\s$|^$", "_", str(label))
+            while name in _RESERVED or name in self._given.values():
+                name += "_"
+            self._given[role, label] = name
+        return self._given[role, label]
+
+
+def _storable(labels: np.ndarray) -> np.ndarray:
+    """Labels that are Python objects or bytes become text."""
+    return labels.astype(str) if labels.dtype.kind in "OST" else labels
+
+
+def _variable(array: LabelledArray, label: Any, renamed: dict[str, str], n_chain: int) -> Any:
+    import xarray as xr
+
+    def by_chain(own: tuple[str, ...], values: np.ndarray) -> tuple[list[str], np.ndarray]:
+        dims = [renamed.get(dim, dim) for dim in own]
+        if own[0] != "draw":
+            return dims, values
+        return ["chain", *dims], values.reshape(n_chain, len(values) // n_chain, *values.shape[1:])
+
+    coords: dict[str, Any] = {
+        renamed.get(dim, dim): _storable(labels)
+        for dim, labels in array.coords.items()
+        if dim != "draw"
+    }
+    for name, (own, labels) in array.extra_coords.items():
+        if own and name != "chain":
+            coords[renamed.get(name, name)] = by_chain(own, _storable(labels))
+    dims, values = by_chain(array.dims, on_host(array))
+    if "draw" in dims:
+        coords |= {"chain": np.arange(n_chain), "draw": np.arange(values.shape[1])}
+    return xr.DataArray(np.array(values), coords, dims, attrs={"long_name": str(label)})
+
+
+def _own_axes(output: LabelledArray, label: str, lone: bool, names: _Names) -> dict[str, str]:
+    """Outputs differ in length, so each of several gets its own obs axes."""
+    own = [dim for dim in output.dims if dim not in ("draw", "site")]
+    own += [name for name, (dims, _) in output.extra_coords.items() if set(dims) & set(own)]
+    return {name: names("axis", name if lone else f"{label}_{name}") for name in own}
+
+
+def _observed(output: LabelledArray, y_o: np.ndarray) -> LabelledArray:
+    like = output.isel(draw=0)
+    return LabelledArray(y_o.reshape(like.shape), like.dims, like.coords, like.extra_coords)
+
+
+def _covariates(data: SiteData) -> LabelledArray:
+    named = {} if data.covariates is None else {"covariate": data.covariates}
+    return LabelledArray(data.xM, ("site", "covariate"), {"site": data.site_ids, **named})
+
+
+def _count_chains(theta: LabelledArray, n_chain: int | None) -> int:
+    if n_chain is None:
+        labelled = theta.extra_coords.get("chain")
+        n_chain = 1 if labelled is None else len(np.unique(labelled[1]))
+    if (n_draw := theta.sizes["draw"]) % require_count("n_chain", n_chain):
+        raise ValueError(f"{n_draw} draws do not make {n_chain} equal chains. Check n_chain.")
+    return n_chain
+
+
+def _sample_stats(info: HMCInfo) -> dict[str, LabelledArray]:
+    """The sampler's record of each transition, under ArviZ's names."""
+    stats = {
+        "diverging": info.diverging,
+        "n_steps": info.n_step,
+        "acceptance_rate": info.accept_prob,
+    }
+    return {name: LabelledArray(a.ravel(), ("draw",)) for name, a in stats.items()}
+
+
+def to_datatree(
+    pred: Prediction, data: SiteData | None = None, *, n_chain: int | None = None
+) -> xr.DataTree:
+    """Draws in the layout that ArviZ reads, with one variable per parameter and output.
+
+    The groups are `posterior` (the parameters), `predictions` (`y`), `posterior_predictive`
+    (`y_rep`), and with `data` also `observed_data` and `constant_data` (the covariates).
+    The result of `sample_hmc` also gives `sample_stats`.
+    A name that NetCDF forbids or that an axis has gets underscores; `long_name` keeps it.
+
+    Args:
+        pred: Any prediction with a draw axis.
+        data: The predicted sites, matched by id.
+        n_chain: The number of equally long chains that follow each other along the draw axis.
+            The default is that of `sample_hmc`'s result, and 1 for any other.
+    """
+    import xarray as xr
+
+    if "draw" not in require_prediction(pred).theta_M.dims:
+        raise ValueError("A point prediction has no draws to export. Use pred.theta_M.to_xarray().")
+    chains = _count_chains(pred.theta_M, n_chain)
+    data, names = None if data is None else sites_of(pred, data), _Names()
+    groups: dict[str, dict[str, Any]] = {}
+
+    def add(group: str, role: str, label: str, array: LabelledArray, axes: dict[str, str]) -> None:
+        groups.setdefault(group, {})[names(role, label)] = _variable(array, label, axes, chains)
+
+    for theta in (pred.theta_P, pred.theta_M):
+        for k, label in enumerate(theta.coords["par"].tolist()):
+            add("posterior", "par", label, theta.isel(par=k), {})
+    y, y_rep = by_stream(pred.y, data), by_stream(pred.y_rep, data)
+    observed = paired(pred, data) if y and data is not None and data.y_o is not None else {}
+    for label, output in y.items():
+        axes = _own_axes(output, label, len(y) == 1, names)
+        add("predictions", "output", label, output, axes)
+        if label in y_rep:
+            add("posterior_predictive", "output", label, y_rep[label], axes)
+        if label in observed:
+            add("observed_data", "output", label, _observed(output, observed[label].y_o), axes)
+    if isinstance(pred, HMCResult) and pred.info.diverging.size == pred.theta_M.sizes["draw"]:
+        for label, stat in _sample_stats(pred.info).items():
+            add("sample_stats", "stat", label, stat, {})
+    if data is not None and data.xM is not None:
+        add("constant_data", "data", "xM", _covariates(data), {})
+    attrs = {
+        "inference_library": "hvi",
+        "inference_library_version": sys.modules["hvi"].__version__,
+    }
+    return xr.DataTree.from_dict({k: xr.Dataset(v, attrs=attrs) for k, v in groups.items()})
+
+
+def to_netcdf(
+    path: PathLike, pred: Prediction, data: SiteData | None = None, *, n_chain: int | None = None
+) -> None:
+    """Write the tree of `to_datatree` to a NetCDF-4 file, which appears only once complete.
+
+    Read it with `xarray.open_datatree`.
+    """
+    tree = to_datatree(pred, data, n_chain=n_chain)
+    with replacing(Path(path).expanduser()) as partial:
+        tree.to_netcdf(partial, engine="h5netcdf")

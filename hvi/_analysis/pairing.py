@@ -1,0 +1,100 @@
+"""Setting a prediction's outputs beside the observations that they predict."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from hvi._data.arrays import streams_of
+from hvi._data.site_data import SiteData
+from hvi._errors import listing
+from hvi._labelled import LabelledArray
+from hvi._problem.results import Prediction
+
+
+class Paired(NamedTuple):
+    """One stream: `y_o` is (site, obs), and `y` and `y_rep` are (draw, site, obs) on the host."""
+
+    y_o: np.ndarray
+    y: np.ndarray
+    y_rep: np.ndarray | None
+
+    def observed(self) -> "Paired":
+        """The same with one axis of observed values in place of (site, obs)."""
+        seen = ~np.isnan(self.y_o)
+        y_rep = None if self.y_rep is None else self.y_rep[:, seen]
+        return Paired(self.y_o[seen], self.y[:, seen], y_rep)
+
+
+def require_prediction(pred: Any) -> Prediction:
+    if not isinstance(pred, Prediction):
+        raise TypeError(
+            f"Expected an hvi.Prediction, got {type(pred).__name__}. Pass the result of "
+            "hvi.predict_hvi, or the prediction that another result holds."
+        )
+    return pred
+
+
+def on_host(array: LabelledArray) -> np.ndarray:
+    return np.asarray(jax.device_get(array.data))
+
+
+def sites_of(pred: Prediction, data: SiteData) -> SiteData:
+    """The predicted sites, taken from `data` by id and read into memory."""
+    if not isinstance(data, SiteData):
+        raise TypeError(f"data must be an hvi.SiteData, got {type(data).__name__}.")
+    asked = pred.theta_M.coords.get("site", np.arange(pred.theta_M.sizes["site"]))
+    if np.array_equal(asked, data.site_ids):
+        return data.load() if data.on_disk else data
+    where = {str(site): k for k, site in enumerate(data.site_ids.tolist())}
+    if absent := [site for site in asked.tolist() if str(site) not in where]:
+        raise ValueError(
+            f"The data lack the predicted site(s) {listing(absent)}. Pass the data that were "
+            "predicted."
+        )
+    return data.load([where[str(site)] for site in asked.tolist()])
+
+
+def by_stream(outputs: Any, data: SiteData | None) -> dict[str, LabelledArray]:
+    """`y` or `y_rep` by name. A lone array belongs to the only stream."""
+    observed = streams_of(None if data is None else data.y_o)
+    if outputs is None or isinstance(outputs, Mapping) or len(observed) != 1:
+        return streams_of(outputs)
+    return dict.fromkeys(observed, outputs)
+
+
+def _draws(name: str, output: LabelledArray, y_o: np.ndarray) -> np.ndarray:
+    values = on_host(output) if "draw" in output.dims else on_host(output)[None]
+    values = values[..., None] if values.ndim == 2 else values
+    if values.shape[1:] != y_o.shape:
+        raise ValueError(
+            f"The prediction of {name!r} is {values.shape[1:]} (site, obs), and the observations "
+            f"are {y_o.shape}. Pass the data that were predicted."
+        )
+    return values
+
+
+def paired(pred: Prediction, data: SiteData) -> dict[str, Paired]:
+    """Each observed stream of `data`, at the predicted sites."""
+    data = sites_of(require_prediction(pred), data)
+    if data.y_o is None:
+        raise ValueError("These data have no observations to compare with. Give them y_o.")
+    y, y_rep, found = by_stream(pred.y, data), by_stream(pred.y_rep, data), {}
+    for name, y_o in streams_of(data.y_o).items():
+        if name not in y:
+            raise ValueError(
+                f"The prediction has no output {name!r}; it has {listing(y) or 'none'}. Predict "
+                "these data with hvi.predict_hvi."
+            )
+        replicated = _draws(name, y_rep[name], y_o) if name in y_rep else None
+        found[name] = Paired(np.asarray(y_o, np.float64), _draws(name, y[name], y_o), replicated)
+    return found
+
+
+def interval(draws: Any, level: Any) -> np.ndarray:
+    """The central interval over axis 0, which holds a further draw with probability `level`.
+
+    NumPy's default quantiles would fall short of that by 2 / draws.
+    """
+    return np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], axis=0, method="weibull")

@@ -1,0 +1,1 @@
+"""Several chains: HMC, and ensembles of fits."""

@@ -1,0 +1,268 @@
+"""Sampling a problem's exact posterior, to check the variational one."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from hvi._chains.mixing import mixing
+from hvi._chains.nuts import Nuts, Trace, run_chains
+from hvi._chains.whitened import fitted_moments, target_of
+from hvi._devices.memory import host_memory, require_room
+from hvi._devices.movers import GDevs
+from hvi._devices.place import Place, Places
+from hvi._errors import ConvergenceWarning, listing, require_choice, require_count
+from hvi._fit.interrupts import deferred_interrupt
+from hvi._fit.workers import local_devices, member_words
+from hvi._labelled import LabelledArray
+from hvi._objective.loss import Objective, Zeta
+from hvi._predict.draws import Drawn
+from hvi._predict.labels import labelled
+from hvi._predict.predict import Predictor
+from hvi._predict.prior_draws import without_entropy
+from hvi._predict.selection import Chunk, require_problem, select
+from hvi._predict.simulate import require_drawable
+from hvi._predict.variables import variable_table
+from hvi._problem.problem import HybridProblem
+from hvi._problem.results import Prediction
+
+_LEAST_DRAWS, _WORST_R_HAT, _LEAST_ESS, _COARSEST_ENERGY = 8, 1.05, 100, 0.1
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class HMCInfo:
+    """How the chains ran. Arrays are on the host, and leave the warm-up out.
+
+    Attributes:
+        diverging: Whether each transition diverged, (chain, draw).
+        n_step: Each transition's leapfrog steps, (chain, draw).
+        accept_prob: Each transition's mean acceptance probability, (chain, draw).
+        step_size: Each chain's step size, in sds of the fit as the warm-up rescaled them.
+        devices: Where the chains ran.
+        table: What `comparison(by_site=True)` copies.
+        message: What is wrong with the chains; empty if nothing was found.
+    """
+
+    diverging: np.ndarray
+    n_step: np.ndarray
+    accept_prob: np.ndarray
+    step_size: np.ndarray
+    devices: tuple[str, ...]
+    table: Any
+    message: str
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class HMCResult(Prediction):
+    """A `Prediction` whose draws are those of the chains, one chain after the other.
+
+    The coordinate `chain` says which chain each draw is from. `entropy` is None.
+    """
+
+    info: HMCInfo = field(metadata={"static": True})
+
+    @property
+    def r_hat(self) -> float:
+        """The largest R-hat of any parameter at any site."""
+        return float(np.max(self.info.table["r_hat"].to_numpy()))
+
+    @property
+    def ess(self) -> float:
+        """The smallest effective sample size, bulk or tail, of any parameter at any site."""
+        return float(np.min(self.info.table[["ess_bulk", "ess_tail"]].to_numpy()))
+
+    @property
+    def divergences(self) -> int:
+        """The number of transitions that diverged after the warm-up."""
+        return int(self.info.diverging.sum())
+
+    def comparison(self, by_site: bool = False) -> Any:
+        """The fit against the chains on the unconstrained scale, as a DataFrame.
+
+        `sd_ratio` is `vi_sd / hmc_sd`, and `shift` is `(vi_mean - hmc_mean) / hmc_sd`. There is
+        one row a parameter, unless `by_site`. It has the median over sites, but the root mean
+        square of `shift`, and the worst `r_hat`, `ess_bulk` and `ess_tail`.
+        """
+        if by_site:
+            return self.info.table.copy()
+        rules: dict[str, Any] = dict.fromkeys(self.info.table.columns[2:], "median")
+        rules["shift"] = lambda a: np.sqrt(np.mean(a.to_numpy() ** 2))
+        rules["r_hat"] = lambda a: a.max(skipna=False)
+        rules["ess_bulk"] = rules["ess_tail"] = lambda a: a.min(skipna=False)
+        return self.info.table.groupby("par", sort=False).agg(rules)
+
+    def __repr__(self) -> str:
+        n_chain, n_draw = self.info.diverging.shape
+        return (
+            f"HMCResult({n_chain} chain(s) of {n_draw:,} draws, r_hat <= {self.r_hat:.3f}, "
+            f"ess >= {self.ess:.0f}, {self.divergences:,} divergences)"
+        )
+
+
+def _table(prob: HybridProblem, draws: np.ndarray, moments: tuple[Zeta, Zeta]) -> Any:
+    vi_mean, vi_sd = (np.concatenate([np.ravel(a) for a in m]).astype(float) for m in moments)
+    mean, sd = draws.mean((0, 1), np.float64), draws.std((0, 1), np.float64, ddof=1)
+    columns = {"vi_mean": vi_mean, "hmc_mean": mean, "vi_sd": vi_sd, "hmc_sd": sd}
+    with np.errstate(divide="ignore", invalid="ignore"):
+        columns |= {"sd_ratio": vi_sd / sd, "shift": (vi_mean - mean) / sd}
+    return variable_table(prob.model.pars, prob.site_ids, columns | mixing(draws))
+
+
+def _complaints(nuts: Nuts, trace: Trace, table: Any, n_sample: int) -> str:
+    """What speaks against trusting the chains, with remedies."""
+    found, count = [], trace.diverging.size
+    if trace.diverging.shape[1] < n_sample:
+        found.append(f"Ctrl-C stopped the chains after {trace.diverging.shape[1]:,} draws.")
+    if trace.diverging.any():
+        found.append(
+            f"{trace.diverging.sum():,} of {count:,} transitions diverged, so the draws may be "
+            "biased. Raise target_accept, and check that f is smooth and finite over the priors."
+        )
+    if len(bad := table[~(table["r_hat"] <= _WORST_R_HAT)]):
+        found.append(
+            f"R-hat is above {_WORST_R_HAT} for {len(bad):,} value(s) of "
+            f"{listing(bad['par'].unique())}, so the chains disagree. Raise n_warmup and "
+            "n_sample, and look for several modes."
+        )
+    if len(bad := table[~(table[["ess_bulk", "ess_tail"]] >= _LEAST_ESS).all(axis=1)]):
+        found.append(
+            f"The effective sample size is below {_LEAST_ESS} for {len(bad):,} value(s) of "
+            f"{listing(bad['par'].unique())}. Raise n_sample."
+        )
+    if (cut := np.sum(trace.n_step >= 2**nuts.max_tree_depth - 1)) > count / 10:
+        found.append(
+            f"{cut:,} of {count:,} transitions were cut short, which is slow but not wrong. "
+            "Improve the fit, or raise max_tree_depth."
+        )
+    rounding = np.abs(trace.potential).max() * np.finfo(nuts.objective.model.dtype).eps
+    if rounding > _COARSEST_ENERGY:
+        found.append(
+            f"The log density is so large that it is rounded by {rounding:.2g}. Use "
+            'dtype="float64", or fewer sites.'
+        )
+    return " ".join(found)
+
+
+def _predicted(predictor: Predictor, draws: np.ndarray) -> Prediction:
+    """The labelled results at draws (chain, draw, variable)."""
+    selection, flat = predictor.selection, draws.reshape(predictor.n_draw, -1)
+    n_P = len(selection.prob.model.pars.P)
+    by_site = flat[:, n_P:].reshape(len(flat), -1, len(selection)).swapaxes(0, 1)
+
+    def stored(chunk: Chunk) -> Drawn:
+        return without_entropy(Zeta(flat[:, :n_P].T, by_site[..., chunk.number]))
+
+    predictor.sampler = stored
+    chain = np.repeat(np.arange(len(draws)), draws.shape[1])
+    return jax.tree.map(
+        lambda a: LabelledArray(
+            a.data, a.dims, a.coords, a.extra_coords | {"chain": (("draw",), chain)}
+        ),
+        labelled(selection, predictor.whole()[0]),
+        is_leaf=lambda a: isinstance(a, LabelledArray),
+    )
+
+
+def _check_problem(prob: HybridProblem) -> None:
+    if require_problem(prob).model.on_host:
+        raise ValueError(
+            "sample_hmc needs a process model that JAX can trace, because NUTS calls it inside "
+            "compiled loops, and this is a HostModel. Write it in jax.numpy, or check the fit "
+            "with hvi.solve_ensemble."
+        )
+    if prob.state.stage != "posterior":
+        raise ValueError(
+            "sample_hmc starts from a fitted posterior, and this problem has none. Solve it with "
+            "hvi.HybridPosteriorSolver, and pass fit.probo."
+        )
+
+
+def _check_room(predictor: Predictor, place: Place) -> None:
+    """Refuse before sampling what could not be returned after it."""
+    prob, n_draw = predictor.selection.prob, predictor.n_draw
+    what = f"Sampling {prob.n_site:,} sites with {n_draw:,} draws"
+    remedy = (
+        "Ask for fewer draws, pass outputs=False, or sample fewer sites with "
+        "prob.replace(train_data=prob.train_data.subset(...))."
+    )
+    results = predictor.site_bytes * prob.n_site
+    draws = n_draw * prob.n_site * len(prob.model.pars.M) * np.dtype(prob.model.dtype).itemsize
+    on_cpu = place.devices[0].platform == "cpu"
+    require_room(what, 3 * draws + on_cpu * results, host_memory(), remedy)
+    require_room(what, results, place.memory(), remedy)
+
+
+def sample_hmc(
+    key: Any,
+    prob: HybridProblem,
+    *,
+    n_chain: int = 4,
+    n_warmup: int = 300,
+    n_sample: int = 500,
+    devices: Sequence[Any] | None = None,
+    target_accept: float = 0.8,
+    max_tree_depth: int = 10,
+    outputs: bool = True,
+    noise: bool = False,
+    progress: bool | str = "auto",
+) -> HMCResult:
+    """Sample the globals and all fitted sites with NUTS. Ctrl-C returns the draws so far.
+
+    The fit gives the start and the coordinates, and does not change what is sampled. Only with
+    site effects does it enter: g and Omega, the sites' prior, are held at their fitted values.
+
+    Args:
+        key: An int seed or a JAX key.
+        prob: A problem fitted with `HybridPosteriorSolver`, such as `fit.probo`.
+        n_chain: The number of chains. Each starts at its own draw from the fit.
+        n_warmup: Each chain's transitions that tune the step size and scales, and are dropped.
+        n_sample: Each chain's draws.
+        devices: The devices to share the chains out over. The default is this process's GPUs,
+            or else its CPU devices. The results are on the first.
+        target_accept: The acceptance rate to tune for. A higher one gives fewer divergences.
+        max_tree_depth: A transition takes fewer than `2 ** max_tree_depth` leapfrog steps.
+        outputs: Give `y`, the process model's result at each draw.
+        noise: Also draw replicated observations, `y_rep`.
+        progress: As in `solve`.
+    """
+    _check_problem(prob)
+    n_chain, n_warmup = require_count("n_chain", n_chain), require_count("n_warmup", n_warmup)
+    n_sample = require_count("n_sample", n_sample, _LEAST_DRAWS)
+    require_choice("progress", progress, ("auto", True, False))
+    if not (isinstance(target_accept, float | np.floating) and 0 < target_accept < 1):
+        raise ValueError(f"target_accept must lie between 0 and 1, got {target_accept!r}.")
+    if require_count("max_tree_depth", max_tree_depth) > 30:
+        raise ValueError(f"max_tree_depth can be 30 at the most, got {max_tree_depth}.")
+    if noise:
+        require_drawable(prob, "noise=True")
+    words, found = member_words(key, n_chain)[:, 0], local_devices(devices)
+    found = found[: -(-n_chain // -(-n_chain // len(found)))]  # more would not end sooner
+    first, gdevs = Place(found[:1]), GDevs(found[0], found[0])
+
+    def predictor(n_draw: int) -> Predictor:
+        return Predictor(
+            key, select(prob), n_chain * n_draw, gdevs, run=outputs or noise, noise=noise
+        )
+
+    _check_room(predictor(n_sample), first)
+    objective, target = Objective(prob.model, Places(first, first)), target_of(prob)
+    place = Place(found, "particles") if len(found) > 1 else first
+    nuts = Nuts(objective, place, n_warmup, float(target_accept), int(max_tree_depth))
+    trace = run_chains(nuts, target, words, n_sample, progress)
+    if trace.zeta.shape[1] < _LEAST_DRAWS:
+        raise KeyboardInterrupt
+    with deferred_interrupt():  # a late Ctrl-C must not lose the draws
+        table = _table(
+            prob, trace.zeta, jax.device_get(fitted_moments(objective, first.put(target)))
+        )
+        names = tuple(str(Place((device,))) for device in found)
+        message = _complaints(nuts, trace, table, n_sample)
+        stats = trace.diverging, trace.n_step, trace.accept_prob, trace.step_size[:, -1]
+        drawn = _predicted(predictor(trace.zeta.shape[1]), trace.zeta)
+    if message:
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    return HMCResult(**vars(drawn), info=HMCInfo(*stats, names, table, message))

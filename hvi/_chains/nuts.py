@@ -1,0 +1,148 @@
+"""Running NumPyro's NUTS on a whitened posterior, with the chains shared out over devices."""
+
+import functools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hvi._chains.whitened import Target, Whitened
+from hvi._devices.place import WHOLE, Axes, Place
+from hvi._fit.callbacks import Progress
+from hvi._fit.interrupts import deferred_interrupt
+from hvi._jax.random import as_key
+from hvi._objective.loss import Objective
+
+_BY_CHAIN = Axes(particles=0)
+_LONGEST_RUN, _SECONDS_PER_RUN = 32, 0.5  # how long Ctrl-C and the progress bar may have to wait
+_START_SCALES = (1.0, 0.5, 0.25, 0.0)
+
+
+class Trace(NamedTuple):
+    """What is kept of each transition, as (chain, draw, ...). `zeta` is flat, globals first."""
+
+    zeta: Any
+    potential: Any
+    diverging: Any
+    n_step: Any
+    accept_prob: Any
+    step_size: Any
+
+
+@dataclass(frozen=True)
+class Nuts:
+    """The sampler's settings. `objective` is that of one device, and `place` holds the chains."""
+
+    objective: Objective
+    place: Place
+    n_warmup: int
+    target_accept: float
+    max_tree_depth: int
+
+    def kernel(self, whitened: Whitened, words: Any, scale: Any) -> tuple[Any, Callable[..., Any]]:
+        """A chain's start, at a draw from the fit shrunk by `scale`, and the transition."""
+        from numpyro.infer.hmc import hmc
+
+        start, transition = hmc(potential_fn=whitened.potential, algo="NUTS")
+        for_start, for_chain = jax.random.split(as_key(words))
+        state = start(
+            scale * jax.random.normal(for_start, (whitened.size,)),
+            self.n_warmup,
+            step_size=whitened.size**-0.25,
+            target_accept_prob=self.target_accept,
+            trajectory_length=None,
+            max_tree_depth=self.max_tree_depth,
+            rng_key=for_chain,
+        )
+        return state._replace(rng_key=jax.random.key_data(state.rng_key)), transition
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _start(nuts: Nuts, target: Target, words: Any, scales: Any) -> Any:
+    def on_device(target: Target, words: Any, scales: Any) -> Any:
+        whitened = Whitened(nuts.objective, target)
+        state = jax.lax.map(lambda args: nuts.kernel(whitened, *args)[0], (words, scales))
+        return state._replace(adapt_state=state.adapt_state._replace(rng_key=None))
+
+    return nuts.place.spread(on_device, (WHOLE, _BY_CHAIN, _BY_CHAIN), _BY_CHAIN)(
+        target, words, scales
+    )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _advance(nuts: Nuts, target: Target, states: Any, count: Any) -> tuple[Any, Trace]:
+    """`count` transitions of every chain. A device takes its chains in turn, so none waits."""
+
+    def on_device(target: Target, states: Any, count: Any) -> Any:
+        whitened = Whitened(nuts.objective, target)
+        transition = nuts.kernel(whitened, np.zeros(2, np.uint32), 0.0)[1]
+
+        def kept(state: Any) -> Trace:
+            zeta = jnp.concatenate([a.ravel() for a in whitened.zeta(state.z)])
+            stats = state.potential_energy, state.diverging, state.num_steps, state.accept_prob
+            return Trace(zeta, *stats, state.adapt_state.step_size)
+
+        def step(i: Any, so_far: tuple[Any, Trace]) -> tuple[Any, Trace]:
+            state = transition(so_far[0]._replace(rng_key=as_key(so_far[0].rng_key)))
+            state = state._replace(rng_key=jax.random.key_data(state.rng_key))
+            return state, jax.tree.map(lambda a, new: a.at[i].set(new), so_far[1], kept(state))
+
+        def one_chain(state: Any) -> Any:
+            shapes = jax.eval_shape(kept, state)
+            empty = jax.tree.map(lambda a: jnp.zeros((_LONGEST_RUN, *a.shape), a.dtype), shapes)
+            return jax.lax.fori_loop(np.int32(0), count, step, (state, empty))
+
+        return jax.lax.map(one_chain, states)
+
+    return nuts.place.spread(on_device, (WHOLE, _BY_CHAIN, WHOLE), _BY_CHAIN)(target, states, count)
+
+
+def _finite_start(nuts: Nuts, target: Target, words: np.ndarray) -> Any:
+    """Each chain's start. One that is not finite moves towards the fit's centre."""
+    scales = np.ones(len(words), jnp.result_type(float))
+    for smaller in (*_START_SCALES[1:], None):
+        states = _start(nuts, target, *nuts.place.put((words, scales), _BY_CHAIN))
+        energy, slope = np.asarray(states.potential_energy), np.asarray(states.z_grad)
+        good = np.isfinite(energy) & np.isfinite(slope).all(axis=1)
+        if good.all():
+            return states
+        if smaller is not None:
+            scales = np.where(good, scales, smaller).astype(scales.dtype)
+    raise ValueError(
+        "The posterior's density or its gradient is not finite at the centre of the fit, so no "
+        "chain can start. Solve the problem again: that names the sites and parameters at fault."
+    )
+
+
+def run_chains(
+    nuts: Nuts, target: Target, words: np.ndarray, n_sample: int, progress: bool | str
+) -> Trace:
+    """One chain for each row of `words`, on the host. Ctrl-C gives the draws so far."""
+    n_chain, parts = len(words), len(nuts.place.devices)
+    words = words[np.minimum(np.arange(-(-n_chain // parts) * parts), n_chain - 1)]
+    target = nuts.place.put(target)
+    states, found = _finite_start(nuts, target, words), []
+    done, total, length, bar = 0, nuts.n_warmup + n_sample, 1, Progress(progress, 0)
+    with deferred_interrupt() as pressed:
+        try:
+            while done < total and not pressed.is_set():
+                began, warm = time.perf_counter(), done >= nuts.n_warmup
+                count = min(length, (total if warm else nuts.n_warmup) - done)
+                states, trace = _advance(nuts, target, states, np.int32(count))
+                trace = Trace(*(np.asarray(a)[:n_chain, :count].copy() for a in trace))
+                found.append(trace if warm else Trace(*(a[:, :0].copy() for a in trace)))
+                done, pace = done + count, count / max(time.perf_counter() - began, 1e-9)
+                length = int(np.clip(_SECONDS_PER_RUN * pace, 1, _LONGEST_RUN))
+                bar.show(done, total, float(trace.potential[:, -1].mean()))
+        except KeyboardInterrupt:
+            if not found:
+                raise
+        finally:
+            bar.close()
+    if not found:
+        raise KeyboardInterrupt
+    return Trace(*(np.concatenate(arrays, axis=1) for arrays in zip(*found, strict=True)))

@@ -1,0 +1,1 @@
+"""Site data: the container, its layout, splits and batches."""

@@ -1,0 +1,260 @@
+"""From an xarray Dataset to the arguments of `SiteData`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from hvi._data.covariates import (
+    check_policy,
+    encode,
+    is_missing,
+    named,
+    sd_by_stream,
+    sites_to_keep,
+)
+from hvi._data.dates import as_days, as_origin, check_resolution
+from hvi._data.lazy import LazyRows, converted
+from hvi._data.notices import doubt_codes
+from hvi._data.readers.cells import as_text
+from hvi._errors import listing
+
+
+@dataclass(frozen=True, eq=False)
+class _Variable:
+    """A variable that xarray reads on demand, as a source for `LazyRows`."""
+
+    variable: Any
+    site: str
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        sizes = self.variable.sizes
+        return (sizes[self.site], *(n for dim, n in sizes.items() if dim != self.site))
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(self.variable.dtype)
+
+    @property
+    def chunks(self) -> tuple[int, ...] | None:
+        if self.variable.chunks:
+            return (self.variable.chunksizes[self.site][0],)
+        rows = self.variable.encoding.get("preferred_chunks", {}).get(self.site)
+        return (rows,) if isinstance(rows, int) else None
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        # Transposing first would make xarray index the file element by element.
+        values = self.variable.isel({self.site: rows}).values
+        return np.moveaxis(values, self.variable.dims.index(self.site), 0)
+
+
+class _Reader:
+    """Gives a dataset's variables with sites first."""
+
+    def __init__(self, dataset: Any, site: str, lazy: bool) -> None:
+        if isinstance(dataset, str | os.PathLike):
+            engine = "zarr" if Path(dataset).is_dir() else None
+            dataset = xr.open_dataset(dataset, engine=engine, cache=False)
+        if not isinstance(dataset, xr.Dataset):
+            raise TypeError(f"Pass an xarray Dataset or a path, not {type(dataset).__name__}.")
+        if site not in (*dataset.dims, *dataset.variables) or dataset[site].ndim != 1:
+            raise ValueError(
+                f"site={site!r} must name the dimension of sites, or ids along it. The dataset's "
+                f"dimensions are {listing(dataset.dims)}; stack several into one if needed."
+            )
+        self.dataset, self.dim, self.lazy = dataset, str(dataset[site].dims[0]), lazy
+        ids = dataset[site].values
+        self.ids = _texts(ids).astype(str) if ids.dtype.kind in "OS" else ids
+        self.rows: np.ndarray | None = None
+
+    def variable(self, name: str) -> Any:
+        if name not in self.dataset.variables:
+            raise ValueError(
+                f"The dataset has no variable {name!r}. Choose among "
+                f"{listing(self.dataset.variables, 30)}."
+            )
+        return self.dataset.variables[name]
+
+    def other_dims(self, name: str) -> list[Any]:
+        return [dim for dim in self.variable(name).dims if dim != self.dim]
+
+    def array(self, name: str, lazy: bool = True) -> Any:
+        """A variable for the kept sites. One without the site dimension gets one shared row."""
+        variable = self.variable(name)
+        if self.dim not in variable.dims:
+            return variable.values[None]
+        source = _Variable(variable, self.dim)
+        if lazy and self.lazy and variable.dtype.kind in "biufMm" and len(self.ids) > 1:
+            return LazyRows(source, self.rows)
+        values = source[:] if self.rows is None else source[:][self.rows]
+        if values.dtype.kind in "if":
+            ids = self.ids if self.rows is None else self.ids[self.rows]
+            doubt_codes(
+                values,
+                lambda i: f"Variable {name!r}, site {listing(ids[[i // values[0].size]].tolist())}",
+                "pass dataset.where(dataset != {})",
+            )
+        return values
+
+    def covariate(self, name: str, variable: str, along: Sequence[Any]) -> dict[str, np.ndarray]:
+        """The columns that one variable gives. It must be constant on the dimensions `along`."""
+        dims = self.other_dims(variable)
+        if self.dim not in self.variable(variable).dims or len(dims) > 1:
+            raise ValueError(
+                f"Covariate {variable!r} has the dimensions {self.variable(variable).dims}. "
+                f"Give it {self.dim!r} and one other at the most."
+            )
+        values = self.array(variable, lazy=False)
+        if values.dtype.kind == "O" and pd.api.types.infer_dtype(values.ravel()) in _NUMBERS:
+            values = np.where(pd.isna(values), np.nan, values).astype(float)
+        values = _texts(values) if values.dtype.kind in "OSUT" else values
+        if not dims:
+            return {name: values}
+        if dims[0] not in along:
+            return dict(zip(self.column_names(name, dims[0]), values.T, strict=True))
+        gaps = is_missing(values)
+        first = values[np.arange(len(values)), gaps.argmin(axis=1)]
+        if (varies := (~gaps & (values != first[:, None])).any(axis=1)).any():
+            raise ValueError(
+                f"Covariate {variable!r} varies along {dims[0]!r} at site(s) "
+                f"{listing(self.ids[varies].tolist())}. Average it, or list it in drivers."
+            )
+        return {name: first}
+
+    def column_names(self, name: str, dim: Any) -> list[str]:
+        labels = self.dataset[dim].values
+        if labels.dtype.kind in "OSUT":
+            return [as_text(label) for label in labels]
+        return [f"{name}[{label}]" for label in labels]
+
+
+_NUMBERS = ("floating", "integer", "mixed-integer-float", "boolean")
+
+
+def _texts(values: np.ndarray) -> np.ndarray:
+    codes, found = pd.factorize(values.astype(object).ravel())
+    return np.array([*map(as_text, found), ""], object)[codes].reshape(values.shape)
+
+
+def read_dataset(
+    dataset: Any,
+    *,
+    site: str,
+    covariates: Any,
+    drivers: Any,
+    observed: Any,
+    sd: Any,
+    obs_labels: str | None,
+    categorical: Any,
+    missing_covariates: str,
+    impute: bool,
+    date_origin: Any,
+    lazy: bool,
+) -> dict[str, Any]:
+    """The arguments of `SiteData` for a dataset. `SiteData.from_xarray` describes them."""
+    covariates, drivers = named("covariates", covariates), named("drivers", drivers)
+    streams, declared = named("observed", observed), list(named("categorical", categorical))
+    sds, origin = sd_by_stream(sd, streams), as_origin(date_origin)
+    check_policy(missing_covariates, impute, declared, covariates)
+    reader = _Reader(dataset, site, lazy)
+    for variable in streams.values():
+        if reader.dim not in reader.variable(variable).dims or len(reader.other_dims(variable)) > 1:
+            raise ValueError(
+                f"{variable!r} has the dimensions {reader.variable(variable).dims}. Observations "
+                f"need {reader.dim!r} and one other at the most; split them into streams."
+            )
+    along = [dim for v in (*streams.values(), *drivers.values()) for dim in reader.other_dims(v)]
+    arguments = _covariates(reader, covariates, declared, along, missing_covariates, impute)
+
+    xP, origins = {}, {}
+    for name, variable in drivers.items():
+        values = xP[name] = reader.array(variable)
+        if values.dtype.kind not in "biufMm":
+            raise ValueError(
+                f"Driver {variable!r} holds neither numbers nor standard dates. Convert it; "
+                'for a model calendar, dataset.convert_calendar("standard") does that.'
+            )
+        if values.dtype.kind in "Mm":
+            xP[name] = converted(values, partial(as_days, origin=origin), np.float64)
+        if values.dtype.kind == "M":
+            origins[name] = origin
+            on_disk = isinstance(xP[name], LazyRows)
+            check_resolution(name, xP[name].read(np.arange(1)) if on_disk else xP[name])
+
+    y_o = {k: reader.array(v, bool(reader.other_dims(v))) for k, v in streams.items()}
+    y_sd = {name: _sd(reader, value, streams.get(name)) for name, value in sds.items()}
+    labels = {k: _labels(reader, obs_labels, reader.other_dims(v)) for k, v in streams.items()}
+    labels = {name: found for name, found in labels.items() if found is not None}
+    if not streams and obs_labels is not None:
+        labels = {"y": _labels(reader, obs_labels, reader.other_dims(obs_labels))}
+    elif obs_labels is not None and not any(d in along for d in reader.other_dims(obs_labels)):
+        raise ValueError(f"obs_labels={obs_labels!r} must lie along the observations' dimension.")
+
+    def shaped(by_stream: dict[str, Any], single: bool) -> Any:
+        return next(iter(by_stream.values()), None) if single else by_stream or None
+
+    single = isinstance(observed, str)
+    return arguments | {
+        "xP": xP,
+        "y_o": shaped(y_o, single),
+        "y_sd": shaped(y_sd, single or not (streams or isinstance(sd, Mapping))),
+        "obs_labels": shaped(labels, single or not streams),
+        "site_ids": reader.ids if reader.rows is None else reader.ids[reader.rows],
+        "date_origins": origins,
+        "impute": impute,
+    }
+
+
+def _covariates(
+    reader: _Reader,
+    covariates: Mapping[str, str],
+    categorical: Sequence[str],
+    along: Sequence[Any],
+    missing: str,
+    impute: bool,
+) -> dict[str, Any]:
+    """The covariate arguments. Dropped sites are taken out of `reader`."""
+    if reader.lazy and len(covariates) == 1 and not categorical and missing == "error":
+        ((name, variable),) = covariates.items()
+        dims, xM = reader.other_dims(variable), reader.array(variable)
+        matrix = len(dims) == 1 and dims[0] not in along
+        if matrix and isinstance(xM, LazyRows) and xM.dtype.kind in "biuf":
+            return {"xM": xM, "covariates": reader.column_names(name, dims[0])}
+    columns: dict[str, np.ndarray] = {}
+    for name, variable in covariates.items():
+        for column, values in reader.covariate(name, variable, along).items():
+            if column in columns:
+                raise ValueError(f"Two covariates are called {column!r}. Rename one.")
+            columns[column] = _texts(values) if {name, variable} & {*categorical} else values
+    keep = sites_to_keep(columns, reader.ids, missing, impute, "")
+    reader.rows = None if keep.all() else np.flatnonzero(keep)
+    return encode({name: values[keep] for name, values in columns.items()})
+
+
+def _sd(reader: _Reader, sd: Any, observed: str | None) -> Any:
+    if not isinstance(sd, str):
+        return sd
+    dims = reader.other_dims(sd)
+    if observed is not None and dims not in ([], reader.other_dims(observed)):
+        raise ValueError(f"sd={sd!r} has a dimension that {observed!r} lacks: {listing(dims)}.")
+    return reader.array(sd) if dims else reader.array(sd, lazy=False)[:, None]
+
+
+def _labels(reader: _Reader, name: str | None, dims: Sequence[Any]) -> Any:
+    """The variable `name` if it lies along a stream's dimension, or else that one's coordinate."""
+    if not dims:
+        return None
+    if name is None or reader.other_dims(name) != dims:
+        if dims[0] not in reader.dataset.variables:
+            return None
+        name = dims[0]
+    values = reader.array(name)
+    values = _texts(values).astype(str) if values.dtype.kind in "OST" else values
+    return values if reader.dim in reader.variable(name).dims else values[0]

@@ -1,0 +1,147 @@
+"""What a fit knows about its data's layout, and matching new data to it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from hvi._data.arrays import namespace
+from hvi._data.site_data import SiteData
+from hvi._errors import listing
+
+_SITES_PER_READ = 65_536
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The covariates, categories and drivers of the training data.
+
+    Attributes:
+        drivers: The number of axes of each driver at one site.
+        streams: The names of the observation streams, or None where `y_o` is one array.
+        y_unc: Each stream's `y_unc`, where that is one number for all observations.
+    """
+
+    n_covariate: int
+    covariates: tuple[str, ...] | None
+    categories: dict[str, tuple[str, ...]]
+    drivers: dict[str, int]
+    date_origins: dict[str, str]
+    streams: tuple[str, ...] | None
+    y_unc: dict[str, float] = field(default_factory=dict)
+
+    def match(self, data: SiteData) -> SiteData:
+        """Put the covariates and drivers of in-memory `data` in the training data's layout."""
+        if absent := [name for name in self.drivers if name not in data.xP]:
+            raise ValueError(f"The data lack the driver(s) {listing(absent)}. Add them to xP.")
+        xP = {name: self._driver(name, data) for name in self.drivers}
+        matched = object.__new__(SiteData)
+        vars(matched).update(
+            vars(data),
+            xM=self._covariates(data),
+            xP=xP,
+            covariates=self.covariates,
+            categories=self.categories,
+            date_origins=self.date_origins,
+        )
+        return matched
+
+    def _driver(self, name: str, data: SiteData) -> Any:
+        values = data.xP[name]
+        if values.ndim - 1 != self.drivers[name]:
+            raise ValueError(
+                f"Driver {name!r} has shape {values.shape}, but had {self.drivers[name] + 1} "
+                "axes in the training data. Give it the same axes, with sites first."
+            )
+        ours, theirs = self.date_origins.get(name), data.date_origins.get(name)
+        if ours and theirs and ours != theirs:
+            return values + (np.datetime64(theirs) - np.datetime64(ours)) / np.timedelta64(1, "D")
+        if theirs and not ours:
+            raise ValueError(
+                f"Driver {name!r} holds dates, but held plain numbers in the training data. "
+                "Convert it to those numbers, or refit with dates."
+            )
+        return values
+
+    def _covariates(self, data: SiteData) -> Any:
+        if self.n_covariate == 0:
+            return None
+        if self.covariates is None or data.covariates in (None, self.covariates):
+            if data.n_covariate != self.n_covariate:
+                names = f" ({listing(self.covariates)})" if self.covariates else ""
+                raise ValueError(
+                    f"The data have {data.n_covariate} covariate(s), but the network takes "
+                    f"{self.n_covariate}{names}. Give xM as (site, covariate)."
+                )
+            return data.xM
+        assert data.covariates is not None
+        xp = namespace(data.xM)
+        columns = {name: data.xM[:, j] for j, name in enumerate(data.covariates)}
+        for name, levels in self.categories.items():
+            present = {level: columns[f"{name}={level}"] for level in data.categories.get(name, ())}
+            if new := [k for k in present if k not in levels and (present[k] > 0).any()]:
+                raise ValueError(
+                    f"Covariate {name!r} has the level(s) {listing(new)}, which the training "
+                    f"sites did not. Recode them as one of {listing(levels)}, or refit with them."
+                )
+            if not present and name in columns:
+                if xp is not np or not np.isnan(columns[name]).all():
+                    raise ValueError(
+                        f"Covariate {name!r} is a number here, but had the levels "
+                        f"{listing(levels)} in the training data. Pass categorical=[{name!r}]."
+                    )
+                present = {"": columns[name]}  # missing at every site, so it has no levels
+            if present:
+                zeros = 0 * next(iter(present.values()))  # keeps NaN where the level is missing
+                columns |= {f"{name}={k}": zeros for k in levels if k not in present}
+        if absent := [name for name in self.covariates if name not in columns]:
+            raise ValueError(
+                f"The data lack the covariate(s) {listing(absent)}; they have "
+                f"{listing(data.covariates)}. Add or rename the columns."
+            )
+        return xp.stack([columns[name] for name in self.covariates], axis=1)
+
+
+def schema_of(data: SiteData) -> Schema:
+    """Describe training data."""
+    from_streams = data.y_unc if isinstance(data.y_unc, dict) else {"y": data.y_unc}
+    constant = {}
+    for name, unc in from_streams.items():
+        if isinstance(unc, np.ndarray) and unc.ndim == 2:
+            values = unc[:1] if unc.strides[0] == 0 else unc
+            values = values[np.isfinite(values)]
+            if values.size and (values == values[0]).all():
+                constant[name] = float(values[0])
+    return Schema(
+        n_covariate=data.n_covariate,
+        covariates=data.covariates,
+        categories=data.categories,
+        drivers={name: a.ndim - 1 for name, a in data.xP.items()},
+        date_origins=data.date_origins,
+        streams=tuple(data.y_o) if isinstance(data.y_o, dict) else None,
+        y_unc=constant,
+    )
+
+
+def covariate_moments(data: SiteData) -> tuple[np.ndarray, np.ndarray]:
+    """Each covariate's mean and standard deviation. Constant and 0/1 category columns get 1."""
+    if data.xM is None:
+        return np.zeros(0), np.ones(0)
+    only = SiteData(data.xM, {}, site_ids=data.site_ids, covariates=data.covariates, impute=True)
+    count, mean, squares = np.zeros((3, data.n_covariate))
+    for start in range(0, data.n_site, _SITES_PER_READ):
+        x = only.load(slice(start, start + _SITES_PER_READ)).xM.astype(np.float64)
+        n = (~np.isnan(x)).sum(axis=0)
+        centre = np.nansum(x, axis=0) / np.maximum(n, 1)
+        centre += np.nansum(x - centre, axis=0) / np.maximum(n, 1)  # undoes the sum's rounding
+        share = n / np.maximum(count + n, 1)
+        squares += np.nansum((x - centre) ** 2, axis=0) + (centre - mean) ** 2 * count * share
+        mean += (centre - mean) * share
+        count += n
+    if not count.all():
+        empty = [data.covariates[j] if data.covariates else j for j in np.flatnonzero(count == 0)]
+        raise ValueError(f"Covariate(s) {listing(empty)} are missing at every site. Remove them.")
+    sd = np.sqrt(np.maximum(squares, 0) / count)
+    levels = {f"{name}={k}" for name, ks in data.categories.items() for k in ks}
+    unscaled = np.array([name in levels for name in data.covariates or [None] * len(sd)], bool)
+    return mean, np.where(unscaled | (sd <= 1e-12 * np.abs(mean)), 1.0, sd)

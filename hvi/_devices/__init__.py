@@ -1,0 +1,1 @@
+"""Device movers, meshes, hosts and threads."""

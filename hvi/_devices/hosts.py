@@ -1,0 +1,82 @@
+"""Keeping the processes of one fit in step, under `jax.distributed`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from hvi._devices.place import Places
+
+
+@dataclass(frozen=True)
+class Team:
+    """The processes that share some work. All of them must make the same calls, in one order.
+
+    A team of one never communicates.
+    """
+
+    size: int
+    rank: int
+
+    @staticmethod
+    def of(places: Places) -> "Team":
+        if places.M.spans_hosts or places.P.spans_hosts:
+            return Team(jax.process_count(), jax.process_index())
+        return Team(1, 0)
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the process that writes files and shows progress."""
+        return self.rank == 0
+
+    def gathered(self, values: Any) -> np.ndarray:
+        """Every process's `values`, along a new first axis."""
+        if self.size == 1:
+            return np.asarray(values)[None]
+        from jax.experimental import multihost_utils
+
+        return np.asarray(multihost_utils.process_allgather(np.asarray(values)))
+
+    def least(self, number: int) -> int:
+        """The smallest of the processes' numbers."""
+        return number if self.size == 1 else int(self.gathered(np.int32(number)).min())
+
+    def first(self, mine: Any, choices: tuple[Any, ...]) -> Any:
+        """The earliest of `choices` that any process has; `mine` if none has one."""
+        found = self.least(choices.index(mine) if mine in choices else len(choices))
+        return choices[found] if found < len(choices) else mine
+
+    def differing(self, numbers: dict[str, Any]) -> list[str]:
+        """The names of the numbers that are not the same everywhere. Floats may be rounded."""
+        if self.size == 1:
+            return []
+        bits = np.array(list(numbers.values()), np.float64).view(np.uint32)  # x64 may be off
+        found = np.ascontiguousarray(self.gathered(bits)).view(np.float64).T
+        return [
+            name
+            for (name, mine), each in zip(numbers.items(), found, strict=True)
+            if not np.allclose(each, each[0], 1e-4 * isinstance(mine, float), 0, equal_nan=True)
+        ]
+
+    def shared_out(self, fn: Callable[[np.ndarray], np.ndarray], sites: np.ndarray) -> np.ndarray:
+        """`fn(sites)`, which has a row for each site, with every process doing one part."""
+        if self.size == 1:
+            return fn(sites)
+        width = -(-len(sites) // self.size)
+        with self.together():
+            mine = fn(sites[np.minimum(self.rank * width + np.arange(width), len(sites) - 1)])
+        return np.concatenate(self.gathered(mine))[: len(sites)]
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Raise in every process if the block raises in any, so that none is left waiting."""
+        try:
+            yield
+        except Exception:
+            self.least(self.rank)
+            raise
+        if (failed := self.least(self.size)) < self.size:
+            raise RuntimeError(f"Process {failed} failed, so this one stops too. See its error.")

@@ -1,0 +1,231 @@
+"""A mover resolved to what compiled code needs: shardings, and a way to split a function."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from hvi._devices.memory import host_memory
+from hvi._devices.movers import (
+    AXIS,
+    DeviceMover,
+    GDevs,
+    MeshMover,
+    Mover,
+    as_mover,
+    cpu_device,
+    local_gpus,
+)
+
+
+@dataclass(frozen=True)
+class Axes:
+    """Which axis of an array runs over particles, and which over sites. None: it has none."""
+
+    particles: int | None = None
+    sites: int | None = None
+
+
+WHOLE, BY_SITE, BY_DRAW = Axes(), Axes(sites=-1), Axes(particles=-2, sites=-1)
+
+
+@dataclass(frozen=True)
+class Place:
+    """The devices of one stage. `split` is None for a single device."""
+
+    devices: tuple[Any, ...]
+    split: str | None = None
+
+    @cached_property
+    def mesh(self) -> Mesh:
+        return Mesh(np.array(self.devices), (AXIS,))
+
+    @cached_property
+    def whole(self) -> Sharding:
+        """The sharding that gives every device the whole array."""
+        if self.split is None:
+            return jax.sharding.make_single_device_sharding(self.devices[0])
+        return NamedSharding(self.mesh, PartitionSpec())
+
+    @cached_property
+    def spans_hosts(self) -> bool:
+        """Whether the devices belong to several processes."""
+        return len({d.process_index for d in self.devices}) > 1
+
+    @cached_property
+    def local(self) -> list[int]:
+        """The positions of this process's devices."""
+        return [k for k, d in enumerate(self.devices) if d.process_index == jax.process_index()]
+
+    @property
+    def sharing(self) -> int:
+        """How many of these devices draw on one `memory`, as virtual CPU devices do."""
+        return len(self.local) if self.devices[0].platform == "cpu" else 1
+
+    def own_sites(self, width: int) -> np.ndarray:
+        """Which of a batch's `width` sites this process's devices hold."""
+        sites = np.arange(width)
+        if self.split != "sites":
+            return sites
+        return sites.reshape(len(self.devices), -1)[self.local].ravel()
+
+    def parts(self, what: str) -> int:
+        """Into how many parts this place cuts "sites" or "particles"."""
+        return len(self.devices) if self.split == what else 1
+
+    def _specs(self, axes: Any, tree: Any) -> Any:
+        """A partition spec for each array of `tree`, of which `axes` is a tree prefix."""
+
+        def spec(these: Axes, array: Any) -> PartitionSpec:
+            axis = these.sites if self.split == "sites" else these.particles
+            if axis is None:
+                return PartitionSpec()
+            return PartitionSpec(*[None] * (axis % np.ndim(array)), AXIS)
+
+        return jax.tree.map(lambda a, part: jax.tree.map(partial(spec, a), part), axes, tree)
+
+    def shardings(self, axes: Any, tree: Any) -> Any:
+        """How `tree` lies here. `axes` is a tree prefix of `Axes`."""
+        if self.split is None:
+            return self.whole
+        return jax.tree.map(partial(NamedSharding, self.mesh), self._specs(axes, tree))
+
+    def put(self, tree: Any, axes: Any = WHOLE) -> Any:
+        """Move `tree` here, split as `axes` says."""
+        shardings = self.shardings(axes, tree)
+        if jax.process_count() == 1:
+            return jax.device_put(tree, shardings)
+        if self.split is None:
+            shardings = jax.tree.map(lambda _: self.whole, tree)
+        return jax.tree.map(_put_among_hosts, tree, shardings)
+
+    def put_own(self, tree: Any, width: int) -> Any:
+        """Move arrays here whose last axis holds only the `own_sites` of `width`."""
+        if not self.spans_hosts:
+            return self.put(tree, BY_SITE)
+        return jax.tree.map(
+            lambda a, to: jax.make_array_from_process_local_data(to, a, (*a.shape[:-1], width)),
+            tree,
+            self.shardings(BY_SITE, tree),
+        )
+
+    def pin(self, tree: Any, axes: Any = WHOLE) -> Any:
+        """Inside compiled code, keep `tree` split as `axes` says."""
+        if self.split is None:
+            return tree
+        return jax.lax.with_sharding_constraint(tree, self.shardings(axes, tree))
+
+    def spread(self, fn: Callable[..., Any], in_axes: Any, out_axes: Any) -> Callable[..., Any]:
+        """Make `fn` run on each device's share of its arguments."""
+        if self.split is None:
+            return fn
+
+        def shared_out(*args: Any) -> Any:
+            # The check of varying axes rejects ordinary models, such as a scan from a constant.
+            return jax.shard_map(
+                fn,
+                mesh=self.mesh,
+                in_specs=self._specs(in_axes, args),
+                out_specs=self._specs(out_axes, jax.eval_shape(fn, *args)),
+                check_vma=False,
+            )(*args)
+
+        return shared_out
+
+    def memory(self) -> int:
+        """The bytes that one of these devices can still take, as far as is known."""
+        device = self.devices[self.local[0]]
+        stats = device.memory_stats() if device.platform != "cpu" else None
+        if stats and "bytes_limit" in stats:
+            return int(stats["bytes_limit"] - stats.get("bytes_in_use", 0))
+        return host_memory()
+
+    def __str__(self) -> str:
+        names = ", ".join(f"{d.platform}:{d.id}" for d in self.devices)
+        return names if self.split is None else f"{self.split} over {names}"
+
+
+def _unchanged(array: Any) -> Any:
+    return array
+
+
+def fetch(tree: Any) -> Any:
+    """`tree` as NumPy arrays. Where hosts each hold a part of one, all of them must call this."""
+
+    def whole(a: Any) -> np.ndarray:
+        if isinstance(a, jax.Array) and not (a.is_fully_addressable or a.is_fully_replicated):
+            assert isinstance(a.sharding, NamedSharding)
+            assert isinstance(a.sharding, NamedSharding)
+            a = jax.jit(_unchanged, out_shardings=a.sharding.update(spec=PartitionSpec()))(a)
+        return np.asarray(a)
+
+    return jax.tree.map(whole, tree)
+
+
+def _put_among_hosts(array: Any, to: Sharding) -> Any:
+    """Move an array that every process has, or that they hold between them."""
+    if isinstance(array, jax.Array) and array.sharding.device_set == to.device_set:
+        return jax.device_put(array, to)
+    values = fetch(array)
+    if to.is_fully_addressable:
+        return jax.device_put(values, to)
+    # device_put would send the array to every host, only to compare the copies.
+    return jax.make_array_from_callback(values.shape, to, lambda part: values[part])
+
+
+def host() -> Place:
+    """This process's first CPU device."""
+    return Place((cpu_device().device,))
+
+
+def _reachable(place: Place) -> Place:
+    owners = {d.process_index for d in place.devices}
+    if owners != {jax.process_index()} and len(owners) < jax.process_count():
+        raise ValueError(
+            f"Process {jax.process_index()} cannot run a stage on {place}. Use its own devices, "
+            "jax.local_devices(), or a mesh with devices of every process, hvi.device_mesh()."
+        )
+    return place
+
+
+def place_of(mover: Mover) -> Place:
+    """Find where a mover puts arrays. One that leaves them in NumPy means the host."""
+    mover = as_mover(mover)
+    if isinstance(mover, DeviceMover):
+        return _reachable(Place((mover.device,)))
+    if isinstance(mover, MeshMover):
+        return _reachable(Place(mover.devices, mover.split if len(mover.devices) > 1 else None))
+    moved = mover(np.zeros(1, np.float32))
+    if not isinstance(moved, jax.Array):
+        return host()
+    if len(moved.devices()) > 1:
+        raise ValueError("A custom mover must use one device. For several, use hvi.device_mesh.")
+    return Place(tuple(moved.devices()))
+
+
+@dataclass(frozen=True)
+class Places:
+    """The places of stage M and stage P."""
+
+    M: Place
+    P: Place
+
+    def padded(self, count: int, what: str) -> int:
+        """Round a number of "sites" or "particles" up, so that both places can split it."""
+        unit = math.lcm(self.M.parts(what), self.P.parts(what))
+        return -(-count // unit) * unit
+
+
+def places_of(gdevs: GDevs | str | None) -> Places:
+    """Resolve `gdevs`. None puts both stages on the host, and "auto" on a GPU if there is one."""
+    if gdevs is None or gdevs == "auto":
+        place = Place((gpus[0],)) if gdevs and (gpus := local_gpus()) else host()
+        return Places(place, place)
+    if not isinstance(gdevs, GDevs):
+        raise TypeError(f'gdevs must be hvi.GDevs(gdev_M, gdev_P) or "auto", got {gdevs!r}.')
+    return Places(place_of(gdevs.gdev_M), place_of(gdevs.gdev_P))

@@ -1,0 +1,65 @@
+"""Compiler options for hvi's own programs. No global setting is changed."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from hvi._devices.place import Place, host
+
+# A step is some seventy tiny kernels. XLA's default order lets threads take them from each other,
+# which costs more than it gains; the order that saves memory chains them.
+_ON_CPU = (
+    ("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"),
+    ("xla_cpu_prefer_vector_width", 512),
+)
+# XLA also shares out kernels that take less time than waking a thread does.
+_ONE_THREAD = (
+    ("xla_cpu_multi_thread_eigen", False),
+    ("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),
+)
+_SMALL_KERNEL, _PRODUCTS_PER_NUMBER = 2**17, 16
+_IN_PLACE = ("dynamic_update_slice", "scatter", "sharding_constraint")
+
+
+@functools.cache
+def _accepted(options: tuple[tuple[str, Any], ...]) -> dict[str, Any]:
+    """XLA's options come and go, and an unknown one is an error, so they are tried first."""
+    probe = jax.ShapeDtypeStruct((), np.float32, sharding=host().whole)
+    try:
+        jax.jit(lambda x: x, compiler_options=dict(options)).lower(probe).compile()
+    except jax.errors.JaxRuntimeError:
+        return _accepted(options[:-1]) if len(options) > 1 else {}
+    return dict(options)
+
+
+def _largest_kernel(program: Any) -> int:
+    """The most numbers that one operation makes. Matrix products count by their work."""
+    largest = 0
+    for eqn in program.eqns:
+        name = eqn.primitive.name
+        sizes = [math.prod(getattr(var.aval, "shape", ())) for var in eqn.outvars]
+        if inner := list(core.jaxprs_in_params(eqn.params)):
+            sizes = [_largest_kernel(p) for p in inner]
+        elif name == "dot_general":
+            summed = (eqn.invars[0].aval.shape[k] for k in eqn.params["dimension_numbers"][0][0])
+            sizes.append(sizes[0] * math.prod(summed) // _PRODUCTS_PER_NUMBER)
+        if name not in _IN_PLACE:
+            largest = max([largest, *sizes])
+    return largest
+
+
+@functools.lru_cache(maxsize=64)
+def is_small(program: Any) -> bool:
+    """Whether no operation of a traced program is worth sharing among threads."""
+    return _largest_kernel(program) <= _SMALL_KERNEL
+
+
+def step_options(place: Place, small: bool = False) -> dict[str, Any]:
+    """The `compiler_options` for a training step, or its inputs, on `place`."""
+    if place.devices[0].platform != "cpu":
+        return {}
+    return dict(_accepted(_ON_CPU + _ONE_THREAD * small))

@@ -1,0 +1,1 @@
+"""The approximate posterior: its latents, their families, and the approximations."""

@@ -1,0 +1,1 @@
+"""What hvi needs of JAX beyond its everyday API."""

@@ -1,0 +1,62 @@
+"""Rewriting float32 powers in a traced function as `exp(y log x)`.
+
+A CPU takes powers one number at a time, and twice for the gradient, which is often most of a
+process model's cost. The rewritten power runs on vectors. Its relative error is about
+`1e-7 |y log x|`, so only the loss uses it; predictions and float64 keep the exact one.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from hvi._jax.jaxpr import replay
+
+_ENTERED = ("jit", "scan")  # the operations whose inner programs are rewritten too
+
+
+def _power(x: Any, y: Any) -> Any:
+    """`x ** y`. At x = 0 an infinite slope in x counts as 0."""
+    x, y = jnp.broadcast_arrays(x, y)
+    size = jnp.exp(y * jnp.log(jnp.where(x == 0, 1, jnp.abs(x))))
+    whole, even = jnp.floor(y) == y, 2 * jnp.floor(0.5 * y) == y
+    signed = size * jnp.where((x >= 0) | even, 1, jnp.where(whole, -1, np.float32(np.nan)))
+    at_zero = jnp.where(y > 0, jnp.where(y == 1, x, 0), jnp.where(y == 0, 1, np.float32(np.inf)))
+    return jnp.where(x == 0, at_zero, signed)
+
+
+def _is_slow_power(eqn: Any) -> bool:
+    if eqn.primitive.name != "pow" or any(v.aval.dtype != np.float32 for v in eqn.invars):
+        return False
+    exponent = eqn.invars[1]  # XLA turns squares and square roots into exact, quick operations
+    return not (isinstance(exponent, core.Literal) and 2 * float(exponent.val) % 1 == 0)
+
+
+def _has_slow_power(program: Any) -> bool:
+    return any(
+        _has_slow_power(eqn.params["jaxpr"])
+        if eqn.primitive.name in _ENTERED
+        else _is_slow_power(eqn)
+        for eqn in program.eqns
+    )
+
+
+def with_quick_powers(program: Any, in_loop: bool = False) -> Any:
+    """A closed jaxpr that computes the same as `program`."""
+    if not _has_slow_power(program):
+        return program
+    # A loop would store the power's many parts for its gradient; making them again is quicker.
+    power = jax.checkpoint(_power, prevent_cse=False) if in_loop else _power
+
+    def apply(eqn: Any, values: list[Any]) -> Any:
+        if _is_slow_power(eqn):
+            return power(*(jnp.asarray(a, np.float32) for a in values))
+        op, params = eqn.primitive, eqn.params
+        if op.name in _ENTERED:
+            inner = with_quick_powers(params["jaxpr"], in_loop or op.name == "scan")
+            params = params | {"jaxpr": inner}
+        return op.bind(*values, **op.get_bind_params(params))
+
+    return jax.make_jaxpr(lambda *args: replay(program, args, apply))(*program.in_avals)

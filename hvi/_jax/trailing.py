@@ -1,0 +1,101 @@
+"""Mapping a function of one site over trailing (particle, site) axes.
+
+`jax.vmap` moves mapped axes to the front, so the innermost loop runs over a site's few
+observations. With sites innermost, a CPU works on full vectors and is several times faster. So a
+function made of plain operations is traced for one site and replayed on arrays that keep their
+trailing axes. Any other function (loops, solvers, callbacks) goes through `vmap`.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from hvi._jax.jaxpr import replay
+from hvi._jax.powers import with_quick_powers
+
+ELEMENTWISE = frozenset({
+    "abs", "add", "and", "atan", "convert_element_type", "copy", "cos", "div", "eq", "erf", "erfc",
+    "exp", "exp2", "expm1", "floor", "ge", "gt", "integer_pow", "is_finite", "le", "lgamma", "log",
+    "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg", "not", "or", "pow", "rsqrt",
+    "select_n", "sign", "sin", "sqrt", "square", "stop_gradient", "sub", "tanh",
+})  # fmt: skip
+_ALONG_LEADING_AXES = frozenset({
+    "concatenate", "cumsum", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum",
+    "rev", "split", "squeeze",
+})  # fmt: skip
+_BY_VMAP = frozenset({"dynamic_slice", "gather", "iota", "pad", "reshape", "slice", "transpose"})
+_KNOWN = ELEMENTWISE | _ALONG_LEADING_AXES | _BY_VMAP | {"broadcast_in_dim"}
+
+
+def _vmapped(fn: Callable[..., Any], shape: tuple[int, ...], *args: Any) -> Any:
+    def over(inner: Callable[..., Any], size: int, axis: int) -> Callable[..., Any]:
+        def mapped(*values: Any) -> Any:
+            axes = jax.tree.map(lambda a: None if a.shape[axis] == 1 else axis, values)
+            values = jax.tree.map(lambda a: a.squeeze(axis) if a.shape[axis] == 1 else a, values)
+            return jax.vmap(inner, in_axes=axes, out_axes=axis, axis_size=size)(*values)
+
+        return mapped
+
+    return over(over(fn, shape[1], -1), shape[0], -2)(*args)
+
+
+def _is_plain(program: Any) -> bool:
+    nested = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
+    return all(
+        _is_plain(eqn.params[nested[eqn.primitive.name]])
+        if eqn.primitive.name in nested
+        else eqn.primitive.name in _KNOWN
+        for eqn in program.eqns
+    )
+
+
+def _apply(eqn: Any, args: list[Any]) -> Any:
+    """One operation, on arguments with two trailing axes."""
+    if eqn.primitive.name == "jit":
+        return _replay(eqn.params["jaxpr"], args)
+    name, own = eqn.primitive.name, eqn.outvars[0].aval.shape
+    trailing = jnp.broadcast_shapes((1, 1), *(a.shape[-2:] for a in args))
+
+    def bind(*values: Any) -> Any:
+        return eqn.primitive.bind(*values, **eqn.primitive.get_bind_params(eqn.params))
+
+    if name in ELEMENTWISE:
+        return bind(*(jnp.broadcast_to(a, own + trailing) for a in args))
+    if name in _ALONG_LEADING_AXES:
+        return bind(*(jnp.broadcast_to(a, a.shape[:-2] + trailing) for a in args))
+    if name == "broadcast_in_dim":
+        kept = (*eqn.params["broadcast_dimensions"], len(own), len(own) + 1)
+        return jax.lax.broadcast_in_dim(args[0], own + trailing, kept)
+    if name == "custom_jvp_call":  # vmap leaves axes in place if all arrays have them
+        args = [jnp.broadcast_to(a, a.shape[:-2] + trailing) for a in args]
+    return _vmapped(bind, trailing, *args) if args else bind()[..., None, None]
+
+
+def _with_trailing_axes(value: Any, aval: Any) -> Any:
+    return jnp.asarray(value, aval.dtype)[..., None, None]
+
+
+def _replay(program: Any, args: Sequence[Any]) -> list[Any]:
+    return replay(program, args, _apply, _with_trailing_axes)
+
+
+def map_trailing(
+    fn: Callable[..., Any], shape: tuple[int, int], *args: Any, loss: bool = True
+) -> Any:
+    """Apply `fn` to each (particle, site), given as the last two axes of every array in `args`.
+
+    An axis of length 1 is shared. Each result ends in `shape`. In the `loss`, powers give up
+    their last digit for speed. Predictions are exact, and are wanted with sites in front anyway.
+    """
+    args = jax.tree.map(jnp.asarray, args)
+    one_site = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[:-2], a.dtype), args)
+    program, results = jax.make_jaxpr(fn, return_shape=True)(*one_site)
+    program, arrays = with_quick_powers(program) if loss else program, jax.tree.leaves(args)
+    if loss and _is_plain(program):
+        found = [jnp.broadcast_to(a, a.shape[:-2] + shape) for a in _replay(program, arrays)]
+    else:
+        found = _vmapped(core.jaxpr_as_fun(program), shape, *arrays)
+    return jax.tree.unflatten(jax.tree.structure(results), found)

@@ -1,0 +1,1 @@
+"""The parts of a hybrid model: parameters, network, process and likelihood."""

@@ -1,0 +1,140 @@
+"""Flax NNX and Flax Linen networks behind the `Network` interface."""
+
+import inspect
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import linen, nnx
+
+from hvi._errors import listing
+from hvi._jax.random import as_key, key_words
+from hvi._jax.static import Keyed
+from hvi._model.network import SplitNetwork, over_sites, refuse_batch_norm
+
+_TRAINING_FLAGS = {"train": True, "training": True, "is_training": True, "deterministic": False}
+
+
+def _flags(g: Any) -> tuple[str, ...]:
+    """The arguments by which a module's `__call__` is told that it is training."""
+    return tuple(n for n in inspect.signature(type(g).__call__).parameters if n in _TRAINING_FLAGS)
+
+
+def _mode(flags: tuple[str, ...], training: bool) -> dict[str, bool]:
+    return {name: _TRAINING_FLAGS[name] == training for name in flags}
+
+
+@dataclass(frozen=True)
+class NNXNetwork:
+    graph: Keyed
+    weight_structure: Keyed
+    flags: tuple[str, ...]
+    takes_rngs: bool
+    stochastic: bool
+
+    def module(self, weights: Any, frozen: Any) -> Any:
+        leaves = [jnp.asarray(w) for w in jax.tree.leaves(weights)]
+        params = jax.tree.unflatten(self.weight_structure.value, leaves)
+        return nnx.merge(self.graph.value, params, frozen, copy=True)
+
+    def penalised(self, weights: Any, frozen: Any) -> Any:
+        return self.module(weights, frozen)
+
+    def apply(self, weights: Any, frozen: Any, x: Any, keys: Any) -> Any:
+        def one_site(row: Any, key: Any) -> Any:
+            g = self.module(weights, frozen)
+            options: dict[str, Any] = _mode(self.flags, key is not None)
+            rngs = nnx.Rngs(as_key(np.zeros(2, np.uint32)) if key is None else key)
+            for _, layer in list(nnx.iter_graph(g)):
+                if isinstance(layer, nnx.Dropout):
+                    layer.deterministic = key is None
+                    layer.rngs = nnx.data(nnx.RngStream(rngs(), tag="dropout"))
+            return g(row, **options, **({"rngs": rngs} if self.takes_rngs else {}))
+
+        return over_sites(one_site, x, keys)
+
+    def fan_in(self, shape: tuple[int, ...]) -> int:
+        return math.prod(shape[:-1])
+
+
+def split_nnx(g: Any) -> SplitNetwork:
+    parts: Any = nnx.split(nnx.clone(g), nnx.Param, nnx.BatchStat, ...)
+    graph, params, statistics, frozen = parts
+    if jax.tree.leaves(statistics):
+        refuse_batch_norm("nnx.BatchStat")
+    network = NNXNetwork(
+        Keyed(graph),
+        Keyed(jax.tree.structure(params)),
+        _flags(g),
+        "rngs" in inspect.signature(type(g).__call__).parameters,
+        any(isinstance(layer, nnx.Dropout) for _, layer in nnx.iter_graph(g)),
+    )
+    return SplitNetwork(network, nnx.to_pure_dict(params), frozen)
+
+
+def _dropout_switch(training: bool, seen: list[Any]) -> Any:
+    """A context in which every `linen.Dropout` follows `training`, however it was set up."""
+
+    def intercept(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        layer = context.module
+        if not isinstance(layer, linen.Dropout) or context.method_name != "__call__":
+            return call(*args, **kwargs)
+        seen.append(layer)
+        inputs = args[0] if args else kwargs["inputs"]
+        if not training:
+            return inputs
+        object.__setattr__(layer, "deterministic", False)  # the layer is this call's own copy
+        return call(inputs, rng=args[2] if len(args) > 2 else kwargs.get("rng"))
+
+    return linen.intercept_methods(intercept)
+
+
+@dataclass(frozen=True)
+class LinenNetwork:
+    definition: Keyed
+    flags: tuple[str, ...]
+    stochastic: bool
+
+    def module(self, weights: Any, frozen: Any) -> Any:
+        return self.definition.value.bind({"params": weights})
+
+    def penalised(self, weights: Any, frozen: Any) -> Any:
+        return weights
+
+    def apply(self, weights: Any, frozen: Any, x: Any, keys: Any) -> Any:
+        def one_site(row: Any, key: Any) -> Any:
+            training = key is not None
+            with _dropout_switch(training, []):
+                return self.definition.value.apply(
+                    {"params": weights},
+                    row,
+                    rngs={"params": key} if training else None,  # every stream falls back on it
+                    **_mode(self.flags, training),
+                )
+
+        return over_sites(one_site, x, keys)
+
+    def fan_in(self, shape: tuple[int, ...]) -> int:
+        return math.prod(shape[:-1])
+
+
+def split_linen(g: Any, init_key: Any, n_in: int, dtype: str) -> SplitNetwork:
+    """A bound module keeps its weights; an unbound one is initialised from `init_key`."""
+    bound = None
+    if g.scope is not None:
+        g, bound = g.unbind()
+    dropouts: list[Any] = []
+
+    def initialise(words: Any) -> Any:
+        with _dropout_switch(False, dropouts):
+            return g.init(as_key(words), jnp.zeros(n_in, dtype), **_mode(_flags(g), True))
+
+    variables = jax.eval_shape(initialise, key_words(init_key))
+    if others := [name for name in variables if name != "params"]:
+        refuse_batch_norm(f"the collection {listing(others)}")
+    variables = bound or jax.jit(initialise)(key_words(init_key))
+    weights = linen.meta.unbox(dict(variables.get("params", {})))
+    return SplitNetwork(LinenNetwork(Keyed(g), _flags(g), bool(dropouts)), weights, None)

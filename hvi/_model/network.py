@@ -1,0 +1,147 @@
+"""One interface over Equinox, Flax NNX and Flax Linen networks."""
+
+import inspect
+import math
+import sys
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn, Protocol
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from hvi._jax.random import as_key, key_words
+from hvi._jax.static import Keyed
+from hvi._model.mlp import MLP
+
+
+class Network(Protocol):
+    """The structure of a network, apart from its arrays. It can be hashed.
+
+    `weights` are trained; `frozen` holds its other arrays.
+    """
+
+    @property
+    def stochastic(self) -> bool:
+        """Whether training needs a key for each site."""
+
+    def apply(self, weights: Any, frozen: Any, x: Any, keys: Any) -> Any:
+        """Map (in, site) to (out, site). `keys` is None in prediction, which turns dropout off."""
+
+    def module(self, weights: Any, frozen: Any) -> Any:
+        """The user's module with these weights."""
+
+    def penalised(self, weights: Any, frozen: Any) -> Any:
+        """What `weight_penalty` is given."""
+
+    def fan_in(self, shape: tuple[int, ...]) -> int:
+        """The number of inputs to each unit of a weight array; 1 for a bias."""
+
+
+class SplitNetwork(NamedTuple):
+    network: Network
+    weights: Any
+    frozen: Any
+
+
+def refuse_batch_norm(what: str) -> NoReturn:
+    raise ValueError(
+        f"g keeps running state ({what}), as batch norm does. That is not supported, because a "
+        "site's parameters would depend on the other sites in its batch. Use layer norm instead."
+    )
+
+
+def over_sites(one_site: Any, x: Any, keys: Any) -> Any:
+    """Apply `one_site(x, key)` to each column of `x`."""
+    return jax.vmap(one_site, in_axes=(1, None if keys is None else 0), out_axes=-1)(x, keys)
+
+
+@dataclass(frozen=True)
+class EquinoxNetwork:
+    structure: Keyed
+    static: tuple[Keyed, ...]
+    takes_key: bool
+    stochastic: bool
+
+    def module(self, weights: Any, frozen: Any) -> Any:
+        static = jax.tree.unflatten(self.structure.value, [leaf.value for leaf in self.static])
+        return eqx.combine(weights, frozen, static)
+
+    def penalised(self, weights: Any, frozen: Any) -> Any:
+        return self.module(weights, frozen)
+
+    def apply(self, weights: Any, frozen: Any, x: Any, keys: Any) -> Any:
+        g = self.module(weights, frozen)
+        if type(g) is MLP:
+            return g(x)
+        g = eqx.nn.inference_mode(g, keys is None)
+        if not self.takes_key:
+            return over_sites(lambda row, _: g(row), x, None)
+        fixed = as_key(np.zeros(2, np.uint32))
+        return over_sites(lambda row, key: g(row, key=fixed if key is None else key), x, keys)
+
+    def fan_in(self, shape: tuple[int, ...]) -> int:
+        return math.prod(shape[1:])
+
+
+def _split_equinox(g: eqx.Module) -> SplitNetwork:
+    def holds(kind: type) -> bool:
+        found = jax.tree.leaves(g, is_leaf=lambda node: isinstance(node, kind))
+        return any(isinstance(node, kind) for node in found)
+
+    if holds(eqx.nn.StateIndex):
+        refuse_batch_norm("an eqx.nn.StateIndex")
+    if not callable(g):
+        raise TypeError("g has no __call__ method. Add one that maps one site's covariates.")
+    weights, rest = eqx.partition(g, eqx.is_inexact_array)
+    frozen, static = eqx.partition(rest, eqx.is_array)
+    leaves, structure = jax.tree.flatten(static)
+    takes_key = "key" in inspect.signature(type(g).__call__).parameters
+    stochastic = holds(eqx.nn.Dropout)
+    if stochastic and not takes_key:
+        raise ValueError("g has dropout but takes no key. Define __call__(self, x, *, key=None).")
+    network = EquinoxNetwork(Keyed(structure), tuple(map(Keyed, leaves)), takes_key, stochastic)
+    return SplitNetwork(network, weights, frozen)
+
+
+def _flax_base(api: str) -> tuple[type, ...]:
+    flax = sys.modules.get(f"flax.{api}")  # whoever made such a module has imported Flax
+    return () if flax is None else (flax.Module,)
+
+
+def _is_flax(g: Any, api: str) -> bool:
+    return isinstance(g, _flax_base(api))
+
+
+def is_module(g: Any) -> bool:
+    """Whether `g` is a network, as opposed to a factory of one."""
+    return isinstance(g, eqx.Module) or _is_flax(g, "nnx") or _is_flax(g, "linen")
+
+
+def split_network(g: Any, init_key: Any, n_in: int, n_out: int, dtype: str) -> SplitNetwork:
+    """Take a module, or a factory of one, apart. Its weights come to the host as `dtype`."""
+    if not is_module(g):
+        if isinstance(g, type) and issubclass(g, _flax_base("linen")):
+            raise TypeError(f"g is the Linen class {g.__name__}. Pass an instance of it.")
+        if callable(g):
+            try:
+                inspect.signature(g).bind(None, n_in, n_out)
+            except TypeError:
+                pass
+            else:
+                g = g(as_key(key_words(init_key)), n_in, n_out)
+        if not is_module(g):
+            raise TypeError(
+                "g must be an Equinox, Flax NNX or Flax Linen module, or a function "
+                f"g(key, n_in, n_out) that returns one. Got {type(g).__name__}."
+            )
+    if isinstance(g, eqx.Module):
+        network, weights, frozen = _split_equinox(g)
+    else:
+        from hvi._model import flax_networks
+
+        if _is_flax(g, "nnx"):
+            network, weights, frozen = flax_networks.split_nnx(g)
+        else:
+            network, weights, frozen = flax_networks.split_linen(g, init_key, n_in, dtype)
+    return SplitNetwork(network, jax.tree.map(lambda w: np.array(w, dtype), weights), frozen)

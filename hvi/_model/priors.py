@@ -1,0 +1,112 @@
+"""Building priors, and finding their quantiles on the unconstrained scale."""
+
+import functools
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+from numpyro.distributions import transforms as nt
+
+from hvi._model.transforms import Transform, as_transform, value_key
+
+Z95 = 1.6448536269514722  # the standard normal's 95% quantile
+
+
+def lognormal_from_mode(mode: float, *, q95: float) -> dist.LogNormal:
+    """The log-normal distribution with a given mode and 95% quantile.
+
+    Its log sd s solves `s**2 + 1.645 * s = log(q95 / mode)`, and its log mean is
+    `log(mode) + s**2`.
+
+    Examples:
+        >>> import hvi
+        >>> round(float(hvi.lognormal_from_mode(2.0, q95=6.0).scale), 4)
+        0.5099
+    """
+    if not 0 < mode < q95 < math.inf:
+        raise ValueError(f"A log-normal needs 0 < mode < q95, got mode={mode} and q95={q95}.")
+    sd = (math.sqrt(Z95**2 + 4 * math.log(q95 / mode)) - Z95) / 2
+    return dist.LogNormal(np.float64(math.log(mode) + sd**2), np.float64(sd), validate_args=False)
+
+
+def normal_form(name: str, prior: Any) -> tuple[Transform, float, float] | None:
+    """(T, mean, sd) if `prior` is that of T(zeta) for a normal zeta, as a log-normal is."""
+    if type(prior) is dist.Normal:
+        return Transform("identity"), float(prior.loc), float(prior.scale)
+    if isinstance(prior, dist.TransformedDistribution) and type(prior.base_dist) is dist.Normal:
+        transform = as_transform(name, nt.ComposeTransform(prior.transforms))
+        return transform, float(prior.base_dist.loc), float(prior.base_dist.scale)
+    return None
+
+
+def default_transform(name: str, prior: Any) -> Transform:
+    """The transform onto the prior's support."""
+    if (normal := normal_form(name, prior)) is not None:
+        return normal[0]
+    with jax.enable_x64():
+        return as_transform(name, nt.biject_to(prior.support))
+
+
+def unconstrained_quantiles(name: str, prior: Any, transform: Transform) -> tuple[float, float]:
+    """The prior's 5% and 95% quantiles, carried to the unconstrained scale."""
+    known = _scipy_twin(prior)
+    found = np.full(2, np.nan) if known is None else transform.inverse(known.ppf([0.05, 0.95]))
+    if not np.isfinite(found).all():
+        found = _by_quadrature(_Prior(value_key(prior), prior), transform)
+    if not np.isfinite(found).all() or found[0] == found[1]:
+        raise ValueError(
+            f"The prior of {name!r} has no finite 5% and 95% quantiles under its transform. "
+            "Give a proper prior; a wide one will do."
+        )
+    return float(found.min()), float(found.max())
+
+
+def _scipy_twin(prior: Any) -> Any:
+    """SciPy's form of the common families, whose quantiles NumPyro cannot all give."""
+    from scipy import stats
+
+    twins = {
+        dist.Normal: lambda p: stats.norm(p.loc, p.scale),
+        dist.LogNormal: lambda p: stats.lognorm(p.scale, scale=math.exp(p.loc)),
+        dist.Beta: lambda p: stats.beta(p.concentration1, p.concentration0),
+        dist.Gamma: lambda p: stats.gamma(p.concentration, scale=1 / float(p.rate)),
+        dist.StudentT: lambda p: stats.t(p.df, p.loc, p.scale),
+        dist.Cauchy: lambda p: stats.cauchy(p.loc, p.scale),
+        dist.HalfNormal: lambda p: stats.halfnorm(scale=p.scale),
+        dist.HalfCauchy: lambda p: stats.halfcauchy(scale=p.scale),
+        dist.Exponential: lambda p: stats.expon(scale=1 / float(p.rate)),
+        dist.Uniform: lambda p: stats.uniform(p.low, float(p.high) - float(p.low)),
+    }
+    if type(prior) not in twins:
+        return None
+    return twins[type(prior)](jax.tree.map(lambda a: np.asarray(a, np.float64), prior))
+
+
+@dataclass(frozen=True)
+class _Prior:
+    """A distribution that is hashed and compared by its numbers."""
+
+    key: Any
+    distribution: Any = field(compare=False)
+
+
+@functools.lru_cache(maxsize=256)
+def _by_quadrature(keyed: _Prior, transform: Transform) -> np.ndarray:
+    """Integrate the density of zeta on a grid that closes in on its bulk."""
+    prior, found = keyed.distribution, np.full(2, np.nan)
+    with jax.enable_x64():
+        density = jax.jit(lambda z: prior.log_prob(transform(z)) + transform.log_jacobian(z))
+        centre, width = 0.0, 1e-6
+        for _ in range(4):
+            grid = centre + width * np.sinh(np.linspace(-40, 40, 40_001))
+            log_mass = np.nan_to_num(density(grid), nan=-np.inf, posinf=-np.inf, neginf=-np.inf)
+            log_mass = log_mass + np.log(np.gradient(grid))
+            if not np.isfinite(log_mass.max()) or log_mass.argmax() in (0, len(grid) - 1):
+                return np.full(2, np.nan)
+            mass = np.exp(log_mass - log_mass.max())
+            found = np.interp([0.05, 0.95], (np.cumsum(mass) - mass / 2) / mass.sum(), grid)
+            centre, width = found.mean(), max(found[1] - found[0], 1e-300)
+    return found

@@ -1,0 +1,1 @@
+"""Running a problem at chosen sites: predictions, summaries and simulations."""

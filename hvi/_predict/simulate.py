@@ -1,0 +1,214 @@
+"""Prior and posterior predictive data sets, in memory or written chunk by chunk."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from hvi._data.arrays import streams_of
+from hvi._data.site_data import SiteData, write_sites
+from hvi._devices.memory import host_memory, require_room
+from hvi._devices.movers import GDevs
+from hvi._devices.place import fetch
+from hvi._errors import require_choice, require_count
+from hvi._files import PathLike
+from hvi._jax.static import Keyed
+from hvi._model.likelihood import can_draw
+from hvi._predict.labels import labelled
+from hvi._predict.outputs import Outputs
+from hvi._predict.predict import Predictor
+from hvi._predict.prior_draws import PriorSampler
+from hvi._predict.selection import Selection, select
+from hvi._problem.problem import HybridProblem
+from hvi._problem.results import Prediction
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Simulation(Prediction):
+    """Simulated data sets, one for each draw. `data(k)` gives one as `SiteData`.
+
+    `theta_P` and `theta_M` are the true parameters, `y` the model's noise-free result and
+    `y_rep` the observations. For sets that were written to disk, `y` and `y_rep` are None and
+    the parameters are on the host.
+
+    Attributes:
+        paths: Where each set was written; empty for sets in memory.
+    """
+
+    paths: tuple[str, ...] = field(metadata={"static": True})
+    _selection: Keyed = field(metadata={"static": True})
+
+    @property
+    def n_set(self) -> int:
+        """The number of data sets."""
+        return self.theta_M.shape[0]
+
+    def data(self, k: int = 0) -> SiteData:
+        """Set `k`: the given sites with simulated observations. A written one stays on disk."""
+        if require_count("k", k, 0) >= self.n_set:
+            raise IndexError(f"There is no data set {k}. Use 0 to {self.n_set - 1}.")
+        if self.paths:
+            return SiteData.open(self.paths[k])
+        selection = self._selection.value
+        drawn = selection.prob.model.outputs(self.y_rep)
+        observed = {name: fetch(a.data[k]) for name, a in drawn.items()}
+        return _observed(selection.prob, selection.chunk(0, len(selection)).data, observed)
+
+    def __repr__(self) -> str:
+        where = "on disk" if self.paths else "in memory"
+        return f"Simulation({self.n_set} data set(s) of {self.theta_M.shape[1]:,} sites, {where})"
+
+
+def _by_stream(prob: HybridProblem, value: Any) -> dict[str, Any]:
+    """Observations or their noise by the problem's stream names. One array serves them all."""
+    if value is None or isinstance(value, dict):
+        return streams_of(value)
+    return {name: value for name, _ in prob.model.py}
+
+
+def _observed(prob: HybridProblem, design: SiteData, drawn: dict[str, np.ndarray]) -> SiteData:
+    """`design` with these observations, its own gaps, and the noise level that was used."""
+    given, unc, sd = (_by_stream(prob, a) for a in (design.y_o, design.y_unc, design.y_sd))
+    y_o = {name: a.reshape(len(a), -1) for name, a in drawn.items()}
+    for name, y in y_o.items():
+        for known in (given.get(name), unc.get(name)):
+            if known is not None and known.shape in (y.shape, (len(y), 1)):
+                y_o[name] = np.where(np.isnan(known), np.nan, y_o[name])
+    unc = {name: a for name, a in (prob.schema.y_unc | unc).items() if name in y_o}
+    noise = {"y_sd": {name: sd[name] for name in unc}} if set(unc) <= set(sd) else {"y_unc": unc}
+    arrays: dict[str, Any] = {"y_o": y_o, "y_sd": None, "y_unc": None} | (noise if unc else {})
+    if prob.schema.streams is None:
+        arrays = {name: a and next(iter(a.values())) for name, a in arrays.items()}
+    return SiteData(**vars(design) | arrays)
+
+
+def _paths(path: PathLike, n_set: int) -> tuple[str, ...]:
+    pattern = os.fspath(path)
+    if n_set > 1 and "{}" not in Path(pattern).name:
+        raise ValueError(
+            f"Each of the {n_set} data sets needs its own store. Put {{}} in the name, as in "
+            '"simulated_{}.nc", and it is replaced by the number of the set.'
+        )
+    whole = Path(pattern).expanduser().absolute()
+    return tuple(str(whole.with_name(whole.name.replace("{}", str(k)))) for k in range(n_set))
+
+
+def _written(predictor: Predictor, paths: tuple[str, ...]) -> Outputs:
+    """Write each set, and give the true parameters. Every chunk is simulated once."""
+    selection, n_set = predictor.selection, len(paths)
+    prob, pars = selection.prob, selection.prob.model.pars
+    shape = n_set, len(selection), len(pars.M)
+    require_room(
+        f"Keeping the true parameters of {n_set:,} data set(s) of {len(selection):,} sites",
+        int(np.prod(shape)) * np.dtype(prob.model.dtype).itemsize,
+        host_memory(),
+        "Simulate fewer sets at a time, with another key for each call.",
+    )
+    theta_P, theta_M = (np.empty(s, prob.model.dtype) for s in ((n_set, len(pars.P)), shape))
+    streams, starts = [name for name, _ in prob.model.py], []
+
+    def first(scratch: Path) -> Iterator[SiteData]:
+        """The first set's chunks. The observations of the others wait in `scratch`."""
+        for chunk, found, _ in predictor:
+            found = fetch(found._replace(y=None))
+            theta_P[:] = found.theta_P[:n_set]
+            theta_M[:, chunk.part] = found.theta_M[:n_set, : chunk.count]
+            drawn = prob.model.outputs(found.y_rep)
+            drawn = {name: drawn[name][:n_set, : chunk.count] for name in streams}
+            starts.append(chunk.part.start)
+            for j, name in enumerate(streams if n_set > 1 else ()):
+                np.save(scratch / f"{starts[-1]}.{j}.npy", drawn[name][1:])
+            yield _observed(prob, chunk.data, {name: a[0] for name, a in drawn.items()})
+
+    def later(scratch: Path, k: int) -> Iterator[SiteData]:
+        for start in starts:
+            drawn = {
+                name: np.array(np.load(scratch / f"{start}.{j}.npy", mmap_mode="r")[k - 1])
+                for j, name in enumerate(streams)
+            }
+            yield _observed(prob, selection.chunk(start, predictor.width).data, drawn)
+
+    folder = Path(paths[0]).parent  # if it is absent, write_sites says so
+    beside = folder if folder.is_dir() else None
+    with tempfile.TemporaryDirectory(".partial", ".simulate.", beside) as scratch:
+        for k, path in enumerate(paths):
+            write_sites(path, later(Path(scratch), k) if k else first(Path(scratch)))
+    return Outputs(theta_P, theta_M, None, None)
+
+
+def require_drawable(prob: HybridProblem, what: str) -> None:
+    """Raise unless observations can be drawn from the problem's likelihood."""
+    if not all(can_draw(py.value) for _, py in prob.model.py):
+        raise ValueError(
+            f"{what} needs a likelihood that can draw observations: the default one, an "
+            "hvi.Likelihood, or an hvi.JointLikelihood with sample=."
+        )
+
+
+def simulate(
+    key: Any,
+    prob: HybridProblem,
+    data: SiteData | None = None,
+    *,
+    source: str = "prior",
+    n_set: int = 1,
+    sites: str = "new",
+    i_sites: Any = None,
+    path: PathLike | None = None,
+    gdevs: GDevs | str | None = None,
+    chunk_size: int | None = None,
+) -> Simulation:
+    """Draw parameters, run the process model and add noise, for several data sets at once.
+
+    A set has one draw of the globals and one of each site. It does not depend on `n_set`,
+    `chunk_size` or the devices.
+
+    Args:
+        key: An int seed or a JAX key.
+        prob: The problem.
+        data: The sites' covariates, drivers and noise levels; None means the training sites.
+            Where they have observations, a missing one stays missing in the data sets.
+        source: "prior" draws from the user's priors, whatever the covariates. "posterior" draws
+            as `predict_hvi` does, from a fitted problem.
+        n_set: The number of data sets.
+        sites: As in `predict_hvi`.
+        i_sites: As in `predict_hvi`.
+        path: Write the sets there, as `write_sites` does, with one chunk in memory at a time.
+            For several sets the name holds `{}`, which is replaced by each one's number.
+        gdevs: The network runs on `gdev_M`, and all else on `gdev_P`, where the results stay.
+        chunk_size: The sites computed at once.
+
+    Examples:
+        >>> import hvi
+        >>> prob = hvi.examples.double_mm.problem("sites20")
+        >>> hvi.simulate(0, prob, n_set=3).data(2).y_o.shape
+        (20, 8)
+    """
+    require_choice("source", source, ("prior", "posterior"))
+    selection: Selection = select(prob, data, sites, i_sites)
+    paths = () if path is None else _paths(path, require_count("n_set", n_set))
+    require_drawable(prob, "simulate")
+    if source == "posterior" and prob.state.stage != "posterior":
+        raise ValueError(
+            'source="posterior" needs a problem fitted with hvi.HybridPosteriorSolver. Pass '
+            'fit.probo, or use source="prior".'
+        )
+    predictor = Predictor(
+        key, selection, require_count("n_set", n_set), gdevs, noise=True, chunk_size=chunk_size
+    )
+    if paths and predictor.objective.places.P.spans_hosts:
+        raise ValueError("One process writes a store. With path=, use its own devices as gdev_P.")
+    if source == "prior":
+        predictor.sampler = PriorSampler(key, predictor.objective, n_set)
+    if not paths:
+        predictor.require_room(
+            n_set, "Pass path= to write to disk, or ask for fewer sets or sites."
+        )
+    found = labelled(selection, _written(predictor, paths) if paths else predictor.whole()[0])
+    return Simulation(**vars(found), paths=paths, _selection=Keyed(selection))

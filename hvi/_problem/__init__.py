@@ -1,0 +1,1 @@
+"""The hybrid problem: building it, checking it and changing it."""

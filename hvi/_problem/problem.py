@@ -1,0 +1,234 @@
+"""The hybrid problem: data, model and the values fitted so far."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from hvi._data.batch import Prepared, prepare
+from hvi._data.schema import Schema
+from hvi._data.site_data import SiteData
+from hvi._errors import listing
+from hvi._guide.approximations import Approximation, MeanHVIApproximation
+from hvi._guide.state import State
+from hvi._model.likelihood import neg_logden_indep_normal
+from hvi._problem.build import Assembled, assemble
+from hvi._problem.model import Model
+from hvi._problem.replace import carry_over
+
+_NONE: Mapping[str, Any] = MappingProxyType({})
+_DEFAULT_APPROX = MeanHVIApproximation()
+_DICTS = ("theta_P", "theta_M", "theta_fix", "priors")
+
+
+class HybridProblem:
+    """A process-based model whose site parameters a network predicts, with data and priors.
+
+    It cannot be changed; `replace` makes a changed copy, and `solve` a fitted one. Each
+    argument is also an attribute. `g` and `theta_P` hold their current, fitted values.
+
+    Args:
+        f: The process model `f(theta, x)` of one site, with parameters and drivers by name. It
+            returns an array or a dict. Or a `PopulationModel` or `HostModel`.
+        train_data: The sites to fit.
+        theta_M: Start values of the parameters that vary by site.
+        priors: A NumPyro distribution for each name in `theta_P` and `theta_M`.
+        theta_P: Start values of the parameters that all sites share.
+        theta_fix: Values of the parameters that are not estimated.
+        test_data: Held-out sites, for early stopping and diagnostics.
+        n_batch: Sites per step. The default is a sixteenth of them, between 64 and 512.
+        g: The network from one site's covariates to real outputs: an Equinox, Flax NNX or Flax
+            Linen module, or a factory `g(key, n_in, n_out)`. The default is a tanh `MLP` with
+            two hidden layers of 4 x inputs.
+        init_key: The key for the network's first weights.
+        scaling: "prior" shifts and scales outputs by the normal through the prior's 5% and 95%
+            quantiles. "normal" and "range" do so for a `g` that ends in (0, 1), as in HVI.jl.
+            "none" takes the outputs as they are.
+        transforms: By name, "exp", "logistic", "identity" or a NumPyro transform from the
+            unconstrained scale. The default is the one onto the prior's support.
+        py: `py(y_o, y_pred, y_unc)`, the negative log density per observation; a `Likelihood`
+            or `JointLikelihood`; or a dict of those by stream.
+        approx: The family of the approximate posterior.
+        cor_blocks: Tuples of names that may be correlated; a name in none stands alone. The
+            default is one block of the globals and one of the site parameters.
+        pbm_covars: Globals that the network sees after the covariates, unconstrained.
+        penalty: `penalty(y_pred, theta, x)`, a number added to each site's loss.
+        weight_penalty: `weight_penalty(g)`, a number added once. For a Linen network it gets
+            the `params` dict.
+        standardize: Centre and scale the covariates by the training sites' mean and sd.
+        dtype: "float32" or "float64". Data are cast to it.
+        state: Fitted values to start from, as importers of saved fits pass them.
+    """
+
+    f: Any
+    train_data: SiteData | None
+    test_data: SiteData | None
+    theta_M: dict[str, float]
+    theta_P: dict[str, float]
+    theta_fix: dict[str, Any]
+    priors: dict[str, Any]
+    approx: Approximation
+    n_batch: int | None
+    settings: Mapping[str, Any]
+    built: Assembled
+
+    def __init__(
+        self,
+        *,
+        f: Any,
+        train_data: SiteData | None,
+        theta_M: Mapping[str, float],
+        priors: Mapping[str, Any],
+        theta_P: Mapping[str, float] = _NONE,
+        theta_fix: Mapping[str, Any] = _NONE,
+        test_data: SiteData | None = None,
+        n_batch: int | None = None,
+        g: Any = None,
+        init_key: Any = 0,
+        scaling: str = "prior",
+        transforms: Mapping[str, Any] | None = None,
+        py: Any = neg_logden_indep_normal,
+        approx: Approximation = _DEFAULT_APPROX,
+        cor_blocks: Sequence[Sequence[str]] | None = None,
+        pbm_covars: Sequence[str] = (),
+        penalty: Callable[..., Any] | None = None,
+        weight_penalty: Callable[..., Any] | None = None,
+        standardize: bool = True,
+        dtype: Any = "float32",
+        state: State | None = None,
+    ) -> None:
+        given = {k: v for k, v in locals().items() if k not in ("self", "state", "__class__")}
+        settings = _copied(given)
+        self._adopt(settings, assemble(settings, state or State()))
+
+    def _adopt(self, settings: Mapping[str, Any], built: Assembled) -> HybridProblem:
+        model, mu_P = built.model, built.state.q["mu_P"]
+        current = dict(settings, dtype=model.dtype, scaling=model.scaling.kind)
+        if built.state.stage != "start":
+            current["theta_P"] = {
+                p.name: float(p.transform.on_host(mu_P[k])) for k, p in enumerate(model.pars.P)
+            }
+        vars(self).update(settings=MappingProxyType(current), built=built)
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        settings = vars(self).get("settings", _NONE)
+        if name not in settings:
+            raise AttributeError(f"A HybridProblem has no attribute {name!r}.")
+        return _copied({name: settings[name]})[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"A HybridProblem cannot be changed. Use prob.replace({name}=...).")
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *self.settings})
+
+    def __getstate__(self) -> tuple[dict[str, Any], Assembled]:
+        return dict(self.settings), self.built
+
+    def __setstate__(self, saved: tuple[dict[str, Any], Assembled]) -> None:
+        self._adopt(*saved)
+
+    def replace(self, **changes: Any) -> HybridProblem:
+        """A copy with some arguments changed, keeping every fitted value that still applies.
+
+        A new `g` resets `scaling` to "prior" unless that is given too.
+        """
+        if unknown := [name for name in changes if name not in self.settings]:
+            raise TypeError(f"replace has no {listing(unknown)}. Use {listing(self.settings, 30)}.")
+        settings, state, g = carry_over(self.built, self.settings, _copied(changes))
+        built = assemble(settings if g is None else {**settings, "g": g}, state)
+        return object.__new__(HybridProblem)._adopt(settings, built)
+
+    def with_values(self, weights: Any, state: State) -> HybridProblem:
+        """A copy with other fitted values of the same shapes. Nothing is checked."""
+        built = self.built._replace(weights=weights, state=state)
+        return object.__new__(HybridProblem)._adopt(self.settings, built)
+
+    @property
+    def g(self) -> Any:
+        """The network with its current weights. A Linen module comes bound to them."""
+        return self.model.network.module(self.built.weights, self.built.frozen)
+
+    @property
+    def model(self) -> Model:
+        """The problem's structure, without its numbers."""
+        return self.built.model
+
+    @property
+    def state(self) -> State:
+        """The fitted values other than the network's weights."""
+        return self.built.state
+
+    @property
+    def schema(self) -> Schema:
+        """The covariates, categories and drivers that the problem expects."""
+        assert self.state.schema is not None
+        return self.state.schema
+
+    @property
+    def site_ids(self) -> np.ndarray:
+        """The ids of the fitted sites."""
+        assert self.state.site_ids is not None
+        return self.state.site_ids
+
+    @property
+    def n_site(self) -> int:
+        """The number of fitted sites."""
+        return len(self.site_ids)
+
+    @property
+    def batch_size(self) -> int:
+        """`n_batch`, or its default, and at most the number of sites."""
+        return batch_size_for(self.n_batch, self.n_site)
+
+    def require_data(self) -> SiteData:
+        """The training data, which a problem saved with `data=False` lacks."""
+        if self.train_data is None:
+            raise ValueError(
+                "This problem has no training data, because it was saved without them. Pass data "
+                "to predict, or attach them with prob.replace(train_data=...)."
+            )
+        return self.train_data
+
+    def prepare(self, data: SiteData, observed: bool = True) -> Prepared:
+        """In-memory `data`, matched by name and scaled with the training sites' statistics."""
+        state = self.state
+        return prepare(
+            self.schema.match(data), state.x_mean, state.x_sd, self.model.dtype, observed
+        )
+
+    def __repr__(self) -> str:
+        pars = self.model.pars
+        return (
+            f"HybridProblem({self.n_site} sites, theta_P={list(pars.names_P)}, "
+            f"theta_M={list(pars.names_M)}, approx={self.approx}, stage={self.state.stage!r})"
+        )
+
+
+def batch_size_for(n_batch: int | None, n_site: int) -> int:
+    """`n_batch`, or its default for so many sites, and at most their number."""
+    return min(n_batch or min(max(n_site // 16, 64), 512), n_site)
+
+
+def _copied(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Copy the containers, so that the caller's later edits do not reach the problem."""
+    found = dict(settings)
+    for name in (*_DICTS, "transforms"):
+        if name == "transforms" and found.get(name) is None:
+            continue
+        if name in found:
+            if not isinstance(found[name], Mapping | None):
+                raise TypeError(f"{name} must be a dict by parameter name, got {found[name]!r}.")
+            found[name] = dict(found[name] or {})
+    if isinstance(found.get("py"), Mapping):
+        found["py"] = dict(found["py"])
+    if isinstance(found.get("cor_blocks"), list | tuple):
+        found["cor_blocks"] = [tuple(b) if isinstance(b, list) else b for b in found["cor_blocks"]]
+    if "pbm_covars" in found:
+        names = found["pbm_covars"] or ()
+        found["pbm_covars"] = (names,) if isinstance(names, str) else tuple(names)
+    return found

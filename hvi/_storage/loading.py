@@ -1,0 +1,176 @@
+"""`load`: a saved fit or problem, joined with the user's code and checked against it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hvi._errors import listing
+from hvi._files import PathLike
+from hvi._guide.state import State
+from hvi._problem.build import parameters_of, require_dtype
+from hvi._problem.problem import HybridProblem
+from hvi._problem.results import Fit, FitInfo
+from hvi._storage.archive import intact, read_archive
+from hvi._storage.catalogue import build, is_supplied
+from hvi._storage.probes import differing
+from hvi._storage.records import (
+    INFO_FIELDS,
+    Record,
+    build_data,
+    build_state,
+    network_arrays,
+    with_arrays,
+)
+from hvi._storage.saving import parameter_record
+
+PARTS = ("g", "py", "penalty", "weight_penalty", "priors", "transforms", "approx")
+_AS_SAVED = (
+    *("theta_P", "theta_M", "theta_fix", "n_batch", "scaling", "pbm_covars", "standardize"),
+    "dtype",
+)
+
+
+class _Joiner:
+    """Takes each object from the file, or from the caller where the file could not hold it.
+
+    Attributes:
+        missing: What neither has.
+        unused: What the caller gave although the saved problem had something else.
+    """
+
+    def __init__(self) -> None:
+        self.missing: list[str] = []
+        self.unused: list[str] = []
+
+    def one(self, title: str, record: Any, given: Any) -> Any:
+        if is_supplied(record):
+            self.missing += [title] if given is None else []
+            return given
+        saved = build(record)
+        if title.startswith(("prior", "transform")):  # these are compared by their numbers later
+            return saved if given is None else given
+        self.unused += [title] if given is not None and given != saved else []
+        return saved
+
+    def several(self, title: str, records: Record | None, given: Any) -> Record | None:
+        if records is None:
+            return dict(given) if given else None
+        each = given if isinstance(given, Mapping) else dict.fromkeys(records, given)
+        return {k: self.one(f"{title}[{k!r}]", one, each.get(k)) for k, one in records.items()}
+
+
+def _settings(content: Record, parts: Record, joiner: _Joiner) -> Record:
+    """The arguments of `HybridProblem`, apart from `f`."""
+    saved, module = content["settings"], content["network"]["module"]
+    s = {name: saved[name] for name in _AS_SAVED}
+    s["init_key"] = np.array(saved["init_key"], np.uint32)
+    s["cor_blocks"] = saved["cor_blocks"] and [tuple(block) for block in saved["cor_blocks"]]
+    s["g"] = joiner.one("g", module, parts.get("g") if is_supplied(module) else None)
+    if saved["py_by_stream"] is None:
+        s["py"] = joiner.one("py", saved["py"], parts.get("py"))
+    else:
+        s["py"] = joiner.several("py", saved["py_by_stream"], parts.get("py"))
+    for name in ("approx", "penalty", "weight_penalty"):
+        s[name] = joiner.one(name, saved[name], parts.get(name))
+    for name in ("priors", "transforms"):
+        s[name] = joiner.several(name, saved[name], parts.get(name))
+    return s | {name: build_data(content[name]) for name in ("train_data", "test_data")}
+
+
+def _pin_transforms(s: Record, saved: Record, given: set[str]) -> list[str]:
+    """Keep each parameter's saved transform, and name the `given` ones that have changed."""
+    pars, changed = parameters_of(s), []
+    for p in pars.P + pars.M:
+        was, now = saved[p.name], parameter_record(p)
+        widths = [now["loc"], now["scale"]], [was["loc"], was["scale"]]
+        same = np.allclose(widths[0], widths[1], 1e-6, 1e-3 * was["scale"])
+        same &= np.allclose(now["values"], was["values"], 1e-6, 1e-3 * np.ptp(was["values"]))
+        if p.name in given and not same:
+            changed.append(f"the prior or transform of {p.name}")
+        elif not is_supplied(was["transform"]) and now["transform"] != was["transform"]:
+            s["transforms"] = (s["transforms"] or {}) | {p.name: build(was["transform"])}
+    return changed
+
+
+def _joined(s: Record, state: State, network: Record, g: Any) -> HybridProblem:
+    """The problem with the saved network in it, and with the network that it started from."""
+    prob = HybridProblem(**s, state=state)
+    if is_supplied(network["module"]):
+        built = with_arrays(prob.built, network)
+    elif g is None:
+        g, built = build(network["start"]), prob.built
+    else:
+        given = HybridProblem(**s | {"g": g}, state=state)
+        built = with_arrays(given.built, network_arrays(prob.built))
+    prob.__setstate__((dict(prob.settings, g=g), built))
+    return prob
+
+
+def load(path: PathLike, *, f: Any, check: bool = True, **parts: Any) -> Any:
+    """Read what `hvi.save` wrote: a `Fit` if a fit was saved, and else a `HybridProblem`.
+
+    Nothing in the file is imported or executed. Its numbers come to the host, and can then be
+    used on any device.
+
+    Args:
+        path: The file.
+        f: The process model.
+        check: Refuse code whose results differ from those that the file recorded. Pass False
+            to load with code that was changed on purpose. Shapes are checked either way.
+        parts: The rest of the user's code, if the problem had any; a missing one is an error.
+            `g` is a network other than `hvi.MLP`, as a module with any weights or as a factory.
+            `py`, `penalty`, `weight_penalty` and `approx` are as in `HybridProblem`. `priors`
+            and `transforms` are dicts of those that the format has no record for.
+    """
+    if unknown := [name for name in parts if name not in PARTS]:
+        raise TypeError(
+            f"load has no part {listing(unknown)}; it takes {listing(PARTS)}. Change anything "
+            "else afterwards, with prob.replace."
+        )
+    parts = {name: part for name, part in parts.items() if part is not None}
+    for name in ("priors", "transforms"):
+        if not isinstance(parts.get(name, {}), Mapping):
+            raise TypeError(f"{name} must be a dict by parameter name, got {parts[name]!r}.")
+    content, joiner, title = read_archive(Path(path).expanduser()), _Joiner(), repr(str(path))
+    with intact(path):
+        s, state = _settings(content, parts, joiner) | {"f": f}, build_state(content["state"])
+        network, probe, fit = content["network"], content["probe"], content["fit"]
+        parameters = {name: content["parameters"][name] for name in s["theta_P"] | s["theta_M"]}
+        fit = fit and (fit["losses"], FitInfo(**{k: fit["info"][k] for k in INFO_FIELDS}))
+    if joiner.missing:
+        first = joiner.missing[0].partition("[")[0]
+        raise ValueError(
+            f"{title} was saved with its own {', '.join(joiner.missing)}, which a file cannot "
+            f"hold. Pass the same again: hvi.load(path, f=..., {first}=...)."
+        )
+    if joiner.unused:
+        raise ValueError(
+            f"{title} was not saved with this {', '.join(joiner.unused)}. Leave it out, and "
+            "change the loaded problem with prob.replace."
+        )
+    require_dtype(s["dtype"])
+    try:
+        wrong = _pin_transforms(
+            s, parameters, {*parts.get("priors", ()), *parts.get("transforms", ())}
+        )
+        prob = _joined(s, state, network, parts.get("g"))
+        wrong += differing(prob, probe, {"f", *parts}) if check else []
+    except (TypeError, ValueError, LookupError) as error:
+        cause = (
+            f"it asks for {error}, which does not exist." if isinstance(error, KeyError) else error
+        )
+        raise ValueError(
+            f"The code given does not fit {title}: {cause} Pass the code that it was saved with."
+        ) from error
+    with intact(path):  # a value that the file lacks has just been given its start
+        if absent := (set(prob.state.q) - set(state.q)) | (set(prob.state.rows) - set(state.rows)):
+            raise KeyError(*sorted(absent))
+    if wrong and check:
+        raise ValueError(
+            f"The code given does not fit {title}: {' and '.join(wrong)} gave other results when "
+            "it was saved. Pass the code that it was saved with, or check=False if the change "
+            "is meant."
+        )
+    return Fit(prob, *fit) if fit else prob

@@ -1,1 +1,0 @@
-"""Diagnostics, plots and export."""

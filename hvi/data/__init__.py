@@ -1,1 +1,0 @@
-"""Site data: containers, readers, splits and batches."""

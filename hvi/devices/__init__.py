@@ -1,1 +1,0 @@
-"""Device movers, meshes and labelled arrays."""

@@ -1,1 +1,0 @@
-"""The objective, and everything that runs it: fitting, prediction and sampling."""

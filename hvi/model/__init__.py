@@ -1,1 +1,0 @@
-"""The hybrid model: parameters, network, process model, likelihood and problem."""

@@ -1,1 +1,0 @@
-"""Saving fits and problems to one versioned file, and loading them. See docs/file-format.md."""
