@@ -11,7 +11,7 @@ jax.config.update("jax_num_cpu_devices", 4)
 os.environ.setdefault("MPLBACKEND", "Agg")
 pytest.register_assert_rewrite("placement_checks")
 
-SHARED = Path(__file__).resolve().parents[2] / "shared"
+SHARED = Path(__file__).parents[2] / "shared"
 
 
 def pytest_addoption(parser):

@@ -15,7 +15,7 @@ def line_fit():
 @pytest.fixture(scope="session")
 def format_1():
     """A fit of `decay_problem` in format 1. It is never written again."""
-    return Path(__file__).parents[1] / "data" / "format_1.hvi"
+    return Path(__file__).parents[1] / "released" / "files" / "format_1.hvi"
 
 
 @pytest.fixture(scope="session")

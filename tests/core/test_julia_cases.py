@@ -19,7 +19,7 @@ from hvi._predict.outputs import outputs_at
 from hvi._predict.selection import select
 from hvi.examples import double_mm
 
-FOLDER = Path(__file__).parents[1] / "data" / "julia_cases"
+FOLDER = Path(__file__).parents[1] / "julia_cases"
 CASES = sorted(path.stem for path in FOLDER.glob("*.json") if path.stem != "l_helpers")
 
 

@@ -1,0 +1,542 @@
+"""Small problems that between them use every feature, and the numbers that hvi gives for them.
+
+`record.py` runs this with a release, and the tests run it with the present code. So it uses only
+the public API, and a case must stay as it is once it has been recorded. All needs 64-bit mode and
+four CPU devices.
+"""
+
+import dataclasses
+import functools
+import warnings
+from pathlib import Path
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import optax
+import pandas as pd
+
+import hvi
+
+HERE = Path(__file__).parent
+RESULTS, FILES = HERE / "results.npz", HERE / "files"
+SHARED = HERE.parents[2] / "shared"
+SOLVER = hvi.HybridPosteriorSolver(n_MC=4)
+N_SITE, EPOCHS = 11, 25  # batches of 6 and 5, and so 50 steps
+TIMES = np.array([0.25, 0.5, 1.0, 2.0])
+
+# The models.
+
+
+def decay(theta, x, xp=jnp):
+    return theta["floor"] + theta["stock"] * xp.exp(-theta["rate"] * x["t"] ** theta["shape"])
+
+
+def many_decays(theta, x, xp=jnp):
+    return decay({name: a[:, None] for name, a in theta.items()}, x, xp)
+
+
+def on_host(theta, x):
+    return many_decays(theta, x, np)
+
+
+def host_vjp(theta, x, y_bar):
+    time = x["t"] ** theta["shape"][:, None]
+    left = y_bar * np.exp(-theta["rate"][:, None] * time)
+    by_rate = -theta["stock"][:, None] * left * time
+    return {
+        "floor": y_bar.sum(axis=1),
+        "stock": left.sum(axis=1),
+        "rate": by_rate.sum(axis=1),
+        "shape": theta["rate"] * (by_rate * np.log(x["t"])).sum(axis=1),
+    }
+
+
+def pools(theta, x):
+    def step(pool, t):
+        pool = pool / (1 + theta["rate"] * t) + theta["floor"]
+        return pool, pool
+
+    pool = jax.lax.scan(step, theta["stock"], x["t"])[1]
+    return {"pool": pool, "loss": theta["rate"] * pool[:2], "total": pool.sum()}
+
+
+def penalty(y_pred, theta, x):
+    return 0.1 * y_pred[0] * theta["rate"]
+
+
+def weight_penalty(g):
+    return 0.05 * jnp.sum(g.weights[0] ** 2)
+
+
+def student(y_pred, y_unc, theta):
+    return dist.StudentT(4.0, y_pred, theta["shape"])
+
+
+def with_dropout(key, n_in, n_out):
+    first, last = jax.random.split(key)
+    layers = eqx.nn.Linear(n_in, 4, key=first), eqx.nn.Linear(4, n_out, key=last)
+    return eqx.nn.Sequential([layers[0], eqx.nn.Dropout(0.25), layers[1]])
+
+
+def simulator(key, n):
+    for_sites, for_noise = jax.random.split(key)
+    xM = jax.random.normal(for_sites, (n, 2)) * np.array([[10, 0.1]]) + np.array([[30, 1.0]])
+    theta = {"floor": 0.1, "shape": 0.9, "stock": 1 + xM[:, :1] / 30, "rate": xM[:, 1:] / 2}
+    y = decay(theta, {"t": TIMES[None]}) + 0.1 * jax.random.normal(for_noise, (n, 4))
+    return hvi.SiteData(xM, {"t": TIMES[None]}, y, y_sd=0.1, covariates=["clay", "density"])
+
+
+# The data and the problems. A checkpoint holds digests of their numbers, so those are rounded:
+# the last bit of an exponential depends on the processor.
+
+
+def sites(seed=0):
+    rng = np.random.RandomState(seed)  # unlike a Generator's, its numbers never change
+    z, own = rng.normal(size=(2, N_SITE, 2))
+    t = TIMES * rng.uniform(0.8, 1.2, (N_SITE, 4))
+    stock, rate = (np.exp(0.3 * z + 0.1 * own) * [2, 0.5]).T[..., None]
+    y = decay({"floor": 0.1, "shape": 0.9, "stock": stock, "rate": rate}, {"t": t}, np)
+    y = y + 0.1 * rng.normal(size=y.shape)
+    t[0, 3] = y[0, 3] = y[4, 1] = np.nan
+    return hvi.SiteData(
+        np.round(z * [10, 0.1] + [30, 1], 3),
+        {"t": np.round(t, 3)},
+        np.round(y, 3),
+        y_sd=0.1,
+        site_ids=[f"plot {seed}-{k}" for k in range(N_SITE)],
+        covariates=["clay", "density"],
+    )
+
+
+def stream_sites(seed=0):
+    data = sites(seed)
+    y_o = {"pool": data.y_o, "loss": np.round(0.4 * data.y_o[:, :2], 3)}
+    return data.replace(y_o=y_o, y_sd={"pool": 0.2})
+
+
+def network(*sizes):
+    rng = np.random.RandomState(1)
+    shapes = list(zip(sizes[1:], sizes, strict=False))
+    weights = [np.round(0.2 * rng.normal(size=shape), 2) for shape in shapes]
+    activations = ["tanh"] * (len(shapes) - 1) + ["identity"]
+    return hvi.MLP(weights, [np.zeros(shape[0]) for shape in shapes], activations)
+
+
+def problem(**changes):
+    settings = {
+        "f": decay,
+        "train_data": sites(),
+        "test_data": sites(1),
+        "theta_P": {"shape": 1.0, "floor": 0.25},
+        "theta_M": {"stock": 2.0, "rate": 0.5},
+        "priors": {
+            "shape": dist.LogNormal(0.0, 0.25),
+            "floor": dist.Normal(0.0, 0.5),
+            "stock": dist.LogNormal(0.5, 0.5),
+            "rate": dist.LogNormal(-1.0, 0.75),
+        },
+        "n_batch": 6,
+        "dtype": "float64",
+    }
+    return hvi.HybridProblem(**settings | changes)
+
+
+# What `hvi.load` must be given for the problem of each approximation.
+CODE = {
+    "mean": {"f": decay, "penalty": penalty, "weight_penalty": weight_penalty},
+    "separate": {"f": hvi.PopulationModel(many_decays)},
+    "scaling": {
+        "f": pools,
+        "py": {"pool": hvi.ar1_likelihood("rho", time="t"), "loss": hvi.Likelihood(student)},
+    },
+    "effects": {"f": decay},
+}
+
+
+@functools.cache
+def start(name):
+    """The problem of an approximation, before its fit."""
+    usual = problem().priors
+    settings = {
+        "mean": {"g": network(3, 2), "pbm_covars": ["floor"]},
+        "separate": {
+            "approx": hvi.MeanVarSepHVIApproximation(),
+            "priors": usual | {"floor": dist.Uniform(-0.5, 1.0), "rate": dist.Gamma(2.0, 4.0)},
+            "cor_blocks": [("rate", "stock")],
+            "scaling": "range",
+        },
+        "scaling": {
+            "approx": hvi.MeanScalingHVIApproximation(),
+            "train_data": stream_sites(),
+            "test_data": stream_sites(1),
+            "theta_P": {"shape": 1.0, "rho": 0.4},
+            "theta_fix": {"floor": 0.05},
+            "priors": usual | {"rho": dist.Beta(2.0, 2.0)},
+            "transforms": {"stock": dist.transforms.SoftplusTransform()},
+            "init_key": 3,
+        },
+        "effects": {"approx": hvi.SiteEffectsApproximation(), "g": network(2, 3, 2)},
+    }
+    return problem(**settings[name] | CODE[name])
+
+
+def quietly(call, *args, **options):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", hvi.ConvergenceWarning)
+        warnings.simplefilter("ignore", hvi.SiteVariationWarning)
+        warnings.filterwarnings("ignore", ".*has no coupling")
+        return call(*args, **options)
+
+
+def solve(prob, solver=SOLVER, **options):
+    return quietly(hvi.solve, prob, solver, **{"key": 7, "epochs": EPOCHS} | options)
+
+
+def mesh(split):
+    mover = hvi.device_mesh(jax.devices("cpu")[:2], split)
+    return hvi.GDevs(mover, mover)
+
+
+@functools.cache
+def fitted(name):
+    if name == "separate":
+        return solve(start(name), gdevs=mesh("sites"))
+    if name == "scaling":
+        solver = hvi.HybridPosteriorSolver(n_MC=7, n_MC_chunk=4)
+        return solve(start(name), solver, gdevs=mesh("particles"))
+    return solve(start(name))
+
+
+# What is kept of a result.
+
+
+def joined(tree):
+    return np.concatenate([np.ravel(a) for a in jax.tree.leaves(eqx.filter(tree, eqx.is_array))])
+
+
+def of_problem(prob):
+    return {
+        "weights": joined(prob.g),
+        "q": prob.state.q,
+        "rows": prob.state.rows,
+        "theta_P": list(prob.theta_P.values()),
+    }
+
+
+def of_fit(fit):
+    info = fit.info
+    ended = [info.reason, info.converged, info.steps, info.epochs, info.skipped_steps]
+    return of_problem(fit.probo) | {"losses": fit.losses, "ended": str(ended)}
+
+
+def of_prediction(pred):
+    return {name: getattr(pred, name) for name in ("theta_P", "theta_M", "y", "y_rep", "entropy")}
+
+
+def of_summary(fit):
+    table = hvi.summary(fit)
+    return {name: getattr(table, name) for name in ("theta_P", "theta_M", "site_effects")}
+
+
+def of_data(data):
+    names = "xM xP y_o y_sd site_ids covariates categories obs_labels date_origins"
+    return {name: getattr(data, name) for name in names.split()}
+
+
+def components(prob, **options):
+    found = hvi.elbo_components(2, prob, n_MC=4, gradient=True, **options)
+    terms = ("nLy", "neg_log_prior", "neg_log_jac", "entropy", "loss_penalty", "total")
+    gradient = found.gradient | {"g": joined(found.gradient["g"])}
+    return {name: getattr(found, name) for name in terms} | {"gradient": gradient}
+
+
+def predictions(prob, **options):
+    drawn = {"n_sample_pred": 3, **options}
+    found = {
+        "fitted": hvi.predict_hvi(3, prob, noise=True, **drawn),
+        "new": hvi.predict_hvi(4, prob, prob.test_data, noise=True, **drawn),
+    }
+    return {name: of_prediction(pred) for name, pred in found.items()}
+
+
+def arrays(tree, path=""):
+    """A tree of results as plain arrays by name. Labels become one text."""
+    if isinstance(tree, pd.DataFrame):
+        tree = {name: tree[name].to_numpy(float) for name in tree}
+    if isinstance(tree, hvi.LabelledArray):
+        labels = {dim: np.asarray(tree.coords.get(dim, ())).tolist() for dim in tree.dims}
+        return {path: np.asarray(tree), f"{path}.labels": np.array(str(labels))}
+    if isinstance(tree, dict):
+        return {k: a for name in tree for k, a in arrays(tree[name], f"{path}/{name}").items()}
+    if tree is None:
+        return {}
+    found = np.asarray(tree)
+    return {path: found.astype(str).astype(object).astype(str) if found.dtype == "O" else found}
+
+
+# The cases. Each gives a tree of results.
+
+CASES = {}
+
+
+def case(function):
+    CASES[function.__name__] = function
+    return function
+
+
+def of_approximation(name):
+    prob = fitted(name).probo
+    return {
+        "fit": of_fit(fitted(name)),
+        "components": components(prob),
+        "predictions": predictions(prob),
+        "point": of_prediction(hvi.predict_point_hvi(prob)),
+        "new point": of_prediction(hvi.predict_point_hvi(prob, prob.test_data)),
+        "draws": of_prediction(hvi.sample_posterior(5, prob, n_sample_pred=3)),
+        "summary": of_summary(fitted(name)),
+    }
+
+
+for _name in CODE:
+    CASES[_name] = functools.partial(of_approximation, _name)
+
+
+@case
+def objectives():
+    prob = fitted("mean").probo
+    return {
+        "julia": quietly(components, prob, objective="julia", i_sites=[7, 2, 5]),
+        "point": components(prob, objective="point"),
+        "no priors": components(prob, omit_priors=True),
+        "new sites": components(prob, data=prob.test_data),
+    }
+
+
+@case
+def point_fit_with_a_users_optimiser():
+    groups = {"network": optax.adam(0.01), "rest": optax.sgd(0.005, momentum=0.5)}
+    by_group = optax.multi_transform(groups, {"g": "network", "q": "rest"})
+    alg = optax.chain(optax.clip_by_global_norm(10.0), by_group)
+    point = solve(start("mean"), hvi.HybridPointSolver(alg))
+    return {"point": of_fit(point), "then posterior": of_fit(solve(point.probo))}
+
+
+@case
+def point_fit_by_default():
+    return of_fit(solve(start("separate"), hvi.HybridPointSolver(omit_priors=True)))
+
+
+@case
+def dropout_on_split_devices():
+    solver = hvi.HybridPosteriorSolver(optax.adam(0.02), n_MC=3, objective="julia")
+    gdevs = hvi.GDevs(hvi.cpu_device(1), hvi.cpu_device(2))
+    fit = solve(problem(g=with_dropout), solver, gdevs=gdevs)
+    return {"fit": of_fit(fit), "predictions": predictions(fit.probo, gdevs=gdevs)}
+
+
+@functools.cache
+def host_fit():
+    return solve(problem(f=hvi.HostModel(on_host, host_vjp)))
+
+
+@case
+def host_model():
+    return {"fit": of_fit(host_fit()), "predictions": predictions(host_fit().probo)}
+
+
+@case
+def host_model_by_differences():
+    return components(host_fit().probo.replace(f=hvi.HostModel(on_host)))
+
+
+@functools.cache
+def long_effects():
+    """Long enough for Omega to move, and for its Occam term to be renewed."""
+    return solve(start("effects"), epochs=200)
+
+
+@case
+def occam():
+    prob = long_effects().probo
+    return {
+        "fit": of_fit(long_effects()),
+        "predictions": predictions(prob),
+        "summary": of_summary(long_effects()),
+        "omega": hvi.site_effects_covariance(prob),
+        "explained": hvi.explained_variance(prob),
+    }
+
+
+@case
+def condition():
+    prob = quietly(hvi.condition, 1, long_effects().probo, sites(1), n_MC=4)
+    return of_problem(prob) | {"site_ids": prob.site_ids}
+
+
+@case
+def diagnostics():
+    prob = fitted("mean").probo
+    scores = hvi.score(1, prob, prob.test_data, n_sample_pred=3, level=0.5)["y"]
+    return {
+        "k": hvi.pareto_k(1, prob, n_sample=100),
+        "k with effects": hvi.pareto_k(1, long_effects().probo, n_sample=100),
+        "scores": {name: getattr(scores, name) for name in ("n", "rmse", "nse", "crps", "width")},
+        "summaries": of_prediction(hvi.predict_summary(3, prob, n_sample_pred=3, noise=True)),
+        "correlation": hvi.site_correlation(prob),
+    }
+
+
+@case
+def simulate():
+    prob = fitted("mean").probo
+    found = {k: hvi.simulate(6, prob, source=k, n_set=3) for k in ("prior", "posterior")}
+    return {k: of_prediction(s) | {"y_o": s.data(1).y_o} for k, s in found.items()}
+
+
+@case
+def hmc():
+    options = {"n_chain": 2, "n_warmup": 3, "n_sample": 8, "max_tree_depth": 3}
+    found = quietly(hvi.sample_hmc, 1, long_effects().probo, devices=[hvi.cpu_device()], **options)
+    table = found.comparison()[["vi_mean", "vi_sd", "hmc_mean", "hmc_sd"]]
+    return of_prediction(found) | {"n_step": found.info.n_step, "comparison": table}
+
+
+@case
+def ensemble():
+    options = {"key": 1, "n_member": 2, "epochs": EPOCHS, "devices": [hvi.cpu_device()]}
+    found = quietly(hvi.solve_ensemble, start("mean"), SOLVER, **options)
+    return {
+        "fits": {k: of_fit(fit) for k, fit in enumerate(found.fits)},
+        "pooled": of_prediction(found.predict(2, n_sample_pred=6, noise=True)),
+    }
+
+
+@case
+def online():
+    return of_fit(solve(start("mean"), simulator=simulator, n_site=60, epochs=5))
+
+
+@case
+def replace():
+    mean, effects = fitted("mean").probo, long_effects().probo
+    some = effects.train_data.subset([5, 2, 7])
+    wider = effects.priors | {"stock": dist.LogNormal(0.0, 2.0), "floor": dist.Uniform(-2.0, 2.0)}
+    found = {
+        "data": effects.replace(train_data=some.replace(site_ids=[*some.site_ids[:2], "new"])),
+        "priors": effects.replace(priors=wider),
+        "globals": effects.replace(theta_P={"floor": 0.3}, theta_fix={"shape": 1.0}),
+        "blocks": effects.replace(cor_blocks=[("stock", "rate")]),
+        "to effects": mean.replace(approx=hvi.SiteEffectsApproximation()),
+        "to scaling": mean.replace(approx=hvi.MeanScalingHVIApproximation()),
+        "to separate": effects.replace(approx=hvi.MeanVarSepHVIApproximation()),
+    }
+    further = solve(effects.replace(train_data=sites(1)))
+    return {name: of_problem(prob) for name, prob in found.items()} | {"fit": of_fit(further)}
+
+
+@functools.cache
+def demo_problem():
+    return hvi.examples.double_mm.problem("omit_r0", dtype="float64")
+
+
+@case
+def demo():
+    fit = solve(demo_problem(), key=0, epochs=2)
+    pred = hvi.predict_hvi(0, fit.probo, i_sites=[0, 1, 799], n_sample_pred=3)
+    return {"fit": of_fit(fit), "prediction": of_prediction(pred)}
+
+
+def van_genuchten(theta, x):
+    n, wet = 1 + theta["n_minus_1"], x["suction_cm"] == 0
+    log_suction = jnp.log(theta["alpha"] * jnp.where(wet, 1, x["suction_cm"]))
+    saturation = jnp.where(wet, 1, jnp.exp((1 / n - 1) * jax.nn.softplus(n * log_suction)))
+    return theta["theta_s"] * (theta["residual"] + (1 - theta["residual"]) * saturation)
+
+
+@functools.cache
+def unsoda_problem():
+    folder = SHARED / "data" / "unsoda_retention"
+    covariates = ["sand_pct", "silt_pct", "clay_pct", "bulk_density"]
+    points, soils = (pd.read_csv(folder / f"{name}.csv") for name in ("observations", "sites"))
+    soils = soils.dropna(subset=covariates)
+    soils = soils[soils.site.map(points.site.value_counts()) >= 5]
+    columns = {"covariates": covariates, "drivers": ["suction_cm"], "observed": "theta"}
+    points = points[points.site.isin(soils.site)]
+    sigmoid = dist.transforms.SigmoidTransform()
+    return hvi.HybridProblem(
+        f=van_genuchten,
+        train_data=hvi.SiteData.from_tables(points, soils, site="site", sd=0.015, **columns),
+        theta_M={"theta_s": 0.43, "residual": 0.15, "alpha": 0.02, "n_minus_1": 0.5},
+        priors={
+            "theta_s": dist.TransformedDistribution(dist.Normal(-0.3, 0.6), sigmoid),
+            "residual": dist.TransformedDistribution(dist.Normal(-1.7, 1.0), sigmoid),
+            "alpha": dist.LogNormal(np.log(0.02), 1.5),
+            "n_minus_1": dist.LogNormal(np.log(0.5), 1.0),
+        },
+        approx=hvi.SiteEffectsApproximation(),
+        dtype="float64",
+    )
+
+
+@case
+def unsoda():
+    fit = solve(unsoda_problem(), hvi.HybridPosteriorSolver(), key=0, epochs=6)
+    prob = fit.probo
+    drawn = hvi.sample_posterior(0, prob, prob.train_data, i_sites=[0, 1], n_sample_pred=3)
+    return {
+        "losses": fit.losses,
+        "q": prob.state.q,
+        "mean row": {name: a.mean(axis=0) for name, a in prob.state.rows.items()},
+        "draws": np.asarray(drawn.theta_M),
+    }
+
+
+# What a user can save.
+
+STORES = {"netcdf": "sites.nc", "zarr": "sites.zarr", "npy": "sites"}
+
+
+def stored_sites():
+    data = stream_sites()
+    forest = np.arange(N_SITE) % 2
+    return data.replace(
+        xM=np.column_stack([data.xM, 1 - forest, forest]),
+        covariates=["clay", "density", "cover=crop", "cover=forest"],
+        categories={"cover": ["crop", "forest"]},
+        xP=data.xP | {"depth": np.array([[0.1, 0.3]])},
+        y_sd={"pool": 0.2, "loss": np.arange(1, 2 * N_SITE + 1).reshape(-1, 2) / 64},
+        obs_labels={"pool": np.datetime64("2024-05-01") + np.arange(4)},
+        date_origins={"t": "2024-05-01"},
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Interrupted:
+    """A fit whose checkpoint was written at `step`."""
+
+    problem: str
+    step: int
+    solver: hvi.HybridPosteriorSolver = SOLVER
+    epochs: int | None = None
+    patience: int | None = None
+
+    def run(self, **options):
+        options |= {"epochs": self.epochs, "patience": self.patience}
+        return solve(start(self.problem), self.solver, **options)
+
+
+USERS = hvi.HybridPosteriorSolver(optax.adam(optax.cosine_decay_schedule(0.02, 60)), n_MC=4)
+CHECKPOINTS = {
+    "open_ended": Interrupted("mean", 100),
+    "decaying": Interrupted("mean", 2600),
+    "users_optimiser": Interrupted("mean", 20, USERS, epochs=EPOCHS),
+    "site_effects": Interrupted("effects", 220, epochs=200),
+    "patience": Interrupted("mean", 60, patience=20),
+}
+
+
+def of_long_fit(fit):
+    return of_fit(fit) | {"losses": fit.losses[:: 1 + len(fit.losses) // 100]}
