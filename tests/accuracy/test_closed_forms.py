@@ -1,6 +1,5 @@
 """Default fits against posteriors that are known exactly. No shared file is needed."""
 
-import dataclasses
 import warnings
 
 import numpy as np
@@ -9,9 +8,12 @@ import optax
 import pytest
 from numpy.testing import assert_allclose
 from real_problems import linear
+from support import internals
+from support.common import (
+    with_state,
+)
 
 import hvi
-from hvi._fit.laplace import with_network_spread
 
 N_SITE, SD = 103, 0.3
 TIMES = np.linspace(0, 2, 6)
@@ -124,9 +126,9 @@ def test_a_global_keeps_its_sd_when_covariates_leave_no_site_effects(explained, 
 def test_a_fit_too_rough_for_the_globals_sd_says_so(explained):
     probo = hvi.solve(explained, hvi.HybridPosteriorSolver(), key=0).probo
     q = probo.state.q | {"log_var_P": probo.state.q["log_var_P"] + 1}
-    rough = probo.with_values(probo.built.weights, dataclasses.replace(probo.state, q=q))
+    rough = with_state(probo, q=q)
     with pytest.warns(hvi.ConvergenceWarning, match="too rough.*default optimisers"):
-        with_network_spread(rough, warn=True)
+        internals.with_network_spread(rough, warn=True)
 
 
 def polynomial(theta, x):
@@ -176,16 +178,21 @@ def test_omega_does_not_collapse_where_observations_say_little():
     assert np.diag(hvi.site_effects_covariance(probo)).min() > 0.2
 
 
-def test_unexplained_sites_are_noticed(mixed):
+@pytest.fixture(scope="module")
+def unexplained(mixed):
+    return problem(*mixed, n_batch=20)
+
+
+def test_unexplained_sites_are_noticed(unexplained):
     with pytest.warns(hvi.SiteVariationWarning, match="SiteEffectsApproximation"):
-        hvi.solve(problem(*mixed, n_batch=20), hvi.HybridPosteriorSolver(), key=0)
+        hvi.solve(unexplained, hvi.HybridPosteriorSolver(), key=0)
 
 
-def test_unexplained_sites_are_noticed_when_the_loss_never_levels_off(mixed, monkeypatch):
-    monkeypatch.setattr("hvi._fit.schedule._LEVEL_STEPS", (2000, 2000))
-    monkeypatch.setattr("hvi._fit.schedule.still_falling", lambda *_: True)
+def test_unexplained_sites_are_noticed_when_the_loss_never_levels_off(unexplained, monkeypatch):
+    internals.patch(monkeypatch, "LEVEL_STEPS", (2000, 2000))
+    internals.patch(monkeypatch, "still_falling", lambda *_: True)
     with pytest.warns(hvi.ConvergenceWarning), pytest.warns(hvi.SiteVariationWarning):
-        fit = hvi.solve(problem(*mixed, n_batch=20), hvi.HybridPosteriorSolver(), key=0)
+        fit = hvi.solve(unexplained, hvi.HybridPosteriorSolver(), key=0)
     assert fit.info.reason == "max_steps"
 
 
@@ -199,7 +206,7 @@ def test_a_fit_does_not_wait_for_the_network_to_memorise_sites():
     assert fit.info.steps < 20_000
 
 
-def test_a_short_fit_says_that_it_has_not_converged(mixed):
+def test_a_short_fit_says_that_it_has_not_converged(unexplained):
     with pytest.warns(hvi.ConvergenceWarning, match="not converged"):
-        fit = hvi.solve(problem(*mixed, n_batch=20), hvi.HybridPosteriorSolver(), key=0, epochs=10)
+        fit = hvi.solve(unexplained, hvi.HybridPosteriorSolver(), key=0, epochs=10)
     assert not fit.info.converged

@@ -3,10 +3,9 @@ import dataclasses
 import numpy as np
 import pytest
 import xarray as xr
-from analysis_models import line_data
+from support.analysis_models import line_data
 
 import hvi
-from hvi._chains.hmc import HMCInfo, HMCResult
 
 
 @pytest.fixture(scope="module")
@@ -60,8 +59,8 @@ def test_chains_and_members_keep_their_labels(line_fit):
         if name != "entropy"
     }
     each = np.arange(400).reshape(4, 100)
-    info = HMCInfo(**dict.fromkeys((f.name for f in dataclasses.fields(HMCInfo)), each))
-    tree = hvi.to_datatree(HMCResult(**arrays, info=info), line_data())
+    info = hvi.HMCInfo(**dict.fromkeys((f.name for f in dataclasses.fields(hvi.HMCInfo)), each))
+    tree = hvi.to_datatree(hvi.HMCResult(**arrays, info=info), line_data())
     assert tree["posterior/a"].shape == (4, 100, 60)
     assert tree["observed_data/y"].dims == ("site", "obs")
     np.testing.assert_array_equal(tree["posterior/member"], each % 3)

@@ -1,18 +1,19 @@
-import dataclasses
-
 import numpy as np
 import pytest
-from analysis_models import SD, T, line_problem
 from scipy import stats
+from support import internals
+from support.analysis_models import SD, T, line_problem
+from support.common import (
+    with_state,
+)
 
 import hvi
-from hvi._analysis.pareto import tail_shape
 
 
 def test_the_shape_of_pareto_ratios_is_recovered():
     shapes = np.repeat([0.1, 0.5, 0.9], 50)
     ratios = stats.genpareto(shapes).rvs((20_000, 150), random_state=0)
-    found = tail_shape(np.log(ratios)).reshape(3, 50).mean(axis=1)
+    found = internals.tail_shape(np.log(ratios)).reshape(3, 50).mean(axis=1)
     np.testing.assert_allclose(found, [0.1, 0.5, 0.9], atol=0.03)
 
 
@@ -20,7 +21,7 @@ def test_against_arviz():
     base = pytest.importorskip("arviz_stats.base")
     log_ratios = np.random.default_rng(0).chisquare(1, (4, 1000)) * [[0.05], [0.2], [0.4], [1.0]]
     _, expected = base.array_stats.psislw(-log_ratios, axis=-1)  # psislw negates its input
-    np.testing.assert_allclose(tail_shape(log_ratios.T), expected, atol=0.02)
+    np.testing.assert_allclose(internals.tail_shape(log_ratios.T), expected, atol=0.02)
     assert expected[-1] > 1
 
 
@@ -28,7 +29,9 @@ def test_degenerate_ratios():
     noise = np.random.default_rng(0).normal(size=500)
     broken, impossible = noise.copy(), np.where(noise < 0, -np.inf, noise)
     broken[3] = np.nan
-    found = tail_shape(np.stack([0 * noise, 1e5 * noise, broken, impossible, noise], axis=1))
+    found = internals.tail_shape(
+        np.stack([0 * noise, 1e5 * noise, broken, impossible, noise], axis=1)
+    )
     np.testing.assert_equal(found[:3], [-np.inf, np.inf, np.nan])
     assert found[3] == found[4]
 
@@ -57,10 +60,10 @@ def test_a_normal_that_is_too_narrow_by_a_known_factor(line_fit, site_effects):
         y = y + np.asarray(gap)[:, None] / variance * SD**2 / len(T)
         prob = prob.replace(train_data=prob.train_data.replace(y_o=y))
     q = prob.state.q | {"log_var_P": np.float32([0.0])}
-    prob = prob.with_values(prob.built.weights, dataclasses.replace(prob.state, q=q, rows=rows))
+    prob = with_state(prob, q=q, rows=rows)
     found = np.asarray(hvi.pareto_k(0, prob, n_sample=10_000)).reshape(3, 20).mean(axis=1)
     squares = np.random.default_rng(0).chisquare(1, (10_000, 60))
-    reference = tail_shape(0.5 * (1 - share) * squares).reshape(3, 20).mean(axis=1)
+    reference = internals.tail_shape(0.5 * (1 - share) * squares).reshape(3, 20).mean(axis=1)
     np.testing.assert_allclose(found, reference, atol=0.07)
     np.testing.assert_allclose(found, [0.9, 0.5, 0.1], atol=0.15)
 
@@ -68,14 +71,14 @@ def test_a_normal_that_is_too_narrow_by_a_known_factor(line_fit, site_effects):
 def test_a_good_fit_passes_and_a_shifted_site_does_not(line_fit):
     prob = line_fit.probo
     rows = prob.state.rows | {"mean": prob.state.rows["mean"] + np.float32(np.eye(60, 1, -7))}
-    shifted = prob.with_values(prob.built.weights, dataclasses.replace(prob.state, rows=rows))
+    shifted = with_state(prob, rows=rows)
     found = hvi.pareto_k(0, shifted, n_sample=10_000)
     assert found.coords["site"][found.data > 0.7].tolist() == [7]
 
 
 def test_bad_arguments_for_pareto_k(line_fit):
     prob = line_fit.probo
-    point = prob.with_values(prob.built.weights, dataclasses.replace(prob.state, stage="point"))
+    point = with_state(prob, stage="point")
     with pytest.raises(ValueError, match="point fit"):
         hvi.pareto_k(0, point)
     with pytest.raises(ValueError, match="at least 100"):

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import numpyro.distributions as dist
 import pytest
-from analysis_models import line_data, line_problem
+from support.analysis_models import line_data, line_problem
 
 import hvi
 

@@ -3,11 +3,14 @@ import math
 
 import numpy as np
 import pytest
-from analysis_models import SD, decay_data, line_data, line_problem
 from scipy import stats
+from support import internals
+from support.analysis_models import SD, decay_data, line_data, line_problem
+from support.common import (
+    quietly,
+)
 
 import hvi
-from hvi._analysis import cross_validation
 
 
 def prediction(y, y_rep=None):
@@ -68,7 +71,7 @@ def test_fitted_and_held_out_sites_score_as_the_model_implies(line_fit):
 def test_parts_of_the_sites_add_up_to_the_whole(decay_fit, monkeypatch):
     prob = decay_fit.probo
     whole = hvi.score_prediction(hvi.predict_hvi(0, prob, noise=True), prob.train_data)
-    monkeypatch.setattr("hvi._analysis.scores._NUMBERS_AT_ONCE", 200 * 8 * 4)
+    internals.patch(monkeypatch, "SCORED_AT_ONCE", 200 * 8 * 4)
     parts = hvi.score(0, prob, n_sample_pred=200)
     assert (parts["pool"].n, parts["flux"].n) == (59, 36)
     for name in ("pool", "flux"):
@@ -128,19 +131,13 @@ def test_pooled_scores_are_those_of_all_held_out_values(validated):
     assert hvi.to_datatree(found.prediction)["posterior/b"].dims == ("chain", "draw", "fold")
 
 
-def test_nothing_fitted_reaches_a_fold(line_fit, monkeypatch):
-    started = []
-
-    def unfitted(prob, solver, **options):
-        started.append(prob)
-        return hvi.Fit(prob, np.zeros(0), line_fit.info)
-
-    monkeypatch.setattr(cross_validation, "solve", unfitted)
+def test_nothing_fitted_reaches_a_fold(line_fit):
     prob = line_fit.probo.replace(train_data=line_data(120))
-    hvi.cross_validate(prob, key=0, folds=np.arange(120) % 2, n_sample_pred=2)
+    found = quietly(hvi.cross_validate, prob, key=0, folds=np.arange(120) % 2, epochs=0)
     fresh = line_problem(approx=prob.approx, train_data=prob.train_data.subset(slice(1, None, 2)))
-    np.testing.assert_equal(*(vars(p.state) for p in (started[0], fresh)))
-    np.testing.assert_equal(started[0].g.weights, fresh.g.weights)
+    fresh = quietly(hvi.solve, fresh, hvi.HybridPosteriorSolver(), key=0, epochs=0).probo
+    np.testing.assert_equal(*(vars(p.state) for p in (found.fits[0].probo, fresh)))
+    np.testing.assert_equal(found.fits[0].probo.g.weights, fresh.g.weights)
 
 
 def test_a_point_solver_with_streams_and_labels(decay_fit):

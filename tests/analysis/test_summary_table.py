@@ -4,14 +4,13 @@ import jax
 import numpy as np
 import numpyro.distributions as dist
 import pytest
-from analysis_models import line_data, line_problem
 from scipy import stats
+from support.analysis_models import line_data, line_problem
+from support.common import (
+    with_state,
+)
 
 import hvi
-
-
-def with_state(prob, **changes):
-    return prob.with_values(prob.built.weights, dataclasses.replace(prob.state, **changes))
 
 
 def test_globals_have_the_moments_of_their_log_normal(line_fit):
@@ -87,7 +86,7 @@ def test_a_million_sites_are_sampled_not_read(monkeypatch):
     data = line_data().replace(
         xM=np.zeros((10**6, 2), np.float32), xP={"t": [[1.0]]}, y_o=y, site_ids=None
     )
-    prob, read, load = line_problem(train_data=data), [], hvi.SiteData.load
+    prob, read, load = line_problem.afresh(train_data=data), [], hvi.SiteData.load
     monkeypatch.setattr(hvi.SiteData, "load", lambda d, at: read.append(len(at)) or load(d, at))
     assert "2,048 sites taken at random" in repr(hvi.summary(prob))
     assert sum(read) == 2048

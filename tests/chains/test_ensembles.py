@@ -9,11 +9,13 @@ import equinox as eqx
 import jax
 import numpy as np
 import pytest
-from chains import chain_checks as checks
+from support import chain_checks as checks
+from support import internals
+from support.common import (
+    with_state,
+)
 
 import hvi
-from hvi._chains.ensemble import _warn
-from hvi._fit.workers import run_jobs
 
 pytestmark = pytest.mark.filterwarnings(checks.UNCONVERGED)
 
@@ -38,7 +40,13 @@ def test_members_run_at_the_same_time():
 
 
 def test_threads_inherit_jax_settings(x64):
-    assert run_jobs(lambda k: jax.numpy.ones(1).dtype, 2, 2) == {0: "float64", 1: "float64"}
+    seen = set()
+
+    def note(state):
+        seen.add((threading.current_thread().name, jax.dtypes.canonicalize_dtype(float).name))
+
+    ensemble(epochs=1, callback=note)
+    assert [dtype for _, dtype in seen] == ["float64"] * 2
 
 
 def first_layers(prob, **options):
@@ -75,7 +83,7 @@ def shifted(by):
         dataclasses.replace(fit.info, converged=True),
     )
     qs = [prob.state.q | {"mu_P": prob.state.q["mu_P"] + k * sd} for k in by]
-    probs = [prob.with_values(prob.built.weights, dataclasses.replace(prob.state, q=q)) for q in qs]
+    probs = [with_state(prob, q=q) for q in qs]
     fits = [dataclasses.replace(fit, probo=p, info=info) for p in probs]
     return hvi.Ensemble(tuple(fits), tuple(range(len(by))), {}), float(sd[0])
 
@@ -99,16 +107,16 @@ def test_disagreement_is_the_spread_of_centres_over_the_sd():
     assert table.loc[["b", "c"], "worst_ratio"].max() < 1e-5
     assert len(found.disagreement(by_site=True)) == 1 + 2 * checks.N_SITE
     with pytest.warns(hvi.ConvergenceWarning, match="disagree on 'a' by"):
-        _warn(found, 3)
+        internals.warn_of_members(found, 3)
 
 
-def test_ctrl_c_keeps_every_started_member_and_checkpoints_resume(tmp_path):
+def test_ctrl_c_keeps_every_started_member_and_checkpoints_resume(usual_sigint, tmp_path):
     meeting = threading.Barrier(2, lambda: os.kill(os.getpid(), signal.SIGINT), timeout=60)
 
     def press(state):
         if state.step == 10:
             meeting.wait()
-            hvi._fit.interrupts.shared_interrupt.get().wait(60)
+            internals.shared_interrupt.get().wait(60)
 
     with pytest.warns(hvi.ConvergenceWarning, match=r"member\(s\) 2 gave"):
         stopped = ensemble(n_member=3, callback=press, checkpoint=tmp_path / "members")

@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from chains import chain_checks as checks
+from support import chain_checks as checks
+from support import internals
+from support.common import (
+    quietly,
+    with_state,
+)
 
 import hvi
-from hvi._chains import nuts
-from hvi._chains.mixing import mixing
-from hvi._chains.whitened import Whitened, target_of
-from hvi._devices.place import places_of
-from hvi._objective.loss import Objective
 
 
 def two_devices():
@@ -59,32 +59,21 @@ def test_a_second_run_compiles_nothing_and_repeats_the_draws(result, compilation
     np.testing.assert_array_equal(again.theta_M, result.theta_M)
 
 
-def test_ctrl_c_returns_the_draws_so_far(result, monkeypatch):
-    def show(self, step, total, loss):
-        if step >= 300 + 20:
+def test_ctrl_c_returns_the_draws_so_far(usual_sigint, result, monkeypatch):
+    def update(bar, more):
+        bar.n += more
+        if bar.n >= 300 + 20:
             signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(nuts.Progress, "show", show)
+    monkeypatch.setattr("tqdm.tqdm.update", update)
     with pytest.warns(hvi.ConvergenceWarning, match="Ctrl-C.*effective sample size"):
-        short = hvi.sample_hmc(1, checks.fitted(), n_chain=3, devices=two_devices(), outputs=False)
+        short = hvi.sample_hmc(
+            1, checks.fitted(), n_chain=3, devices=two_devices(), outputs=False, progress=True
+        )
     n_draw = short.info.diverging.shape[1]
     assert 20 <= n_draw < 60 and short.y is None
     whole = np.asarray(result.theta_P).reshape(4, -1)
     np.testing.assert_array_equal(np.asarray(short.theta_P).reshape(3, -1), whole[:3, :n_draw])
-
-
-def densities(prob, count=5):
-    """Some zeta (draw, variable), and the potential at each."""
-    objective = Objective(prob.model, places_of(None))
-
-    @jax.jit
-    def at(target, eps):
-        whitened = Whitened(objective, target)
-        zeta = jax.vmap(lambda e: jnp.concatenate([a.ravel() for a in whitened.zeta(e)]))(eps)
-        return zeta, jax.vmap(whitened.potential)(eps)
-
-    size = len(prob.model.pars.P) + 2 * prob.n_site
-    return jax.device_get(at(target_of(prob), np.random.default_rng(1).normal(size=(count, size))))
 
 
 @pytest.mark.parametrize("pbm_covars", [pytest.param((), marks=pytest.mark.slow), ("a",)])
@@ -92,12 +81,12 @@ def test_site_effects_give_the_learned_prior(pbm_covars):
     prob = checks.problem(approx=hvi.SiteEffectsApproximation(), pbm_covars=pbm_covars)
     q = {"log_var_omega": np.float32([-1, -2]), "rho_omega": np.float32([0.75])}
     weights = jax.tree.map(lambda w: 3 * w, prob.built.weights)
-    prob = prob.with_values(weights, type(prob.state)(**vars(prob.state) | {"q": prob.state.q | q}))
+    prob = with_state(prob, weights, q=prob.state.q | q)
     sd = np.exp([-0.5, -1])
     omega = np.outer(sd, sd) * [[1, 0.6], [0.6, 1]]
     x = (prob.train_data.xM - prob.state.x_mean) / prob.state.x_sd
     loc, scale = np.array([checks.PRIORS["b"], checks.PRIORS["c"]]).T
-    zeta, potential = densities(prob)
+    zeta, potential = internals.hmc_potentials(prob)
     expected = []
     for a, *sites in zeta:
         b, c = np.reshape(sites, (2, -1, 1))
@@ -115,7 +104,7 @@ def test_the_potential_has_the_jacobian_and_the_penalty():
     prob = hvi.examples.double_mm.problem(
         "no_globals", "sites20", penalty=lambda y, theta, x: 7 * theta["K1"]
     )
-    data, (zeta, potential), expected = prob.train_data, densities(prob), []
+    data, (zeta, potential), expected = prob.train_data, internals.hmc_potentials(prob), []
     for log_r1, log_K1 in zeta.reshape(-1, 2, 20).astype(float):
         theta = {"r0": 0.3, "K2": 2.0, "r1": np.exp(log_r1)[:, None], "K1": np.exp(log_K1)[:, None]}
         total = stats.norm.logpdf(data.y_o, prob.f(theta, data.xP), 0.01).sum()
@@ -132,12 +121,14 @@ def test_diagnostics_match_arviz():
     for k in range(1, 1000):
         draws[:, k] += np.array([0, 0.8, -0.3, 0]) * draws[:, k - 1]
     draws[0, :, 3] *= 3
-    found, axes = mixing(draws), {"chain_axis": 0, "draw_axis": 1}
+    found, axes = internals.mixing(draws), {"chain_axis": 0, "draw_axis": 1}
     np.testing.assert_allclose(found["r_hat"], stats.rhat(draws, **axes), rtol=1e-4)
     np.testing.assert_allclose(found["ess_bulk"], stats.ess(draws, **axes), rtol=0.05)
     tail = stats.ess(draws, method="tail", prob=(0.05, 0.95), **axes)
     np.testing.assert_allclose(found["ess_tail"], tail, rtol=0.05)
-    assert found["r_hat"][3] > 1.1 and np.isnan(mixing(np.ones((2, 50, 1)))["r_hat"]).all()
+    assert (
+        found["r_hat"][3] > 1.1 and np.isnan(internals.mixing(np.ones((2, 50, 1)))["r_hat"]).all()
+    )
 
 
 @pytest.mark.slow
@@ -180,7 +171,7 @@ def test_a_start_that_is_not_finite_is_refused():
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_site_effects_match_the_closed_form(dtype, x64):
     prob = checks.problem(approx=hvi.SiteEffectsApproximation(), dtype=dtype)
-    prob = checks.quietly(hvi.solve, prob, checks.SOLVER, key=0, epochs=1000).probo
+    prob = quietly(hvi.solve, prob, checks.SOLVER, key=0, epochs=1000).probo
     result = hvi.sample_hmc(0, prob, n_sample=1500)
     means = np.asarray(hvi.predict_point_hvi(prob, prob.train_data).theta_M)
     omega = np.asarray(hvi.site_effects_covariance(prob))

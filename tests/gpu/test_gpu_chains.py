@@ -1,8 +1,8 @@
-"""Chains, ensembles and simulators on real GPUs: the checks that tests/chains runs on CPUs."""
+"""Chains, ensembles and simulators on real GPUs: the checks that other tests run on CPUs."""
 
 import jax
 import pytest
-from chains import chain_checks as checks
+from support import chain_checks as checks
 
 import hvi
 

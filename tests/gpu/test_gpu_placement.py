@@ -1,10 +1,10 @@
-"""The checks of tests/scale, on real GPUs. Those that need two skip with one."""
+"""The checks of tests/devices, on real GPUs. Those that need two skip with one."""
 
 import itertools
 
 import jax
-import placement_checks as check
 import pytest
+from support import placement_checks as check
 
 import hvi
 

@@ -1,6 +1,5 @@
 """What the tests of the Julia bridge share: models, problems, and finding Julia."""
 
-import dataclasses
 import tomllib
 from pathlib import Path
 
@@ -8,6 +7,13 @@ import jax
 import numpy as np
 import numpyro.distributions as dist
 import pytest
+from support.common import (
+    as_fitted,
+    assert_identical,
+    fixed,
+    structure,
+    with_state,
+)
 
 import hvi
 
@@ -69,53 +75,20 @@ def problem(**changes):
 
 def as_if_fitted(prob, coupling=False):
     """The problem with every fitted value moved from its start, at no cost of compiling."""
-    rng = np.random.default_rng(1)
-
-    def moved(a):
-        return (np.nan_to_num(a) + 0.3 * rng.normal(size=a.shape)).astype(a.dtype)
-
-    weights, q, rows = jax.tree.map(moved, (prob.built.weights, prob.state.q, prob.state.rows))
-    if "coupling" in q and not coupling:
-        q["coupling"] = 0 * q["coupling"]
-    state = dataclasses.replace(prob.state, q=q, rows=rows, stage="posterior")
-    return prob.with_values(weights, state)
-
-
-def site_means(prob, data):
-    """The network's scaled outputs, (par, site)."""
-    built, xM = prob.built, prob.prepare(data, observed=False).xM.T
-    return prob.model.predict(built.weights, built.frozen, xM, prob.state.q["mu_P"], None)
-
-
-def covariance_factors(prob):
-    """L of the globals, and of each fitted site."""
-    from hvi._guide.families import Gaussian
-
-    pars, q = prob.model.pars, prob.state.q
-    rows = {name: a.T for name, a in prob.state.rows.items()} or None
-    site = prob.approx.site_gaussian(pars, q, rows, site_means(prob, prob.train_data))
-    of_P = Gaussian(q["log_var_P"], q["rho_P"], pars.blocks_P)
-    return np.asarray(of_P.factor()), np.asarray(site.spread.factor())
-
-
-def assert_identical(ours, theirs):
-    """Equal structure, types and bits."""
-    assert jax.tree.structure(ours) == jax.tree.structure(theirs)
-    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
-        np.testing.assert_array_equal(a, b, strict=True)
+    prob = as_fitted(prob, seed=1)
+    if "coupling" not in (q := prob.state.q) or coupling:
+        return prob
+    return with_state(prob, q=q | {"coupling": 0 * q["coupling"]})
 
 
 def assert_nothing_lost(prob, back):
-    def structure(p):
-        pars = p.model.pars
-        each = [(k.name, k.transform, k.loc, k.scale) for k in pars.P + pars.M]
-        priors = [(type(p.priors[k[0]]), jax.tree.leaves(p.priors[k[0]])) for k in each]
-        model = dataclasses.replace(p.model, pars=dataclasses.replace(pars, P=(), M=()))
-        return each, [(kind, np.hstack(values).tolist()) for kind, values in priors], model
+    def priors(p):
+        return {k: (type(d), np.hstack(jax.tree.leaves(d)).tolist()) for k, d in p.priors.items()}
 
+    assert priors(back) == priors(prob)
     assert structure(back) == structure(prob)
     assert_identical(back.built.weights, prob.built.weights)
-    assert_identical(back.built.fixed, prob.built.fixed)
+    assert_identical(fixed(back), fixed(prob))
     for name in ("site_ids", "x_mean", "x_sd", "q", "rows", "spread", "stage"):
         assert_identical(getattr(back.state, name), getattr(prob.state, name))
     assert back.schema == prob.schema

@@ -1,6 +1,5 @@
 """The exchange format: in Python alone, and through Julia with only its standard library."""
 
-import dataclasses
 import json
 import os
 import shutil
@@ -16,10 +15,12 @@ import optax
 import pytest
 from julia_support import ROOT, as_if_fitted, assert_nothing_lost, problem, saturation, sites
 from numpyro.distributions.transforms import SoftplusTransform
+from support import internals
+from support.common import (
+    with_state,
+)
 
 import hvi
-from hvi._guide.state import NetworkSpread
-from hvi._model.mlp import ACTIVATIONS
 from hvi.julia.exchange import decode, encode
 from hvi.julia.live import adam_rate, julia_devices
 
@@ -29,14 +30,14 @@ def two_streams(theta, x):
 
 
 def every_activation(key, n_in, n_out):
-    layers = hvi.MLP.create(key, [n_in, *[3] * (len(ACTIVATIONS) - 1), n_out])
-    return hvi.MLP(layers.weights, [None, *layers.biases[1:]], list(ACTIVATIONS))
+    layers = hvi.MLP.create(key, [n_in, *[3] * (len(internals.ACTIVATIONS) - 1), n_out])
+    return hvi.MLP(layers.weights, [None, *layers.biases[1:]], list(internals.ACTIVATIONS))
 
 
 @pytest.fixture(scope="module")
 def problems():
     effects = as_if_fitted(problem(approx=hvi.SiteEffectsApproximation(weight_prior_sd=2.0)))
-    spread = NetworkSpread(np.array([5]), np.tri(2, dtype="float32"))
+    spread = internals.NetworkSpread(np.array([5]), np.tri(2, dtype="float32"))
     streams = sites(y_o={"level": np.ones((12, 2)), "flux": np.ones((12, 4))}, obs_labels=None)
     kinds = sites(
         xM=np.array([[1, 0, np.nan], [0, 1, 2.0], [1, 0, 3.0]] * 4),
@@ -52,9 +53,7 @@ def problems():
             problem(approx=hvi.MeanVarSepHVIApproximation(), scaling="normal", cor_blocks=[])
         ),
         "scaling": as_if_fitted(problem(approx=hvi.MeanScalingHVIApproximation([("a",)]))),
-        "effects": effects.with_values(
-            effects.built.weights, dataclasses.replace(effects.state, spread=spread)
-        ),
+        "effects": with_state(effects, spread=spread),
         "streams": problem(f=two_streams, train_data=streams, test_data=None, n_batch=None),
         "categories": as_if_fitted(problem(train_data=kinds, test_data=None)),
         "no_covariates": problem(train_data=sites(xM=None, covariates=None), test_data=None),
@@ -174,8 +173,11 @@ def from_julia(problems, tmp_path_factory):
 
 
 def raw_outputs(prob):
-    xM = prob.prepare(prob.train_data).xM.T
-    fed = [np.full(prob.n_site, prob.state.q["mu_P"][k]) for k in prob.model.pars.pbm_covars]
+    state, mu_P = prob.state, dict(zip(prob.theta_P, prob.state.q["mu_P"], strict=True))
+    xM = np.zeros((0, prob.n_site))
+    if prob.train_data.xM is not None:  # a missing value is imputed by the mean
+        xM = np.nan_to_num((prob.train_data.xM - state.x_mean) / state.x_sd).T
+    fed = [np.full(prob.n_site, mu_P[name]) for name in prob.pbm_covars]
     return np.asarray(prob.g(np.vstack([xM, *fed])))
 
 

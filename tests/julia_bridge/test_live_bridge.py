@@ -15,7 +15,6 @@ from julia_support import (
     ROOT,
     SATURATION,
     as_if_fitted,
-    covariance_factors,
     expected,
     problem,
     require_stack,
@@ -23,6 +22,7 @@ from julia_support import (
     sites,
 )
 from scipy.linalg import block_diag
+from support import internals
 
 import hvi
 from hvi.julia import JuliaError, evaluate, host_model
@@ -141,7 +141,7 @@ def native(julia):
 def test_julias_own_problems_are_exported(native, name):
     ours, wanted = hvi.julia.from_julia(getattr(native, name), f=saturation), expected()[name]
     np.testing.assert_allclose(hvi.predict_point_hvi(ours).y, wanted["y"], rtol=1e-5)
-    of_P, of_M = covariance_factors(ours)
+    of_P, of_M = internals.covariance_factors(ours)
     factor = block_diag(of_P, of_M[1])
     np.testing.assert_allclose(factor @ factor.T, wanted["covariance_at_site_2"], 1e-5, 1e-9)
 
