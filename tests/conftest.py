@@ -64,6 +64,15 @@ def strict():
 
 
 @pytest.fixture
+def optimised():
+    """For fits so long that optimising their code pays."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.fixture
 def usual_sigint():
     """Shells turn SIGINT off for jobs in the background."""
     before = signal.signal(signal.SIGINT, signal.default_int_handler)

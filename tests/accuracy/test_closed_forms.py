@@ -154,7 +154,7 @@ def fitted_polynomials(times, sd, n_par, n_site, **changes):
     return probo, design.T @ design / sd**2
 
 
-def test_many_sites_with_strongly_correlated_parameters():
+def test_many_sites_with_strongly_correlated_parameters(optimised):
     """Each site gets few steps, and its level and trend have a correlation of -0.9995."""
     probo, precision = fitted_polynomials(np.linspace(1, 1.1, 8), 0.01, 2, 3000)
     assert_allclose(hvi.site_effects_covariance(probo), 0.25 * np.eye(2), atol=0.025)
@@ -173,7 +173,7 @@ def test_each_block_gets_the_inverse_of_its_precision(cor_blocks):
 
 
 @pytest.mark.slow
-def test_omega_does_not_collapse_where_observations_say_little():
+def test_omega_does_not_collapse_where_observations_say_little(optimised):
     probo, _ = fitted_polynomials(np.linspace(0, 1, 8), 2.0, 2, 3000, n_batch=50)
     assert np.diag(hvi.site_effects_covariance(probo)).min() > 0.2
 
@@ -197,7 +197,7 @@ def test_unexplained_sites_are_noticed_when_the_loss_never_levels_off(unexplaine
 
 
 @pytest.mark.slow
-def test_a_fit_does_not_wait_for_the_network_to_memorise_sites():
+def test_a_fit_does_not_wait_for_the_network_to_memorise_sites(optimised):
     data = hvi.examples.double_mm.synthetic(0, 300, unexplained=0.1).data
     prob = hvi.examples.double_mm.problem("omit_r0", train_data=data, test_data=None, n_batch=None)
     with pytest.warns(hvi.SiteVariationWarning):

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_less
 
 import hvi
 
+pytestmark = pytest.mark.usefixtures("optimised")
 SOLVER = hvi.HybridPosteriorSolver()
 
 

@@ -180,7 +180,7 @@ def test_site_effects_match_the_closed_form(dtype, x64):
 
 
 @pytest.mark.slow
-def test_double_mm_matches_quadrature(shared):
+def test_double_mm_matches_quadrature(shared, optimised):
     folder, covariates = shared / "data" / "double_mm", [f"x{k}" for k in range(1, 6)]
     data = hvi.SiteData.from_tables(
         folder / "observations.csv",

@@ -20,7 +20,7 @@ PROB = as_fitted(toys.problem(train_data=toys.sites(y_sd=3.0), n_batch=12))
 
 
 def stateless(fn):
-    return optax.stateless(lambda gradient, _: jax.tree.map(fn, gradient))
+    return optax.stateless(lambda gradient, _: jax.tree.map(lambda u: -0.01 * fn(u), gradient))
 
 
 def through_python(rate):
