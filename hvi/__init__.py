@@ -19,7 +19,7 @@ from hvi._analysis.scores import Scores, StreamScores, score, score_prediction
 from hvi._analysis.summary import Summary, summary
 from hvi._chains.ensemble import Ensemble, solve_ensemble
 from hvi._chains.hmc import HMCInfo, HMCResult, sample_hmc
-from hvi._data.notices import DataWarning
+from hvi._data.readers.variables import DataWarning
 from hvi._data.site_data import SiteData, write_sites
 from hvi._data.splits import k_fold, split_sites
 from hvi._devices.movers import GDevs, cpu_device, device_mesh, gpu_device, identity, to_cpu

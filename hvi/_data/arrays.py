@@ -1,23 +1,38 @@
-"""Turning what users pass into checked arrays with sites first."""
+"""Turning what users pass to `SiteData` into checked arrays with sites first."""
 
-from collections.abc import Mapping
-from typing import Any
+import datetime as dt
+from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Shaped
+from numpy.typing import ArrayLike
 
-from hvi._data.lazy import LazyRows, is_on_disk
+from hvi._data.lazy import LazyRows, Positions, converted, is_on_disk
 from hvi._errors import listing
+from hvi._types import Array, PyTree
 
 SINGLE = "y"  # the stream's name where y_o is one array
+# Near the present, so that float32 days stay finer than a minute and a half from 1956 to 2043.
+DEFAULT_ORIGIN = "2000-01-01"
+
+SiteArray: TypeAlias = Shaped[Array | LazyRows, "site ..."]
+SiteMatrix: TypeAlias = Shaped[Array | LazyRows, "site column"]
+Streams: TypeAlias = SiteArray | Mapping[str, SiteArray] | None
+StreamsLike: TypeAlias = ArrayLike | Mapping[str, ArrayLike] | None  # before they are checked
+Ids: TypeAlias = Shaped[np.ndarray, " site"]
+Indices: TypeAlias = ArrayLike | slice  # positions, a mask or a slice
+Origin: TypeAlias = str | dt.date | np.datetime64 | None
 
 
 def as_array(name: str, value: Any) -> Any:
     """A read-only numeric copy of `value`. Traced and on-disk arrays are left where they are."""
     if isinstance(value, LazyRows | jax.core.Tracer):
         return value
-    if isinstance(value, list | tuple) and _holds_tracer(value):
+    if isinstance(value, list | tuple) and namespace(*jax.tree.leaves(value)) is jnp:
         return jnp.asarray(value)
     if is_on_disk(value) and value.shape and value.shape[0] > 1:
         return LazyRows(value)
@@ -42,23 +57,21 @@ def as_array(name: str, value: Any) -> Any:
     return array
 
 
-def _holds_tracer(values: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
-
-
-def streams_of(value: Any) -> dict[str, Any]:
+def streams_of(value: PyTree) -> dict[str, Any]:
     """Observations, or anything shaped like them, as a dict of streams."""
     if value is None:
         return {}
     return dict(value) if isinstance(value, Mapping) else {SINGLE: value}
 
 
-def namespace(*arrays: Any) -> Any:
+def namespace(*arrays: object) -> ModuleType:
     """`jax.numpy` if any array is being traced, and NumPy otherwise."""
     return jnp if any(isinstance(a, jax.core.Tracer) for a in arrays) else np
 
 
-def count_sites(per_site: Mapping[str, Any], drivers: Mapping[str, Any], n_ids: int | None) -> int:
+def count_sites(
+    per_site: Mapping[str, SiteArray], drivers: Mapping[str, SiteArray], n_ids: int | None
+) -> int:
     """The number of sites that all arrays agree on. A driver may have one row for all."""
     shapes = {name: a.shape for name, a in per_site.items()}
     shapes |= {f"xP[{name!r}]": a.shape for name, a in drivers.items() if a.shape[0] != 1}
@@ -86,7 +99,7 @@ def _last_axes(shapes: Mapping[str, tuple[int, ...]]) -> set[int]:
     return {n for n in last if not flat or all(n >= s[0] for s in shapes.values())}
 
 
-def fit_uncertainty(name: str, value: Any, y: Any, free_form: bool) -> Any:
+def _broadcast_to_stream(name: str, value: ArrayLike, y: SiteMatrix, free_form: bool) -> SiteArray:
     """Broadcast a `y_sd` or `y_unc` to its stream. `free_form` allows any sites-first shape."""
     array = as_array(name, value)
     n_site, n_obs = y.shape
@@ -117,7 +130,9 @@ def fit_uncertainty(name: str, value: Any, y: Any, free_form: bool) -> Any:
     )
 
 
-def refuse_sites(bad: Any, ids: np.ndarray, cause: str, remedy: str) -> None:
+def refuse_sites(
+    bad: Bool[Array, "site ..."] | np.bool_, ids: Ids, cause: str, remedy: str
+) -> None:
     """Raise if the sites-first mask `bad` is set anywhere, naming the sites and a position."""
     if not isinstance(bad, np.ndarray) or not bad.any():
         return
@@ -127,7 +142,7 @@ def refuse_sites(bad: Any, ids: np.ndarray, cause: str, remedy: str) -> None:
     raise ValueError(f"{cause} at {where}{first}. {remedy}")
 
 
-def as_ids(site_ids: Any) -> np.ndarray:
+def as_ids(site_ids: ArrayLike) -> Ids:
     """Site ids as an array of distinct numbers or texts."""
     if isinstance(site_ids, jax.core.Tracer):
         raise TypeError("site_ids cannot be traced. Leave them out inside jit, or pass constants.")
@@ -147,7 +162,7 @@ def as_ids(site_ids: Any) -> np.ndarray:
     return ids
 
 
-def as_positions(name: str, indices: Any, n_site: int) -> np.ndarray:
+def as_positions(name: str, indices: Indices, n_site: int) -> Positions:
     """Positions, from a slice, a mask, or one or more ints."""
     index = indices if isinstance(indices, slice) else np.atleast_1d(np.asarray(indices))
     if isinstance(index, np.ndarray) and index.size:
@@ -163,9 +178,153 @@ def as_positions(name: str, indices: Any, n_site: int) -> np.ndarray:
         if not fits:
             raise ValueError(f"{name} does not fit {n_site} sites. Use 0 to {n_site - 1}.")
     if isinstance(index, slice):
-        found = np.arange(*index.indices(n_site))
+        positions = np.arange(*index.indices(n_site))
     else:
-        found = np.flatnonzero(index) if index.dtype.kind == "b" else index.astype(np.int64)
-    if not len(found):
+        positions = np.flatnonzero(index) if index.dtype.kind == "b" else index.astype(np.int64)
+    if not len(positions):
         raise ValueError(f"{name} selects no site. Select at least one.")
-    return found % n_site
+    return positions % n_site
+
+
+def per_stream(value: PyTree, fn: Callable[[str, Any], Any]) -> PyTree:
+    """Apply `fn(suffix for messages, array)` to one array or to each stream of a dict."""
+    if isinstance(value, Mapping):
+        return {name: fn(f"[{name!r}]", a) for name, a in value.items()}
+    return None if value is None else fn("", value)
+
+
+def as_matrix(name: str, value: ArrayLike, layout: str) -> SiteMatrix:
+    """A 2-D array with sites first. One value a site becomes a column."""
+    array = as_array(name, value)
+    if array.ndim == 1:
+        return (np.asarray(array) if isinstance(array, LazyRows) else array)[:, None]
+    if array.ndim != 2:
+        raise ValueError(f"{name} has shape {array.shape}. Reshape it to {layout}.")
+    return array
+
+
+def covariate_names(names: Sequence[str] | None, xM: SiteMatrix | None) -> tuple[str, ...] | None:
+    """One distinct name for each column of `xM`, or None."""
+    if names is None:
+        return None
+    columns = (names,) if isinstance(names, str) else tuple(str(name) for name in names)
+    if len(set(columns)) != len(columns) or len(columns) != (0 if xM is None else xM.shape[1]):
+        raise ValueError(f"Give one distinct name per column of xM, not {listing(columns)}.")
+    return columns
+
+
+def checked_labels(labels: StreamsLike, y_o: Streams, n_site: int) -> Streams:
+    """Labels of the obs axis: a dict by stream if `y_o` is one, and else as given."""
+
+    def checked(suffix: str, value: ArrayLike) -> SiteArray:
+        array = value if isinstance(value, LazyRows) else np.array(value)
+        if array.ndim not in (1, 2) or (array.ndim == 2 and array.shape[0] != n_site):
+            raise ValueError(f"obs_labels{suffix} must be (obs,) or (site, obs): {array.shape}.")
+        return array
+
+    arrays = per_stream(labels, checked)
+    if isinstance(y_o, dict) and arrays is not None and not isinstance(arrays, dict):
+        arrays = dict.fromkeys(y_o, arrays)
+    if y_o is not None and (unknown := [k for k in streams_of(arrays) if k not in streams_of(y_o)]):
+        raise ValueError(f"obs_labels names {listing(unknown)}, which y_o does not have.")
+    for name, y in streams_of(y_o).items():
+        if name in streams_of(arrays) and streams_of(arrays)[name].shape[-1] != y.shape[1]:
+            raise ValueError(f"Give one obs label for each of the {y.shape[1]} observations.")
+    return arrays
+
+
+def log_variance(sd: SiteArray) -> Any:
+    """The default likelihood's `y_unc` for a standard deviation."""
+    if isinstance(sd, LazyRows):
+        return converted(sd, log_variance, np.log(np.ones(1, sd.dtype)).dtype)
+    with np.errstate(all="ignore"):
+        if isinstance(sd, np.ndarray) and sd.strides[0] == 0:
+            return np.broadcast_to(2 * np.log(sd[:1]), sd.shape)
+        return 2 * namespace(sd).log(sd)
+
+
+def _by_site(name: str, value: ArrayLike, n_site: int) -> SiteArray:
+    array = as_array(name, value)
+    if array.ndim < 2:
+        array = np.asarray(array) if isinstance(array, LazyRows) else array
+        array = array.reshape((-1, 1) if array.size == n_site else (1, -1))
+    if array.shape[0] not in (1, n_site):
+        raise ValueError(f"{name} has shape {array.shape}. Give it one row, or one per site.")
+    if isinstance(array, LazyRows):
+        return array
+    return namespace(array).broadcast_to(array, (n_site, *array.shape[1:]))
+
+
+def uncertainty(
+    y_o: Streams, y_sd: StreamsLike, y_unc: StreamsLike, n_site: int
+) -> tuple[Streams, Streams]:
+    """`y_sd` and `y_unc`, each shaped like the observations where it can be."""
+    if y_sd is not None and y_unc is not None:
+        raise ValueError("Give y_sd or y_unc, not both: y_unc is derived from y_sd.")
+    name, noise = ("y_unc", y_unc) if y_sd is None else ("y_sd", y_sd)
+    if noise is None:
+        return None, None
+    if name == "y_sd" and np.isscalar(noise) and not as_array(name, noise) > 0:
+        raise ValueError(f"y_sd must be positive, got {noise!s}. Give a standard deviation.")
+    shaped: Streams
+    if y_o is None:
+        # Without observations the length of the obs axis is known only once f has run.
+        shaped = per_stream(noise, lambda suffix, a: _by_site(name + suffix, a, n_site))
+    elif isinstance(y_o, Mapping):
+        by_stream = noise if isinstance(noise, Mapping) else dict.fromkeys(y_o, noise)
+        if unknown := [k for k in by_stream if k not in y_o]:
+            raise ValueError(f"{name} names {listing(unknown)}; the streams are {listing(y_o)}.")
+        shaped = {
+            k: _broadcast_to_stream(f"{name}[{k!r}]", a, y_o[k], name == "y_unc")
+            for k, a in by_stream.items()
+        }
+    elif isinstance(noise, Mapping):
+        raise ValueError(f"{name} is a dict but y_o is one array. Make both dicts, or neither.")
+    else:
+        shaped = _broadcast_to_stream(name, noise, y_o, name == "y_unc")
+    if name == "y_unc":
+        return None, shaped
+    return shaped, per_stream(shaped, lambda _, sd: log_variance(sd))
+
+
+def compact(_: str, array: SiteArray) -> SiteArray:
+    """Undo the broadcasting of a `y_sd` or `y_unc`, so that it can fit other observations."""
+    if not isinstance(array, np.ndarray):
+        return array
+    return array[tuple(slice(None if step else 1) for step in array.strides[:2])]
+
+
+def checked_categories(
+    categories: Mapping[str, Sequence[str]] | None, covariates: Sequence[str] | None
+) -> dict[str, tuple[str, ...]]:
+    """Each categorical covariate's levels, all of which must have a column."""
+    checked = {name: tuple(map(str, levels)) for name, levels in (categories or {}).items()}
+    columns = [f"{name}={level}" for name, levels in checked.items() for level in levels]
+    if absent := [column for column in columns if column not in (covariates or ())]:
+        raise ValueError(f"categories needs the 0/1 column(s) {listing(absent)} in covariates.")
+    return checked
+
+
+def checked_origins(
+    origins: Mapping[str, str] | None, drivers: Mapping[str, SiteArray]
+) -> dict[str, str]:
+    """Each date driver's origin as ISO text."""
+    if absent := [name for name in origins or {} if name not in drivers]:
+        raise ValueError(f"date_origins names {listing(absent)}; the drivers are {list(drivers)}.")
+    return {name: as_origin(origin) for name, origin in (origins or {}).items()}
+
+
+def as_origin(origin: Origin) -> str:
+    """A `date_origin` as ISO text."""
+    try:
+        moment = dt.datetime.fromisoformat(str(DEFAULT_ORIGIN if origin is None else origin))
+    except ValueError:
+        raise ValueError(
+            f"date_origin must be an ISO date such as '2020-01-31', got {origin!r}."
+        ) from None
+    return in_utc(moment).isoformat().removesuffix("T00:00:00")
+
+
+def in_utc(moment: dt.datetime) -> dt.datetime:
+    """`moment` without its time zone: in UTC if it had one."""
+    return moment.astimezone(dt.UTC).replace(tzinfo=None) if moment.tzinfo else moment

@@ -1,11 +1,11 @@
 """What a fit knows about its data's layout, and matching new data to it."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
-from hvi._data.arrays import namespace
+from hvi._data.arrays import SiteArray, SiteMatrix, namespace, streams_of
 from hvi._data.site_data import SiteData
 from hvi._errors import listing
 
@@ -46,7 +46,7 @@ class Schema:
         )
         return matched
 
-    def _driver(self, name: str, data: SiteData) -> Any:
+    def _driver(self, name: str, data: SiteData) -> SiteArray:
         values = data.xP[name]
         if values.ndim - 1 != self.drivers[name]:
             raise ValueError(
@@ -63,7 +63,7 @@ class Schema:
             )
         return values
 
-    def _covariates(self, data: SiteData) -> Any:
+    def _covariates(self, data: SiteData) -> SiteMatrix | None:
         if self.n_covariate == 0:
             return None
         if self.covariates is None or data.covariates in (None, self.covariates):
@@ -104,9 +104,8 @@ class Schema:
 
 def schema_of(data: SiteData) -> Schema:
     """Describe training data."""
-    from_streams = data.y_unc if isinstance(data.y_unc, dict) else {"y": data.y_unc}
     constant = {}
-    for name, unc in from_streams.items():
+    for name, unc in streams_of(data.y_unc).items():
         if isinstance(unc, np.ndarray) and unc.ndim == 2:
             values = unc[:1] if unc.strides[0] == 0 else unc
             values = values[np.isfinite(values)]
@@ -123,7 +122,9 @@ def schema_of(data: SiteData) -> Schema:
     )
 
 
-def covariate_moments(data: SiteData) -> tuple[np.ndarray, np.ndarray]:
+def covariate_moments(
+    data: SiteData,
+) -> tuple[Float[np.ndarray, " covariate"], Float[np.ndarray, " covariate"]]:
     """Each covariate's mean and standard deviation. Constant and 0/1 category columns get 1."""
     if data.xM is None:
         return np.zeros(0), np.ones(0)

@@ -3,42 +3,52 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from hvi._data.arrays import (
+    Indices,
+    Origin,
+    SiteArray,
+    Streams,
+    StreamsLike,
     as_array,
     as_ids,
-    as_positions,
-    count_sites,
-    refuse_sites,
-    streams_of,
-)
-from hvi._data.fields import (
     as_matrix,
+    as_positions,
     checked_categories,
     checked_labels,
     checked_origins,
     compact,
+    count_sites,
     covariate_names,
     log_variance,
     per_stream,
+    refuse_sites,
+    streams_of,
     uncertainty,
 )
-from hvi._data.lazy import LazyRows
-from hvi._data.sources import Sources
-from hvi._data.stores.store import write_store
+from hvi._data.lazy import LazyRows, Positions
+from hvi._data.readers.variables import Names, Noise
+from hvi._data.stores.store import open_store, write_store
 from hvi._errors import listing
 from hvi._files import PathLike
 from hvi._jax.static import Static
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+    from hvi._data.readers.files import TableSource
+
 
 _ARRAYS = ("xM", "xP", "y_o", "y_sd", "y_unc")
 
 
 @jax.tree_util.register_pytree_node_class
-class SiteData(Sources):
+class SiteData:
     """Covariates, drivers and observations of many sites. Every array has sites first.
 
     NaN means missing. The attributes keep raw values and NaNs, and cannot be changed.
@@ -54,9 +64,20 @@ class SiteData(Sources):
         covariates: The name of each column of `xM`. New data are matched to a fit by name.
         categories: The levels of each categorical covariate. Its 0/1 columns in `xM` are
             named `"name=level"`.
-        obs_labels: Static of the obs axis, (obs,) or (site, obs), or a dict by stream.
+        obs_labels: Labels of the obs axis, (obs,) or (site, obs), or a dict by stream.
         date_origins: For each driver that counts days, the ISO date that it counts from.
         impute: Allow NaN covariates, and replace each with the training sites' mean.
+
+    Example:
+        ```python
+        rng = np.random.default_rng(0)
+        data = hvi.SiteData(
+            xM=rng.normal(size=(100, 2)),
+            xP={"rain": rng.random((100, 12))},
+            y_o=rng.random((100, 12)),
+            y_sd=0.1,
+        )
+        ```
     """
 
     xM: Any
@@ -73,50 +94,218 @@ class SiteData(Sources):
 
     def __init__(
         self,
-        xM: Any,
-        xP: Mapping[str, Any],
-        y_o: Any = None,
-        y_sd: Any = None,
-        y_unc: Any = None,
-        site_ids: Any = None,
+        xM: ArrayLike | None,
+        xP: Mapping[str, ArrayLike],
+        y_o: StreamsLike = None,
+        y_sd: StreamsLike = None,
+        y_unc: StreamsLike = None,
+        site_ids: ArrayLike | None = None,
         *,
         covariates: Sequence[str] | None = None,
         categories: Mapping[str, Sequence[str]] | None = None,
-        obs_labels: Any = None,
+        obs_labels: StreamsLike = None,
         date_origins: Mapping[str, str] | None = None,
         impute: bool = False,
     ) -> None:
         if not isinstance(xP, Mapping):
             raise TypeError('xP must map names to arrays, such as {"rain": rain}; use {} for none.')
         if covariates is None and type(xM).__name__ == "DataFrame":
-            covariates = list(xM.columns)
-        xM = None if xM is None else as_matrix("xM", xM, "(site, covariate)")
+            covariates = list(xM.columns)  # type: ignore[union-attr]
+        matrix = None if xM is None else as_matrix("xM", xM, "(site, covariate)")
         drivers = {name: as_array(f"xP[{name!r}]", a) for name, a in xP.items()}
         drivers = {name: a if a.ndim else a[None] for name, a in drivers.items()}
-        y_o = per_stream(y_o, lambda name, y: as_matrix(f"y_o{name}", y, "(site, obs)"))
+        observed = per_stream(y_o, lambda name, y: as_matrix(f"y_o{name}", y, "(site, obs)"))
         ids = None if site_ids is None else as_ids(site_ids)
-        per_site = {} if xM is None else {"xM": xM}
-        if isinstance(y_o, dict):
-            per_site |= {f"y_o[{name!r}]": y for name, y in y_o.items()}
-        elif y_o is not None:
-            per_site["y_o"] = y_o
+        per_site = {} if matrix is None else {"xM": matrix}
+        if isinstance(observed, dict):
+            per_site |= {f"y_o[{name!r}]": y for name, y in observed.items()}
+        elif observed is not None:
+            per_site["y_o"] = observed
         n_site = count_sites(per_site, drivers, None if ids is None else len(ids))
-        y_sd, y_unc = uncertainty(y_o, y_sd, y_unc, n_site)
-        names = covariate_names(covariates, xM)
+        y_sd, y_unc = uncertainty(observed, y_sd, y_unc, n_site)
+        names = covariate_names(covariates, matrix)
         vars(self).update(
-            xM=xM,
+            xM=matrix,
             xP=drivers,
-            y_o=y_o,
+            y_o=observed,
             y_sd=y_sd,
             y_unc=y_unc,
             site_ids=np.arange(n_site) if ids is None else ids,
             covariates=names,
             categories=checked_categories(categories, names),
-            obs_labels=checked_labels(obs_labels, y_o, n_site),
+            obs_labels=checked_labels(obs_labels, observed, n_site),
             date_origins=checked_origins(date_origins, drivers),
             impute=bool(impute),
         )
         self._check_values()
+
+    @classmethod
+    def from_tables(
+        cls,
+        observations: TableSource,
+        sites: TableSource | None = None,
+        *,
+        site: str,
+        covariates: Names,
+        drivers: Names,
+        observed: Names,
+        sd: Noise = None,
+        obs_labels: str | None = None,
+        categorical: str | Sequence[str] = (),
+        missing_covariates: str = "error",
+        impute: bool = False,
+        unlisted_sites: str = "error",
+        unobserved_sites: str = "drop",
+        date_origin: Origin = None,
+        date_format: str | Mapping[str, str] | None = None,
+        decimal: str | None = None,
+        na_values: str | float | Iterable[str | float] | None = (),
+        keep_default_na: bool = True,
+        encoding: str | None = None,
+        sheet: str | None = None,
+        sites_sheet: str | None = None,
+        max_padding_bytes: float = 1e9,
+    ) -> Self:
+        """Read long tables, with one row for each site and time.
+
+        Sites come in the order in which they first appear among the observations. Rows keep
+        their order, also those without an observation, and shorter sites are padded with NaN.
+        Wherever several columns are named, a dict `{name: column}` renames them.
+
+        Args:
+            observations: A DataFrame, or the path of a delimited text or xlsx file.
+            sites: Likewise, a table with one row a site.
+            site: The column of site ids, in both tables.
+            covariates: Columns of either table that are constant within a site, or None.
+            drivers: Columns of the observations, (site, obs), or of the sites table, (site,).
+            observed: A column, a list or dict of columns for streams, or None.
+            sd: The observations' standard deviation: a column, a number, or a dict by stream.
+            obs_labels: A column that labels the obs axis.
+            categorical: Covariates whose values are levels even if they look like numbers.
+            missing_covariates: "error", or "drop" to leave such sites out with a warning.
+            impute: Keep sites with missing covariates; they get the training sites' mean.
+            unlisted_sites: For sites that the sites table lacks: "error", or "drop" and warn.
+            unobserved_sites: For sites that the observations lack: "drop" and warn, or "error".
+            date_origin: Date drivers count days from this date. The default is 2000-01-01.
+            date_format: A `strptime` format, or "excel" for a spreadsheet's day numbers. In a
+                dict by column, "number" says that a column holds no dates.
+            decimal: "." or ",", where the table itself leaves the decimal mark in doubt.
+            na_values: More texts or numbers that mean missing.
+            keep_default_na: Whether NA, n/a, NaN, null, -9999 and the like mean missing.
+            encoding: The text files' encoding, if it is not UTF-8, UTF-16 or cp1252.
+            sheet: The observations' worksheet, where several would fit.
+            sites_sheet: Likewise for the sites table.
+            max_padding_bytes: The most memory that padding may take.
+
+        Returns:
+            The sites in memory: `xM` is (site, covariate), and each stream is (site, obs).
+
+        Example:
+            ```python
+            table = pd.DataFrame({"plot": ["a", "a", "b"], "t": [1, 2, 1], "y": [0.4, 0.7, 0.2]})
+            data = hvi.SiteData.from_tables(
+                table, site="plot", covariates=None, drivers="t", observed="y", sd=0.1
+            )
+            ```
+        """
+        # Imported here, so that `import hvi` loads neither pandas nor xarray.
+        from hvi._data.readers.cells import make_dialect
+        from hvi._data.readers.tables import TableRequest, read_tables
+
+        request = TableRequest(
+            site=str(site),
+            covariates=covariates,
+            drivers=drivers,
+            observed=observed,
+            sd=sd,
+            obs_labels=obs_labels,
+            categorical=categorical,
+            missing_covariates=missing_covariates,
+            impute=impute,
+            unlisted_sites=unlisted_sites,
+            unobserved_sites=unobserved_sites,
+            date_origin=date_origin,
+            dialect=make_dialect(decimal, date_format, na_values, keep_default_na),
+            encoding=encoding,
+            sheets=(sheet, sites_sheet),
+            max_padding_bytes=max_padding_bytes,
+        )
+        return cls(**read_tables(observations, sites, request))
+
+    @classmethod
+    def from_xarray(
+        cls,
+        dataset: xr.Dataset | PathLike,
+        *,
+        site: str = "site",
+        covariates: Names,
+        drivers: Names,
+        observed: Names,
+        sd: Noise = None,
+        obs_labels: str | None = None,
+        categorical: str | Sequence[str] = (),
+        missing_covariates: str = "error",
+        impute: bool = False,
+        date_origin: Origin = None,
+        lazy: bool = False,
+    ) -> Self:
+        """Read an xarray Dataset. A dict `{name: variable}` in place of a list renames variables.
+
+        Args:
+            dataset: A Dataset, or the path of a NetCDF file or Zarr store.
+            site: The dimension of sites, or a variable of ids along it. It may be any axis.
+            covariates: Variables along `site`. A second dimension gives one covariate for each
+                of its labels, unless drivers or observations have it too.
+            drivers: Variables or coordinates. One without `site` is shared by all sites.
+            observed: A variable, a list or dict of them for streams, or None.
+            sd: The observations' standard deviation: a variable, a number, or a dict by stream.
+            obs_labels: A variable that labels the obs axis. The default is the coordinate of each
+                stream's own dimension.
+            categorical: Covariates whose values are levels even if they are numbers.
+            missing_covariates: "error", or "drop" to leave such sites out with a warning.
+            impute: Keep sites with missing covariates; they get the training sites' mean.
+            date_origin: Date drivers count days from this date. The default is 2000-01-01.
+            lazy: Leave drivers and observations in the dataset, and read them as needed.
+                Covariates stay there too if they are one numeric (site, covariate) variable.
+
+        Returns:
+            The sites: `xM` is (site, covariate), and each stream is (site, obs).
+
+        Example:
+            ```python
+            dataset = xr.Dataset({"y": (("t", "site"), np.ones((4, 3)))}, {"t": [0, 1, 2, 3]})
+            data = hvi.SiteData.from_xarray(dataset, covariates=None, drivers="t", observed="y")
+            ```
+        """
+        from hvi._data.readers.datasets import read_dataset
+
+        arguments = read_dataset(
+            dataset,
+            site=site,
+            covariates=covariates,
+            drivers=drivers,
+            observed=observed,
+            sd=sd,
+            obs_labels=obs_labels,
+            categorical=categorical,
+            missing_covariates=missing_covariates,
+            impute=impute,
+            date_origin=date_origin,
+            lazy=lazy,
+        )
+        return cls(**arguments)
+
+    @classmethod
+    def open(cls, path: PathLike) -> Self:
+        """Open what `write` or `write_sites` wrote.
+
+        Args:
+            path: The store, in any of the three formats.
+
+        Returns:
+            The sites, whose arrays are read from disk as they are needed.
+        """
+        return cls(**open_store(path))
 
     def _check_values(self) -> None:
         """Refuse impossible values in arrays that are in memory."""
@@ -152,15 +341,25 @@ class SiteData(Sources):
                 bad = ~np.isnan(y) & ~np.isfinite(unc)
                 refuse_sites(bad, ids, f"y_unc{label} is not finite", remedy)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"SiteData cannot be changed. Use data.replace({name}=...).")
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], Static]:
+        """The arrays and the labels, for JAX."""
         rest = {name: value for name, value in vars(self).items() if name not in _ARRAYS}
         return tuple(vars(self)[name] for name in _ARRAYS), Static(rest)
 
     @classmethod
     def tree_unflatten(cls, labels: Static, arrays: tuple[Any, ...]) -> SiteData:
+        """Undo `tree_flatten`, for JAX. Nothing is checked.
+
+        Args:
+            labels: All that is not an array.
+            arrays: `xM`, `xP`, `y_o`, `y_sd` and `y_unc`.
+
+        Returns:
+            The sites.
+        """
         self = object.__new__(cls)
         vars(self).update(labels.value, **dict(zip(_ARRAYS, arrays, strict=True)))
         return self
@@ -184,7 +383,15 @@ class SiteData(Sources):
         return any(isinstance(a, LazyRows) for a in jax.tree.leaves((self, self.obs_labels)))
 
     def replace(self, **changes: Any) -> SiteData:
-        """A copy with some constructor arguments changed."""
+        """A copy with some constructor arguments changed.
+
+        Args:
+            **changes: Arguments of `SiteData`. What no longer fits them is dropped, such as the
+                names of replaced covariates, or `y_sd` where `y_unc` is given.
+
+        Returns:
+            New `SiteData`, checked as the constructor checks it.
+        """
         kept = dict(vars(self))
         if self.y_sd is not None or "y_sd" in changes:
             kept["y_unc"] = None
@@ -206,26 +413,44 @@ class SiteData(Sources):
         kept["date_origins"] = {k: v for k, v in self.date_origins.items() if k in drivers}
         return SiteData(**(kept | changes))
 
-    def subset(self, indices: Any) -> SiteData:
-        """The sites at some positions (ints, a mask or a slice), with their ids.
+    def subset(self, indices: Indices) -> SiteData:
+        """Pick sites by position. Arrays on disk stay there.
 
-        Arrays on disk stay there.
+        Args:
+            indices: One or more ints, a mask (site,), or a slice.
+
+        Returns:
+            Those sites in that order, with their ids.
         """
         return self._pick(as_positions("indices", indices, self.n_site), LazyRows.view)
 
-    def load(self, indices: Any = slice(None)) -> SiteData:
-        """Like `subset`, but arrays on disk are read into memory and checked."""
+    def load(self, indices: Indices = slice(None)) -> SiteData:
+        """Like `subset`, but arrays on disk are read into memory and checked.
+
+        Args:
+            indices: One or more ints, a mask (site,), or a slice. The default is all sites.
+
+        Returns:
+            Those sites in that order, in memory.
+        """
         part = self._pick(as_positions("indices", indices, self.n_site), LazyRows.read)
         if self.on_disk:
             part._check_values()
         return part
 
     def write(self, path: PathLike) -> None:
-        """Store the sites for `SiteData.open`, as `write_sites` does."""
+        """Store the sites for `SiteData.open`, as `write_sites` does.
+
+        Args:
+            path: Ending in .nc for NetCDF or .zarr for Zarr. Any other name gives a folder of
+                .npy files.
+        """
         write_sites(path, [self])
 
-    def _pick(self, rows: np.ndarray, lazily: Callable[[LazyRows, np.ndarray], Any]) -> SiteData:
-        def pick(a: Any) -> Any:
+    def _pick(
+        self, rows: Positions, lazily: Callable[[LazyRows, Positions], SiteArray]
+    ) -> SiteData:
+        def pick(a: SiteArray) -> SiteArray:
             if isinstance(a, np.ndarray) and a.strides[0] == 0:
                 return np.broadcast_to(a[:1], (len(rows), *a.shape[1:]))
             picked = lazily(a, rows) if isinstance(a, LazyRows) else a[rows]
@@ -233,10 +458,10 @@ class SiteData(Sources):
                 picked.flags.writeable = False
             return picked
 
-        def pick_driver(a: Any) -> Any:
+        def pick_driver(a: SiteArray) -> SiteArray:
             return a if a.shape[0] == 1 and not isinstance(a, LazyRows) else pick(a)
 
-        def pick_streams(value: Any) -> Any:
+        def pick_streams(value: Streams) -> Streams:
             return per_stream(value, lambda _, a: pick(a) if a.ndim > 1 else a)
 
         part = object.__new__(SiteData)
@@ -272,9 +497,16 @@ def write_sites(path: PathLike, chunks: Iterable[SiteData]) -> None:
             .npy files.
         chunks: `SiteData` with the same covariates, drivers and streams; shorter obs axes are
             padded. If no chunk has ids of its own, the sites are numbered from 0.
+
+    Example:
+        ```python
+        chunks = (hvi.SiteData(None, {}, np.full((1000, 8), k), y_sd=0.1) for k in range(4))
+        hvi.write_sites("sites.nc", chunks)
+        stored = hvi.SiteData.open("sites.nc")
+        ```
     """
 
-    def attributes(chunk: Any) -> dict[str, Any]:
+    def attributes(chunk: object) -> dict[str, Any]:
         if not isinstance(chunk, SiteData):
             raise TypeError(f"Each chunk must be a SiteData, not {type(chunk).__name__}.")
         return vars(chunk)

@@ -3,17 +3,22 @@
 import heapq
 import numbers
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
+from jaxtyping import Int
+from numpy.typing import ArrayLike
 
 from hvi._data.site_data import SiteData
 from hvi._errors import listing, require_count
+from hvi._types import Key
+
+SiteLabels: TypeAlias = ArrayLike | Mapping[Any, Any]  # in the order of the sites, or by id
 
 
 def split_sites(
-    data: SiteData, test_fraction: float = 0.2, *, key: Any, groups: Any = None
+    data: SiteData, test_fraction: float = 0.2, *, key: Key, groups: SiteLabels | None = None
 ) -> tuple[SiteData, SiteData]:
     """Split sites at random into training and test sites. Both keep the order of `data`.
 
@@ -26,7 +31,13 @@ def split_sites(
             order of `data`, or by site id: a dict, or a Series with a named index.
 
     Returns:
-        `(train, test)`.
+        `(train, test)`, which together hold every site once.
+
+    Example:
+        ```python
+        data = hvi.SiteData(None, {}, np.ones((100, 4)), y_sd=0.1)
+        train, test = hvi.split_sites(data, 0.2, key=0)
+        ```
     """
     if not isinstance(test_fraction, numbers.Real) or not 0 < float(test_fraction) < 1:
         raise ValueError(f"test_fraction must lie between 0 and 1, got {test_fraction!r}.")
@@ -39,7 +50,12 @@ def split_sites(
 
 
 def k_fold(
-    data: SiteData, k: int | None = None, *, key: Any = None, groups: Any = None, folds: Any = None
+    data: SiteData,
+    k: int | None = None,
+    *,
+    key: Key | None = None,
+    groups: SiteLabels | None = None,
+    folds: SiteLabels | None = None,
 ) -> list[tuple[SiteData, SiteData]]:
     """Cross-validation folds, in which every site is held out exactly once.
 
@@ -53,15 +69,22 @@ def k_fold(
 
     Returns:
         `(train, test)` for each fold.
+
+    Example:
+        ```python
+        data = hvi.SiteData(None, {}, np.ones((100, 4)), y_sd=0.1)
+        for train, test in hvi.k_fold(data, 5, key=0, groups=np.arange(100) // 10):
+            assert len(test) == 20
+        ```
     """
     if folds is not None:
         if groups is not None:
             raise ValueError("Pass groups or folds, not both: folds already place every site.")
         fold = _codes("folds", folds, data)
-        found = int(fold.max()) + 1
-        if found < 2 or k not in (None, found):
-            raise ValueError(f"folds has {found} distinct label(s), but needs {k or '2 or more'}.")
-        k = found
+        n_fold = int(fold.max()) + 1
+        if n_fold < 2 or k not in (None, n_fold):
+            raise ValueError(f"folds has {n_fold} distinct label(s), but needs {k or '2 or more'}.")
+        k = n_fold
     else:
         k = require_count("k", k, 2)
         codes = _group_codes(data, groups, least=k)
@@ -69,7 +92,9 @@ def k_fold(
     return [(data.subset(fold != i), data.subset(fold == i)) for i in range(k)]
 
 
-def _deal(sizes: np.ndarray, k: int, generator: np.random.Generator) -> np.ndarray:
+def _deal(
+    sizes: Int[np.ndarray, " group"], k: int, generator: np.random.Generator
+) -> Int[np.ndarray, " group"]:
     """Each group's fold: largest groups first, each to the fold with the fewest sites."""
     order = generator.permutation(len(sizes))
     if (sizes == sizes[0]).all():
@@ -81,27 +106,27 @@ def _deal(sizes: np.ndarray, k: int, generator: np.random.Generator) -> np.ndarr
     return fold
 
 
-def _generator(key: Any) -> np.random.Generator:
+def _generator(key: Key | None) -> np.random.Generator:
     if isinstance(key, numbers.Integral) and not isinstance(key, bool):
         key = jax.random.key(int(key))
     try:
-        words = np.asarray(jax.random.key_data(key))
+        seed = np.asarray(jax.random.key_data(key))  # type: ignore[arg-type]
     except (TypeError, ValueError):
-        words = np.zeros(())
-    if words.ndim != 1:
+        seed = np.zeros(())
+    if seed.ndim != 1:
         raise TypeError(f"key must be an int seed or one JAX key, got {key!r}.")
-    return np.random.default_rng(words)
+    return np.random.default_rng(seed)
 
 
-def _group_codes(data: SiteData, groups: Any, least: int) -> np.ndarray:
+def _group_codes(data: SiteData, groups: SiteLabels | None, least: int) -> Int[np.ndarray, " site"]:
     codes = np.arange(data.n_site) if groups is None else _codes("groups", groups, data)
-    if (found := int(codes.max()) + 1) < least:
+    if (n_group := int(codes.max()) + 1) < least:
         unit = "site" if groups is None else "group"
-        raise ValueError(f"This split needs at least {least} {unit}s, but the data have {found}.")
+        raise ValueError(f"This split needs at least {least} {unit}s, but the data have {n_group}.")
     return codes
 
 
-def _codes(name: str, labels: Any, data: SiteData) -> np.ndarray:
+def _codes(name: str, labels: SiteLabels, data: SiteData) -> Int[np.ndarray, " site"]:
     """Each site's label, as its rank among the distinct labels."""
     import pandas as pd
 
@@ -111,7 +136,7 @@ def _codes(name: str, labels: Any, data: SiteData) -> np.ndarray:
         for site, label in labels.items():
             if not pd.isna(label) and by_id.setdefault(str(site), label) != label:
                 raise ValueError(f"{name} gives site {site!r} two labels. Keep one.")
-        labels = [by_id.get(str(site)) for site in ids.tolist()]
+        labels = np.array([by_id.get(str(site)) for site in ids.tolist()], object)
     values = np.asarray(labels, dtype=object if isinstance(labels, list | tuple) else None)
     if values.shape != ids.shape:
         raise ValueError(

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from hvi._data.notices import DataWarning
+from hvi import DataWarning
 from hvi._data.site_data import SiteData
 
-pytestmark = pytest.mark.filterwarnings("error::hvi._data.notices.DataWarning")
+pytestmark = pytest.mark.filterwarnings("error::hvi.DataWarning")
 SHARED = Path(__file__).parents[3] / "shared" / "data"
 NAN = np.nan
 LONG = pd.DataFrame(

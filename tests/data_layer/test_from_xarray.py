@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import xarray as xr
 
+from hvi import DataWarning
 from hvi._data.lazy import LazyRows
-from hvi._data.notices import DataWarning
 from hvi._data.site_data import SiteData
 
 FLUX = np.arange(12.0).reshape(4, 3)

@@ -9,11 +9,11 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from hvi._data.notices import DataWarning
-from hvi._data.readers.numerals import plain_numbers, readings
+from hvi import DataWarning
+from hvi._data.readers.cells import plain_numbers, readings
 from hvi._data.site_data import SiteData
 
-pytestmark = pytest.mark.filterwarnings("error::hvi._data.notices.DataWarning")
+pytestmark = pytest.mark.filterwarnings("error::hvi.DataWarning")
 CLEAN = """\
 site,date,air temp,flux,cover
 Höhe,2000-01-05,-2.5,0.625,forêt
@@ -90,6 +90,8 @@ SAME = {
     "month first": dated("1/5/2000", "1/16/2000", "2/1/2000"),
     "dotted dates": dated("5.1.2000", "16.1.2000", "1.2.2000"),
     "month names": dated("5 Jan 2000", '"January 16, 2000"', "01-FEB-2000 12:00 AM"),
+    "12-hour clock": dated("1/5/2000 12:00 AM", "1/16/2000 0:00", "2/1/2000 12:00:00am"),
+    "zero padding": CLEAN + "\0\0",
     "zones": dated("2000-01-05T00:00Z", "2000-01-16 02:00:00+02:00", "2000-01-31T23:00-0100"),
     "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "xlsx": {"notes": [["site", "a plot"]], "data": [["Title"], [], *([None, *r] for r in ROWS)]},
@@ -101,6 +103,13 @@ SAME |= {e: CLEAN.encode(e) for e in ("utf-8-sig", "utf-16", "utf-16-le", "utf-1
 @pytest.mark.parametrize("name", SAME)
 def test_same_as_the_clean_file(read, name):
     assert_clean(read(SAME[name]))
+
+
+@pytest.mark.parametrize("site", ["°C", "ÅÄÖ", "€", "\u22122", "±½"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16-le"])
+def test_short_tables_keep_their_encoding(read, site, encoding):
+    content = f"site,flux\n{site},0.74\n".encode(encoding)
+    assert read(content, covariates=None, drivers=None).site_ids.tolist() == [site]
 
 
 def with_cell(value):
@@ -121,6 +130,9 @@ FAULTS = {
     "totals": (CLEAN + "Total,,1012.75,2.125,\n", "row 5, column 'site'.*summary"),
     "twice": (CLEAN.replace("air temp", "flux"), "row 1: columns 3, 4 are all called 'flux'"),
     "no such day": (CLEAN.replace("02-01", "02-30"), "row 4, column 'date'.*not a date"),
+    "year 0": (CLEAN.replace("2000-02", "0000-02"), "row 4, column 'date'.*not a date"),
+    "now": (CLEAN.replace("2000-02-01", "now"), "row 4, column 'date'.*not a date"),
+    "both orders": (dated("13/01/2000", "01/16/2000", "01/02/2000"), "row 3.*not a date"),
     "one zone": (CLEAN.replace("02-01", "02-01T00:00Z"), "row 2, column 'date'.*time zone"),
     "two encodings": (CLEAN.encode() + "é,,,,\n".encode("cp1252"), "row 5.*encoding="),
     "empty": ("", "is empty"),

@@ -1,31 +1,217 @@
-"""Turning a table's cells into numbers, dates, levels and site ids."""
+"""Turning a table's cells into numbers, dates and levels.
+
+Nothing is guessed: where a column can be read in two ways, the message asks for an option.
+"""
 
 import datetime as dt
 import numbers
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float, Int, Shaped
+from numpy.typing import DTypeLike
 
-from hvi._data.dates import in_utc, looks_like_date, parse_date, parse_formatted
-from hvi._data.notices import doubt_codes, warn
-from hvi._data.readers.date_numbers import named_date, number_layout
-from hvi._data.readers.dialect import Dialect
-from hvi._data.readers.headers import Table, fold
-from hvi._data.readers.numerals import (
-    Readings,
-    may_be_grouped,
-    plain_numbers,
-    readings,
-    starts_like_number,
+from hvi._data.arrays import in_utc
+from hvi._data.readers.files import Table, fold
+from hvi._data.readers.variables import DataWarning, doubt_codes
+from hvi._errors import require_choice, warn
+
+PerRow: TypeAlias = Shaped[np.ndarray, " row"]  # numbers, dates or texts
+Numbers: TypeAlias = Float[np.ndarray, " row"]
+
+_PLAIN = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)
+_SPELLED = {"true": 1.0, "false": 0.0}
+_SPELLED |= {
+    sign + word: float(sign + word) for sign in ("", "+", "-") for word in ("inf", "infinity")
+}
+_GROUPED = {
+    mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}([{other} '])\d{{3}}(?:\1\d{{3}})*(?:[{mark}]\d*)?")
+    for mark, other in (".,", ",.")
+}
+# Full-width forms, and the typographic minus, dash, apostrophe and spaces.
+_ASCII = {0xFF01 + i: 0x21 + i for i in range(94)} | {0x2212: 0x2D, 0x2013: 0x2D, 0x2019: 0x27}
+_ASCII |= dict.fromkeys((0xA0, 0x2009, 0x202F), 0x20)
+
+# The shape of a date, valid or not. pandas alone would also take "2024", "2024-01" and "now".
+_DATE = re.compile(
+    r"(?P<day>\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](?:\d{4}|\d\d)"
+    r"|\d\d?\.?[- ][a-z]{3,9}\.?[- ](?:\d{4}|\d\d)|[a-z]{3,9}\.? \d\d?,? \d{4})"
+    r"(?:(?:t|,? +)(?P<time>\d\d?:\d\d[\d:.,]*) ?(?P<half>[ap]m)? ?(?P<zone>z|utc|[-+][\d:]+)?)?",
+    re.IGNORECASE,
 )
+# pandas' guess_datetime_format cannot stand in for this list. It finds no format for 01-FEB-2000,
+# and it swaps day and month, whatever `dayfirst` says, wherever that makes a date valid.
+_DAY_LAYOUTS = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
+_DATE_NAME = re.compile(r"dates?|datetime|datum|fecha|timestamp")
+# Words that often name dates, but also other things: "time", "day", "planted".
+_DATE_HINT = re.compile(
+    r"time|day|when|start|end|zeit|tag|jour|dt|born|sown|\w+date|\w+datum|\w{3,}ed"
+)
+_DATE_NUMBERS = {
+    "excel": (2e4, 8e4),
+    "%Y%m%d": (18e6, 22e6),
+    "%Y%m%d%H": (18e8, 22e8),
+    "%Y%m%d%H%M": (18e10, 22e10),
+    "%Y%m%d%H%M%S": (18e12, 22e12),
+}
+_DEFAULT_NA = ("NA", "N/A", "#N/A", "n.a.", "<NA>", "NaN", "NaT", "null", -9999)
 
 
-def as_text(cell: Any) -> str:
+class Readings(NamedTuple):
+    """What a text means with a decimal point and with a decimal comma. None: not a number."""
+
+    point: float | None
+    comma: float | None
+
+
+def readings(text: str) -> Readings:
+    """Both readings of `text`."""
+    if not text.isascii():
+        text = text.translate(_ASCII)
+    if (value := _SPELLED.get(text.lower())) is not None:
+        return Readings(value, value)
+    return Readings(_read(text, "."), _read(text, ","))
+
+
+def _read(text: str, mark: str) -> float | None:
+    if grouped := _GROUPED[mark].fullmatch(text):
+        text = text.replace(grouped[1], "")
+    if mark == ",":
+        if "." in text:
+            return None
+        text = text.replace(",", ".")
+    return float(text) if _PLAIN.fullmatch(text) else None
+
+
+def plain_numbers(texts: list[str]) -> Numbers | None:
+    """All of `texts` at once, if they are numbers that need a decimal point or have no mark.
+
+    Empty texts give NaN. None means that the texts have to be read one by one.
+    """
+    joined = "\n".join(texts)
+    if re.search(r"[^-+.0-9eE\n]", joined):
+        return None
+    if "." in joined and not re.search(r"\.(?!\d{3}$)|^-?0\.", joined, re.MULTILINE):
+        return None
+    try:
+        return np.array([float(text or "nan") for text in texts])
+    except ValueError:
+        return None
+
+
+def may_be_grouped(texts: Iterable[str]) -> bool:
+    """Whether there are numbers like 1.200 and like 117. With three decimals that is 117.000."""
+    cells = list(texts)
+    padded = any(re.fullmatch(r"[-+]?[1-9]\d{0,2}\.\d\d0", text) for text in cells)
+    return padded and any(re.fullmatch(r"[-+]?[1-9]\d{0,2}", text) for text in cells)
+
+
+def starts_like_number(text: str) -> bool:
+    """Whether `text` is a number with something attached, such as "12 kg", "<0.1" or "(3)"."""
+    for character in text:
+        if character.isdigit():
+            return True
+        if unicodedata.category(character).startswith("L"):
+            break
+    return False
+
+
+def parse_dates(texts: Iterable[str], day_first: bool) -> dict[str, dt.datetime]:
+    """Those of `texts` that are valid dates. `day_first` settles forms such as 01/02/2024."""
+    matches = {text: match for text in texts if (match := _DATE.fullmatch(text))}
+    written = pd.Index(list({match["day"] for match in matches.values()}), dtype=object)
+    spaced = written.str.replace(r"[-/., ]+", " ", regex=True)
+    numeric = np.where(written.str.contains(".", regex=False) | day_first, "%d %m %Y", "%m %d %Y")
+    days: dict[str, dt.date] = {}
+    for layout in (*_DAY_LAYOUTS, *set(numeric.tolist())):
+        parsed = pd.to_datetime(spaced, format=layout, errors="coerce")
+        fits = (parsed.year > 0) & ((numeric == layout) | (layout in _DAY_LAYOUTS))
+        days.update(zip(written[fits], parsed[fits].date, strict=True))
+    return {
+        text: dt.datetime.combine(days[match["day"]], time)
+        for text, match in matches.items()
+        if match["day"] in days and (time := _time_of_day(match)) is not None
+    }
+
+
+def _time_of_day(match: re.Match[str]) -> dt.time | None:
+    hours, _, rest = (match["time"] or "0:00").partition(":")
+    hour = int(hours) % 12 + 12 * (match["half"].lower() == "pm") if match["half"] else int(hours)
+    zone = (match["zone"] or "").upper().replace("UTC", "Z")
+    try:
+        return dt.time.fromisoformat(f"{hour:02}:{rest}{zone}")
+    except ValueError:
+        return None
+
+
+def parse_formatted(text: str, layout: str) -> dt.datetime | None:
+    """The date in `text` by a `strptime` format, or as a spreadsheet's day count for "excel"."""
+    try:
+        if layout == "excel":
+            seconds = round(float(text.replace(",", ".")) * 86_400)
+            return dt.datetime(1899, 12, 30) + dt.timedelta(seconds=seconds)
+        return dt.datetime.strptime(text, layout)
+    except (ValueError, OverflowError):
+        return None
+
+
+def _name_parts(name: str) -> list[str]:
+    return re.findall(r"[^\W\d]+", fold(re.sub("(?<=[a-z])(?=[A-Z])", " ", name)))
+
+
+def named_date(name: str) -> bool:
+    """Whether a column's name says that it holds dates."""
+    return any(_DATE_NAME.fullmatch(part) for part in _name_parts(name))
+
+
+def number_layout(name: str, values: Numbers) -> str | None:
+    """The `date_format` that a column's name and the size of its numbers suggest, if any."""
+    if not named_date(name) and not any(_DATE_HINT.fullmatch(part) for part in _name_parts(name)):
+        return None
+    known = values[~np.isnan(values)]
+    for layout, (low, high) in _DATE_NUMBERS.items():
+        if known.size and low < known.min() and known.max() < high:
+            return layout
+    return None
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How cells are written. The fields are arguments of `SiteData.from_tables`."""
+
+    decimal: str | None
+    date_format: str | Mapping[str, str] | None
+    na_values: Sequence[object]
+
+    @cached_property
+    def na_texts(self) -> set[str]:
+        return {str(value).strip().casefold() for value in self.na_values} | {""}
+
+    @cached_property
+    def na_numbers(self) -> list[float]:
+        values = [readings(str(value)).point for value in self.na_values]
+        return [value for value in values if value is not None]
+
+
+def make_dialect(
+    decimal: str | None,
+    date_format: str | Mapping[str, str] | None,
+    na_values: Any,
+    keep_default_na: bool,
+) -> Dialect:
+    """Check the options that say how cells are written."""
+    require_choice("decimal", decimal, (None, ".", ","))
+    extra = [na_values] if np.isscalar(na_values) else list(() if na_values is None else na_values)
+    return Dialect(decimal, date_format, [*(_DEFAULT_NA if keep_default_na else ()), *extra])
+
+
+def as_text(cell: object) -> str:
     """A cell as text, the same whether a file stored it as text or as a number."""
     if isinstance(cell, bool | np.bool_):
         return str(cell)
@@ -55,11 +241,11 @@ class Column:
         self.cells = table.columns[name]
         self.kind = self.cells.dtype.kind
 
-    def refuse(self, row: Any, cause: str) -> NoReturn:
+    def refuse(self, row: int | np.integer, cause: str) -> NoReturn:
         """Raise about the cell at position `row`."""
         raise ValueError(f"{self.where(row)}: {cause}")
 
-    def where(self, row: Any) -> str:
+    def where(self, row: int | np.integer) -> str:
         """The file, row and column of the cell at position `row`."""
         return f"{self.table.label}, row {self.table.rows[row]}, column {self.name!r}"
 
@@ -68,9 +254,9 @@ class Column:
         self.refuse(np.argmax(codes == i), f"{as_text(cells[i])!r} {cause}")
 
     @cached_property
-    def _distinct(self) -> tuple[np.ndarray, list[Any]]:
-        codes, found = pd.factorize(self.cells)
-        cells = [as_text(cell) if isinstance(cell, str) else cell for cell in found.tolist()]
+    def _distinct(self) -> tuple[Int[np.ndarray, " row"], list[Any]]:
+        codes, distinct = pd.factorize(self.cells)
+        cells = [as_text(cell) if isinstance(cell, str) else cell for cell in distinct.tolist()]
         return np.where(codes < 0, len(cells), codes), [*cells, ""]
 
     @cached_property
@@ -86,16 +272,16 @@ class Column:
             for i, c in self._present.items()
         }
 
-    def _spread(self, found: Mapping[int, Any], missing: Any, dtype: Any) -> np.ndarray:
+    def _by_row(self, by_code: Mapping[int, object], missing: object, dtype: DTypeLike) -> PerRow:
         codes, cells = self._distinct
-        return np.array([found.get(i, missing) for i in range(len(cells))], dtype)[codes]
+        return np.array([by_code.get(i, missing) for i in range(len(cells))], dtype)[codes]
 
     @cached_property
     def _evidence(self) -> dict[str, list[int]]:
         """The distinct cells that are numbers with one decimal mark only."""
-        found = {} if self.kind in "biufMm" else self._readings
-        point = [i for i, r in found.items() if r.comma is None and r.point is not None]
-        comma = [i for i, r in found.items() if r.point is None and r.comma is not None]
+        parsed = {} if self.kind in "biufMm" else self._readings
+        point = [i for i, r in parsed.items() if r.comma is None and r.point is not None]
+        comma = [i for i, r in parsed.items() if r.point is None and r.comma is not None]
         return {mark: cells for mark, cells in ((".", point), (",", comma)) if cells}
 
     def _decimal_mark(self) -> str | None:
@@ -118,7 +304,7 @@ class Column:
         )
 
     @cached_property
-    def _plain(self) -> np.ndarray | None:
+    def _plain(self) -> Numbers | None:
         """The column's numbers, where they can be had without a look at each distinct cell."""
         if self.kind in "biuf":
             return np.asarray(self.cells.to_numpy(dtype=np.float64, na_value=np.nan))
@@ -127,12 +313,12 @@ class Column:
         na = self.dialect.na_texts
         return plain_numbers(["" if text.lower() in na else text for text in self.cells.tolist()])
 
-    def numbers(self) -> np.ndarray:
+    def numbers(self) -> Numbers:
         """The column as float64, with NaN where it is missing."""
         if self._plain is not None:
             values = self._plain.copy()
         else:
-            values = self._spread(self._parse_numbers(), np.nan, np.float64)
+            values = self._by_row(self._parse_numbers(), np.nan, np.float64)
         values[np.isin(values, self.dialect.na_numbers)] = np.nan
         if (infinite := np.isinf(values)).any():
             self.refuse(infinite.argmax(), "the value is infinite. Correct it or leave it empty.")
@@ -149,10 +335,10 @@ class Column:
                 self._refuse_cell(i, f"may be {point:g} or {comma:g}. {remedy}")
             value = comma if mark == "," else point
             if value is None:
-                given = f" with decimal={mark!r}" if self.dialect.decimal else ""
+                option = f" with decimal={mark!r}" if self.dialect.decimal else ""
                 self._refuse_cell(
                     i,
-                    f"is not a number{given}. Correct it, remove the row if it holds units or "
+                    f"is not a number{option}. Correct it, remove the row if it holds units or "
                     "notes, or list it in na_values= if it means missing.",
                 )
             values[i] = value
@@ -161,19 +347,19 @@ class Column:
     @cached_property
     def _date_format(self) -> str | None:
         """The format for this column: one given for it by name, or for all dates."""
-        given = self.dialect.date_format
-        if isinstance(given, Mapping):
-            return given.get(self.name)
-        if given is None or self.kind in "Mm":
+        layout = self.dialect.date_format
+        if isinstance(layout, Mapping):
+            return layout.get(self.name)
+        if layout is None or self.kind in "Mm":
             return None
         texts = [as_text(cell) for cell in self._present.values()]
         if any(r.point is None and r.comma is None for r in self._readings.values()):
-            fits = any(looks_like_date(text) or parse_formatted(text, given) for text in texts)
+            fits = any(_DATE.fullmatch(text) or parse_formatted(text, layout) for text in texts)
         elif named_date(self.name):
-            fits = any(parse_formatted(text, given) for text in texts)
+            fits = any(parse_formatted(text, layout) for text in texts)
         else:
-            fits = number_layout(self.name, self.numbers()) == given
-        return given if fits else None
+            fits = number_layout(self.name, self.numbers()) == layout
+        return layout if fits else None
 
     def holds_dates(self) -> bool:
         """Whether the column is read as dates."""
@@ -182,21 +368,18 @@ class Column:
         if self._plain is not None:
             return False
         cells = self._present.values()
-        dated = sum(isinstance(c, dt.date) or looks_like_date(str(c)) for c in cells)
+        dated = sum(isinstance(c, dt.date) or bool(_DATE.fullmatch(str(c))) for c in cells)
         return dated > 0 and 2 * dated >= len(cells)
 
-    def _dates(self) -> np.ndarray:
+    def _dates(self) -> PerRow:
         if self.kind in "Mm":
             zoned = isinstance(self.cells.dtype, pd.DatetimeTZDtype)
             cells = self.cells.dt.tz_convert(None) if zoned else self.cells
             return np.asarray(cells.to_numpy(), dtype=f"{self.kind}8[us]")
-        day_first, month_first = (
-            {i: self._date(cell, order) for i, cell in self._present.items()}
-            for order in (True, False)
-        )
-        found = min(day_first, month_first, key=lambda dates: list(dates.values()).count(None))
-        moments = {i: moment for i, moment in found.items() if moment is not None}
-        for i in found:
+        day_first, month_first = self._moments(True), self._moments(False)
+        likelier = min(day_first, month_first, key=lambda dates: list(dates.values()).count(None))
+        moments = {i: moment for i, moment in likelier.items() if moment is not None}
+        for i in likelier:
             if i not in moments:
                 self._refuse_cell(
                     i,
@@ -204,7 +387,7 @@ class Column:
                     'describe the dates, as in date_format="%d/%m/%y".',
                 )
         if None not in day_first.values() and None not in month_first.values():
-            for i in (i for i in found if day_first[i] != month_first[i]):
+            for i in (i for i in likelier if day_first[i] != month_first[i]):
                 self._refuse_cell(
                     i,
                     f"may be {day_first[i]:%Y-%m-%d} or {month_first[i]:%Y-%m-%d}. Say which, as "
@@ -213,20 +396,25 @@ class Column:
         local = [i for i, moment in moments.items() if moment.tzinfo is None]
         if 0 < len(local) < len(moments):
             self._refuse_cell(local[0], "has no time zone, but other dates have. Add it.")
-        return self._spread({i: in_utc(m) for i, m in moments.items()}, None, "datetime64[us]")
+        return self._by_row({i: in_utc(m) for i, m in moments.items()}, None, "datetime64[us]")
 
-    def _date(self, cell: Any, day_first: bool) -> dt.datetime | None:
-        if isinstance(cell, dt.datetime):
-            return cell
-        if isinstance(cell, dt.date):
-            return dt.datetime.combine(cell, dt.time())
-        text = as_text(cell)
-        if self._date_format is None:
-            return parse_date(text, day_first)
-        iso = re.match(r"\d{4}-", text)
-        return parse_formatted(text, self._date_format) or (parse_date(text, True) if iso else None)
+    def _moments(self, day_first: bool) -> dict[int, dt.datetime | None]:
+        """Each distinct cell as a date, or None where it is not one."""
+        texts, layout = {i: as_text(cell) for i, cell in self._present.items()}, self._date_format
+        if layout is None:
+            dates = parse_dates(texts.values(), day_first)
+        else:  # ISO dates are beyond doubt, so they may stand among those of any format
+            dates = parse_dates((t for t in texts.values() if re.match(r"\d{4}-", t)), True)
+            dates |= {t: date for t in texts.values() if (date := parse_formatted(t, layout))}
 
-    def quantities(self) -> np.ndarray:
+        def moment(cell: object, text: str) -> dt.datetime | None:
+            if not isinstance(cell, dt.date):
+                return dates.get(text)
+            return cell if isinstance(cell, dt.datetime) else dt.datetime.combine(cell, dt.time())
+
+        return {i: moment(cell, texts[i]) for i, cell in self._present.items()}
+
+    def quantities(self) -> PerRow:
         """The column as dates if it holds them, and as numbers otherwise."""
         if self.holds_dates():
             return self._dates()
@@ -240,31 +428,31 @@ class Column:
             )
             if named_date(self.name):
                 self.refuse(row, doubt)
-            warn(f"{self.where(row)}: {doubt}")
+            warn(f"{self.where(row)}: {doubt}", DataWarning)
         return values
 
-    def texts(self) -> np.ndarray:
+    def texts(self) -> PerRow:
         """Each cell as text, and "" only where it is empty."""
-        return self._spread(dict(enumerate(map(as_text, self._distinct[1]))), "", object)
+        return self._by_row(dict(enumerate(map(as_text, self._distinct[1]))), "", object)
 
-    def levels(self) -> np.ndarray:
+    def levels(self) -> PerRow:
         """Each cell as text, and "" where it is missing."""
         na = self.dialect.na_numbers
-        found = {i: as_text(c) for i, c in self._present.items() if self._readings[i][0] not in na}
-        return self._spread(found, "", object)
+        levels = {i: as_text(c) for i, c in self._present.items() if self._readings[i][0] not in na}
+        return self._by_row(levels, "", object)
 
     def _numeric_share(self) -> float:
         if self._plain is not None or not self._present:
             return 1.0
         return sum(r != (None, None) for r in self._readings.values()) / len(self._present)
 
-    def labels(self) -> np.ndarray:
+    def labels(self) -> PerRow:
         """Dates or numbers if the whole column is, and texts otherwise."""
         if self.holds_dates() or self._numeric_share() == 1:
             return self.quantities()
         return self.levels().astype(str)
 
-    def covariate(self, categorical: bool) -> np.ndarray:
+    def covariate(self, categorical: bool) -> PerRow:
         """Numbers or dates, or else the levels of a column that is categorical beyond doubt."""
         if categorical or isinstance(self.cells.dtype, pd.CategoricalDtype):
             return self.levels()
@@ -273,25 +461,28 @@ class Column:
         remedy = f"Correct it, or pass categorical=[{self.name!r}] if these are categories."
         na = self.dialect.na_numbers
         texts = {i: str(c) for i, c in self._present.items() if self._readings[i][0] not in na}
-        words = [i for i in texts if self._readings[i] == (None, None)]
-        suspects = words if len(words) < len(texts) else []
-        suspects = suspects or [i for i in words if starts_like_number(texts[i])]
-        suspects = suspects or [i for i in words if re.fullmatch(r"#[A-Z/0]+[!?]|\W+", texts[i])]
+        non_numbers = [i for i in texts if self._readings[i] == (None, None)]
+        suspects = non_numbers if len(non_numbers) < len(texts) else []
+        suspects = suspects or [i for i in non_numbers if starts_like_number(texts[i])]
+        suspects = suspects or [
+            i for i in non_numbers if re.fullmatch(r"#[A-Z/0]+[!?]|\W+", texts[i])
+        ]
         if suspects:
             self._refuse_cell(suspects[0], f"is not a number. {remedy}")
         return self._one_spelling(texts)
 
-    def _one_spelling(self, texts: Mapping[int, str]) -> np.ndarray:
+    def _one_spelling(self, texts: Mapping[int, str]) -> PerRow:
         """Levels, with those that differ in case, spacing or a final stop in the commonest form."""
-        counts, found = np.bincount(self._distinct[0]), {}
+        counts, levels = np.bincount(self._distinct[0]), {}
         usual: dict[str, str] = {}
         for i in sorted(texts, key=lambda i: (-counts[i], texts[i])):
-            found[i] = usual.setdefault(fold(texts[i]).rstrip("."), texts[i])
-        if changed := [i for i in texts if found[i] != texts[i]]:
+            levels[i] = usual.setdefault(fold(texts[i]).rstrip("."), texts[i])
+        if changed := [i for i in texts if levels[i] != texts[i]]:
             i = changed[0]
             warn(
                 f"{self.where(np.argmax(self._distinct[0] == i))}: {texts[i]!r} is read as "
-                f"{found[i]!r} ({len(changed)} spelling(s) in all). To keep such levels apart, "
-                f"pass categorical=[{self.name!r}]."
+                f"{levels[i]!r} ({len(changed)} spelling(s) in all). To keep such levels apart, "
+                f"pass categorical=[{self.name!r}].",
+                DataWarning,
             )
-        return self._spread(found, "", object)
+        return self._by_row(levels, "", object)

@@ -1,7 +1,7 @@
 """From an xarray Dataset to the arguments of `SiteData`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,26 +11,32 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from hvi._data.covariates import (
+from hvi._data.arrays import Origin, SiteArray, as_origin
+from hvi._data.lazy import LazyRows, converted
+from hvi._data.readers.cells import as_text
+from hvi._data.readers.variables import (
+    Names,
+    Noise,
+    PerSite,
+    as_days,
     check_policy,
+    check_resolution,
+    doubt_codes,
     encode,
     is_missing,
     named,
     sd_by_stream,
     sites_to_keep,
 )
-from hvi._data.dates import as_days, as_origin, check_resolution
-from hvi._data.lazy import LazyRows, converted
-from hvi._data.notices import doubt_codes
-from hvi._data.readers.cells import as_text
 from hvi._errors import listing
+from hvi._files import PathLike
 
 
 @dataclass(frozen=True, eq=False)
 class _Variable:
     """A variable that xarray reads on demand, as a source for `LazyRows`."""
 
-    variable: Any
+    variable: xr.Variable
     site: str
 
     @property
@@ -58,7 +64,7 @@ class _Variable:
 class _Reader:
     """Gives a dataset's variables with sites first."""
 
-    def __init__(self, dataset: Any, site: str, lazy: bool) -> None:
+    def __init__(self, dataset: xr.Dataset | PathLike, site: str, lazy: bool) -> None:
         if isinstance(dataset, str | os.PathLike):
             engine = "zarr" if Path(dataset).is_dir() else None
             dataset = xr.open_dataset(dataset, engine=engine, cache=False)
@@ -74,7 +80,7 @@ class _Reader:
         self.ids = _texts(ids).astype(str) if ids.dtype.kind in "OS" else ids
         self.rows: np.ndarray | None = None
 
-    def variable(self, name: str) -> Any:
+    def variable(self, name: Hashable) -> xr.Variable:
         if name not in self.dataset.variables:
             raise ValueError(
                 f"The dataset has no variable {name!r}. Choose among "
@@ -82,10 +88,10 @@ class _Reader:
             )
         return self.dataset.variables[name]
 
-    def other_dims(self, name: str) -> list[Any]:
+    def other_dims(self, name: Hashable) -> list[Hashable]:
         return [dim for dim in self.variable(name).dims if dim != self.dim]
 
-    def array(self, name: str, lazy: bool = True) -> Any:
+    def array(self, name: Hashable, lazy: bool = True) -> Any:
         """A variable for the kept sites. One without the site dimension gets one shared row."""
         variable = self.variable(name)
         if self.dim not in variable.dims:
@@ -103,7 +109,7 @@ class _Reader:
             )
         return values
 
-    def covariate(self, name: str, variable: str, along: Sequence[Any]) -> dict[str, np.ndarray]:
+    def covariate(self, name: str, variable: str, along: Sequence[Hashable]) -> dict[str, PerSite]:
         """The columns that one variable gives. It must be constant on the dimensions `along`."""
         dims = self.other_dims(variable)
         if self.dim not in self.variable(variable).dims or len(dims) > 1:
@@ -128,7 +134,7 @@ class _Reader:
             )
         return {name: first}
 
-    def column_names(self, name: str, dim: Any) -> list[str]:
+    def column_names(self, name: str, dim: Hashable) -> list[str]:
         labels = self.dataset[dim].values
         if labels.dtype.kind in "OSUT":
             return [as_text(label) for label in labels]
@@ -139,23 +145,23 @@ _NUMBERS = ("floating", "integer", "mixed-integer-float", "boolean")
 
 
 def _texts(values: np.ndarray) -> np.ndarray:
-    codes, found = pd.factorize(values.astype(object).ravel())
-    return np.array([*map(as_text, found), ""], object)[codes].reshape(values.shape)
+    codes, distinct = pd.factorize(values.astype(object).ravel())
+    return np.array([*map(as_text, distinct), ""], object)[codes].reshape(values.shape)
 
 
 def read_dataset(
-    dataset: Any,
+    dataset: xr.Dataset | PathLike,
     *,
     site: str,
-    covariates: Any,
-    drivers: Any,
-    observed: Any,
-    sd: Any,
+    covariates: Names,
+    drivers: Names,
+    observed: Names,
+    sd: Noise,
     obs_labels: str | None,
-    categorical: Any,
+    categorical: Names,
     missing_covariates: str,
     impute: bool,
-    date_origin: Any,
+    date_origin: Origin,
     lazy: bool,
 ) -> dict[str, Any]:
     """The arguments of `SiteData` for a dataset. `SiteData.from_xarray` describes them."""
@@ -191,7 +197,7 @@ def read_dataset(
     y_o = {k: reader.array(v, bool(reader.other_dims(v))) for k, v in streams.items()}
     y_sd = {name: _sd(reader, value, streams.get(name)) for name, value in sds.items()}
     labels = {k: _labels(reader, obs_labels, reader.other_dims(v)) for k, v in streams.items()}
-    labels = {name: found for name, found in labels.items() if found is not None}
+    labels = {name: array for name, array in labels.items() if array is not None}
     if not streams and obs_labels is not None:
         labels = {"y": _labels(reader, obs_labels, reader.other_dims(obs_labels))}
     elif obs_labels is not None and not any(d in along for d in reader.other_dims(obs_labels)):
@@ -216,7 +222,7 @@ def _covariates(
     reader: _Reader,
     covariates: Mapping[str, str],
     categorical: Sequence[str],
-    along: Sequence[Any],
+    along: Sequence[Hashable],
     missing: str,
     impute: bool,
 ) -> dict[str, Any]:
@@ -238,7 +244,7 @@ def _covariates(
     return encode({name: values[keep] for name, values in columns.items()})
 
 
-def _sd(reader: _Reader, sd: Any, observed: str | None) -> Any:
+def _sd(reader: _Reader, sd: str | float, observed: str | None) -> float | SiteArray:
     if not isinstance(sd, str):
         return sd
     dims = reader.other_dims(sd)
@@ -247,7 +253,7 @@ def _sd(reader: _Reader, sd: Any, observed: str | None) -> Any:
     return reader.array(sd) if dims else reader.array(sd, lazy=False)[:, None]
 
 
-def _labels(reader: _Reader, name: str | None, dims: Sequence[Any]) -> Any:
+def _labels(reader: _Reader, name: Hashable | None, dims: Sequence[Hashable]) -> Any:
     """The variable `name` if it lies along a stream's dimension, or else that one's coordinate."""
     if not dims:
         return None

@@ -12,8 +12,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from hvi._data.lazy import LazyRows, converted
-from hvi._data.mapped import MappedRows
+from hvi._data.lazy import LazyRows, MappedRows, converted
 
 MANIFEST = "hvi_sites"
 _ZARR_CHUNK_BYTES = 4 * 2**20

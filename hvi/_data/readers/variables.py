@@ -1,23 +1,45 @@
-"""From one value a site and covariate to the matrix `xM`, and the policy for missing values."""
+"""What the readers of tables and datasets share: names, covariates, days and doubts."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
+from jaxtyping import Bool, Float, Shaped
 
-from hvi._data.dates import DEFAULT_ORIGIN, as_days
-from hvi._data.notices import warn
-from hvi._errors import listing, require_choice
+from hvi._data.arrays import DEFAULT_ORIGIN, Ids
+from hvi._errors import listing, require_choice, warn
 
-MAX_LEVEL_CELLS = 250_000_000  # 2 GB of 0/1 columns
+_USUAL_CODES = (-999, -999.9, -999.99, -6999, -9999, -9999.9, -9999.99, -99999, -999999)
+_MAX_LEVEL_CELLS = 250_000_000  # 2 GB of 0/1 columns
+
+Names: TypeAlias = str | Sequence[str] | Mapping[str, str] | None
+Noise: TypeAlias = str | float | Mapping[str, str | float] | None
+PerSite: TypeAlias = Shaped[np.ndarray, " site"]  # numbers, dates or texts
 
 
-def is_missing(values: np.ndarray) -> np.ndarray:
+class DataWarning(UserWarning):
+    """Sites were left out of the data, or a value may not mean what it says."""
+
+
+def doubt_codes(values: np.ndarray, where: Callable[[int], str], remedy: str) -> None:
+    """Point out the first number that often means missing. It fills the {} in `remedy`."""
+    codes = np.array(_USUAL_CODES, values.dtype if values.dtype == np.float32 else np.float64)
+    if (coded := np.isin(values, codes)).any():
+        i = int(coded.argmax())
+        code = f"{values.flat[i]:g}"
+        warn(
+            f"{where(i)}: {code} is read as a number. If it marks missing values, "
+            f"{remedy.format(code)}.",
+            DataWarning,
+        )
+
+
+def is_missing(values: Shaped[np.ndarray, "*shape"]) -> Bool[np.ndarray, "*shape"]:
     """Where numbers, dates or texts are missing."""
     return values == "" if values.dtype.kind in "OU" else np.isnan(values)
 
 
-def named(argument: str, value: Any) -> dict[str, str]:
+def named(argument: str, value: Names) -> dict[str, str]:
     """One name, several, or a mapping from new names to names, as that mapping."""
     if value is None:
         return {}
@@ -29,7 +51,7 @@ def named(argument: str, value: Any) -> dict[str, str]:
     return dict(zip(names, names, strict=True))
 
 
-def sd_by_stream(sd: Any, streams: Mapping[str, str]) -> dict[str, Any]:
+def sd_by_stream(sd: Noise, streams: Mapping[str, str]) -> dict[str, str | float]:
     """The `sd` argument as a name or a number for each stream that has one."""
     if not isinstance(sd, Mapping):
         by_stream = {} if sd is None else dict.fromkeys(streams or ["y"], sd)
@@ -54,27 +76,27 @@ def check_policy(
 
 
 def sites_to_keep(
-    columns: Mapping[str, np.ndarray], ids: np.ndarray, missing: str, impute: bool, where: str
-) -> np.ndarray:
+    columns: Mapping[str, PerSite], ids: Ids, missing: str, impute: bool, where: str
+) -> Bool[np.ndarray, " site"]:
     """A mask of sites after the policy for missing covariates. `where` places the first gap."""
     gaps = {name: gap for name, values in columns.items() if (gap := is_missing(values)).any()}
     if impute or not gaps:
         return np.ones(len(ids), bool)
     keep = ~np.any(list(gaps.values()), axis=0)
     detail = "; ".join(f"{name!r} at {listing(ids[gap].tolist(), 5)}" for name, gap in gaps.items())
-    found = f"{(~keep).sum():,} of {len(ids):,} sites lack covariates{where}: {detail}."
+    cause = f"{(~keep).sum():,} of {len(ids):,} sites lack covariates{where}: {detail}."
     if not keep.any():
-        raise ValueError(f"{found} Fill them in, leave those covariates out, or pass impute=True.")
+        raise ValueError(f"{cause} Fill them in, leave those covariates out, or pass impute=True.")
     if missing == "error":
         raise ValueError(
-            f'{found} Fill them in, or pass missing_covariates="drop" to leave those sites out, '
+            f'{cause} Fill them in, or pass missing_covariates="drop" to leave those sites out, '
             "or impute=True to use the training sites' mean."
         )
-    warn(f"{found} These sites are left out.")
+    warn(f"{cause} These sites are left out.", DataWarning)
     return keep
 
 
-def encode(columns: Mapping[str, np.ndarray]) -> dict[str, Any]:
+def encode(columns: Mapping[str, PerSite]) -> dict[str, Any]:
     """`xM`, `covariates` and `categories`. Texts become one 0/1 column for each level."""
     if not columns:
         return {"xM": None}
@@ -83,10 +105,10 @@ def encode(columns: Mapping[str, np.ndarray]) -> dict[str, Any]:
         if values.dtype.kind in "OU":
             values = values.astype(str)
             levels = np.unique(values[values != ""])
-            if len(levels) * len(values) > MAX_LEVEL_CELLS:
+            if len(levels) * len(values) > _MAX_LEVEL_CELLS:
                 raise ValueError(
                     f"Covariate {name!r} has {len(levels):,} levels at {len(values):,} sites, "
-                    f"past the limit of {MAX_LEVEL_CELLS:,} cells. Merge levels or leave it out."
+                    f"past the limit of {_MAX_LEVEL_CELLS:,} cells. Merge levels or leave it out."
                 )
             if len(levels):
                 categories[name] = tuple(levels.tolist())
@@ -97,3 +119,26 @@ def encode(columns: Mapping[str, np.ndarray]) -> dict[str, Any]:
         names.append(name)
         blocks.append(as_days(values, DEFAULT_ORIGIN) if values.dtype.kind in "Mm" else values)
     return {"xM": np.column_stack(blocks), "covariates": names, "categories": categories}
+
+
+def as_days(values: Shaped[np.ndarray, "*shape"], origin: str) -> Float[np.ndarray, "*shape"]:
+    """Dates as days since `origin`, and durations as days. NaT becomes NaN."""
+    if values.dtype.kind == "M":
+        values = values.astype("datetime64[us]") - np.datetime64(origin)
+    return np.asarray(values / np.timedelta64(1, "D"))
+
+
+def check_resolution(name: str, days: Float[np.ndarray, "site ..."]) -> None:
+    """Warn if float32 would change a typical step between (site, obs) dates by more than 1%."""
+    if days.ndim < 2:
+        return
+    steps = np.abs(np.diff(days, axis=1))
+    steps = steps[steps > 0]
+    error = np.nanmax(np.abs(days.astype(np.float32) - days)) if steps.size else 0.0
+    if error and 2 * error > 0.01 * (step := np.median(steps)):
+        warn(
+            f"Driver {name!r} has steps of {step * 86_400:.3g} s, and float32 rounds its days by "
+            f"up to {error * 86_400:.2g} s. Pass a date_origin close to the data, or fit with "
+            'dtype="float64".',
+            DataWarning,
+        )

@@ -1,0 +1,367 @@
+"""Finding the header and the named columns of delimited text, a workbook or a DataFrame."""
+
+import csv
+import gzip
+import io
+import os
+import re
+import unicodedata
+import warnings
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from itertools import islice, product
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import charset_normalizer
+import numpy as np
+import pandas as pd
+
+from hvi._errors import listing
+from hvi._files import PathLike
+
+if TYPE_CHECKING:
+    from openpyxl import Workbook
+    from openpyxl.worksheet._read_only import ReadOnlyWorksheet
+
+
+_HEADER_ROWS = 200  # how far down the header is looked for
+# Tables of codes and symbols pass charset_normalizer's default limit on "mess", 0.2. UTF-16 that
+# is read a byte at a time scores 4.
+_MOST_MESS = 3.0
+_OTHER_FORMATS = {
+    b"\xd0\xcf\x11\xe0": "an old or encrypted Excel file",
+    b"PAR1": "a Parquet file",
+    b"\x89HDF": "a NetCDF or HDF5 file",
+    b"CDF\x01": "a NetCDF file",
+    b"CDF\x02": "a NetCDF file",
+    b"SQLite format": "a database",
+    b"%PDF": "a PDF file",
+}
+
+TableSource: TypeAlias = pd.DataFrame | PathLike | io.IOBase
+
+
+@dataclass(frozen=True)
+class Table:
+    """The wanted columns of one table, as found.
+
+    Attributes:
+        label: What messages call the table.
+        columns: The cells of each wanted column that the table has.
+        rows: What messages call each row: a line number, or a DataFrame's index.
+    """
+
+    label: str
+    header: Sequence[str]
+    columns: dict[str, pd.Series]
+    rows: np.ndarray
+    separator: str | None = None
+
+
+def fold(name: object) -> str:
+    """A name without the differences of case, spacing and Unicode form."""
+    text = unicodedata.normalize("NFKC", str(name)).casefold()
+    return " ".join(re.sub("[_\ufeff\u200b]", " ", text).split())
+
+
+def _find_columns(header: Sequence[str], names: Sequence[str], where: str) -> dict[str, int]:
+    """Where each name is. An exact match wins, so that columns T and t stay apart."""
+    positions = {}
+    for name in names:
+        hits = [j for j, cell in enumerate(header) if cell == name] or [
+            j for j, cell in enumerate(header) if cell not in names and fold(cell) == fold(name)
+        ]
+        if len(hits) > 1:
+            raise ValueError(
+                f"{where}: columns {listing(j + 1 for j in hits)} are all called {name!r}. "
+                "Rename or remove all but one."
+            )
+        if hits:
+            positions[name] = hits[0]
+    return positions
+
+
+def _texts_of(row: Sequence[object]) -> list[str]:
+    """A row's cells as trimmed text."""
+    return ["" if cell is None else str(cell).strip() for cell in row]
+
+
+def _count_names(row: Sequence[object], names: Sequence[str]) -> int:
+    """How many of `names` a row holds."""
+    return len({fold(cell) for cell in _texts_of(row)} & {fold(name) for name in names})
+
+
+def _find_header(rows: Sequence[Sequence[object]], names: Sequence[str]) -> int:
+    """The first row with the site column and another wanted one, or else the likeliest row."""
+
+    def rank(i: int) -> tuple[int, ...]:
+        has_site, count = _count_names(rows[i], names[:1]), _count_names(rows[i], names)
+        if has_site and count > 1:
+            return (2,)
+        return (min(count, 1), count, sum(map(bool, _texts_of(rows[i]))))
+
+    return max(range(len(rows)), key=rank)
+
+
+def read_table(
+    source: TableSource,
+    role: str,
+    site: str,
+    wanted: Sequence[str],
+    typical: Sequence[str],
+    encoding: str | None,
+    sheet: str | None,
+) -> Table:
+    """Read `site` and whichever of `wanted` exist. `typical` columns single out a worksheet."""
+    names = list(dict.fromkeys([site, *wanted]))
+    if isinstance(source, pd.DataFrame):
+        table = _from_frame(source, f"the {role} table", names)
+    else:
+        label, content = _content(source, role)
+        if isinstance(content, bytes) and content.startswith(b"PK\x03\x04"):
+            table = _from_workbook(content, label, names, typical, sheet)
+        else:
+            text = content if isinstance(content, str) else _decode(content, label, encoding)
+            table = _from_text(text, label, names)
+    if site not in table.columns:
+        raise ValueError(
+            f"There is no column {site!r} in {table.label}, whose columns seem to be "
+            f"{listing(table.header, 30)}. Pass the column of site ids as site=."
+        )
+    if not len(table.rows):
+        raise ValueError(f"There are no rows below the header in {table.label}. Add the data.")
+    return table
+
+
+def _content(source: TableSource, role: str) -> tuple[str, bytes | str]:
+    if isinstance(source, io.IOBase):
+        return f"the {role} table", source.read()
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"{role} must be a path or a DataFrame, not {type(source).__name__}.")
+    path = Path(source).expanduser()
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file {str(path)!r}. Check the path of the {role}.")
+    label, content = f"'{path}'", path.read_bytes()
+    if content.startswith(b"\x1f\x8b"):
+        try:
+            content = gzip.decompress(content)
+        except (OSError, EOFError, zlib.error) as error:
+            raise ValueError(f"{label} is a damaged gzip file ({error}). Copy it again.") from error
+    return label, content
+
+
+def _from_frame(frame: pd.DataFrame, label: str, names: Sequence[str]) -> Table:
+    levels = [n for n in frame.index.names if n is not None and n not in frame.columns]
+    flat = frame.reset_index(levels) if levels else frame
+    header = _texts_of(list(flat.columns))
+    columns = {name: flat.iloc[:, j] for name, j in _find_columns(header, names, label).items()}
+    filled = flat.notna().any(axis=1).to_numpy()
+    rows = np.arange(len(frame)) if levels else frame.index.to_numpy()
+    return Table(label, header, {k: cells[filled] for k, cells in columns.items()}, rows[filled])
+
+
+def _decode(content: bytes, label: str, encoding: str | None) -> str:
+    """A file's text, in `encoding` or in the one that its bytes show."""
+    for magic, kind in _OTHER_FORMATS.items():
+        if content.startswith(magic):
+            raise ValueError(f"{label} is {kind}. Save it as CSV or xlsx, or pass a DataFrame.")
+    if not encoding:
+        # On a short table the library can rank cp1252 or unmarked UTF-16 above correct UTF-8. So
+        # cp1252 is ruled out by any UTF-8 sequence, and unmarked UTF-16 by too few zero bytes.
+        allowed, start = ["utf_8", "utf_16", "utf_32"], content[:2000].rstrip(b"\0")
+        allowed += ["cp1252"] * content.decode("utf-8", "ignore").isascii()
+        allowed += ["utf_16_le", "utf_16_be"] * (4 * start.count(0) > len(start))
+        best = charset_normalizer.from_bytes(
+            content, cp_isolation=allowed, threshold=_MOST_MESS
+        ).best()
+        encoding = best.encoding if best else "utf-8"  # which then places the fault
+    try:
+        return content.decode(encoding)
+    except UnicodeDecodeError as error:
+        row = content[: error.start].decode(encoding, "ignore").count("\n") + 1
+        raise ValueError(
+            f"{label}, row {row}: the text is not valid {encoding}. Save the file as UTF-8, or "
+            "name its encoding with encoding=."
+        ) from None
+
+
+def _from_text(text: str, label: str, names: Sequence[str]) -> Table:
+    """Read the columns `names` of delimited text. The first is the site column."""
+    text = text.removeprefix("\ufeff").replace("\0", "").removesuffix("\x1a")
+    if not text.strip():
+        raise ValueError(f"{label} is empty. Export the table again.")
+    guesses = []
+    for by_line, separator in product((False, True), ",;\t|"):
+        if rows := _first_rows(text, separator, by_line):
+            cells, line = rows[_find_header([cells for cells, _ in rows], names)]
+            guesses.append((_count_names(cells, names), len(cells), separator, cells, line))
+    if not guesses:
+        raise ValueError(f"{label} is not a table. Save it as CSV or xlsx.")
+    _, _, separator, cells, line = max(guesses, key=lambda guess: guess[:2])
+    header = _texts_of(cells)
+    positions = _find_columns(header, names, f"{label}, row {line}")
+    if names[0] not in positions:
+        return Table(label, header, {}, np.zeros(0, int))
+    columns: dict[str, list[str]] = {name: [] for name in positions}
+    numbers, widths, spills = [], [], []
+    for number, row in _body(text, separator, line, label):
+        numbers.append(number)
+        widths.append(len(row))
+        spills.append(len(row) > len(header) and any(_texts_of(row[len(header) :])))
+        for name, j in positions.items():
+            columns[name].append(row[j] if j < len(row) else "")
+    _check_widths(label, header, numbers, widths, spills)
+    series = {name: pd.Series(cells, dtype=object) for name, cells in columns.items()}
+    return Table(label, header, series, np.array(numbers), separator)
+
+
+def _first_rows(text: str, separator: str, by_line: bool) -> list[tuple[list[str], int]]:
+    """Rows with their last lines. `by_line` keeps a title's lone quote from hiding the header."""
+    lines = list(islice(io.StringIO(text[:2_000_000], newline=None), _HEADER_ROWS))
+    rows = []
+    for above, part in enumerate([[line] for line in lines] if by_line else [lines]):
+        reader = csv.reader(part, delimiter=separator, skipinitialspace=True)
+        with suppress(csv.Error):  # a fault below the header is reported when the body is read
+            for row in reader:
+                rows.append((row, above + reader.line_num))
+    return rows
+
+
+def _body(text: str, separator: str, skip: int, label: str) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are not empty after line `skip`, each with the line that it starts on."""
+    lines = islice(io.StringIO(text, newline=None), skip, None)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    number = skip + 1
+    try:
+        for row in reader:
+            several_lines = skip + reader.line_num > number
+            if several_lines and any(_holds_rows(row, j, separator) for j in range(len(row))):
+                raise csv.Error("it encloses whole rows")
+            if "".join(row).strip():
+                yield number, row
+            number = skip + reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(
+            f"{label}, row {number}: a quotation mark is unclosed or misplaced ({error}). "
+            "Put quotes round the whole cell, and double those inside it."
+        ) from None
+
+
+def _holds_rows(row: Sequence[str], j: int, separator: str) -> bool:
+    """Whether cell `j` has just the separators of the rows that two stray quotes would enclose."""
+    counts = [line.count(separator) for line in row[j].split("\n")]
+    return (
+        len(counts) > 1
+        and len(row) > 1
+        and counts == [len(row) - 1 - j, *[len(row) - 1] * (len(counts) - 2), j]
+    )
+
+
+def _check_widths(
+    label: str, header: Sequence[str], numbers: list[int], widths: list[int], spills: list[bool]
+) -> None:
+    """Refuse rows whose cells may have slipped into other columns."""
+    named = max(j + 1 for j, name in enumerate(header) if name)
+    usual = Counter(widths).most_common(1)[0][0] if widths else named
+    for number, width, spill in zip(numbers, widths, spills, strict=True):
+        if spill or width > max(usual, len(header)):
+            remedy = "Quote cells that hold the separator, such as numbers with a decimal comma."
+        elif width < named:
+            remedy = f"Complete it from column {header[width]!r} on, or remove it if it is a note."
+        else:
+            continue
+        raise ValueError(
+            f"{label}, row {number}: it has {width} cell(s), but the header has {named}. {remedy}"
+        )
+
+
+def _from_workbook(
+    content: bytes, label: str, names: Sequence[str], typical: Sequence[str], sheet: str | None
+) -> Table:
+    """Read the columns `names` from `sheet`, or from the sheet with most `typical` columns."""
+    try:
+        with warnings.catch_warnings(), closing(_open_workbook(content, values=True)) as book:
+            warnings.filterwarnings("ignore", module="openpyxl")  # styles and extensions it skips
+            sheet, above, header = _choose_sheet(book, label, names, typical, sheet)
+            return _from_sheet(
+                content, book[sheet], f"{label}, sheet {sheet!r}", above, header, names
+            )
+    except (zipfile.BadZipFile, zlib.error, KeyError, OSError, SyntaxError) as error:
+        raise ValueError(
+            f"{label} is not a readable xlsx workbook ({error}). Save it again as xlsx or CSV."
+        ) from error
+
+
+def _open_workbook(content: bytes, values: bool) -> "Workbook":
+    import openpyxl
+
+    return openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=values)
+
+
+def _sheet_rows(sheet: "ReadOnlyWorksheet", values_only: bool = True) -> Iterator[Any]:
+    sheet.reset_dimensions()  # some programs record a size that leaves rows out
+    return iter(sheet.iter_rows(values_only=values_only))
+
+
+def _choose_sheet(
+    book: "Workbook", label: str, names: Sequence[str], typical: Sequence[str], sheet: str | None
+) -> tuple[str, int, list[str]]:
+    """The sheet's title, the header's row number, and the header."""
+    titles = [worksheet.title for worksheet in book.worksheets]
+    if sheet is not None and sheet not in titles:
+        raise ValueError(f"{label} has no sheet {sheet!r}. Choose among {listing(titles)}.")
+    ranks, headers = {}, {}
+    for title in titles if sheet is None else [sheet]:
+        if rows := list(islice(_sheet_rows(book[title]), _HEADER_ROWS)):
+            i = _find_header(rows, names)
+            headers[title] = (title, i + 1, _texts_of(rows[i]))
+            ranks[title] = (_count_names(rows[i], names[:1]), _count_names(rows[i], typical))
+    if not ranks:
+        raise ValueError(f"{label} is empty. Export the table again.")
+    best = [title for title, rank in ranks.items() if rank == max(ranks.values())]
+    if len(best) > 1 and ranks[best[0]][0]:
+        raise ValueError(
+            f"The sheets {listing(best)} of {label} fit equally well. Choose one with sheet=, "
+            "or with sites_sheet= for the sites table."
+        )
+    return headers[best[0]]
+
+
+def _from_sheet(
+    content: bytes,
+    sheet: "ReadOnlyWorksheet",
+    label: str,
+    above: int,
+    header: list[str],
+    names: Sequence[str],
+) -> Table:
+    positions = _find_columns(header, names, f"{label}, row {above}")
+    columns: dict[str, list[Any]] = {name: [] for name in positions}
+    numbers = []
+    blanks: dict[int, list[str]] = {}
+    for number, row in enumerate(islice(_sheet_rows(sheet, False), above, None), above + 1):
+        for name, j in positions.items():
+            if j < len(row) and row[j].value is None and row[j].data_type != "str":
+                blanks.setdefault(number, []).append(name)
+        cells = [cell.value for cell in row]
+        if any(_texts_of(cells)):
+            numbers.append(number)
+            for name, j in positions.items():
+                columns[name].append(cells[j] if j < len(cells) else None)
+    if blanks:
+        # A formula that was never calculated reads as an empty cell.
+        with closing(_open_workbook(content, values=False)) as formulas:
+            for number, row in enumerate(_sheet_rows(formulas[sheet.title]), 1):
+                for name in blanks.get(number, ()):
+                    if row[positions[name]] is not None:
+                        raise ValueError(
+                            f"{label}, row {number}, column {name!r}: the formula has no stored "
+                            "result. Open the workbook in a spreadsheet program and save it."
+                        )
+    series = {name: pd.Series(cells, dtype=object) for name, cells in columns.items()}
+    return Table(label, header, series, np.array(numbers))
