@@ -1,29 +1,57 @@
-"""Writing a file so that a crash never leaves half of it."""
+"""Writing a file or a folder so that a crash never leaves half of it."""
 
 import os
-import uuid
-from collections.abc import Iterator
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 PathLike = str | os.PathLike[str]
 
 
+def _refuse_folder(target: Path) -> None:
+    if target.is_dir():
+        raise IsADirectoryError(f"Cannot write {str(target)!r}: it is a folder. Name a file.")
+
+
 @contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
-    """Yield a temporary path beside `path`, and move it into place if the block succeeds."""
+def replacing(path: PathLike, check: Callable[[Path], None] = _refuse_folder) -> Iterator[Path]:
+    """Yield a path to write a file or folder to, and move it to `path` if the block succeeds.
+
+    The yielded path lies in a hidden folder beside `path`, which may also hold scratch files.
+    `check` raises if what is at `path` must not be replaced.
+    """
     target = Path(path)
     if not target.parent.is_dir():
         raise FileNotFoundError(
             f"Cannot write {str(target)!r}: its folder does not exist. Create the folder first."
         )
-    if target.is_dir():
-        raise IsADirectoryError(f"Cannot write {str(target)!r}: it is a folder. Name a file.")
-    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    check(target)
+    scratch = Path(tempfile.mkdtemp(".partial", f".{target.name}.", target.parent))
+    new = scratch / "new"
     try:
-        yield partial
-        with open(partial, "rb+") as written:
-            os.fsync(written.fileno())
-        os.replace(partial, target)
+        yield new
+        for file in filter(Path.is_file, (new, *new.rglob("*"))):
+            with open(file, "rb+") as written:
+                os.fsync(written.fileno())
+        check(target)  # again, as writing may have taken hours
+        if new.is_dir() or target.is_dir():
+            _swap(new, target)
+        else:
+            os.replace(new, target)
     finally:
-        partial.unlink(missing_ok=True)
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _swap(new: Path, target: Path) -> None:
+    """A folder cannot be replaced in one step. The old one survives a crash between the two."""
+    old = target.rename(new.parent.with_suffix(".old")) if target.exists() else None
+    try:
+        new.rename(target)
+    except BaseException:
+        if old is not None:
+            old.rename(target)
+        raise
+    if old is not None:
+        old.rename(new.with_name("old"))  # to be removed with the scratch folder

@@ -2,30 +2,96 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from hvi._data.stores.slabs import Slab, slab_writer
+from hvi._data.stores.formats import Folder, Put, Variable, Writer, format_for, format_of
 from hvi._devices.hosts import Team
 from hvi._devices.place import fetch
-from hvi._files import PathLike
+from hvi._files import PathLike, replacing
 from hvi._labelled import LabelledArray
 from hvi._predict.labels import labelled
 from hvi._predict.outputs import Outputs
 from hvi._predict.predict import Predictor
 from hvi._predict.selection import Selection
 
-MARK = "hvi_prediction"
+_MARK = "hvi_prediction"
 
 
-def _arrays(selection: Selection, found: Outputs, lead: str) -> Iterator[tuple[str, str, str, Any]]:
+class _Slab(NamedTuple):
+    """Part of a variable: some sites if one of its `dims` is "site", or else all of it."""
+
+    name: str
+    dims: tuple[str, ...]
+    values: np.ndarray
+    attributes: Mapping[str, str] = {}
+
+
+class _File:
+    """A prediction's file, whose variables are filled side by side."""
+
+    def __init__(self, writer: Writer, n_site: int) -> None:
+        self._writer, self._n_site = writer, n_site
+        self._variables: dict[str, Put] = {}
+
+    def write(self, slabs: Iterable[_Slab], sites: slice) -> None:
+        """Write the values at `sites`. Empty arrays are left out."""
+        for name, dims, values, attributes in slabs:
+            if not values.size or (name in self._variables and "site" not in dims):
+                continue
+            if values.dtype.kind in "OST":
+                values = values.astype(object).astype(str)
+            if name not in self._variables:
+                sizes = zip(dims, values.shape, strict=True)
+                shape = tuple(self._n_site if dim == "site" else size for dim, size in sizes)
+                titled = {"long_name": name, **attributes}
+                variable = Variable(name, dims, shape, values.dtype, titled, chunks=values.shape)
+                self._variables[name] = self._writer.create(variable)
+            where = tuple(sites if dim == "site" else slice(None) for dim in dims)
+            self._variables[name](where, values)
+
+
+def _check_replaceable(path: Path) -> None:
+    if not path.exists() or (path.is_dir() and not any(path.iterdir())):
+        return
+    try:
+        ours = format_of(path).attribute(path, _MARK) is not None
+    except (OSError, ValueError):
+        ours = False
+    if not ours:
+        raise FileExistsError(
+            f"{str(path)!r} is not overwritten, because it is not an earlier result of this kind. "
+            "Remove it, or choose another path."
+        )
+
+
+@contextmanager
+def _writing(path: Path, n_site: int, n_bytes: int) -> Iterator[_File]:
+    """Yield a file of about `n_bytes`, which appears at `path` if the block succeeds."""
+    if isinstance(container := format_for(path), Folder):
+        raise ValueError(f"{str(path)!r} names no format. End it in .nc for NetCDF, or in .zarr.")
+    with replacing(path.resolve(), _check_replaceable) as new:
+        if n_bytes > (free := shutil.disk_usage(new.parent).free):
+            raise OSError(
+                f"{str(path)!r} needs {n_bytes / 1e9:,.1f} GB, and its disk has {free / 1e9:,.1f} "
+                "GB free. Choose another disk, or write fewer draws or sites."
+            )
+        with container.writer(new) as writer:
+            yield _File(writer, n_site)
+            writer.attributes[_MARK] = 1
+
+
+def _arrays(
+    selection: Selection, outputs: Outputs, lead: str
+) -> Iterator[tuple[str, str, str, LabelledArray]]:
     """Each labelled result with its name in the file, its title, and the suffix of its own axes."""
-    result = labelled(selection, found, lead=(lead,))
+    result = labelled(selection, outputs, lead=(lead,))
     yield "theta_P", "theta_P", "_P", result.theta_P
     yield "theta_M", "theta_M", "_M", result.theta_M
     suffixes: dict[str, str] = {}
@@ -42,20 +108,19 @@ def _arrays(selection: Selection, found: Outputs, lead: str) -> Iterator[tuple[s
             yield field + suffixes[name], f"{field}[{name!r}]", suffixes[name], array
 
 
-def _slabs(selection: Selection, found: Outputs, lead: str) -> Iterator[Slab]:
+def _slabs(selection: Selection, outputs: Outputs, lead: str) -> Iterator[_Slab]:
     """The variables for one chunk's results, and their labels."""
-    for name, title, suffix, array in _arrays(selection, found, lead):
-        assert isinstance(array, LabelledArray)
+    for name, title, suffix, array in _arrays(selection, outputs, lead):
         renamed = {dim: dim if dim in (lead, "site") else dim + suffix for dim in array.dims}
         attributes = {"long_name": title}
         for dim, labels in array.coords.items():
             if dim != "site":
-                yield Slab(renamed[dim], (renamed[dim],), labels)
+                yield _Slab(renamed[dim], (renamed[dim],), labels)
         for label, (dims, labels) in array.extra_coords.items():
             attributes["coordinates"] = label + suffix
-            yield Slab(label + suffix, tuple(renamed[dim] for dim in dims), labels)
+            yield _Slab(label + suffix, tuple(renamed[dim] for dim in dims), labels)
         name += "_draws" if lead == "draw" else ""
-        yield Slab(name, tuple(renamed.values()), array.data, attributes)
+        yield _Slab(name, tuple(renamed.values()), array.data, attributes)
 
 
 def write_prediction(
@@ -67,28 +132,29 @@ def write_prediction(
 ) -> Path:
     """Write the summaries called `names`, and the draws if asked. Of several hosts, one writes."""
     selection, team = predictor.selection, Team.of(predictor.objective.places)
+    target = Path(path).expanduser()
     size = predictor.draw_bytes * len(selection) * (len(names) + draws * predictor.n_draw)
 
-    def unpadded(found: Outputs, n_lead: int, count: int) -> Outputs:
-        found = jax.tree.map(lambda a: a[:n_lead], fetch(found))
-        return Outputs(found.theta_P, *jax.tree.map(lambda a: a[:, :count], found[1:]))
+    def unpadded(outputs: Outputs, n_lead: int, count: int) -> Outputs:
+        outputs = jax.tree.map(lambda a: a[:n_lead], fetch(outputs))
+        return Outputs(outputs.theta_P, *jax.tree.map(lambda a: a[:, :count], outputs[1:]))
 
     with ExitStack() as stack:
         with team.together():
             if team.leads:
-                write = stack.enter_context(slab_writer(path, MARK, len(selection), size))
-                write([Slab("site", ("site",), selection.site_ids)], slice(0, len(selection)))
-        for part, found in predictor.parts():
+                write = stack.enter_context(_writing(target, len(selection), size)).write
+                write([_Slab("site", ("site",), selection.site_ids)], slice(0, len(selection)))
+        for part, outputs in predictor.parts():
             these = dataclasses.replace(selection, positions=selection.positions[part])
-            slabs: list[Any] = [Slab("stat", ("stat",), np.array(names))]
-            slabs += _slabs(these, unpadded(summarised(found), len(names), len(these)), "stat")
+            slabs = [_Slab("stat", ("stat",), np.array(names))]
+            slabs += _slabs(these, unpadded(summarised(outputs), len(names), len(these)), "stat")
             if draws:
-                slabs += _slabs(these, unpadded(found, predictor.n_draw, len(these)), "draw")
+                slabs += _slabs(these, unpadded(outputs, predictor.n_draw, len(these)), "draw")
             with team.together():
                 if team.leads:
                     write(slabs, part)
         with team.together():
             if team.leads:
-                write([Slab("entropy", (), np.asarray(predictor.entropy))], slice(0))
+                write([_Slab("entropy", (), np.asarray(predictor.entropy))], slice(0))
             stack.close()
-    return Path(path).expanduser()
+    return target

@@ -14,7 +14,7 @@ from hvi._data import lazy
 from hvi._data.lazy import LazyRows
 from hvi._data.schema import covariate_moments, schema_of
 from hvi._data.site_data import SiteData, write_sites
-from hvi._data.stores import spool, store_formats
+from hvi._data.stores import formats, store
 
 RNG = np.random.default_rng(0)
 Y = np.where(RNG.random((50, 4)) < 0.2, np.nan, RNG.random((50, 4)))
@@ -52,18 +52,18 @@ def path(request, tmp_path):
     return tmp_path / request.param
 
 
-def assert_same(found, wanted):
+def assert_same(actual, wanted):
     if isinstance(wanted, SiteData):
-        assert_same(*(dict(sorted(vars(data).items())) for data in (found, wanted)))
+        assert_same(*(dict(sorted(vars(data).items())) for data in (actual, wanted)))
     elif isinstance(wanted, dict):
-        assert list(found) == list(wanted)
+        assert list(actual) == list(wanted)
         for name in wanted:
-            assert_same(found[name], wanted[name])
+            assert_same(actual[name], wanted[name])
     elif isinstance(wanted, np.ndarray):
-        assert isinstance(found, np.ndarray)
-        np.testing.assert_array_equal(found, wanted, strict=True)
+        assert isinstance(actual, np.ndarray)
+        np.testing.assert_array_equal(actual, wanted, strict=True)
     else:
-        assert found == wanted
+        assert actual == wanted
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -75,8 +75,8 @@ def test_every_attribute_comes_back(path, case):
 
 def test_any_positions_across_windows_and_chunks(path, monkeypatch):
     monkeypatch.setattr(lazy, "_WINDOW_BYTES", 200)
-    monkeypatch.setattr(spool, "_BLOCK_BYTES", 300)
-    monkeypatch.setattr(store_formats, "_ZARR_CHUNK_BYTES", 700)
+    monkeypatch.setattr(store, "_BLOCK_BYTES", 300)
+    monkeypatch.setattr(formats, "_ZARR_CHUNK_BYTES", 700)
     write_sites(path, (RICH.subset(slice(*ends)) for ends in [(0, 1), (1, 20), (20, 50)]))
     data = SiteData.open(path)
     assert isinstance(data.y_o["flux"], LazyRows) and isinstance(data.y_unc["flux"], LazyRows)
