@@ -5,12 +5,14 @@ The method is that of Yao, Vehtari, Simpson and Gelman (2018), "Yes, but did it 
 
 import dataclasses
 import math
-from typing import Any
+from contextlib import suppress
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
 from hvi._analysis.summary import problem_of
+from hvi._data.arrays import Indices
 from hvi._data.site_data import SiteData
 from hvi._devices.movers import GDevs
 from hvi._devices.place import places_of
@@ -20,48 +22,44 @@ from hvi._objective.loss import Objective
 from hvi._predict.shares import observed_selection, site_shares
 from hvi._problem.problem import HybridProblem
 from hvi._problem.results import Fit
+from hvi._types import Key
 
 _NO_VARIANCE = -1e4  # a log variance whose sd is exactly 0 in floating point
 _FLAT = 1e-9  # log ratios that differ by less differ by rounding
 
 
-def _shape_of_excesses(x: np.ndarray) -> np.ndarray:
-    """The shape of a generalised Pareto distribution, for each sorted column of `x`.
+def _site_tail_shape(log_ratios: Float[np.ndarray, " draw"]) -> float:
+    from arviz_stats.base import array_stats  # slow to import
 
-    Given b = k / sigma, the likeliest k is mean(log(1 + b x)). Zhang and Stephens (2009) average
-    b over quantiles of a prior, weighted by that profile likelihood.
-    """
-    n = len(x)
-    n_grid = 30 + math.isqrt(n)
-    steps = np.sqrt(n_grid / (np.arange(n_grid) + 0.5)) - 1
-    grid = steps[:, None] / (3 * x[round(n / 4 + 1e-9) - 1]) - 1 / x[-1]
-    shapes = np.stack([np.log1p(b * x).mean(axis=0) for b in grid])
-    profile = n * (np.log(grid / shapes) - shapes)
-    weights = np.exp(profile - profile.max(axis=0))
-    return np.log1p((weights * grid).sum(axis=0) / weights.sum(axis=0) * x).mean(axis=0)
-
-
-def tail_shape(log_ratios: np.ndarray) -> np.ndarray:
-    """Pareto k of the largest ratios in each column of (draw, site), as PSIS estimates it."""
-    n_tail = int(min(len(log_ratios) / 5, 3 * math.sqrt(len(log_ratios))))
-    top = np.sort(log_ratios, axis=0)[-n_tail - 1 :]
-    with np.errstate(all="ignore"):
-        ratios = np.exp(top - top[-1])
-        k = _shape_of_excesses(ratios[1:] - ratios[0])
-        k = (n_tail * k + 10 * 0.5) / (n_tail + 10)  # a prior worth ten draws, at 0.5
-        reach = top[-1] - top[0]
+    n_tail = int(min(len(log_ratios) / 5, 3 * math.sqrt(len(log_ratios))))  # as in PSIS
+    cutoff, largest = np.sort(log_ratios)[[-n_tail - 1, -1]]
+    if not np.isfinite(largest):
+        return math.nan if np.isnan(largest) else math.inf
+    with np.errstate(under="ignore"):
+        reach, ratios = largest - cutoff, np.exp(log_ratios - largest)
+    if reach < _FLAT:
+        return -math.inf
     # The fit fails on ties: of rounding in a flat tail, or of underflow beside one huge ratio.
-    k = np.where(np.isfinite(k), k, np.where(reach < 1, -np.inf, np.inf))
-    return np.where(np.isnan(top[-1]), np.nan, np.where(reach < _FLAT, -np.inf, k))
+    # Unless NumPy raises, some versions of ArviZ then return a small k that looks valid.
+    with suppress(FloatingPointError, ValueError), np.errstate(all="raise", under="ignore"):
+        k = array_stats.pareto_khat(ratios[None], r_eff=1, tail="right")
+        if np.isfinite(k):
+            return float(k)
+    return -math.inf if reach < 1 else math.inf
+
+
+def tail_shape(log_ratios: Float[np.ndarray, "draw site"]) -> Float[np.ndarray, " site"]:
+    """Pareto k of each site's largest ratios, as PSIS estimates it."""
+    return np.array([_site_tail_shape(column) for column in log_ratios.T])
 
 
 def pareto_k(
-    key: Any,
+    key: Key,
     prob: Fit | HybridProblem,
     data: SiteData | None = None,
     *,
     sites: str = "new",
-    i_sites: Any = None,
+    i_sites: Indices | None = None,
     n_sample: int = 2000,
     gdevs: GDevs | None = None,
 ) -> LabelledArray:
@@ -81,6 +79,15 @@ def pareto_k(
         i_sites: As in `predict_hvi`.
         n_sample: The number of draws, at least 100.
         gdevs: Where the network and the process model run.
+
+    Returns:
+        Pareto k, (site,), on the host.
+
+    Example:
+        ```python
+        k = hvi.pareto_k(0, fit)
+        doubtful = k.coords["site"][k.data > 0.7]
+        ```
     """
     problem, n_draw = problem_of(prob), require_count("n_sample", n_sample, 100)
     if problem.state.stage == "point":
