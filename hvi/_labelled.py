@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Shaped
+from numpy.typing import ArrayLike, DTypeLike
 
-from hvi._devices.movers import as_mover
+from hvi._devices.movers import Mover, as_mover
 from hvi._errors import listing
 from hvi._jax.static import Static
+from hvi._types import Array, PyTree
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -19,7 +22,9 @@ if TYPE_CHECKING:
 Extra = Mapping[str, tuple[tuple[str, ...], np.ndarray]]
 
 
-def _index(array: Any, dims: tuple[str, ...], indexers: Mapping[str, Any]) -> tuple[Any, Any]:
+def _index(
+    array: Array, dims: tuple[str, ...], indexers: Mapping[str, int | slice | np.ndarray]
+) -> tuple[tuple[str, ...], Any]:
     """Index each named axis on its own; a scalar drops its axis."""
     for axis in reversed(range(len(dims))):
         if dims[axis] in indexers:
@@ -31,21 +36,29 @@ def _index(array: Any, dims: tuple[str, ...], indexers: Mapping[str, Any]) -> tu
 class LabelledArray:
     """An array with named, labelled axes. It is a pytree whose one leaf is `data`.
 
-    Attributes:
+    Each argument is an attribute too.
+
+    Args:
         data: The values, on any device.
         dims: The name of each axis.
         coords: Labels by axis name. An axis without labels is labelled by position.
         extra_coords: Labels that span several axes, as `name: (dims, values)`.
+
+    Example:
+        ```python
+        theta = hvi.LabelledArray(np.ones((100, 2)), ("draw", "par"), {"par": ["r", "K"]})
+        mean = float(theta.sel(par="K").mean("draw"))
+        ```
     """
 
     def __init__(
         self,
-        data: Any,
+        data: Shaped[Array, ...] | np.generic,
         dims: Sequence[str],
         coords: Mapping[str, Any] | None = None,
         extra_coords: Extra | None = None,
     ) -> None:
-        self.data = data
+        self.data: Any = data  # JAX may put any leaf here
         self.dims = tuple(dims)
         self.coords = {name: np.asarray(labels) for name, labels in (coords or {}).items()}
         self.extra_coords = dict(extra_coords or {})
@@ -59,10 +72,20 @@ class LabelledArray:
                 )
 
     def tree_flatten(self) -> tuple[tuple[Any], Static]:
+        """The data and the labels, for JAX."""
         return (self.data,), Static((self.dims, self.coords, self.extra_coords))
 
     @classmethod
     def tree_unflatten(cls, labels: Static, leaves: tuple[Any]) -> LabelledArray:
+        """Undo `tree_flatten`, for JAX. Nothing is checked.
+
+        Args:
+            labels: `dims`, `coords` and `extra_coords`.
+            leaves: The data alone.
+
+        Returns:
+            The labelled array.
+        """
         self = object.__new__(cls)
         (self.data,) = leaves
         self.dims, self.coords, self.extra_coords = labels.value
@@ -70,14 +93,17 @@ class LabelledArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis, in the order of `dims`."""
         return tuple(np.shape(self.data))
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.dims)
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
+        """The type of the values."""
         return self.data.dtype
 
     @property
@@ -90,8 +116,15 @@ class LabelledArray:
             raise KeyError(f"There is no axis {dim!r}. Use one of {listing(self.dims)}.")
         return self.dims.index(dim)
 
-    def isel(self, **indexers: Any) -> LabelledArray:
-        """Select by position: an int (which drops its axis), a slice, a list or a mask."""
+    def isel(self, **indexers: ArrayLike | slice) -> LabelledArray:
+        """Select by position.
+
+        Args:
+            **indexers: For any axis, by its name: an int, a slice, a list or a mask.
+
+        Returns:
+            The selection, on the same device, without the axes that were given an int.
+        """
         chosen: dict[str, Any] = {}
         for dim, index in indexers.items():
             size = self.shape[self._axis(dim)]
@@ -112,8 +145,15 @@ class LabelledArray:
         extra = {name: _index(v, ds, chosen) for name, (ds, v) in self.extra_coords.items()}
         return LabelledArray(data, dims, coords, extra)
 
-    def sel(self, **labels: Any) -> LabelledArray:
-        """Select by label: one label (which drops its axis) or a list of them."""
+    def sel(self, **labels: ArrayLike) -> LabelledArray:
+        """Select by label.
+
+        Args:
+            **labels: For any axis, by its name: one label or a list of them.
+
+        Returns:
+            The selection, on the same device, without the axes that were given one label.
+        """
         positions: dict[str, Any] = {}
         for dim, wanted in labels.items():
             known = self.coords.get(dim, np.arange(self.shape[self._axis(dim)]))
@@ -129,10 +169,10 @@ class LabelledArray:
             absent = [label for label in asked.ravel().tolist() if label not in where]
             if absent:
                 raise KeyError(f"Axis {dim!r} has no {listing(absent)}. It has {listing(where)}.")
-            found = [where[label] for label in asked.ravel().tolist()]
-            if len(where) < len(known) and np.isin(known, asked).sum() > len(set(found)):
+            matches = [where[label] for label in asked.ravel().tolist()]
+            if len(where) < len(known) and np.isin(known, asked).sum() > len(set(matches)):
                 raise KeyError(f"Axis {dim!r} has that label more than once. Use isel.")
-            positions[dim] = found if asked.ndim else found[0]
+            positions[dim] = matches if asked.ndim else matches[0]
         return self.isel(**positions)
 
     def _reduce(self, fn: Callable[..., Any], dim: str) -> LabelledArray:
@@ -144,21 +184,35 @@ class LabelledArray:
         )
 
     def mean(self, dim: str = "draw") -> LabelledArray:
-        """The mean along one axis, computed where the data are."""
+        """The mean along one axis, computed where the data are.
+
+        Args:
+            dim: The axis to reduce.
+
+        Returns:
+            The mean, with all other axes and their labels.
+        """
         return self._reduce(jnp.mean if isinstance(self.data, jax.Array) else np.mean, dim)
 
     def std(self, dim: str = "draw") -> LabelledArray:
-        """The standard deviation along one axis, computed where the data are."""
+        """The standard deviation along one axis, computed where the data are.
+
+        Args:
+            dim: The axis to reduce.
+
+        Returns:
+            The standard deviation (with `ddof=0`), with all other axes and their labels.
+        """
         return self._reduce(jnp.std if isinstance(self.data, jax.Array) else np.std, dim)
 
     def to_xarray(self) -> xr.DataArray:
-        """Copy to the host as an `xarray.DataArray`."""
+        """A copy on the host, as an `xarray.DataArray` with the same axes and labels."""
         import xarray as xr
 
         coords = {**self.coords, **self.extra_coords}
         return xr.DataArray(np.array(self.data), dims=self.dims, coords=coords)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.data, dtype=dtype, copy=copy)
 
     def __float__(self) -> float:
@@ -178,13 +232,24 @@ class LabelledArray:
         return f"<LabelledArray ({sizes}) {self.dtype} on {where}>" + "".join(labels)
 
 
-def apply_preserve_axes(fn: Any, labelled: Any) -> Any:
-    """Apply a mover, or any function that keeps the shape, to the data and keep the labels.
+def apply_preserve_axes(fn: Mover, labelled: PyTree) -> PyTree:
+    """Apply a function to the data, and keep the labels.
 
-    `labelled` is a `LabelledArray`, or a dict or result that holds some.
+    Args:
+        fn: A mover, a `jax.Device`, or any function of an array that keeps its shape.
+        labelled: A `LabelledArray`, or a dict or result that holds some.
+
+    Returns:
+        The same structure, with the same axes and labels.
+
+    Example:
+        ```python
+        theta = hvi.LabelledArray(np.ones((100, 2)), ("draw", "par"))
+        log_theta = hvi.apply_preserve_axes(np.log, theta)
+        ```
     """
 
-    def apply(item: Any) -> Any:
+    def apply(item: LabelledArray | Array) -> LabelledArray | Array:
         if not isinstance(item, LabelledArray):
             return as_mover(fn)(item)
         data = as_mover(fn)(item.data)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hvi._analysis.canvas import BLUE, GREY, PLAIN, chosen, grid, label
+from hvi._analysis.plots import BLUE, GREY, PLAIN, chosen, grid, label
 from hvi._analysis.summary import problem_of, some_sites
 from hvi._data.site_data import SiteData
 from hvi._labelled import LabelledArray

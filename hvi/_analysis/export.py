@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from jaxtyping import Float
 
 from hvi._analysis.pairing import by_stream, on_host, paired, require_prediction, sites_of
 from hvi._chains.hmc import HMCInfo, HMCResult
@@ -27,15 +28,15 @@ class _Names:
     """Gives each label a name of its own that NetCDF accepts."""
 
     def __init__(self) -> None:
-        self._given: dict[tuple[str, str], str] = {}
+        self._names: dict[tuple[str, str], str] = {}
 
-    def __call__(self, role: str, label: Any) -> str:
-        if (role, label) not in self._given:
+    def __call__(self, role: str, label: str) -> str:
+        if (role, label) not in self._names:
             name = re.sub(r"[/\x00-\x1f\x7f]|^\W|\s$|^$", "_", str(label))
-            while name in _RESERVED or name in self._given.values():
+            while name in _RESERVED or name in self._names.values():
                 name += "_"
-            self._given[role, label] = name
-        return self._given[role, label]
+            self._names[role, label] = name
+        return self._names[role, label]
 
 
 def _storable(labels: np.ndarray) -> np.ndarray:
@@ -43,7 +44,9 @@ def _storable(labels: np.ndarray) -> np.ndarray:
     return labels.astype(str) if labels.dtype.kind in "OST" else labels
 
 
-def _variable(array: LabelledArray, label: Any, renamed: dict[str, str], n_chain: int) -> Any:
+def _variable(
+    array: LabelledArray, label: str, renamed: dict[str, str], n_chain: int
+) -> xr.DataArray:
     import xarray as xr
 
     def by_chain(own: tuple[str, ...], values: np.ndarray) -> tuple[list[str], np.ndarray]:
@@ -73,7 +76,7 @@ def _own_axes(output: LabelledArray, label: str, lone: bool, names: _Names) -> d
     return {name: names("axis", name if lone else f"{label}_{name}") for name in own}
 
 
-def _observed(output: LabelledArray, y_o: np.ndarray) -> LabelledArray:
+def _observed(output: LabelledArray, y_o: Float[np.ndarray, "site obs"]) -> LabelledArray:
     like = output.isel(draw=0)
     return LabelledArray(y_o.reshape(like.shape), like.dims, like.coords, like.extra_coords)
 
@@ -117,6 +120,16 @@ def to_datatree(
         data: The predicted sites, matched by id.
         n_chain: The number of equally long chains that follow each other along the draw axis.
             The default is that of `sample_hmc`'s result, and 1 for any other.
+
+    Returns:
+        The tree, on the host. Global parameters are (chain, draw), site parameters
+        (chain, draw, site), outputs (chain, draw, site, obs) and observations (site, obs).
+
+    Example:
+        ```python
+        tree = hvi.to_datatree(hvi.predict_hvi(0, fit.probo, test, noise=True), test)
+        means = tree["posterior"].mean(["chain", "draw"])
+        ```
     """
     import xarray as xr
 
@@ -124,7 +137,7 @@ def to_datatree(
         raise ValueError("A point prediction has no draws to export. Use pred.theta_M.to_xarray().")
     chains = _count_chains(pred.theta_M, n_chain)
     data, names = None if data is None else sites_of(pred, data), _Names()
-    groups: dict[str, dict[str, Any]] = {}
+    groups: dict[str, dict[str, xr.DataArray]] = {}
 
     def add(group: str, role: str, label: str, array: LabelledArray, axes: dict[str, str]) -> None:
         groups.setdefault(group, {})[names(role, label)] = _variable(array, label, axes, chains)
@@ -159,6 +172,12 @@ def to_netcdf(
     """Write the tree of `to_datatree` to a NetCDF-4 file, which appears only once complete.
 
     Read it with `xarray.open_datatree`.
+
+    Args:
+        path: The file to write. An earlier file there is replaced.
+        pred: Any prediction with a draw axis.
+        data: The predicted sites, matched by id.
+        n_chain: As in `to_datatree`.
     """
     tree = to_datatree(pred, data, n_chain=n_chain)
     with replacing(Path(path).expanduser()) as partial:

@@ -1,10 +1,11 @@
 """Setting a prediction's outputs beside the observations that they predict."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
 from hvi._data.arrays import streams_of
 from hvi._data.site_data import SiteData
@@ -14,11 +15,11 @@ from hvi._problem.results import Prediction
 
 
 class Paired(NamedTuple):
-    """One stream: `y_o` is (site, obs), and `y` and `y_rep` are (draw, site, obs) on the host."""
+    """One stream on the host. The dots stand for (site, obs), or for one axis of values."""
 
-    y_o: np.ndarray
-    y: np.ndarray
-    y_rep: np.ndarray | None
+    y_o: Float[np.ndarray, "..."]
+    y: Float[np.ndarray, "draw ..."]
+    y_rep: Float[np.ndarray, "draw ..."] | None
 
     def observed(self) -> "Paired":
         """The same with one axis of observed values in place of (site, obs)."""
@@ -27,7 +28,7 @@ class Paired(NamedTuple):
         return Paired(self.y_o[seen], self.y[:, seen], y_rep)
 
 
-def require_prediction(pred: Any) -> Prediction:
+def require_prediction(pred: object) -> Prediction:
     if not isinstance(pred, Prediction):
         raise TypeError(
             f"Expected an hvi.Prediction, got {type(pred).__name__}. Pass the result of "
@@ -56,7 +57,9 @@ def sites_of(pred: Prediction, data: SiteData) -> SiteData:
     return data.load([where[str(site)] for site in asked.tolist()])
 
 
-def by_stream(outputs: Any, data: SiteData | None) -> dict[str, LabelledArray]:
+def by_stream(
+    outputs: LabelledArray | Mapping[str, LabelledArray] | None, data: SiteData | None
+) -> dict[str, LabelledArray]:
     """`y` or `y_rep` by name. A lone array belongs to the only stream."""
     observed = streams_of(None if data is None else data.y_o)
     if outputs is None or isinstance(outputs, Mapping) or len(observed) != 1:
@@ -64,7 +67,9 @@ def by_stream(outputs: Any, data: SiteData | None) -> dict[str, LabelledArray]:
     return dict.fromkeys(observed, outputs)
 
 
-def _draws(name: str, output: LabelledArray, y_o: np.ndarray) -> np.ndarray:
+def _draws(
+    name: str, output: LabelledArray, y_o: Float[np.ndarray, "site obs"]
+) -> Float[np.ndarray, "draw site obs"]:
     values = on_host(output) if "draw" in output.dims else on_host(output)[None]
     values = values[..., None] if values.ndim == 2 else values
     if values.shape[1:] != y_o.shape:
@@ -80,7 +85,7 @@ def paired(pred: Prediction, data: SiteData) -> dict[str, Paired]:
     data = sites_of(require_prediction(pred), data)
     if data.y_o is None:
         raise ValueError("These data have no observations to compare with. Give them y_o.")
-    y, y_rep, found = by_stream(pred.y, data), by_stream(pred.y_rep, data), {}
+    y, y_rep, streams = by_stream(pred.y, data), by_stream(pred.y_rep, data), {}
     for name, y_o in streams_of(data.y_o).items():
         if name not in y:
             raise ValueError(
@@ -88,13 +93,15 @@ def paired(pred: Prediction, data: SiteData) -> dict[str, Paired]:
                 "these data with hvi.predict_hvi."
             )
         replicated = _draws(name, y_rep[name], y_o) if name in y_rep else None
-        found[name] = Paired(np.asarray(y_o, np.float64), _draws(name, y[name], y_o), replicated)
-    return found
+        streams[name] = Paired(np.asarray(y_o, np.float64), _draws(name, y[name], y_o), replicated)
+    return streams
 
 
-def interval(draws: Any, level: Any) -> np.ndarray:
+def interval(
+    draws: Float[np.ndarray, "draw ..."], level: float | Float[np.ndarray, " level"]
+) -> Float[np.ndarray, "2 ..."]:
     """The central interval over axis 0, which holds a further draw with probability `level`.
 
     NumPy's default quantiles would fall short of that by 2 / draws.
     """
-    return np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], axis=0, method="weibull")
+    return np.quantile(draws, np.array([1 - level, 1 + level]) / 2, axis=0, method="weibull")

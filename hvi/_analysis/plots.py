@@ -2,25 +2,82 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from jaxtyping import Float, Int
 
-from hvi._analysis.canvas import BLUE, GREY, ORANGE, PLAIN, chosen, dots, grid, label, panels
 from hvi._analysis.pairing import Paired, interval, on_host, paired, require_prediction
 from hvi._analysis.summary import require_level, some_sites
 from hvi._data.site_data import SiteData
-from hvi._errors import require_count
+from hvi._errors import listing, require_count
 from hvi._problem.results import Fit, Prediction
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_LOSS_POINTS, _MOST_DOTS, _MOST_CALIBRATED = 200, 5000, 20_000
+BLUE, ORANGE, GREY = "#1f6fb4", "#d95f02", "#777777"
+PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+_MOST_PANELS, _LOSS_POINTS, _MOST_DOTS, _MOST_CALIBRATED = 100, 200, 5000, 20_000
 
 
-def _trace(ax: Any, steps: np.ndarray, losses: np.ndarray) -> None:
+def grid(
+    n_row: int, n_column: int, size: tuple[float, float], remedy: str, **options: Any
+) -> tuple[Figure, Any]:
+    """A figure and its (row, column) panels, each `size` inches large."""
+    if n_row * n_column > _MOST_PANELS:
+        raise ValueError(
+            f"This plot would have {n_row * n_column} panels, and {_MOST_PANELS} is the most. "
+            + remedy
+        )
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise ImportError("Plots need Matplotlib. Install it: pip install matplotlib") from error
+    inches = n_column * size[0] + 0.6, n_row * size[1] + 0.6
+    figure, axes = pyplot.subplots(
+        n_row, n_column, figsize=inches, squeeze=False, layout="constrained", **options
+    )
+    for ax in axes.flat:
+        ax.spines[["top", "right"]].set_visible(False)
+        ax.locator_params(nbins=4)
+    return figure, axes
+
+
+def _panels(count: int, remedy: str) -> tuple[Figure, list[Axes]]:
+    """A figure with `count` panels, in rows of up to four."""
+    n_row = math.ceil(count / 4)
+    figure, axes = grid(n_row, math.ceil(count / n_row), (3.4, 3.2), remedy)
+    for ax in axes.flat[count:]:
+        ax.remove()
+    return figure, list(axes.flat[:count])
+
+
+def label(ax: Axes, x: object = None, y: object = None, title: object = None) -> None:
+    """Set labels as they are, so that dollar signs do not start a formula."""
+    for setter, text in ((ax.set_xlabel, x), (ax.set_ylabel, y), (ax.set_title, title)):
+        if text is not None:
+            setter(str(text), **PLAIN)
+
+
+def _dots(ax: Axes, x: Float[np.ndarray, " dot"], y: Float[np.ndarray, " dot"]) -> None:
+    """A scatter that fades as it gets crowded."""
+    alpha = float(np.clip(15 / math.sqrt(max(len(x), 1)), 0.15, 0.9))
+    ax.plot(x, y, "o", color=BLUE, markersize=3, markeredgewidth=0, alpha=alpha)
+
+
+def chosen(argument: str, asked: str | Sequence[str] | None, known: Sequence[str]) -> list[str]:
+    """The names that were asked for, or all."""
+    names = list(known) if asked is None else [asked] if isinstance(asked, str) else list(asked)
+    if not names or any(name not in known for name in names):
+        raise ValueError(f"{argument} must name some of {listing(known, 30)}, got {asked!r}.")
+    return names
+
+
+def _trace(ax: Axes, steps: Int[np.ndarray, " step"], losses: Float[np.ndarray, " step"]) -> None:
     """The losses, as the range and the mean of runs of steps."""
     starts = np.arange(0, len(steps), -(-len(steps) // _LOSS_POINTS))
     counts = np.diff(starts, append=len(steps))
@@ -31,14 +88,21 @@ def _trace(ax: Any, steps: np.ndarray, losses: np.ndarray) -> None:
 
 
 def plot_loss(fit: Fit) -> Figure:
-    """The loss by step: the whole fit, and its second half. Ticks mark skipped steps."""
+    """The loss by step: the whole fit, and its second half. Ticks mark skipped steps.
+
+    Args:
+        fit: The result of `solve`.
+
+    Returns:
+        A figure of two panels.
+    """
     if not isinstance(fit, Fit):
         raise TypeError(f"plot_loss needs the Fit that solve returned, got {type(fit).__name__}.")
     losses = np.asarray(fit.losses, np.float64)
     steps, finite = np.arange(1, len(losses) + 1), np.isfinite(losses)
     if not finite.any():
         raise ValueError("This fit has no finite loss to plot. See fit.info.")
-    figure, (whole, late) = panels(2, "")
+    figure, (whole, late) = _panels(2, "")
     steps, skipped, losses = steps[finite], steps[~finite], losses[finite]
     _trace(whole, steps, losses)
     _trace(late, steps[len(steps) // 2 :], losses[len(steps) // 2 :])
@@ -58,13 +122,18 @@ def _with_draws(pred: Prediction) -> Prediction:
     return pred
 
 
-def plot_pairs(pred: Prediction, *, site: Any = None, pars: Sequence[str] | None = None) -> Figure:
+def plot_pairs(
+    pred: Prediction, *, site: int | float | str | None = None, pars: Sequence[str] | None = None
+) -> Figure:
     """The joint draws of the global parameters and of one site's.
 
     Args:
         pred: Any prediction with draws.
         site: The site's id. The default is the first site.
         pars: The parameters to show, at most 10. The default is all.
+
+    Returns:
+        A figure with each parameter's histogram on the diagonal, and each pair below it.
     """
     theta_M, theta_P = _with_draws(pred).theta_M, pred.theta_P
     ids = theta_M.coords.get("site", np.arange(theta_M.sizes["site"]))
@@ -92,7 +161,7 @@ def plot_pairs(pred: Prediction, *, site: Any = None, pars: Sequence[str] | None
             ax.spines["left"].set_visible(False)
         else:
             shown = some_sites(len(x), _MOST_DOTS)
-            dots(ax, x[shown], y[shown])
+            _dots(ax, x[shown], y[shown])
             ax.tick_params(labelleft=j == 0)
         ax.tick_params(axis="x", labelrotation=45)
         label(ax, names[j] if i == len(names) - 1 else None, names[i] if j == 0 < i else None)
@@ -101,14 +170,22 @@ def plot_pairs(pred: Prediction, *, site: Any = None, pars: Sequence[str] | None
 
 
 def plot_sd_vs_mean(pred: Prediction, *, pars: Sequence[str] | None = None) -> Figure:
-    """For each site parameter, the sites' posterior sd against their posterior mean."""
+    """For each site parameter, the sites' posterior sd against their posterior mean.
+
+    Args:
+        pred: Any prediction with draws.
+        pars: The site parameters to show. The default is all.
+
+    Returns:
+        A figure with one panel a parameter, and one dot a site for up to 5,000 sites.
+    """
     theta = _with_draws(pred).theta_M
     names = chosen("pars", pars, theta.coords["par"].tolist())
     theta = theta.isel(site=some_sites(theta.sizes["site"], _MOST_DOTS))
-    figure, axes = panels(len(names), "Choose pars.")
+    figure, axes = _panels(len(names), "Choose pars.")
     for ax, name in zip(axes, names, strict=True):
         draws = on_host(theta.sel(par=name)).astype(np.float64)
-        dots(ax, draws.mean(axis=0), draws.std(axis=0, ddof=1))
+        _dots(ax, draws.mean(axis=0), draws.std(axis=0, ddof=1))
         ax.update_datalim([(0, 0)], updatex=False)
         ax.autoscale_view()
         ax.set_ylim(bottom=0)
@@ -116,16 +193,18 @@ def plot_sd_vs_mean(pred: Prediction, *, pars: Sequence[str] | None = None) -> F
     return figure
 
 
-def _streams(pred: Prediction, data: SiteData, streams: Any, most: int) -> dict[str, Paired]:
+def _streams(
+    pred: Prediction, data: SiteData, streams: Sequence[str] | None, most: int
+) -> dict[str, Paired]:
     """For each stream, up to `most` observed values that have finite predictions."""
-    found, known = {}, paired(pred, data)
+    shown, known = {}, paired(pred, data)
     for name in chosen("streams", streams, list(known)):
         y_o, y, y_rep = known[name]
         usable = ~np.isnan(y_o) & np.isfinite(y if y_rep is None else y_rep).all(axis=0)
         site, obs = np.argwhere(usable)[some_sites(int(usable.sum()), most)].T
         replicated = None if y_rep is None else y_rep[:, site, obs]
-        found[name] = Paired(y_o[site, obs], y[:, site, obs], replicated)
-    return found
+        shown[name] = Paired(y_o[site, obs], y[:, site, obs], replicated)
+    return shown
 
 
 def plot_observed_vs_predicted(
@@ -144,19 +223,35 @@ def plot_observed_vs_predicted(
         level: The probability of the intervals.
         streams: The streams to show. The default is all.
         max_points: The most observations to show in a panel, taken at random.
+
+    Returns:
+        A figure with one panel a stream. Intervals that miss their observation are orange.
+
+    Example:
+        ```python
+        pred = hvi.predict_hvi(0, fit.probo, test, noise=True)
+        hvi.plot_observed_vs_predicted(pred, test).savefig("held_out.png")
+        ```
     """
-    found = _streams(pred, data, streams, require_count("max_points", max_points))
+    shown = _streams(pred, data, streams, require_count("max_points", max_points))
     level = require_level(level)
-    figure, axes = panels(len(found), "Choose streams.")
-    for ax, (name, (y_o, y, y_rep)) in zip(axes, found.items(), strict=True):
+    figure, axes = _panels(len(shown), "Choose streams.")
+    for ax, (name, (y_o, y, y_rep)) in zip(axes, shown.items(), strict=True):
         caption = "predicted"
         if len(y) > 1 and len(y_o):
             low, high = interval(y if y_rep is None else y_rep, level)
             missed = (y_o < low) | (y_o > high)
-            ax.hlines(y_o, low, high, np.where(missed, ORANGE, BLUE), alpha=0.25, linewidth=0.8)
+            ax.hlines(
+                y_o,
+                low,
+                high,
+                [ORANGE if miss else BLUE for miss in missed],
+                alpha=0.25,
+                linewidth=0.8,
+            )
             noise = "without" if y_rep is None else "with"
             caption += f", {100 * level:.6g}% interval {noise} noise"
-        dots(ax, y.mean(axis=0), y_o)
+        _dots(ax, y.mean(axis=0), y_o)
         limits = min(ax.get_xlim() + ax.get_ylim()), max(ax.get_xlim() + ax.get_ylim())
         ax.plot(limits, limits, color=GREY, linewidth=0.8)
         ax.set(xlim=limits, ylim=limits, box_aspect=1)
@@ -169,16 +264,24 @@ def plot_calibration(
 ) -> Figure:
     """The share of observations inside central intervals, against the intervals' probability.
 
-    Below the diagonal, intervals are too narrow. `pred` must have been drawn with `noise=True`.
+    Below the diagonal, intervals are too narrow.
+
+    Args:
+        pred: A prediction that was drawn with `noise=True`.
+        data: The predicted sites, with observations.
+        streams: The streams to show. The default is all.
+
+    Returns:
+        A figure with one panel a stream.
     """
-    found = _streams(_with_draws(pred), data, streams, _MOST_CALIBRATED)
-    if any(stream.y_rep is None for stream in found.values()):
+    shown = _streams(_with_draws(pred), data, streams, _MOST_CALIBRATED)
+    if any(stream.y_rep is None for stream in shown.values()):
         raise ValueError("Calibration needs replicated observations. Predict with noise=True.")
-    figure, axes = panels(len(found), "Choose streams.")
+    figure, axes = _panels(len(shown), "Choose streams.")
     levels = np.array([*np.linspace(0.05, 0.95, 19), 0.99])
-    for ax, (name, (y_o, _, y_rep)) in zip(axes, found.items(), strict=True):
+    for ax, (name, (y_o, _, y_rep)) in zip(axes, shown.items(), strict=True):
         ax.plot([0, 1], [0, 1], color=GREY, linewidth=0.8)
-        if len(y_o):
+        if y_rep is not None and len(y_o):
             low, high = interval(y_rep, levels)
             ax.plot(levels, ((low <= y_o) & (y_o <= high)).mean(axis=1), ".-", color=BLUE)
         ax.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02), box_aspect=1)

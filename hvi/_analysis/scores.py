@@ -1,25 +1,26 @@
 """How well observations are predicted: RMSE, NSE, CRPS and interval coverage."""
 
 import math
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 from hvi._analysis.pairing import Paired, interval, paired
 from hvi._analysis.summary import problem_of, require_level
 from hvi._analysis.tables import Table, as_html, as_text
-from hvi._data.arrays import streams_of
+from hvi._data.arrays import Indices, streams_of
 from hvi._data.site_data import SiteData
 from hvi._devices.movers import GDevs
-from hvi._errors import NonFiniteWarning, listing, require_count
+from hvi._errors import NonFiniteWarning, listing, require_count, warn
 from hvi._model.likelihood import can_draw
 from hvi._predict.predict import predict_hvi, predict_point_hvi
 from hvi._predict.shares import observed_selection
 from hvi._problem.problem import HybridProblem
 from hvi._problem.results import Fit, Prediction
+from hvi._types import Key
 
 _NUMBERS_AT_ONCE = 4 << 20
 _NO_NOISE = (
@@ -57,6 +58,7 @@ class Scores(Mapping[str, StreamScores]):
     """`StreamScores` by stream. With one stream, its scores are attributes too: `scores.rmse`.
 
     Attributes:
+        streams: The scores of each stream.
         level: The probability of the intervals.
     """
 
@@ -94,13 +96,15 @@ class Scores(Mapping[str, StreamScores]):
         return [_NO_NOISE] if any(s.n and math.isnan(s.crps) for s in self.values()) else []
 
 
-def score_table(title: str, rows: Iterable[tuple[Any, StreamScores]]) -> Table:
+def score_table(title: str, rows: Iterable[tuple[str, StreamScores]]) -> Table:
     listed = [(label, *scores) for label, scores in rows]
     columns = StreamScores._fields if any(row[-1] for row in listed) else StreamScores._fields[:-1]
     return Table(title, columns, [row[: len(columns) + 1] for row in listed])
 
 
-def crps(draws: np.ndarray, observed: np.ndarray) -> np.ndarray:
+def crps(
+    draws: Float[np.ndarray, "draw value"], observed: Float[np.ndarray, " value"]
+) -> Float[np.ndarray, " value"]:
     """E|X - y| - E|X - X'| / 2 over axis 0, without bias for any number of draws from two on."""
     m, errors = len(draws), np.sort(draws, axis=0) - observed
     weights = (2 * np.arange(m) - (m - 1)) / (m * (m - 1))
@@ -113,7 +117,7 @@ class _Tally:
     def __init__(self, level: float) -> None:
         self.level, self.n, self.unpredicted = level, 0, 0
         self.mean = self.squares = 0.0  # of the observations
-        self.sums = np.zeros(5)
+        self.sums = np.zeros(5)  # of squared errors, errors, CRPS, hits and widths
 
     def add(self, stream: Paired) -> None:
         step = max(_NUMBERS_AT_ONCE // max(stream.y[:, 0].size, 1), 1)
@@ -122,20 +126,25 @@ class _Tally:
             y_rep = None if stream.y_rep is None else stream.y_rep[:, part]
             self._add(*Paired(stream.y_o[part], stream.y[:, part], y_rep).observed())
 
-    def _add(self, y_o: np.ndarray, y: np.ndarray, y_rep: np.ndarray | None) -> None:
+    def _add(
+        self,
+        y_o: Float[np.ndarray, " value"],
+        y: Float[np.ndarray, "draw value"],
+        y_rep: Float[np.ndarray, "draw value"] | None,
+    ) -> None:
         usable = np.isfinite(y).all(axis=0)
         usable &= True if y_rep is None else np.isfinite(y_rep).all(axis=0)
         self.unpredicted += int(np.sum(~usable))
         if not (n := int(usable.sum())):
             return
         y_o = y_o[usable]
-        errors, spread = y[:, usable].mean(axis=0, dtype=np.float64) - y_o, [math.nan] * 3
+        errors, draw_sums = y[:, usable].mean(axis=0, dtype=np.float64) - y_o, [math.nan] * 3
         if y_rep is not None and len(y_rep) > 1:
             draws = y_rep[:, usable].astype(np.float64)
             low, high = interval(draws, self.level)
             inside = (low <= y_o) & (y_o <= high)
-            spread = [crps(draws, y_o).sum(), inside.sum(), (high - low).sum()]
-        self.sums += [errors @ errors, errors.sum(), *spread]
+            draw_sums = [crps(draws, y_o).sum(), inside.sum(), (high - low).sum()]
+        self.sums += [errors @ errors, errors.sum(), *draw_sums]
         centre = y_o[0] + (y_o - y_o[0]).mean()  # exact where all values are equal
         shift, share = centre - self.mean, n / (self.n + n)
         self.squares += np.sum((y_o - centre) ** 2) + shift**2 * self.n * share
@@ -153,11 +162,10 @@ def _tallied(parts: Iterable[dict[str, Paired]], level: float) -> Scores:
         for name, stream in part.items():
             tallies.setdefault(name, _Tally(level)).add(stream)
     if left := sum(tally.unpredicted for tally in tallies.values()):
-        warnings.warn(
+        warn(
             f"{left:,} observed value(s) have predictions that are not finite, and are left out "
             "of the scores. Check the drivers there, and the model at extreme parameters.",
             NonFiniteWarning,
-            stacklevel=3,
         )
     return Scores({name: tally.scores() for name, tally in tallies.items()}, level)
 
@@ -166,12 +174,20 @@ def score_prediction(pred: Prediction, data: SiteData, *, level: float = 0.9) ->
     """Score any prediction against the observations in `data`, whose sites are matched by id.
 
     CRPS, coverage and width are NaN unless the prediction has `y_rep`.
+
+    Args:
+        pred: Any prediction with `y`.
+        data: Sites with observations, which include the predicted ones.
+        level: The probability of the central intervals.
+
+    Returns:
+        `Scores` by stream. Each score is one number over all sites and observations.
     """
     return _tallied([paired(pred, data)], require_level(level))
 
 
 def predict_observations(
-    key: Any, prob: HybridProblem, data: SiteData | None, n_draw: int, **options: Any
+    key: Key, prob: HybridProblem, data: SiteData | None, n_draw: int, **options: Any
 ) -> Prediction:
     """The fullest prediction that the problem allows: with noise, with draws, or a point."""
     if prob.state.stage == "point":
@@ -181,12 +197,12 @@ def predict_observations(
 
 
 def score(
-    key: Any,
+    key: Key,
     prob: Fit | HybridProblem,
     data: SiteData | None = None,
     *,
     sites: str = "new",
-    i_sites: Any = None,
+    i_sites: Indices | None = None,
     level: float = 0.9,
     n_sample_pred: int = 400,
     gdevs: GDevs | None = None,
@@ -203,6 +219,15 @@ def score(
         level: The probability of the central intervals.
         n_sample_pred: The number of draws.
         gdevs: Where the network and the process model run.
+
+    Returns:
+        `Scores` by stream. Each score is one number over all sites and observations.
+
+    Example:
+        ```python
+        scores = hvi.score(0, fit, test)
+        print(scores.rmse, scores.coverage)
+        ```
     """
     problem, level = problem_of(prob), require_level(level)
     n_draw = require_count("n_sample_pred", n_sample_pred, 2)

@@ -1,9 +1,15 @@
 """Small tables of numbers, as text and as HTML. Users' labels stay plain text in both."""
 
+from __future__ import annotations
+
 import html
 import math
+import textwrap
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class Table(NamedTuple):
@@ -13,16 +19,20 @@ class Table(NamedTuple):
     columns: Sequence[str]
     rows: Sequence[Sequence[Any]]
 
-    def cells(self) -> list[list[str]]:
-        body = [[_one_line(row[0]), *map(_number, row[1:])] for row in self.rows]
-        return [["", *map(_one_line, self.columns)], *body]
+    def frame(self) -> pd.DataFrame:
+        """The cells as text, each number to four digits of its own."""
+        import pandas as pd
+
+        cells = [[_number(value) for value in row[1:]] for row in self.rows]
+        labels = [_one_line(row[0]) for row in self.rows]
+        return pd.DataFrame(cells, labels, [_one_line(name) for name in self.columns])
 
 
-def _one_line(label: Any) -> str:
+def _one_line(label: object) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(label))
 
 
-def _number(value: Any) -> str:
+def _number(value: float) -> str:
     if isinstance(value, int):
         return f"{value:,}"
     return "-" if math.isnan(value) else f"{value:.4g}"
@@ -31,27 +41,19 @@ def _number(value: Any) -> str:
 def as_text(heading: str, tables: Sequence[Table], notes: Sequence[str] = ()) -> str:
     lines = [heading]
     for table in tables:
-        cells = table.cells()
-        first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+        frame = table.frame()
+        # pandas leaves one space between headings, too little where they hold spaces themselves.
+        text = frame.to_string(col_space=[len(name) + 1 for name in frame.columns])
         lines += ["", table.title] if table.title else []
-        for label, *numbers in cells:
-            padded = (cell.rjust(width) for cell, width in zip(numbers, widths, strict=True))
-            lines.append("  ".join(["", label.ljust(first), *padded]))
+        lines.append(textwrap.indent(text, "  "))
     return "\n".join([*lines, *([""] if notes else []), *notes])
 
 
 def as_html(heading: str, tables: Sequence[Table], notes: Sequence[str] = ()) -> str:
-    def tagged(tag: str, texts: Sequence[str]) -> str:
-        return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)
-
-    parts = [tagged("p", [heading])]
+    parts = [f"<p>{html.escape(heading)}</p>"]
     for table in tables:
-        head, *body = table.cells()
-        rows = "".join(f"<tr>{tagged('th', row[:1])}{tagged('td', row[1:])}</tr>" for row in body)
-        caption = tagged("caption", [table.title] if table.title else [])
-        parts.append(
-            f"<table>{caption}<thead><tr>{tagged('th', head)}</tr></thead>"
-            f"<tbody>{rows}</tbody></table>"
-        )
+        caption = f"<caption>{html.escape(table.title)}</caption>" if table.title else ""
+        parts.append(table.frame().to_html(border=0).replace("<thead>", f"{caption}<thead>", 1))
+    parts += [f"<p>{html.escape(note)}</p>" for note in notes]
     # The classes keep notebooks from reading a label with two dollar signs as mathematics.
-    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}{tagged("p", notes)}</div>'
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'

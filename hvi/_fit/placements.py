@@ -86,14 +86,17 @@ class PlacementTimes:
         return f"{lead}, mostly from less time in {most}."
 
     def __repr__(self) -> str:
-        names = [p.name for p in self.placements]
-        width = max(map(len, [*names, "ms per step"]))
-        heads = "step", "stage M", "stage P", "transfers"
-        lines = ["ms per step".ljust(width) + "".join(f"{head:>11}" for head in heads)]
-        for name, p in zip(names, self.placements, strict=True):
-            cells = "".join(f"{1e3 * t:11.3f}" for t in (p.step, p.stage_M, p.stage_P, p.transfers))
-            lines.append(name.ljust(width) + (cells if p.step < math.inf else "  out of memory"))
-        return "\n".join([*lines, f"Best is [{self.best.name}]. {self.why}"])
+        import pandas as pd
+
+        rows = [
+            [f"{1e3 * t:.3f}" for t in (p.step, p.stage_M, p.stage_P, p.transfers)]
+            if p.step < math.inf
+            else ["out of memory", "", "", ""]
+            for p in self.placements
+        ]
+        columns = pd.Index(["step", "stage M", "stage P", "transfers"], name="ms per step")
+        table = pd.DataFrame(rows, [p.name for p in self.placements], columns)
+        return f"{table.to_string(col_space=10)}\nBest is [{self.best.name}]. {self.why}"
 
 
 def available_placements(prob: HybridProblem) -> list[GDevs]:
