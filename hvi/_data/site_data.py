@@ -32,7 +32,7 @@ from hvi._data.arrays import (
     uncertainty,
 )
 from hvi._data.lazy import LazyRows, Positions
-from hvi._data.readers.variables import Names, Noise
+from hvi._data.readers.variables import Names, Noise, Request
 from hvi._data.stores.store import open_store, write_store
 from hvi._errors import listing
 from hvi._files import PathLike
@@ -210,27 +210,23 @@ class SiteData:
         """
         # Imported here, so that `import hvi` loads neither pandas nor xarray.
         from hvi._data.readers.cells import make_dialect
-        from hvi._data.readers.tables import TableRequest, read_tables
+        from hvi._data.readers.tables import read_tables
 
-        request = TableRequest(
-            site=str(site),
-            covariates=covariates,
-            drivers=drivers,
-            observed=observed,
-            sd=sd,
-            obs_labels=obs_labels,
-            categorical=categorical,
-            missing_covariates=missing_covariates,
-            impute=impute,
-            unlisted_sites=unlisted_sites,
-            unobserved_sites=unobserved_sites,
-            date_origin=date_origin,
-            dialect=make_dialect(decimal, date_format, na_values, keep_default_na),
-            encoding=encoding,
-            sheets=(sheet, sites_sheet),
-            max_padding_bytes=max_padding_bytes,
+        dialect = make_dialect(decimal, date_format, na_values, keep_default_na)
+        request = Request(
+            covariates,
+            drivers,
+            observed,
+            sd,
+            obs_labels,
+            categorical,
+            missing_covariates,
+            impute,
+            date_origin,
         )
-        return cls(**read_tables(observations, sites, request))
+        unmatched, sheets = (unlisted_sites, unobserved_sites), (sheet, sites_sheet)
+        options = dialect, unmatched, encoding, sheets, max_padding_bytes
+        return cls(**read_tables(observations, sites, str(site), request, *options))
 
     @classmethod
     def from_xarray(
@@ -279,21 +275,18 @@ class SiteData:
         """
         from hvi._data.readers.datasets import read_dataset
 
-        arguments = read_dataset(
-            dataset,
-            site=site,
-            covariates=covariates,
-            drivers=drivers,
-            observed=observed,
-            sd=sd,
-            obs_labels=obs_labels,
-            categorical=categorical,
-            missing_covariates=missing_covariates,
-            impute=impute,
-            date_origin=date_origin,
-            lazy=lazy,
+        request = Request(
+            covariates,
+            drivers,
+            observed,
+            sd,
+            obs_labels,
+            categorical,
+            missing_covariates,
+            impute,
+            date_origin,
         )
-        return cls(**arguments)
+        return cls(**read_dataset(dataset, site, request, lazy))
 
     @classmethod
     def open(cls, path: PathLike) -> Self:

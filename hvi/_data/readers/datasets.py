@@ -1,7 +1,7 @@
 """From an xarray Dataset to the arguments of `SiteData`."""
 
 import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,22 +11,17 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from hvi._data.arrays import Origin, SiteArray, as_origin
+from hvi._data.arrays import SiteArray
 from hvi._data.lazy import LazyRows, converted
 from hvi._data.readers.cells import as_text
 from hvi._data.readers.variables import (
-    Names,
-    Noise,
     PerSite,
+    Request,
     as_days,
-    check_policy,
     check_resolution,
     doubt_codes,
     encode,
     is_missing,
-    named,
-    sd_by_stream,
-    sites_to_keep,
 )
 from hvi._errors import listing
 from hvi._files import PathLike
@@ -150,25 +145,11 @@ def _texts(values: np.ndarray) -> np.ndarray:
 
 
 def read_dataset(
-    dataset: xr.Dataset | PathLike,
-    *,
-    site: str,
-    covariates: Names,
-    drivers: Names,
-    observed: Names,
-    sd: Noise,
-    obs_labels: str | None,
-    categorical: Names,
-    missing_covariates: str,
-    impute: bool,
-    date_origin: Origin,
-    lazy: bool,
+    dataset: xr.Dataset | PathLike, site: str, request: Request, lazy: bool
 ) -> dict[str, Any]:
-    """The arguments of `SiteData` for a dataset. `SiteData.from_xarray` describes them."""
-    covariates, drivers = named("covariates", covariates), named("drivers", drivers)
-    streams, declared = named("observed", observed), list(named("categorical", categorical))
-    sds, origin = sd_by_stream(sd, streams), as_origin(date_origin)
-    check_policy(missing_covariates, impute, declared, covariates)
+    """The arguments of `SiteData` for a dataset. `SiteData.from_xarray` has the options."""
+    drivers, streams, origin = request.drivers, request.streams, request.origin
+    obs_labels = request.obs_labels
     reader = _Reader(dataset, site, lazy)
     for variable in streams.values():
         if reader.dim not in reader.variable(variable).dims or len(reader.other_dims(variable)) > 1:
@@ -177,7 +158,7 @@ def read_dataset(
                 f"need {reader.dim!r} and one other at the most; split them into streams."
             )
     along = [dim for v in (*streams.values(), *drivers.values()) for dim in reader.other_dims(v)]
-    arguments = _covariates(reader, covariates, declared, along, missing_covariates, impute)
+    arguments = _covariates(reader, request, along)
 
     xP, origins = {}, {}
     for name, variable in drivers.items():
@@ -195,39 +176,31 @@ def read_dataset(
             check_resolution(name, xP[name].read(np.arange(1)) if on_disk else xP[name])
 
     y_o = {k: reader.array(v, bool(reader.other_dims(v))) for k, v in streams.items()}
-    y_sd = {name: _sd(reader, value, streams.get(name)) for name, value in sds.items()}
+    y_sd = {name: _sd(reader, value, streams.get(name)) for name, value in request.sds.items()}
     labels = {k: _labels(reader, obs_labels, reader.other_dims(v)) for k, v in streams.items()}
     labels = {name: array for name, array in labels.items() if array is not None}
+    labels = request.shaped(labels)
     if not streams and obs_labels is not None:
-        labels = {"y": _labels(reader, obs_labels, reader.other_dims(obs_labels))}
+        labels = _labels(reader, obs_labels, reader.other_dims(obs_labels))
     elif obs_labels is not None and not any(d in along for d in reader.other_dims(obs_labels)):
         raise ValueError(f"obs_labels={obs_labels!r} must lie along the observations' dimension.")
 
-    def shaped(by_stream: dict[str, Any], single: bool) -> Any:
-        return next(iter(by_stream.values()), None) if single else by_stream or None
-
-    single = isinstance(observed, str)
     return arguments | {
         "xP": xP,
-        "y_o": shaped(y_o, single),
-        "y_sd": shaped(y_sd, single or not (streams or isinstance(sd, Mapping))),
-        "obs_labels": shaped(labels, single or not streams),
+        "y_o": request.shaped(y_o),
+        "y_sd": request.shaped(y_sd),
+        "obs_labels": labels,
         "site_ids": reader.ids if reader.rows is None else reader.ids[reader.rows],
         "date_origins": origins,
-        "impute": impute,
+        "impute": request.impute,
     }
 
 
-def _covariates(
-    reader: _Reader,
-    covariates: Mapping[str, str],
-    categorical: Sequence[str],
-    along: Sequence[Hashable],
-    missing: str,
-    impute: bool,
-) -> dict[str, Any]:
+def _covariates(reader: _Reader, request: Request, along: Sequence[Hashable]) -> dict[str, Any]:
     """The covariate arguments. Dropped sites are taken out of `reader`."""
-    if reader.lazy and len(covariates) == 1 and not categorical and missing == "error":
+    covariates, categorical = request.covariates, request.categorical
+    keeps_all = request.missing_covariates == "error"
+    if reader.lazy and len(covariates) == 1 and not categorical and keeps_all:
         ((name, variable),) = covariates.items()
         dims, xM = reader.other_dims(variable), reader.array(variable)
         matrix = len(dims) == 1 and dims[0] not in along
@@ -239,7 +212,7 @@ def _covariates(
             if column in columns:
                 raise ValueError(f"Two covariates are called {column!r}. Rename one.")
             columns[column] = _texts(values) if {name, variable} & {*categorical} else values
-    keep = sites_to_keep(columns, reader.ids, missing, impute, "")
+    keep = request.sites_to_keep(columns, reader.ids)
     reader.rows = None if keep.all() else np.flatnonzero(keep)
     return encode({name: values[keep] for name, values in columns.items()})
 

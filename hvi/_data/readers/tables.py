@@ -11,22 +11,18 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int, Shaped
 
-from hvi._data.arrays import Ids, Origin, as_origin
+from hvi._data.arrays import Ids
 from hvi._data.readers.cells import Column, Dialect, Numbers, PerRow, columns_of
 from hvi._data.readers.files import Table, TableSource, fold, read_table
 from hvi._data.readers.variables import (
     DataWarning,
-    Names,
-    Noise,
     PerSite,
+    Request,
     as_days,
-    check_policy,
     check_resolution,
     encode,
     is_missing,
     named,
-    sd_by_stream,
-    sites_to_keep,
 )
 from hvi._errors import listing, require_choice, warn
 
@@ -181,48 +177,32 @@ class _Grid:
         return padded
 
 
-@dataclass(frozen=True)
-class TableRequest:
-    """The arguments of `SiteData.from_tables`, which describes them."""
-
-    site: str
-    covariates: Names
-    drivers: Names
-    observed: Names
-    sd: Noise
-    obs_labels: str | None
-    categorical: Names
-    missing_covariates: str
-    impute: bool
-    unlisted_sites: str
-    unobserved_sites: str
-    date_origin: Origin
-    dialect: Dialect
-    encoding: str | None
-    sheets: tuple[str | None, str | None]
-    max_padding_bytes: float
-
-
 class _Joined:
     """The observations and the sites table, matched by site id."""
 
     def __init__(
-        self, long: Table, short: Table | None, wanted: Sequence[str], request: TableRequest
+        self,
+        long: Table,
+        short: Table | None,
+        wanted: Sequence[str],
+        site: str,
+        dialect: Dialect,
+        unmatched: tuple[str, str],
     ) -> None:
         tables = [long] if short is None else [long, short]
         for name in wanted:
             if not any(name in table.columns for table in tables):
                 _refuse_absent(name, tables)
-        site = request.site
-        self.long = columns_of(long, site, request.dialect)
-        self.short = {} if short is None else columns_of(short, site, request.dialect)
+        self.long = columns_of(long, site, dialect)
+        self.short = {} if short is None else columns_of(short, site, dialect)
         self.codes, self.ids = _site_codes(self.long[site])
         if short is None:
             _doubt_ids(self.long[site], self.codes, self.ids)
             self.rows = np.unique(self.codes, return_index=True)[1]
         else:
-            policy = request.unlisted_sites, request.unobserved_sites
-            self.rows = _site_rows(self.long[site], self.codes, self.ids, self.short[site], *policy)
+            self.rows = _site_rows(
+                self.long[site], self.codes, self.ids, self.short[site], *unmatched
+            )
 
     def by_row(self, name: str, parse: Callable[[Column], PerRow]) -> PerRow:
         """A value for each observation row, from the sites table if the column is only there."""
@@ -275,60 +255,59 @@ def _refuse_absent(name: str, tables: Sequence[Table]) -> None:
     raise ValueError(f"There is no column {name!r}: {has}. {remedy}")
 
 
-def _covariates(joined: _Joined, request: TableRequest) -> tuple[dict[str, Any], np.ndarray]:
+def _covariates(joined: _Joined, request: Request) -> tuple[dict[str, Any], np.ndarray]:
     """The covariate arguments of `SiteData`, and a mask of the sites that stay."""
-    covariates = named("covariates", request.covariates)
-    declared = {covariates.get(name, name) for name in named("categorical", request.categorical)}
+    declared = {request.covariates.get(name, name) for name in request.categorical}
     listed = np.flatnonzero(joined.rows >= 0)
     columns, where = {}, ""
-    for name, column in covariates.items():
+    for name, column in request.covariates.items():
         values = joined.by_site(column, lambda c: c.covariate(c.name in declared))[listed]
         if not where and (gap := is_missing(values)).any():
             where = f" (first in {joined.where_site(column, listed[gap.argmax()])})"
         columns[name] = values
     ids = _typed_ids(joined.ids)[listed]
-    complete = sites_to_keep(columns, ids, request.missing_covariates, request.impute, where)
+    complete = request.sites_to_keep(columns, ids, where)
     keep = np.zeros(len(joined.ids), bool)
     keep[listed[complete]] = True
     return encode({name: values[complete] for name, values in columns.items()}), keep
 
 
 def read_tables(
-    observations: TableSource, sites: TableSource | None, request: TableRequest
+    observations: TableSource,
+    sites: TableSource | None,
+    site: str,
+    request: Request,
+    dialect: Dialect,
+    unmatched: tuple[str, str],
+    encoding: str | None,
+    sheets: tuple[str | None, str | None],
+    max_padding_bytes: float,
 ) -> dict[str, Any]:
-    """The arguments of `SiteData` for a pair of tables."""
-    covariates, drivers = named("covariates", request.covariates), named("drivers", request.drivers)
-    streams = named("observed", request.observed)
-    sds = sd_by_stream(request.sd, streams)
-    categorical = list(named("categorical", request.categorical))
-    check_policy(request.missing_covariates, request.impute, categorical, covariates)
-    require_choice("unlisted_sites", request.unlisted_sites, ("error", "drop"))
-    require_choice("unobserved_sites", request.unobserved_sites, ("error", "drop"))
-    origin = as_origin(request.date_origin)
+    """The arguments of `SiteData` for a pair of tables. `SiteData.from_tables` has the options."""
+    drivers, streams, sds = request.drivers, request.streams, request.sds
+    require_choice("unlisted_sites", unmatched[0], ("error", "drop"))
+    require_choice("unobserved_sites", unmatched[1], ("error", "drop"))
 
     long_only = [*streams.values(), *named("obs_labels", request.obs_labels)]
     by_row = [*drivers.values(), *(sd for sd in sds.values() if isinstance(sd, str))]
-    by_site = list(covariates.values())
-    site, encoding, (sheet, sites_sheet) = request.site, request.encoding, request.sheets
+    by_site = list(request.covariates.values())
     wanted = long_only + by_row + by_site
-    formats = request.dialect.date_format
-    if isinstance(formats, Mapping) and (
-        unused := [name for name in formats if name not in wanted]
-    ):
+    formats = dialect.date_format
+    if isinstance(formats, Mapping) and (unused := [k for k in formats if k not in wanted]):
         raise ValueError(
             f"date_format names {listing(unused)}, but the columns in use are "
             f"{listing(dict.fromkeys(wanted), 30)}. Name one of these."
         )
     long = read_table(
-        observations, "observations", site, wanted, long_only + by_row, encoding, sheet
+        observations, "observations", site, wanted, long_only + by_row, encoding, sheets[0]
     )
     for name in long_only:
         if name not in long.columns:
             _refuse_absent(name, [long])
     short = None
     if sites is not None:
-        short = read_table(sites, "sites", site, by_row + by_site, by_site, encoding, sites_sheet)
-    joined = _Joined(long, short, wanted, request)
+        short = read_table(sites, "sites", site, by_row + by_site, by_site, encoding, sheets[1])
+    joined = _Joined(long, short, wanted, site, dialect, unmatched)
 
     arguments, keep = _covariates(joined, request)
     ids, grid = _typed_ids(joined.ids)[keep], _Grid(joined.codes, keep)
@@ -336,38 +315,23 @@ def read_tables(
     n_padded = len(streams) + sum(column in long.columns for column in drivers.values())
     n_padded += 2 * sum(isinstance(sd, str) for sd in sds.values())  # y_sd and y_unc
     cell_bytes = 8 * n_padded + (0 if labels is None else labels.itemsize)
-    grid.check_size(long.label, ids, cell_bytes, request.max_padding_bytes)
+    grid.check_size(long.label, ids, cell_bytes, max_padding_bytes)
 
-    arguments |= _drivers(joined, grid, drivers, origin)
-    _check_format_applies(joined, request, arguments.get("categories", {}))
+    arguments |= _drivers(joined, grid, drivers, request.origin)
+    if isinstance(formats, str) and formats != "number":
+        texts = {site, *(request.covariates[name] for name in arguments.get("categories", {}))}
+        columns = [*joined.long.values(), *joined.short.values()]
+        if not any(column.holds_dates() for column in columns if column.name not in texts):
+            remedy = f"Name it, as in date_format={ {'column': formats} }."
+            warn(f"No column is read as dates. {remedy}", DataWarning)
     y = {name: joined.long[column].numbers() for name, column in streams.items()}
     y_sd = {name: _sd(joined, grid, sd, y.get(name)) for name, sd in sds.items()}
     y_o = {name: grid.pad(values) for name, values in y.items()}
     if labels is not None:
         labels = grid.pad(labels)
         labels = labels[0] if (labels == labels[0]).all() else labels
-    single = isinstance(request.observed, str) or not (streams or isinstance(request.sd, Mapping))
-    if single:
-        arguments.update(y_o=next(iter(y_o.values()), None), y_sd=next(iter(y_sd.values()), None))
-    else:
-        arguments.update(y_o=y_o or None, y_sd=y_sd or None)
+    arguments |= {"y_o": request.shaped(y_o), "y_sd": request.shaped(y_sd)}
     return arguments | {"site_ids": ids, "obs_labels": labels, "impute": request.impute}
-
-
-def _check_format_applies(
-    joined: _Joined, request: TableRequest, categories: Mapping[str, Sequence[str]]
-) -> None:
-    """Warn if one `date_format` is given for all dates, but no column is taken for dates."""
-    if not isinstance(layout := request.dialect.date_format, str) or layout == "number":
-        return
-    covariates = named("covariates", request.covariates)
-    texts = {request.site, *(covariates[name] for name in categories)}
-    columns = [*joined.long.values(), *joined.short.values()]
-    if not any(column.holds_dates() for column in columns if column.name not in texts):
-        warn(
-            f"No column is read as dates. Name it, as in date_format={ {'column': layout} }.",
-            DataWarning,
-        )
 
 
 def _drivers(

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from jaxtyping import Bool, Float, Shaped
 
-from hvi._data.arrays import DEFAULT_ORIGIN, Ids
+from hvi._data.arrays import DEFAULT_ORIGIN, SINGLE, Ids, Origin, as_origin
 from hvi._errors import listing, require_choice, warn
 
 _USUAL_CODES = (-999, -999.9, -999.99, -6999, -9999, -9999.9, -9999.99, -99999, -999999)
@@ -51,10 +51,10 @@ def named(argument: str, value: Names) -> dict[str, str]:
     return dict(zip(names, names, strict=True))
 
 
-def sd_by_stream(sd: Noise, streams: Mapping[str, str]) -> dict[str, str | float]:
+def _sd_by_stream(sd: Noise, streams: Mapping[str, str]) -> dict[str, str | float]:
     """The `sd` argument as a name or a number for each stream that has one."""
     if not isinstance(sd, Mapping):
-        by_stream = {} if sd is None else dict.fromkeys(streams or ["y"], sd)
+        by_stream = {} if sd is None else dict.fromkeys(streams or [SINGLE], sd)
     elif streams and (unknown := [name for name in sd if name not in streams]):
         raise ValueError(f"sd names {listing(unknown)}, but the streams are {listing(streams)}.")
     else:
@@ -64,36 +64,60 @@ def sd_by_stream(sd: Noise, streams: Mapping[str, str]) -> dict[str, str | float
     return by_stream
 
 
-def check_policy(
-    missing: str, impute: bool, categorical: Sequence[str], covariates: Mapping[str, str]
-) -> None:
-    """Refuse options for covariates that contradict each other."""
-    require_choice("missing_covariates", missing, ("error", "drop"))
-    if impute and missing == "drop":
-        raise ValueError('Pass impute=True or missing_covariates="drop", not both.')
-    if unknown := [c for c in categorical if c not in (*covariates, *covariates.values())]:
-        raise ValueError(f"categorical names {listing(unknown)}. Add them to covariates too.")
+class Request:
+    """The arguments that `from_tables` and `from_xarray` share, checked and as dicts by name."""
 
+    def __init__(
+        self,
+        covariates: Names,
+        drivers: Names,
+        observed: Names,
+        sd: Noise,
+        obs_labels: str | None,
+        categorical: Names,
+        missing_covariates: str,
+        impute: bool,
+        date_origin: Origin,
+    ) -> None:
+        self.covariates, self.drivers = named("covariates", covariates), named("drivers", drivers)
+        self.streams, self.obs_labels = named("observed", observed), obs_labels
+        self.sds = _sd_by_stream(sd, self.streams)
+        self.categorical = list(named("categorical", categorical))
+        self.missing_covariates, self.impute = missing_covariates, impute
+        self.origin = as_origin(date_origin)
+        self._single = isinstance(observed, str) or not (self.streams or isinstance(sd, Mapping))
+        require_choice("missing_covariates", missing_covariates, ("error", "drop"))
+        if impute and missing_covariates == "drop":
+            raise ValueError('Pass impute=True or missing_covariates="drop", not both.')
+        known = (*self.covariates, *self.covariates.values())
+        if unknown := [name for name in self.categorical if name not in known]:
+            raise ValueError(f"categorical names {listing(unknown)}. Add them to covariates too.")
 
-def sites_to_keep(
-    columns: Mapping[str, PerSite], ids: Ids, missing: str, impute: bool, where: str
-) -> Bool[np.ndarray, " site"]:
-    """A mask of sites after the policy for missing covariates. `where` places the first gap."""
-    gaps = {name: gap for name, values in columns.items() if (gap := is_missing(values)).any()}
-    if impute or not gaps:
-        return np.ones(len(ids), bool)
-    keep = ~np.any(list(gaps.values()), axis=0)
-    detail = "; ".join(f"{name!r} at {listing(ids[gap].tolist(), 5)}" for name, gap in gaps.items())
-    cause = f"{(~keep).sum():,} of {len(ids):,} sites lack covariates{where}: {detail}."
-    if not keep.any():
-        raise ValueError(f"{cause} Fill them in, leave those covariates out, or pass impute=True.")
-    if missing == "error":
-        raise ValueError(
-            f'{cause} Fill them in, or pass missing_covariates="drop" to leave those sites out, '
-            "or impute=True to use the training sites' mean."
-        )
-    warn(f"{cause} These sites are left out.", DataWarning)
-    return keep
+    def shaped(self, by_stream: dict[str, Any]) -> Any:
+        """One array where one stream was named, and otherwise the dict. None if it is empty."""
+        return next(iter(by_stream.values()), None) if self._single else by_stream or None
+
+    def sites_to_keep(
+        self, columns: Mapping[str, PerSite], ids: Ids, where: str = ""
+    ) -> Bool[np.ndarray, " site"]:
+        """Apply the policy for missing covariates. `where` places the first gap."""
+        gaps = {name: gap for name, a in columns.items() if (gap := is_missing(a)).any()}
+        if self.impute or not gaps:
+            return np.ones(len(ids), bool)
+        keep = ~np.any(list(gaps.values()), axis=0)
+        detail = "; ".join(f"{k!r} at {listing(ids[gap].tolist(), 5)}" for k, gap in gaps.items())
+        cause = f"{(~keep).sum():,} of {len(ids):,} sites lack covariates{where}: {detail}."
+        if not keep.any():
+            raise ValueError(
+                f"{cause} Fill them in, leave those covariates out, or pass impute=True."
+            )
+        if self.missing_covariates == "error":
+            raise ValueError(
+                f'{cause} Fill them in, or pass missing_covariates="drop" to leave those sites '
+                "out, or impute=True to use the training sites' mean."
+            )
+        warn(f"{cause} These sites are left out.", DataWarning)
+        return keep
 
 
 def encode(columns: Mapping[str, PerSite]) -> dict[str, Any]:
