@@ -44,11 +44,10 @@ class LabelledArray:
         coords: Labels by axis name. An axis without labels is labelled by position.
         extra_coords: Labels that span several axes, as `name: (dims, values)`.
 
-    Example:
-        ```python
-        theta = hvi.LabelledArray(np.ones((100, 2)), ("draw", "par"), {"par": ["r", "K"]})
-        mean = float(theta.sel(par="K").mean("draw"))
-        ```
+    Examples:
+        >>> import hvi, numpy as np
+        >>> theta = hvi.LabelledArray(np.ones((100, 2)), ("draw", "par"), {"par": ["r", "K"]})
+        >>> mean = float(theta.sel(par="K").mean("draw"))
     """
 
     def __init__(
@@ -242,11 +241,10 @@ def apply_preserve_axes(fn: Mover, labelled: PyTree) -> PyTree:
     Returns:
         The same structure, with the same axes and labels.
 
-    Example:
-        ```python
-        theta = hvi.LabelledArray(np.ones((100, 2)), ("draw", "par"))
-        log_theta = hvi.apply_preserve_axes(np.log, theta)
-        ```
+    Examples:
+        >>> import hvi, numpy as np
+        >>> theta = hvi.LabelledArray(np.ones((100, 2)), ("draw", "par"))
+        >>> log_theta = hvi.apply_preserve_axes(np.log, theta)
     """
 
     def apply(item: LabelledArray | Array) -> LabelledArray | Array:

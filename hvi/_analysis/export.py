@@ -125,11 +125,11 @@ def to_datatree(
         The tree, on the host. Global parameters are (chain, draw), site parameters
         (chain, draw, site), outputs (chain, draw, site, obs) and observations (site, obs).
 
-    Example:
-        ```python
-        tree = hvi.to_datatree(hvi.predict_hvi(0, fit.probo, test, noise=True), test)
-        means = tree["posterior"].mean(["chain", "draw"])
-        ```
+    Examples:
+        >>> import hvi
+        >>> prob = hvi.examples.double_mm.problem()
+        >>> tree = hvi.to_datatree(hvi.sample_posterior(0, prob))
+        >>> means = tree["posterior"].mean(["chain", "draw"])
     """
     import xarray as xr
 

@@ -83,11 +83,11 @@ def pareto_k(
     Returns:
         Pareto k, (site,), on the host.
 
-    Example:
-        ```python
-        k = hvi.pareto_k(0, fit)
-        doubtful = k.coords["site"][k.data > 0.7]
-        ```
+    Examples:
+        >>> import hvi
+        >>> prob = hvi.examples.double_mm.problem()
+        >>> k = hvi.pareto_k(0, prob, i_sites=range(5))
+        >>> doubtful = k.coords["site"][k.data > 0.7]
     """
     problem, n_draw = problem_of(prob), require_count("n_sample", n_sample, 100)
     if problem.state.stage == "point":

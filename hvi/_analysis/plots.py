@@ -227,11 +227,11 @@ def plot_observed_vs_predicted(
     Returns:
         A figure with one panel a stream. Intervals that miss their observation are orange.
 
-    Example:
-        ```python
-        pred = hvi.predict_hvi(0, fit.probo, test, noise=True)
-        hvi.plot_observed_vs_predicted(pred, test).savefig("held_out.png")
-        ```
+    Examples:
+        >>> import hvi
+        >>> prob = hvi.examples.double_mm.problem()
+        >>> pred = hvi.predict_hvi(0, prob, prob.test_data, noise=True)
+        >>> figure = hvi.plot_observed_vs_predicted(pred, prob.test_data)
     """
     shown = _streams(pred, data, streams, require_count("max_points", max_points))
     level = require_level(level)

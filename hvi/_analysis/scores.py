@@ -223,11 +223,11 @@ def score(
     Returns:
         `Scores` by stream. Each score is one number over all sites and observations.
 
-    Example:
-        ```python
-        scores = hvi.score(0, fit, test)
-        print(scores.rmse, scores.coverage)
-        ```
+    Examples:
+        >>> import hvi
+        >>> prob = hvi.examples.double_mm.problem()
+        >>> scores = hvi.score(0, prob, prob.test_data)
+        >>> rmse, coverage = scores.rmse, scores.coverage
     """
     problem, level = problem_of(prob), require_level(level)
     n_draw = require_count("n_sample_pred", n_sample_pred, 2)

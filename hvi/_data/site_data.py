@@ -68,16 +68,15 @@ class SiteData:
         date_origins: For each driver that counts days, the ISO date that it counts from.
         impute: Allow NaN covariates, and replace each with the training sites' mean.
 
-    Example:
-        ```python
-        rng = np.random.default_rng(0)
-        data = hvi.SiteData(
-            xM=rng.normal(size=(100, 2)),
-            xP={"rain": rng.random((100, 12))},
-            y_o=rng.random((100, 12)),
-            y_sd=0.1,
-        )
-        ```
+    Examples:
+        >>> import hvi, numpy as np
+        >>> rng = np.random.default_rng(0)
+        >>> data = hvi.SiteData(
+        ...     xM=rng.normal(size=(100, 2)),
+        ...     xP={"rain": rng.random((100, 12))},
+        ...     y_o=rng.random((100, 12)),
+        ...     y_sd=0.1,
+        ... )
     """
 
     xM: Any
@@ -200,13 +199,12 @@ class SiteData:
         Returns:
             The sites in memory: `xM` is (site, covariate), and each stream is (site, obs).
 
-        Example:
-            ```python
-            table = pd.DataFrame({"plot": ["a", "a", "b"], "t": [1, 2, 1], "y": [0.4, 0.7, 0.2]})
-            data = hvi.SiteData.from_tables(
-                table, site="plot", covariates=None, drivers="t", observed="y", sd=0.1
-            )
-            ```
+        Examples:
+            >>> import hvi, pandas as pd
+            >>> table = pd.DataFrame({"plot": list("aab"), "t": [1, 2, 1], "y": [0.4, 0.7, 0.2]})
+            >>> data = hvi.SiteData.from_tables(
+            ...     table, site="plot", covariates=None, drivers="t", observed="y", sd=0.1
+            ... )
         """
         # Imported here, so that `import hvi` loads neither pandas nor xarray.
         from hvi._data.readers.cells import make_dialect
@@ -267,11 +265,10 @@ class SiteData:
         Returns:
             The sites: `xM` is (site, covariate), and each stream is (site, obs).
 
-        Example:
-            ```python
-            dataset = xr.Dataset({"y": (("t", "site"), np.ones((4, 3)))}, {"t": [0, 1, 2, 3]})
-            data = hvi.SiteData.from_xarray(dataset, covariates=None, drivers="t", observed="y")
-            ```
+        Examples:
+            >>> import hvi, numpy as np, xarray as xr
+            >>> dataset = xr.Dataset({"y": (("t", "site"), np.ones((4, 3)))}, {"t": [0, 1, 2, 3]})
+            >>> data = hvi.SiteData.from_xarray(dataset, covariates=None, drivers="t", observed="y")
         """
         from hvi._data.readers.datasets import read_dataset
 
@@ -491,12 +488,12 @@ def write_sites(path: PathLike, chunks: Iterable[SiteData]) -> None:
         chunks: `SiteData` with the same covariates, drivers and streams; shorter obs axes are
             padded. If no chunk has ids of its own, the sites are numbered from 0.
 
-    Example:
-        ```python
-        chunks = (hvi.SiteData(None, {}, np.full((1000, 8), k), y_sd=0.1) for k in range(4))
-        hvi.write_sites("sites.nc", chunks)
-        stored = hvi.SiteData.open("sites.nc")
-        ```
+    Examples:
+        >>> import hvi, numpy as np, tempfile
+        >>> chunks = (hvi.SiteData(None, {}, np.full((1000, 8), k), y_sd=0.1) for k in range(4))
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     hvi.write_sites(f"{folder}/sites.nc", chunks)
+        ...     first = hvi.SiteData.open(f"{folder}/sites.nc").load(slice(10))
     """
 
     def attributes(chunk: object) -> dict[str, Any]:

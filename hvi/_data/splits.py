@@ -33,11 +33,10 @@ def split_sites(
     Returns:
         `(train, test)`, which together hold every site once.
 
-    Example:
-        ```python
-        data = hvi.SiteData(None, {}, np.ones((100, 4)), y_sd=0.1)
-        train, test = hvi.split_sites(data, 0.2, key=0)
-        ```
+    Examples:
+        >>> import hvi, numpy as np
+        >>> data = hvi.SiteData(None, {}, np.ones((100, 4)), y_sd=0.1)
+        >>> train, test = hvi.split_sites(data, 0.2, key=0)
     """
     if not isinstance(test_fraction, numbers.Real) or not 0 < float(test_fraction) < 1:
         raise ValueError(f"test_fraction must lie between 0 and 1, got {test_fraction!r}.")
@@ -70,12 +69,11 @@ def k_fold(
     Returns:
         `(train, test)` for each fold.
 
-    Example:
-        ```python
-        data = hvi.SiteData(None, {}, np.ones((100, 4)), y_sd=0.1)
-        for train, test in hvi.k_fold(data, 5, key=0, groups=np.arange(100) // 10):
-            assert len(test) == 20
-        ```
+    Examples:
+        >>> import hvi, numpy as np
+        >>> data = hvi.SiteData(None, {}, np.ones((100, 4)), y_sd=0.1)
+        >>> for train, test in hvi.k_fold(data, 5, key=0, groups=np.arange(100) // 10):
+        ...     assert len(test) == 20
     """
     if folds is not None:
         if groups is not None:
