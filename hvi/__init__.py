@@ -15,19 +15,24 @@ from hvi._analysis.plots import (
     plot_pairs,
     plot_sd_vs_mean,
 )
+from hvi._analysis.population import explained_variance, site_correlation, site_effects_covariance
 from hvi._analysis.scores import Scores, StreamScores, score, score_prediction
 from hvi._analysis.summary import Summary, summary
 from hvi._chains.ensemble import Ensemble, solve_ensemble
 from hvi._chains.hmc import HMCInfo, HMCResult, sample_hmc
-from hvi._data.readers.variables import DataWarning
 from hvi._data.site_data import SiteData, write_sites
 from hvi._data.splits import k_fold, split_sites
 from hvi._devices.movers import GDevs, cpu_device, device_mesh, gpu_device, identity, to_cpu
-from hvi._errors import ConvergenceWarning, DeviceWarning, NonFiniteWarning, SiteVariationWarning
+from hvi._errors import (
+    ConvergenceWarning,
+    DataWarning,
+    DeviceWarning,
+    NonFiniteWarning,
+    SiteVariationWarning,
+)
 from hvi._fit.callbacks import FitState, callback_loss
-from hvi._fit.condition import condition
 from hvi._fit.placements import Placement, PlacementTimes, compare_placements
-from hvi._fit.solve import solve
+from hvi._fit.solve import condition, solve
 from hvi._fit.solvers import HybridPointSolver, HybridPosteriorSolver
 from hvi._guide.approximations import (
     MeanHVIApproximation,
@@ -45,10 +50,9 @@ from hvi._model.likelihood import (
 from hvi._model.mlp import MLP
 from hvi._model.priors import lognormal_from_mode
 from hvi._model.process import HostModel, PopulationModel
-from hvi._predict.moments import explained_variance, site_correlation, site_effects_covariance
 from hvi._predict.predict import predict_hvi, predict_point_hvi, sample_posterior
-from hvi._predict.predict_summary import predict_summary
 from hvi._predict.simulate import Simulation, simulate
+from hvi._predict.summaries import predict_summary
 from hvi._problem.problem import HybridProblem
 from hvi._problem.results import Fit, FitInfo, Prediction
 from hvi._storage.loading import load

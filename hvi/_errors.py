@@ -10,6 +10,10 @@ from typing import Any, SupportsIndex
 _PASSED_OVER = (str(Path(__file__).parent / "_"), contextlib.__file__)
 
 
+class DataWarning(UserWarning):
+    """Sites were left out of the data, or a value may not mean what it says."""
+
+
 class ConvergenceWarning(UserWarning):
     """A fit ended while its loss was still falling."""
 

@@ -52,7 +52,7 @@ class LabelledArray:
 
     def __init__(
         self,
-        data: Shaped[Array, ...] | np.generic,
+        data: Shaped[Array, "..."] | np.generic,
         dims: Sequence[str],
         coords: Mapping[str, Any] | None = None,
         extra_coords: Extra | None = None,

@@ -20,10 +20,8 @@ import numpy as np
 import optax
 
 import hvi
-from hvi._data.batch import sites_last
-from hvi._devices.place import places_of
-from hvi._objective.loss import Objective, Zeta, draw_globals, draw_sites
-from hvi._problem.model import Given
+from hvi._predict.selection import select
+from hvi._problem.problem import values_of
 from hvi.examples import double_mm
 from hvi.julia.problems import stack
 from hvi.julia.runtime import call, definition
@@ -73,29 +71,22 @@ def fitted(solve: Any, prob: Any, key: int, stages: Any, **options: Any) -> hvi.
 
 def ours_under_noise(prob: hvi.HybridProblem, eps_P: Any, eps_M: Any) -> dict[str, Any]:
     """hvi's values on the first sites, with the gradient in HVI.jl's parameters and order."""
-    model, built, batch = prob.model, prob.built, slice(eps_M.shape[1])
+    model, batch = prob.model, slice(eps_M.shape[1])
     found = hvi.elbo_components(
         0, prob, i_sites=batch, objective="julia", eps=(eps_P, eps_M), gradient=True
     )
-    ready = prob.prepare(prob.require_data().subset(batch))
-    rows = sites_last({name: a[batch] for name, a in prob.state.rows.items()}) or None
-    params = {"g": built.weights, "q": prob.state.q}
-    zeta_P, _ = draw_globals(model, params["q"], eps_P.T)
-    draws, objective = (
-        Zeta(zeta_P, np.moveaxis(eps_M, 2, 0)),
-        Objective(model, places_of(None), "julia"),
-    )
-    zeta_M, _ = draw_sites(objective, params, built.frozen, rows, ready.xM.T, None, draws)
-    given = Given(built.fixed, ready.shared)
-    drivers = model.drivers(sites_last(ready.sites.x), given)
-    y = model.run(model.theta(zeta_P, zeta_M, given), drivers, zeta_M.shape[1:])
+    sites = select(prob, i_sites=batch).chunk(0, eps_M.shape[1]).batch
+    zeta = model.guide.draw(values_of(prob), sites, {"P": eps_P.T, "M": np.moveaxis(eps_M, 2, 0)})[
+        0
+    ]
+    (zeta_P, zeta_M), y = zeta, model.evaluate(zeta, sites).result
 
     g, q = found.gradient["g"], found.gradient["q"]
-    if rows:
+    if prob.state.rows:
         variances = np.zeros_like(prob.state.rows["log_var"])
         variances[batch] = found.gradient["rows"]["log_var"]
     else:
-        loc, scale = np.array([(p.loc, p.scale) for p in model.pars.M]).T
+        loc, scale = model.pars.M.loc, model.pars.M.scale
         variances = np.stack([q["log_var_M"], loc * q["log_var_M"] + scale * q["slope_M"]], 1)
     layers = [
         a for w, b in zip(g.weights, g.biases, strict=True) for a in (w.T, b) if a is not None

@@ -2,36 +2,30 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
+from hvi._data.batch import Batch, padded, take
 from hvi._data.site_data import SiteData
+from hvi._devices.hosts import Hosts
 from hvi._devices.movers import GDevs
-from hvi._devices.place import BY_SITE, Axes, fetch, places_of
+from hvi._devices.placement import BY_PARTICLE, BY_SITE, fetch, places_of
 from hvi._errors import require_choice, require_count
-from hvi._fit.fitter import objective_of, started_rows, uncoupled
-from hvi._fit.solvers import HybridPointSolver, HybridPosteriorSolver, Solver
-from hvi._jax.random import key_words
-from hvi._objective.gradient import guarded_cotangent
-from hvi._objective.loss import (
-    ZETA_AXES,
-    Objective,
-    Terms,
-    Weights,
-    Zeta,
-    stage_M,
-)
+from hvi._guide.latents import GLOBALS, SITES
+from hvi._guide.state import Values
+from hvi._jax.random import seed_of
+from hvi._model.parameters import ZETA_AXES, Zeta
+from hvi._objective.gradient import cotangent
+from hvi._objective.loss import OBJECTIVES, Terms, stage_M
 from hvi._objective.particles import Particles
-from hvi._objective.seam import cotangent
-from hvi._predict.draws import posterior_params
-from hvi._predict.selection import Chunk
-from hvi._predict.shares import chunk_width, observed_selection
-from hvi._problem.problem import HybridProblem
-
-_WEIGHT_AXES = Weights(Axes(particles=-1), BY_SITE)
+from hvi._predict.evaluate import Drawn, Visit, chunk_width, evaluate
+from hvi._predict.selection import Chunk, observed_selection
+from hvi._problem.problem import HybridProblem, fitted_of, values_of
+from hvi._problem.results import Fit
+from hvi._types import Arrays, Indices, Key, PyTree, Seed
 
 
 @dataclass(frozen=True)
@@ -54,28 +48,35 @@ class Components:
     entropy: float
     loss_penalty: float
     total: float
-    gradient: Any = None
+    gradient: PyTree = None
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _noise(particles: Particles, words: Any, site: Any) -> Zeta:
-    return particles.noise(words, 0, 0, site)
+def _stage_M(
+    particles: Particles,
+    seed: Seed,
+    values: Values,
+    batch: Batch,
+    chosen: Arrays,
+    zeta_bar: Zeta | None,
+) -> PyTree:
+    """The draws and the terms; or, given the draws' cotangent, the gradient.
 
+    `chosen` is the user's noise.
+    """
+    objective, place = particles.objective, particles.objective.places.M
+    noise = particles.noise(seed, 0, 0, batch.number) | chosen
 
-@functools.partial(jax.jit, static_argnums=0)
-def _stage_M(objective: Objective, values: Any, inputs: Any, zeta_bar: Zeta | None) -> Any:
-    """The draws and the terms; or, given the draws' cotangent, the gradient."""
-    frozen, xM, eps, weights = inputs
+    def of(shared: PyTree, rows: Arrays | None) -> PyTree:
+        own = values._replace(weights=shared["g"], q=shared["q"])
+        zeta, loss = stage_M(objective, own, batch._replace(rows=rows), noise, particles.weights(0))
+        return (place.pin(zeta, ZETA_AXES), loss.total), loss.terms
 
-    def of(params: Any, rows: Any) -> Any:
-        zeta, loss = stage_M(objective, params, frozen, rows, xM, None, eps, weights)
-        return (objective.places.M.pin(zeta, ZETA_AXES), loss.total), loss.terms
-
-    (zeta, total), pull_back, terms = jax.vjp(of, *values, has_aux=True)
+    shared = {"g": values.weights, "q": values.q}
+    (zeta, total), pull_back, terms = jax.vjp(of, shared, batch.rows, has_aux=True)
     return (zeta, terms) if zeta_bar is None else pull_back((zeta_bar, jnp.ones_like(total)))
 
 
-def _given_noise(eps: Any, prob: HybridProblem, n_site: int) -> Zeta:
+def _users_noise(eps: tuple[ArrayLike, ArrayLike], prob: HybridProblem, n_site: int) -> Arrays:
     """The user's noise, checked and laid out as the stages take it."""
     pars = prob.model.pars
     eps_P, eps_M = (np.asarray(e, prob.model.dtype) for e in eps)
@@ -85,28 +86,28 @@ def _given_noise(eps: Any, prob: HybridProblem, n_site: int) -> Zeta:
             f"eps must be a pair of arrays (draw, par) and (draw, site, par), here {wanted}. "
             f"Got {eps_P.shape} and {eps_M.shape}."
         )
-    return Zeta(eps_P.T, np.moveaxis(eps_M, 2, 0))
+    return {GLOBALS: eps_P.T, SITES: np.moveaxis(eps_M, 2, 0)}
 
 
 def elbo_components(
-    key: Any,
-    prob: HybridProblem,
+    key: Key,
+    prob: Fit | HybridProblem,
     data: SiteData | None = None,
     *,
     sites: str = "new",
-    i_sites: Any = None,
+    i_sites: Indices | None = None,
     n_MC: int = 12,
     objective: str = "elbo",
     omit_priors: bool = False,
     gdevs: GDevs | str | None = None,
-    eps: Any = None,
+    eps: tuple[ArrayLike, ArrayLike] | None = None,
     gradient: bool = False,
 ) -> Components:
     """The terms of the loss at the problem's current values. Every site counts once.
 
     Args:
         key: An int seed or a JAX key.
-        prob: The problem.
+        prob: The problem, or a fit.
         data: Sites with observations. None means the fitted sites.
         sites: As in `predict_hvi`.
         i_sites: As in `predict_hvi`.
@@ -117,64 +118,60 @@ def elbo_components(
         eps: Standard normal noise to use instead of drawing it: a pair of arrays, (draw, par)
             for the globals and (draw, site, par) for the sites.
         gradient: Also give the gradient.
+
+    Returns:
+        Each term as one number, and any gradient in the shapes of the problem's values.
     """
-    require_choice("objective", objective, ("elbo", "julia", "point"))
+    require_choice("objective", objective, tuple(OBJECTIVES))
     selection, places = observed_selection(prob, data, sites, i_sites), places_of(gdevs)
-    solver: Solver = HybridPointSolver(omit_priors=omit_priors)
-    if objective != "point":
-        solver = HybridPosteriorSolver(objective=objective, omit_priors=omit_priors)
-    loss, dtype = objective_of(prob, solver, places), prob.model.dtype
-    noise = None if eps is None else _given_noise(eps, prob, len(selection))
-    count = require_count("n_MC", n_MC) if noise is None else noise.M.shape[1]
-    particles = Particles.of(loss, 1 if objective == "point" else count)
-    params = posterior_params(prob)
-    own = started_rows(prob, places) if selection.fitted is not None else {}
-    params["q"] = uncoupled(params["q"]) if objective == "julia" else params["q"]
-    params, frozen, words = places.M.put((params, prob.built.frozen, key_words(key)))
+    prob = selection.prob
+    loss = OBJECTIVES[objective](prob.model, places, bool(omit_priors)).trainable()
+    users = {} if eps is None else _users_noise(eps, prob, len(selection))
+    particles = Particles.of(loss, users[SITES].shape[1] if users else require_count("n_MC", n_MC))
+    rows = fitted_of(prob).started_rows(Hosts.of(places)) if selection.fitted is not None else {}
+    values = values_of(prob)
+    shared = places.M.put((seed_of(key), values._replace(q=loss.start(values.q))))
+    stage = functools.partial(loss.programs.jit(_stage_M, particles), *shared)
 
-    on_host = prob.model.on_host
+    def inputs(chunk: Chunk, counts: bool = True) -> tuple[Batch, Arrays]:
+        batch, chosen = chunk.batch.for_M, Arrays()
+        own = {name: take(a, batch.number) for name, a in rows.items()}
+        batch = batch._replace(rows=own or None, weight=batch.weight * counts)
+        if users and loss.draws:
+            draws, at = padded(particles.count, particles.width), padded(chunk.n_site, width)
+            chosen = {name: a[:, draws] for name, a in users.items()}
+            chosen[SITES] = chosen[SITES][..., chunk.part.start + at]
+        axes = {name: loss.guide.noise_axes[name] for name in chosen}
+        return places.M.put((batch, chosen), (BY_SITE, axes))
 
-    def evaluate(chunk: Chunk, counted: int) -> tuple[Terms, Any, Any]:
-        positions = np.arange(len(chunk.number))
-        weights = Weights(particles.weights(0), (positions < counted).astype(dtype))
-        number, xM = places.M.put((chunk.number, chunk.xM), BY_SITE)
-        if noise is None:
-            drawn = _noise(particles, words, number)
-        else:
-            draws = np.minimum(np.arange(particles.width), count - 1)
-            at = chunk.part.start + np.minimum(positions, chunk.count - 1)
-            drawn = places.M.put(Zeta(noise.P[:, draws], noise.M[:, draws][..., at]), ZETA_AXES)
-        rows = {name: np.moveaxis(a[chunk.number], 0, -1) for name, a in own.items()} or None
-        args = (
-            (params, places.M.put(rows, BY_SITE)),
-            (frozen, xM, drawn, places.M.put(weights, _WEIGHT_AXES)),
+    def share(visit: Visit, counts: bool = True) -> tuple[Terms, PyTree, PyTree]:
+        """A chunk's terms, and its gradients by the shared values and by its own rows."""
+        args, batch = inputs(visit.chunk, counts), visit.batch
+        batch = batch._replace(weight=places.P.put(visit.chunk.batch.weight * counts, BY_SITE))
+        weights = places.P.put(particles.weights(0), BY_PARTICLE)
+        of_P, zeta_bar = cotangent(loss, visit.zeta, batch, weights)
+        slopes = stage(*args, places.M.put(zeta_bar, ZETA_AXES)) if gradient else (None, None)
+        parts = fetch(((stage(*args, None)[1], of_P.terms), *slopes))
+        terms, by_shared, by_row = jax.tree.map(lambda a: np.asarray(a, np.float64), parts)
+        return (
+            Terms(*np.add(*terms)),
+            by_shared,
+            jax.tree.map(lambda a: a[..., : visit.chunk.n_site], by_row),
         )
-        zeta, of_M = _stage_M(loss, *args, None)
-        of_P, zeta_bar = (guarded_cotangent if places.P.split and not on_host else cotangent)(
-            loss,
-            places.P.put(chunk.given),
-            places.P.put(zeta, ZETA_AXES),
-            places.P.put(chunk.sites, BY_SITE),
-            places.P.put(weights, _WEIGHT_AXES),
-        )
-        slopes = (
-            _stage_M(loss, *args, places.M.put(zeta_bar, ZETA_AXES)) if gradient else (None, None)
-        )
-        terms, shared, by_row = jax.tree.map(
-            lambda a: np.asarray(a, np.float64), fetch(((of_M, of_P.terms), *slopes))
-        )
-        return Terms(*np.add(*terms)), shared, jax.tree.map(lambda a: a[..., :counted], by_row)
 
-    width = chunk_width(selection, loss, particles.width)
-    found = [evaluate(chunk, chunk.count) for chunk in selection.chunks(width, observed=True)]
-    terms, shared = jax.tree.map(lambda *a: sum(a), *(part[:2] for part in found))
-    if len(found) > 1:  # every chunk holds the terms that belong to no site
-        once = evaluate(selection.chunk(0, width, observed=True), 0)[:2]
-        terms, shared = jax.tree.map(lambda a, b: a - (len(found) - 1) * b, (terms, shared), once)
+    width, shares = chunk_width(selection, loss, particles.width), []
+    for visit in evaluate(
+        selection, loss, lambda chunk: Drawn(stage(*inputs(chunk), None)[0]), width
+    ):
+        shares.append(share(visit))
+    terms, slopes = jax.tree.map(lambda *a: sum(a), *(part[:2] for part in shares))
+    if len(shares) > 1:  # every chunk holds the terms that belong to no site
+        once = share(visit, counts=False)[:2]
+        terms, slopes = jax.tree.map(lambda a, b: a - (len(shares) - 1) * b, (terms, slopes), once)
     if gradient:
-        joined = jax.tree.map(
-            lambda *a: np.moveaxis(np.concatenate(a, -1), -1, 0), *(p[2] for p in found)
+        by_row = (part[2] for part in shares)
+        slopes["rows"] = (
+            jax.tree.map(lambda *a: np.moveaxis(np.concatenate(a, -1), -1, 0), *by_row) or {}
         )
-        shared = shared | {"rows": joined or {}}
     numbers = {name: float(term) for name, term in terms._asdict().items()}
-    return Components(**numbers, total=float(terms.total), gradient=shared)
+    return Components(**numbers, total=float(terms.total), gradient=slopes)

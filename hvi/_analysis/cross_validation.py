@@ -8,7 +8,7 @@ import numpy as np
 
 from hvi._analysis.pairing import on_host
 from hvi._analysis.scores import Scores, predict_observations, score_prediction, score_table
-from hvi._analysis.summary import problem_of, require_level
+from hvi._analysis.summary import require_level
 from hvi._analysis.tables import Table, as_html, as_text
 from hvi._data.arrays import streams_of
 from hvi._data.site_data import SiteData
@@ -18,10 +18,12 @@ from hvi._devices.movers import GDevs
 from hvi._errors import listing, require_count
 from hvi._fit.solve import solve
 from hvi._fit.solvers import HybridPointSolver, HybridPosteriorSolver, Solver
-from hvi._jax.random import key_words
+from hvi._guide.state import State
+from hvi._jax.random import seed_of
 from hvi._labelled import LabelledArray
-from hvi._problem.problem import HybridProblem
-from hvi._problem.results import Fit, Prediction
+from hvi._problem.problem import HybridProblem, rebuilt
+from hvi._problem.results import Fit, Prediction, problem_of
+from hvi._types import Key
 
 _SOLVE_OPTIONS = ("epochs", "callback", "progress", "patience")
 
@@ -68,10 +70,10 @@ class CrossValidation:
 
 def _afresh(prob: HybridProblem, train: SiteData) -> HybridProblem:
     """The same settings on other sites, with no value that a fit or the held-out sites set."""
-    settings: dict[str, Any] = dict(prob.settings, train_data=train)
+    layout, theta_P = prob.model.pars.P, prob.theta_P
     if prob.state.stage != "start":  # its theta_P are estimates from all sites
-        settings["theta_P"] = {p.name: float(p.transform.on_host(p.loc)) for p in prob.model.pars.P}
-    return HybridProblem(**settings)
+        theta_P = {name: float(value) for name, value in layout.on_host(layout.loc).items()}
+    return rebuilt(prob, State(), train_data=train, theta_P=theta_P)
 
 
 def _in_order(arrays: tuple[LabelledArray, ...], fold: np.ndarray) -> LabelledArray:
@@ -115,7 +117,7 @@ def cross_validate(
     prob: Fit | HybridProblem,
     solver: Solver | None = None,
     *,
-    key: Any,
+    key: Key,
     k: int | None = None,
     groups: Any = None,
     folds: Any = None,
@@ -131,7 +133,7 @@ def cross_validate(
     A `g` that was given as a module starts from the weights that it was given with.
 
     Args:
-        prob: The problem, with its training data.
+        prob: The problem or a fit, with its training data.
         solver: The default is `HybridPosteriorSolver()`.
         key: An int seed or a JAX key. The folds are those of `k_fold` with this key.
         k: The number of folds; 5 unless `folds` is given.
@@ -142,6 +144,9 @@ def cross_validate(
         gdevs: Where the network and the process model run.
         options: `epochs`, `callback`, `progress` and `patience`, for `solve`. Patience watches
             the problem's `test_data`, never the held-out fold.
+
+    Returns:
+        The scores, each fold's fit, and the held-out prediction, with `y` (draw, site, obs).
     """
     problem, level = problem_of(prob), require_level(level)
     if unknown := [name for name in options if name not in _SOLVE_OPTIONS]:
@@ -163,7 +168,7 @@ def cross_validate(
         "Lower n_sample_pred, or loop over hvi.k_fold with hvi.solve and hvi.score.",
     )
     fold, fits, parts, scores = np.zeros(data.n_site, int), [], [], []
-    seeds = np.random.SeedSequence(key_words(key)).generate_state(2 * len(splits)).reshape(-1, 2)
+    seeds = np.random.SeedSequence(seed_of(key)).generate_state(2 * len(splits)).reshape(-1, 2)
     for number, ((train, test), (to_fit, to_draw)) in enumerate(zip(splits, seeds, strict=True)):
         fold[np.isin(data.site_ids, test.site_ids)] = number
         try:

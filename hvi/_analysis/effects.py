@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hvi._analysis.plots import BLUE, GREY, PLAIN, chosen, grid, label
-from hvi._analysis.summary import problem_of, some_sites
+from hvi._analysis.summary import some_sites
 from hvi._data.site_data import SiteData
 from hvi._labelled import LabelledArray
-from hvi._predict.means import network_means_at
 from hvi._predict.selection import select
-from hvi._problem.problem import HybridProblem
-from hvi._problem.results import Fit
+from hvi._problem.problem import HybridProblem, fitted_of
+from hvi._problem.results import Fit, problem_of
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _SITES, _STEPS = 200, 25
@@ -29,10 +29,10 @@ def _columns(prob: HybridProblem) -> dict[str, list[int]]:
     if not names:
         raise ValueError("This problem has no covariates, so there are no effects to show.")
     owner = {f"{name}={k}": name for name, levels in schema.categories.items() for k in levels}
-    found = {owner.get(name, name): [j] for j, name in enumerate(names)}
+    columns = {owner.get(name, name): [j] for j, name in enumerate(names)}
     for name, levels in schema.categories.items():
-        found[name] = [names.index(f"{name}={k}") for k in levels]
-    return found
+        columns[name] = [names.index(f"{name}={k}") for k in levels]
+    return columns
 
 
 def covariate_effects(
@@ -57,7 +57,7 @@ def covariate_effects(
     source, columns = select(problem, data).data, _columns(problem)
     sample = problem.schema.match(source.load(some_sites(source.n_site, _SITES)))
     xM = np.where(np.isnan(sample.xM), np.asarray(problem.state.x_mean), sample.xM)
-    pars, found = problem.model.pars, {}
+    pars, effects = problem.model.pars, {}
     for name in chosen("covariates", covariates, list(columns)):
         values: Any = problem.schema.categories.get(name)
         if values is None:
@@ -70,22 +70,22 @@ def covariate_effects(
         varied = np.repeat(xM[None], len(values), axis=0)
         varied[:, :, columns[name]] = steps[:, None]
         zeta = _network_means(problem, varied.reshape(-1, xM.shape[1]))
-        theta = np.stack([p.transform.on_host(zeta[:, j]) for j, p in enumerate(pars.M)], axis=1)
-        found[name] = LabelledArray(
+        theta = np.stack(list(pars.M.on_host(zeta.T).values()), axis=1)
+        effects[name] = LabelledArray(
             theta.reshape(len(values), len(xM), -1),
             ("value", "site", "par"),
             {"value": values, "site": sample.site_ids, "par": pars.names_M},
         )
-    return found
+    return effects
 
 
 def _network_means(prob: HybridProblem, xM: np.ndarray) -> np.ndarray:
     """g at raw covariates in the fit's layout. It needs no drivers, so they are stand-ins."""
     drivers = {name: np.zeros((1,) * (1 + ndim)) for name, ndim in prob.schema.drivers.items()}
-    return network_means_at(prob, SiteData(xM, drivers), np.arange(len(xM)))
+    return fitted_of(prob, SiteData(xM, drivers)).means(np.arange(len(xM)))
 
 
-def _effect(ax: Any, values: np.ndarray, theta: np.ndarray) -> None:
+def _effect(ax: Axes, values: np.ndarray, theta: np.ndarray) -> None:
     """One panel. `theta` is (value, site)."""
     low, high = np.quantile(theta, [0.05, 0.95], axis=1)
     if values.dtype.kind == "U":
@@ -110,6 +110,15 @@ def plot_covariate_effects(
 
     The line is the mean over sites. The band holds 90% of the sites: it shows what the other
     covariates do, and is not an uncertainty.
+
+    Args:
+        prob: A fit, or a fitted problem.
+        data: As in `covariate_effects`.
+        covariates: As in `covariate_effects`.
+        pars: The site parameters to show. The default is all.
+
+    Returns:
+        A new figure, with (par, covariate) panels.
     """
     names = chosen("pars", pars, problem_of(prob).model.pars.names_M)
     varied = chosen("covariates", covariates, list(_columns(problem_of(prob))))

@@ -3,7 +3,6 @@
 The method is that of Yao, Vehtari, Simpson and Gelman (2018), "Yes, but did it work?".
 """
 
-import dataclasses
 import math
 from contextlib import suppress
 
@@ -11,20 +10,19 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from hvi._analysis.summary import problem_of
-from hvi._data.arrays import Indices
 from hvi._data.site_data import SiteData
 from hvi._devices.movers import GDevs
-from hvi._devices.place import places_of
+from hvi._devices.placement import places_of
 from hvi._errors import require_count
+from hvi._guide.state import SITE
 from hvi._labelled import LabelledArray
 from hvi._objective.loss import Objective
-from hvi._predict.shares import observed_selection, site_shares
+from hvi._predict.evaluate import evaluate_posterior
+from hvi._predict.selection import observed_selection
 from hvi._problem.problem import HybridProblem
-from hvi._problem.results import Fit
-from hvi._types import Key
+from hvi._problem.results import Fit, problem_of
+from hvi._types import Indices, Key
 
-_NO_VARIANCE = -1e4  # a log variance whose sd is exactly 0 in floating point
 _FLAT = 1e-9  # log ratios that differ by less differ by rounding
 
 
@@ -92,14 +90,18 @@ def pareto_k(
     problem, n_draw = problem_of(prob), require_count("n_sample", n_sample, 100)
     if problem.state.stage == "point":
         raise ValueError("A point fit has no posterior to check. Use HybridPosteriorSolver.")
-    q = problem.state.q | {"log_var_P": np.full_like(problem.state.q["log_var_P"], _NO_VARIANCE)}
-    held = problem.with_values(problem.built.weights, dataclasses.replace(problem.state, q=q))
-    selection, found = observed_selection(held, data, sites, i_sites), []
-    for share in site_shares(key, selection, Objective(held.model, places_of(gdevs)), n_draw):
-        terms, eps, learned = jax.tree.map(
-            lambda a, n=share.chunk.count: np.asarray(a, np.float64)[..., :n_draw, :n],
-            (share.terms, share.drawn.eps.M, share.drawn.terms.neg_log_prior),
+    selection = observed_selection(problem, data, sites, i_sites)
+    objective, guide = (
+        Objective(problem.model, places_of(gdevs)),
+        problem.model.guide.centred(keep=SITE),
+    )
+    shapes = []
+    for visit in evaluate_posterior(key, selection, objective, n_draw, guide):
+        noise = [visit.drawn.noise[latent.name] for latent in guide.latents if latent.plate]
+        terms, own, noise = jax.tree.map(
+            lambda a, n=visit.chunk.n_site: np.asarray(a, np.float64)[..., :n_draw, :n],
+            (visit.terms(), visit.drawn.terms, noise),
         )
-        neg_log_joint = terms.total + (0 if learned is None else learned)
-        found.append(tail_shape(0.5 * np.sum(eps**2, axis=0) - neg_log_joint))
-    return LabelledArray(np.concatenate(found), ("site",), {"site": selection.site_ids})
+        neg_log_q = own.entropy + sum(0.5 * np.sum(eps**2, axis=0) for eps in noise)  # + a constant
+        shapes.append(tail_shape(neg_log_q - terms.total - own.neg_log_prior))
+    return LabelledArray(np.concatenate(shapes), ("site",), {"site": selection.site_ids})

@@ -9,18 +9,17 @@ import numpy as np
 from jaxtyping import Float
 
 from hvi._analysis.pairing import Paired, interval, paired
-from hvi._analysis.summary import problem_of, require_level
+from hvi._analysis.summary import require_level
 from hvi._analysis.tables import Table, as_html, as_text
-from hvi._data.arrays import Indices, streams_of
+from hvi._data.arrays import streams_of
 from hvi._data.site_data import SiteData
 from hvi._devices.movers import GDevs
 from hvi._errors import NonFiniteWarning, listing, require_count, warn
-from hvi._model.likelihood import can_draw
 from hvi._predict.predict import predict_hvi, predict_point_hvi
-from hvi._predict.shares import observed_selection
+from hvi._predict.selection import observed_selection
 from hvi._problem.problem import HybridProblem
-from hvi._problem.results import Fit, Prediction
-from hvi._types import Key
+from hvi._problem.results import Fit, Prediction, problem_of
+from hvi._types import Indices, Key
 
 _NUMBERS_AT_ONCE = 4 << 20
 _NO_NOISE = (
@@ -192,7 +191,7 @@ def predict_observations(
     """The fullest prediction that the problem allows: with noise, with draws, or a point."""
     if prob.state.stage == "point":
         return predict_point_hvi(prob, data, **options)
-    noise = all(can_draw(py.value) for _, py in prob.model.py)
+    noise = prob.model.can_draw
     return predict_hvi(key, prob, data, n_sample_pred=n_draw, noise=noise, **options)
 
 

@@ -1,25 +1,28 @@
 """The table of a fit's parameters. It draws nothing, and reads a bounded number of sites."""
 
-import contextlib
-import functools
 import numbers
 from dataclasses import dataclass
 from statistics import NormalDist
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from hvi._analysis.tables import Table, as_html, as_text
-from hvi._devices.place import host, places_of
-from hvi._fit.laplace import OMEGA, covariance
+from hvi._data.batch import Batch
+from hvi._devices.placement import host
+from hvi._guide.families import Gaussian
+from hvi._guide.guide import Guide
+from hvi._guide.latents import Block, Globals
+from hvi._guide.site_effects.population import Omega, population
+from hvi._guide.state import SITE, Role, Values
+from hvi._jax.static import program
 from hvi._labelled import LabelledArray
-from hvi._model.parameters import Parameter
-from hvi._objective.loss import Objective, Zeta, draw_globals, draw_sites, full_precision
-from hvi._predict.means import covariate_chunks
-from hvi._problem.problem import HybridProblem
-from hvi._problem.results import Fit
+from hvi._model.parameters import Layout, Parameter
+from hvi._problem.problem import HybridProblem, fitted_of, precision_of
+from hvi._problem.results import Fit, problem_of
+from hvi._types import Array, PyTree
 
 MOST_SITES = 2048
 _STAGES = {
@@ -73,27 +76,11 @@ class Summary:
         return as_html(self.heading, self._tables(), self.notes)
 
 
-def require_level(level: Any) -> float:
+def require_level(level: object) -> float:
     """The probability of a central interval."""
     if not isinstance(level, numbers.Real) or not 0 < float(level) < 1:
         raise ValueError(f"level must lie between 0 and 1, such as 0.9, got {level!r}.")
     return float(level)
-
-
-def problem_of(fit_or_problem: Any) -> HybridProblem:
-    """The problem of a fit, or the problem itself."""
-    prob = fit_or_problem.probo if isinstance(fit_or_problem, Fit) else fit_or_problem
-    if not isinstance(prob, HybridProblem):
-        raise TypeError(
-            f"Expected a Fit or a HybridProblem, got {type(prob).__name__}. Where a function "
-            "takes a key, that comes first."
-        )
-    return prob
-
-
-def precision_of(prob: HybridProblem) -> Any:
-    """A context in which `prob` can be read, also after 64-bit mode has been turned off."""
-    return jax.enable_x64() if prob.model.dtype == "float64" else contextlib.nullcontext()
 
 
 def some_sites(n_site: int, most: int) -> np.ndarray:
@@ -103,7 +90,7 @@ def some_sites(n_site: int, most: int) -> np.ndarray:
     return np.sort(np.random.default_rng(0).choice(n_site, most, replace=False))
 
 
-def _moments(p: Parameter, centre: Any, sd: Any) -> tuple[np.ndarray, np.ndarray]:
+def _moments(p: Parameter, centre: ArrayLike, sd: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     """The mean and sd of T(zeta) for a normal zeta, by Gauss-Hermite quadrature."""
     nodes, weights = np.polynomial.hermite_e.hermegauss(64)
     weights = weights / weights.sum()
@@ -112,48 +99,46 @@ def _moments(p: Parameter, centre: Any, sd: Any) -> tuple[np.ndarray, np.ndarray
     return mean, np.sqrt((theta - mean[..., None]) ** 2 @ weights)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _site_values(objective: Objective, params: Any, frozen: Any, rows: Any, xM: Any) -> Any:
+@program()
+def _site_values(
+    guide: Guide, values: Values, batch: Batch
+) -> tuple[Array, Array, Array, Array | None]:
     """g(x) and each site's centre and sd, as (par, site); and Omega.
 
     The sd comes from moving each source of noise by one sd in turn.
     """
-    model, q = objective.model, params["q"]
-    n_P, n_M = len(model.pars.P), len(model.pars.M)
-    steps = np.eye(n_P + n_M, n_P + n_M + 1, 1, model.dtype)
-    eps_M = jnp.broadcast_to(steps[n_P:, :, None], (*steps[n_P:].shape, xM.shape[1]))
-    with full_precision():
-        predicted = jnp.stack(model.predict(params["g"], frozen, xM, q["mu_P"], None).mean)
-        if "mean" in rows:
-            rows = rows | {"mean": jnp.where(jnp.isnan(rows["mean"]), predicted, rows["mean"])}
-        zeta_P = draw_globals(model, q, jnp.asarray(steps[:n_P]))[0]
-        zeta = draw_sites(objective, params, frozen, rows, xM, None, Zeta(zeta_P, eps_M))[0]
-        omega = covariance(q[OMEGA[0]], q[OMEGA[1]], model) if model.site_effects else None
+    sizes, predicted = [latent.n_noise for latent in guide.latents], guide.means(values, batch.xM)
+    steps = np.split(np.eye(sum(sizes), sum(sizes) + 1, 1, guide.g.dtype), np.cumsum(sizes)[:-1])
+    noise = {latent.name: eps for latent, eps in zip(guide.latents, steps, strict=True)}
+    rows = dict(batch.rows)
+    for slot in guide.slots_on(SITE, Role.LOCATION):
+        rows[slot.name] = jnp.where(jnp.isnan(rows[slot.name]), predicted, rows[slot.name])
+    noise = guide.noise(sum(sizes) + 1, batch.xM.shape[1], noise)
+    zeta = guide.draw(values, batch._replace(rows=rows), noise)[0].M
+    omega = population(guide.pars.M, values.q).covariance() if guide.find(Omega) else None
     return predicted, zeta[:, 0], jnp.linalg.norm(zeta[:, 1:] - zeta[:, :1], axis=1), omega
 
 
-def _read_sites(prob: HybridProblem, at: np.ndarray) -> Any:
-    if prob.train_data is None:
-        xM = np.zeros((prob.schema.n_covariate, len(at)), prob.model.dtype)
-    else:
-        parts = list(covariate_chunks(prob, prob.train_data, at, 256))
-        xM = np.concatenate([x for _, x in parts], axis=1)[:, : len(at)]
-    rows = {name: np.moveaxis(a[at], 0, -1) for name, a in prob.state.rows.items()}
-    values = {"g": prob.built.weights, "q": prob.state.q}, prob.built.frozen, rows, xM
+def _read_sites(prob: HybridProblem, at: np.ndarray) -> tuple[np.ndarray, ...]:
+    fitted, xM = fitted_of(prob), np.zeros((prob.schema.n_covariate, len(at)), prob.model.dtype)
+    if prob.train_data is not None:
+        xM = np.concatenate([batch.xM[:, :n] for n, batch in fitted.chunks(at, 256)], axis=1)
     with precision_of(prob):
-        found = _site_values(Objective(prob.model, places_of(None)), *host().put(values))
-        return jax.tree.map(lambda a: np.asarray(a, np.float64), found)
+        args = host().put((fitted.values, Batch(xM, at.astype(np.uint32), fitted.rows_at(at))))
+        return jax.tree.map(lambda a: np.asarray(a, np.float64), _site_values(fitted.guide, *args))
 
 
-def _table(parameters: tuple[Parameter, ...], stats: list[str], rows: Any) -> LabelledArray:
-    coords = {"par": np.array([p.name for p in parameters], str), "stat": stats}
-    return LabelledArray(np.reshape(rows, (len(parameters), len(stats))), ("par", "stat"), coords)
+def _table(layout: Layout, stats: list[str], rows: PyTree) -> LabelledArray:
+    coords = {"par": np.array(layout.labels, str), "stat": stats}
+    return LabelledArray(np.reshape(rows, (len(layout), len(stats))), ("par", "stat"), coords)
 
 
 def _globals(prob: HybridProblem, tails: list[float], stats: list[str]) -> LabelledArray:
     q, z, rows = prob.state.q, np.array([NormalDist().inv_cdf(t) for t in tails]), []
     spread = prob.state.spread
-    variance = np.exp(q["log_var_P"].astype(np.float64)) + (spread.of_globals if spread else 0)
+    globals_ = prob.model.guide.find(Globals)
+    assert globals_ is not None
+    variance = globals_.variances(q) + (spread.of_globals if spread else 0)
     for k, p in enumerate(prob.model.pars.P):
         centre, sd = float(q["mu_P"][k]), np.sqrt(variance[k])
         row = [*_moments(p, centre, sd), *np.sort(p.transform.on_host(centre + sd * z))]
@@ -182,7 +167,7 @@ def _sites(
     return sites, _table(pars, names, np.column_stack(columns))
 
 
-def _heading(fit_or_problem: Any, prob: HybridProblem) -> str:
+def _heading(fit_or_problem: Fit | HybridProblem, prob: HybridProblem) -> str:
     what = f"{prob.n_site:,} sites, {type(prob.approx).__name__}"
     if not isinstance(fit_or_problem, Fit):
         return f"HybridProblem of {what}"
@@ -197,6 +182,9 @@ def summary(fit_or_problem: Fit | HybridProblem, *, level: float = 0.9) -> Summa
     Args:
         fit_or_problem: The result of `solve`, or a problem.
         level: The probability of the central intervals.
+
+    Returns:
+        The tables, each (par, stat), which print as text and show as HTML in a notebook.
     """
     prob, level = problem_of(fit_or_problem), require_level(level)
     tails = [(1 - level) / 2, (1 + level) / 2]
@@ -205,13 +193,18 @@ def summary(fit_or_problem: Fit | HybridProblem, *, level: float = 0.9) -> Summa
     sites = effects = None
     with np.errstate(all="ignore"):
         theta_P = _globals(prob, tails, stats)
-        if prob.train_data is not None or (prob.model.site_effects and prob.state.trained):
+        if prob.train_data is not None or (prob.model.guide.locates_sites and prob.state.trained):
             sites, effects = _sites(prob, tails, stats)
     if prob.train_data is None:
         lacking = "the site parameters are" if sites is None else "the explained share is"
         notes.append(f"Without training data, {lacking} not shown.")
     if sites is not None and prob.n_site > MOST_SITES:
         notes.append(f"Site statistics are those of {MOST_SITES:,} sites taken at random.")
+    families = [latent.family for latent in prob.model.guide.latents if isinstance(latent, Block)]
+    if not all(isinstance(family, Gaussian) for family in families):
+        notes.append(
+            "This posterior is not Gaussian, and these are a Gaussian's figures. Use draws."
+        )
     if isinstance(fit_or_problem, Fit) and fit_or_problem.info.message:
         notes.append(fit_or_problem.info.message)
     return Summary(_heading(fit_or_problem, prob), theta_P, sites, effects, tuple(notes))

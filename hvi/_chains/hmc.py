@@ -1,33 +1,37 @@
 """Sampling a problem's exact posterior, to check the variational one."""
 
-import warnings
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
 from hvi._chains.mixing import mixing
-from hvi._chains.nuts import Nuts, Trace, run_chains
+from hvi._chains.nuts import Nuts, Transitions, run_chains
+from hvi._chains.variables import variable_table
 from hvi._chains.whitened import fitted_moments, target_of
 from hvi._devices.memory import host_memory, require_room
-from hvi._devices.movers import GDevs
-from hvi._devices.place import Place, Places
-from hvi._errors import ConvergenceWarning, listing, require_choice, require_count
-from hvi._fit.interrupts import deferred_interrupt
-from hvi._fit.workers import local_devices, member_words
+from hvi._devices.movers import GDevs, Mover, local_devices
+from hvi._devices.placement import Place, Places
+from hvi._devices.threads import deferred_interrupt
+from hvi._errors import ConvergenceWarning, listing, require_choice, require_count, warn
+from hvi._jax.random import member_seeds
 from hvi._labelled import LabelledArray
-from hvi._objective.loss import Objective, Zeta
-from hvi._predict.draws import Drawn
-from hvi._predict.labels import labelled
+from hvi._model.parameters import Zeta
+from hvi._objective.loss import Objective
+from hvi._predict.evaluate import Drawn
+from hvi._predict.outputs import labelled, require_drawable
 from hvi._predict.predict import Predictor
-from hvi._predict.prior_draws import without_entropy
-from hvi._predict.selection import Chunk, require_problem, select
-from hvi._predict.simulate import require_drawable
-from hvi._predict.variables import variable_table
+from hvi._predict.selection import Chunk, select
 from hvi._problem.problem import HybridProblem
-from hvi._problem.results import Prediction
+from hvi._problem.results import Fit, Prediction, runnable
+from hvi._types import Key
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _LEAST_DRAWS, _WORST_R_HAT, _LEAST_ESS, _COARSEST_ENERGY = 8, 1.05, 100, 0.1
 
@@ -51,7 +55,7 @@ class HMCInfo:
     accept_prob: np.ndarray
     step_size: np.ndarray
     devices: tuple[str, ...]
-    table: Any
+    table: pd.DataFrame
     message: str
 
 
@@ -80,12 +84,16 @@ class HMCResult(Prediction):
         """The number of transitions that diverged after the warm-up."""
         return int(self.info.diverging.sum())
 
-    def comparison(self, by_site: bool = False) -> Any:
-        """The fit against the chains on the unconstrained scale, as a DataFrame.
+    def comparison(self, by_site: bool = False) -> pd.DataFrame:
+        """The fit against the chains on the unconstrained scale.
 
-        `sd_ratio` is `vi_sd / hmc_sd`, and `shift` is `(vi_mean - hmc_mean) / hmc_sd`. There is
-        one row a parameter, unless `by_site`. It has the median over sites, but the root mean
-        square of `shift`, and the worst `r_hat`, `ess_bulk` and `ess_tail`.
+        Args:
+            by_site: Give a row for each parameter at each site, not one for each parameter.
+
+        Returns:
+            A DataFrame in which `sd_ratio` is `vi_sd / hmc_sd`, and `shift` is
+            `(vi_mean - hmc_mean) / hmc_sd`. A parameter's row has the median over sites, but the
+            root mean square of `shift`, and the worst `r_hat`, `ess_bulk` and `ess_tail`.
         """
         if by_site:
             return self.info.table.copy()
@@ -103,7 +111,7 @@ class HMCResult(Prediction):
         )
 
 
-def _table(prob: HybridProblem, draws: np.ndarray, moments: tuple[Zeta, Zeta]) -> Any:
+def _table(prob: HybridProblem, draws: np.ndarray, moments: tuple[Zeta, Zeta]) -> pd.DataFrame:
     vi_mean, vi_sd = (np.concatenate([np.ravel(a) for a in m]).astype(float) for m in moments)
     mean, sd = draws.mean((0, 1), np.float64), draws.std((0, 1), np.float64, ddof=1)
     columns = {"vi_mean": vi_mean, "hmc_mean": mean, "vi_sd": vi_sd, "hmc_sd": sd}
@@ -112,39 +120,39 @@ def _table(prob: HybridProblem, draws: np.ndarray, moments: tuple[Zeta, Zeta]) -
     return variable_table(prob.model.pars, prob.site_ids, columns | mixing(draws))
 
 
-def _complaints(nuts: Nuts, trace: Trace, table: Any, n_sample: int) -> str:
+def _complaints(nuts: Nuts, kept: Transitions, table: pd.DataFrame, n_sample: int) -> str:
     """What speaks against trusting the chains, with remedies."""
-    found, count = [], trace.diverging.size
-    if trace.diverging.shape[1] < n_sample:
-        found.append(f"Ctrl-C stopped the chains after {trace.diverging.shape[1]:,} draws.")
-    if trace.diverging.any():
-        found.append(
-            f"{trace.diverging.sum():,} of {count:,} transitions diverged, so the draws may be "
+    complaints, count = [], kept.diverging.size
+    if kept.diverging.shape[1] < n_sample:
+        complaints.append(f"Ctrl-C stopped the chains after {kept.diverging.shape[1]:,} draws.")
+    if kept.diverging.any():
+        complaints.append(
+            f"{kept.diverging.sum():,} of {count:,} transitions diverged, so the draws may be "
             "biased. Raise target_accept, and check that f is smooth and finite over the priors."
         )
     if len(bad := table[~(table["r_hat"] <= _WORST_R_HAT)]):
-        found.append(
+        complaints.append(
             f"R-hat is above {_WORST_R_HAT} for {len(bad):,} value(s) of "
             f"{listing(bad['par'].unique())}, so the chains disagree. Raise n_warmup and "
             "n_sample, and look for several modes."
         )
     if len(bad := table[~(table[["ess_bulk", "ess_tail"]] >= _LEAST_ESS).all(axis=1)]):
-        found.append(
+        complaints.append(
             f"The effective sample size is below {_LEAST_ESS} for {len(bad):,} value(s) of "
             f"{listing(bad['par'].unique())}. Raise n_sample."
         )
-    if (cut := np.sum(trace.n_step >= 2**nuts.max_tree_depth - 1)) > count / 10:
-        found.append(
+    if (cut := np.sum(kept.n_step >= 2**nuts.max_tree_depth - 1)) > count / 10:
+        complaints.append(
             f"{cut:,} of {count:,} transitions were cut short, which is slow but not wrong. "
             "Improve the fit, or raise max_tree_depth."
         )
-    rounding = np.abs(trace.potential).max() * np.finfo(nuts.objective.model.dtype).eps
+    rounding = np.abs(kept.potential).max() * np.finfo(nuts.objective.model.dtype).eps
     if rounding > _COARSEST_ENERGY:
-        found.append(
+        complaints.append(
             f"The log density is so large that it is rounded by {rounding:.2g}. Use "
             'dtype="float64", or fewer sites.'
         )
-    return " ".join(found)
+    return " ".join(complaints)
 
 
 def _predicted(predictor: Predictor, draws: np.ndarray) -> Prediction:
@@ -154,7 +162,7 @@ def _predicted(predictor: Predictor, draws: np.ndarray) -> Prediction:
     by_site = flat[:, n_P:].reshape(len(flat), -1, len(selection)).swapaxes(0, 1)
 
     def stored(chunk: Chunk) -> Drawn:
-        return without_entropy(Zeta(flat[:, :n_P].T, by_site[..., chunk.number]))
+        return Drawn(Zeta(flat[:, :n_P].T, by_site[..., chunk.batch.number]))
 
     predictor.sampler = stored
     chain = np.repeat(np.arange(len(draws)), draws.shape[1])
@@ -168,7 +176,7 @@ def _predicted(predictor: Predictor, draws: np.ndarray) -> Prediction:
 
 
 def _check_problem(prob: HybridProblem) -> None:
-    if require_problem(prob).model.on_host:
+    if not prob.model.process.traceable:
         raise ValueError(
             "sample_hmc needs a process model that JAX can trace, because NUTS calls it inside "
             "compiled loops, and this is a HostModel. Write it in jax.numpy, or check the fit "
@@ -191,19 +199,19 @@ def _check_room(predictor: Predictor, place: Place) -> None:
     )
     results = predictor.site_bytes * prob.n_site
     draws = n_draw * prob.n_site * len(prob.model.pars.M) * np.dtype(prob.model.dtype).itemsize
-    on_cpu = place.devices[0].platform == "cpu"
+    on_cpu = place.platform == "cpu"
     require_room(what, 3 * draws + on_cpu * results, host_memory(), remedy)
     require_room(what, results, place.memory(), remedy)
 
 
 def sample_hmc(
-    key: Any,
-    prob: HybridProblem,
+    key: Key,
+    prob: Fit | HybridProblem,
     *,
     n_chain: int = 4,
     n_warmup: int = 300,
     n_sample: int = 500,
-    devices: Sequence[Any] | None = None,
+    devices: Sequence[Mover] | None = None,
     target_accept: float = 0.8,
     max_tree_depth: int = 10,
     outputs: bool = True,
@@ -217,7 +225,7 @@ def sample_hmc(
 
     Args:
         key: An int seed or a JAX key.
-        prob: A problem fitted with `HybridPosteriorSolver`, such as `fit.probo`.
+        prob: A fit, or a problem, fitted with `HybridPosteriorSolver`.
         n_chain: The number of chains. Each starts at its own draw from the fit.
         n_warmup: Each chain's transitions that tune the step size and scales, and are dropped.
         n_sample: Each chain's draws.
@@ -228,8 +236,12 @@ def sample_hmc(
         outputs: Give `y`, the process model's result at each draw.
         noise: Also draw replicated observations, `y_rep`.
         progress: As in `solve`.
+
+    Returns:
+        The draws of all chains in a row: `theta_P` (draw, par), `theta_M` (draw, site, par), and
+        any `y` and `y_rep` (draw, site, obs), with the chains' diagnostics.
     """
-    _check_problem(prob)
+    _check_problem(prob := runnable(prob))
     n_chain, n_warmup = require_count("n_chain", n_chain), require_count("n_warmup", n_warmup)
     n_sample = require_count("n_sample", n_sample, _LEAST_DRAWS)
     require_choice("progress", progress, ("auto", True, False))
@@ -239,9 +251,9 @@ def sample_hmc(
         raise ValueError(f"max_tree_depth can be 30 at the most, got {max_tree_depth}.")
     if noise:
         require_drawable(prob, "noise=True")
-    words, found = member_words(key, n_chain)[:, 0], local_devices(devices)
-    found = found[: -(-n_chain // -(-n_chain // len(found)))]  # more would not end sooner
-    first, gdevs = Place(found[:1]), GDevs(found[0], found[0])
+    seeds, local = member_seeds(key, n_chain)[:, 0], local_devices(devices)
+    local = local[: -(-n_chain // -(-n_chain // len(local)))]  # more would not end sooner
+    first, gdevs = Place(local[:1]), GDevs(local[0], local[0])
 
     def predictor(n_draw: int) -> Predictor:
         return Predictor(
@@ -250,19 +262,19 @@ def sample_hmc(
 
     _check_room(predictor(n_sample), first)
     objective, target = Objective(prob.model, Places(first, first)), target_of(prob)
-    place = Place(found, "particles") if len(found) > 1 else first
+    place = Place(local, "particles") if len(local) > 1 else first
     nuts = Nuts(objective, place, n_warmup, float(target_accept), int(max_tree_depth))
-    trace = run_chains(nuts, target, words, n_sample, progress)
-    if trace.zeta.shape[1] < _LEAST_DRAWS:
+    kept = run_chains(nuts, target, seeds, n_sample, progress)
+    if kept.zeta.shape[1] < _LEAST_DRAWS:
         raise KeyboardInterrupt
     with deferred_interrupt():  # a late Ctrl-C must not lose the draws
         table = _table(
-            prob, trace.zeta, jax.device_get(fitted_moments(objective, first.put(target)))
+            prob, kept.zeta, jax.device_get(fitted_moments(objective, first.put(target)))
         )
-        names = tuple(str(Place((device,))) for device in found)
-        message = _complaints(nuts, trace, table, n_sample)
-        stats = trace.diverging, trace.n_step, trace.accept_prob, trace.step_size[:, -1]
-        drawn = _predicted(predictor(trace.zeta.shape[1]), trace.zeta)
+        names = tuple(str(Place((device,))) for device in local)
+        message = _complaints(nuts, kept, table, n_sample)
+        stats = kept.diverging, kept.n_step, kept.accept_prob, kept.step_size[:, -1]
+        drawn = _predicted(predictor(kept.zeta.shape[1]), kept.zeta)
     if message:
-        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        warn(message, ConvergenceWarning)
     return HMCResult(**vars(drawn), info=HMCInfo(*stats, names, table, message))

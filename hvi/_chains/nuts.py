@@ -1,6 +1,5 @@
 """Running NumPyro's NUTS on a whitened posterior, with the chains shared out over devices."""
 
-import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,18 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from hvi._chains.whitened import Target, Whitened
-from hvi._devices.place import WHOLE, Axes, Place
-from hvi._fit.callbacks import Progress
-from hvi._fit.interrupts import deferred_interrupt
-from hvi._jax.random import as_key
+from hvi._devices.placement import WHOLE, Axes, Place
+from hvi._devices.threads import deferred_interrupt
+from hvi._fit.callbacks import ProgressBar
+from hvi._jax.random import key_of
+from hvi._jax.static import Programs, program
 from hvi._objective.loss import Objective
+from hvi._types import Array, PyTree, Scalar, Seed
 
 _BY_CHAIN = Axes(particles=0)
 _LONGEST_RUN, _SECONDS_PER_RUN = 32, 0.5  # how long Ctrl-C and the progress bar may have to wait
 _START_SCALES = (1.0, 0.5, 0.25, 0.0)
 
 
-class Trace(NamedTuple):
+class Transitions(NamedTuple):
     """What is kept of each transition, as (chain, draw, ...). `zeta` is flat, globals first."""
 
     zeta: Any
@@ -43,12 +44,18 @@ class Nuts:
     target_accept: float
     max_tree_depth: int
 
-    def kernel(self, whitened: Whitened, words: Any, scale: Any) -> tuple[Any, Callable[..., Any]]:
+    @property
+    def programs(self) -> Programs:
+        return self.objective.programs
+
+    def kernel(
+        self, whitened: Whitened, seed: Seed, scale: Scalar | float
+    ) -> tuple[Any, Callable[..., Any]]:
         """A chain's start, at a draw from the fit shrunk by `scale`, and the transition."""
         from numpyro.infer.hmc import hmc
 
         start, transition = hmc(potential_fn=whitened.potential, algo="NUTS")
-        for_start, for_chain = jax.random.split(as_key(words))
+        for_start, for_chain = jax.random.split(key_of(seed))
         state = start(
             scale * jax.random.normal(for_start, (whitened.size,)),
             self.n_warmup,
@@ -61,51 +68,53 @@ class Nuts:
         return state._replace(rng_key=jax.random.key_data(state.rng_key)), transition
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _start(nuts: Nuts, target: Target, words: Any, scales: Any) -> Any:
-    def on_device(target: Target, words: Any, scales: Any) -> Any:
+@program()
+def _start(nuts: Nuts, target: Target, seeds: Array, scales: Array) -> Any:
+    def on_device(target: Target, seeds: Array, scales: Array) -> Any:
         whitened = Whitened(nuts.objective, target)
-        state = jax.lax.map(lambda args: nuts.kernel(whitened, *args)[0], (words, scales))
+        state = jax.lax.map(lambda args: nuts.kernel(whitened, *args)[0], (seeds, scales))
         return state._replace(adapt_state=state.adapt_state._replace(rng_key=None))
 
-    return nuts.place.spread(on_device, (WHOLE, _BY_CHAIN, _BY_CHAIN), _BY_CHAIN)(
-        target, words, scales
+    return nuts.place.shard_map(on_device, (WHOLE, _BY_CHAIN, _BY_CHAIN), _BY_CHAIN)(
+        target, seeds, scales
     )
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _advance(nuts: Nuts, target: Target, states: Any, count: Any) -> tuple[Any, Trace]:
+@program()
+def _advance(nuts: Nuts, target: Target, states: PyTree, count: Array) -> tuple[Any, Transitions]:
     """`count` transitions of every chain. A device takes its chains in turn, so none waits."""
 
-    def on_device(target: Target, states: Any, count: Any) -> Any:
+    def on_device(target: Target, states: PyTree, count: Array) -> Any:
         whitened = Whitened(nuts.objective, target)
         transition = nuts.kernel(whitened, np.zeros(2, np.uint32), 0.0)[1]
 
-        def kept(state: Any) -> Trace:
+        def kept(state: PyTree) -> Transitions:
             zeta = jnp.concatenate([a.ravel() for a in whitened.zeta(state.z)])
             stats = state.potential_energy, state.diverging, state.num_steps, state.accept_prob
-            return Trace(zeta, *stats, state.adapt_state.step_size)
+            return Transitions(zeta, *stats, state.adapt_state.step_size)
 
-        def step(i: Any, so_far: tuple[Any, Trace]) -> tuple[Any, Trace]:
-            state = transition(so_far[0]._replace(rng_key=as_key(so_far[0].rng_key)))
+        def step(i: Array, so_far: tuple[Any, Transitions]) -> tuple[Any, Transitions]:
+            state = transition(so_far[0]._replace(rng_key=key_of(so_far[0].rng_key)))
             state = state._replace(rng_key=jax.random.key_data(state.rng_key))
             return state, jax.tree.map(lambda a, new: a.at[i].set(new), so_far[1], kept(state))
 
-        def one_chain(state: Any) -> Any:
+        def one_chain(state: PyTree) -> Any:
             shapes = jax.eval_shape(kept, state)
             empty = jax.tree.map(lambda a: jnp.zeros((_LONGEST_RUN, *a.shape), a.dtype), shapes)
             return jax.lax.fori_loop(np.int32(0), count, step, (state, empty))
 
         return jax.lax.map(one_chain, states)
 
-    return nuts.place.spread(on_device, (WHOLE, _BY_CHAIN, WHOLE), _BY_CHAIN)(target, states, count)
+    return nuts.place.shard_map(on_device, (WHOLE, _BY_CHAIN, WHOLE), _BY_CHAIN)(
+        target, states, count
+    )
 
 
-def _finite_start(nuts: Nuts, target: Target, words: np.ndarray) -> Any:
+def _finite_start(nuts: Nuts, target: Target, seeds: np.ndarray) -> Any:
     """Each chain's start. One that is not finite moves towards the fit's centre."""
-    scales = np.ones(len(words), jnp.result_type(float))
+    scales = np.ones(len(seeds), jnp.result_type(float))
     for smaller in (*_START_SCALES[1:], None):
-        states = _start(nuts, target, *nuts.place.put((words, scales), _BY_CHAIN))
+        states = _start(nuts, target, *nuts.place.put((seeds, scales), _BY_CHAIN))
         energy, slope = np.asarray(states.potential_energy), np.asarray(states.z_grad)
         good = np.isfinite(energy) & np.isfinite(slope).all(axis=1)
         if good.all():
@@ -119,30 +128,30 @@ def _finite_start(nuts: Nuts, target: Target, words: np.ndarray) -> Any:
 
 
 def run_chains(
-    nuts: Nuts, target: Target, words: np.ndarray, n_sample: int, progress: bool | str
-) -> Trace:
-    """One chain for each row of `words`, on the host. Ctrl-C gives the draws so far."""
-    n_chain, parts = len(words), len(nuts.place.devices)
-    words = words[np.minimum(np.arange(-(-n_chain // parts) * parts), n_chain - 1)]
+    nuts: Nuts, target: Target, seeds: np.ndarray, n_sample: int, progress: bool | str
+) -> Transitions:
+    """One chain for each row of `seeds`, on the host. Ctrl-C gives the draws so far."""
+    n_chain, parts = len(seeds), len(nuts.place.devices)
+    seeds = seeds[np.minimum(np.arange(-(-n_chain // parts) * parts), n_chain - 1)]
     target = nuts.place.put(target)
-    states, found = _finite_start(nuts, target, words), []
-    done, total, length, bar = 0, nuts.n_warmup + n_sample, 1, Progress(progress, 0)
+    states, runs = _finite_start(nuts, target, seeds), []
+    done, total, length, bar = 0, nuts.n_warmup + n_sample, 1, ProgressBar(progress, 0)
     with deferred_interrupt() as pressed:
         try:
             while done < total and not pressed.is_set():
                 began, warm = time.perf_counter(), done >= nuts.n_warmup
                 count = min(length, (total if warm else nuts.n_warmup) - done)
-                states, trace = _advance(nuts, target, states, np.int32(count))
-                trace = Trace(*(np.asarray(a)[:n_chain, :count].copy() for a in trace))
-                found.append(trace if warm else Trace(*(a[:, :0].copy() for a in trace)))
+                states, kept = _advance(nuts, target, states, np.int32(count))
+                kept = Transitions(*(np.asarray(a)[:n_chain, :count].copy() for a in kept))
+                runs.append(kept if warm else Transitions(*(a[:, :0].copy() for a in kept)))
                 done, pace = done + count, count / max(time.perf_counter() - began, 1e-9)
                 length = int(np.clip(_SECONDS_PER_RUN * pace, 1, _LONGEST_RUN))
-                bar.show(done, total, float(trace.potential[:, -1].mean()))
+                bar.show(done, total, float(kept.potential[:, -1].mean()))
         except KeyboardInterrupt:
-            if not found:
+            if not runs:
                 raise
         finally:
             bar.close()
-    if not found:
+    if not runs:
         raise KeyboardInterrupt
-    return Trace(*(np.concatenate(arrays, axis=1) for arrays in zip(*found, strict=True)))
+    return Transitions(*(np.concatenate(arrays, axis=1) for arrays in zip(*runs, strict=True)))

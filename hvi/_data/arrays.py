@@ -2,7 +2,6 @@
 
 import datetime as dt
 from collections.abc import Callable, Mapping, Sequence
-from types import ModuleType
 from typing import Any, TypeAlias
 
 import jax
@@ -13,7 +12,8 @@ from numpy.typing import ArrayLike
 
 from hvi._data.lazy import LazyRows, Positions, converted, is_on_disk
 from hvi._errors import listing
-from hvi._types import Array, PyTree
+from hvi._jax.arrays import namespace
+from hvi._types import Array, Indices, PyTree
 
 SINGLE = "y"  # the stream's name where y_o is one array
 # Near the present, so that float32 days stay finer than a minute and a half from 1956 to 2043.
@@ -24,7 +24,6 @@ SiteMatrix: TypeAlias = Shaped[Array | LazyRows, "site column"]
 Streams: TypeAlias = SiteArray | Mapping[str, SiteArray] | None
 StreamsLike: TypeAlias = ArrayLike | Mapping[str, ArrayLike] | None  # before they are checked
 Ids: TypeAlias = Shaped[np.ndarray, " site"]
-Indices: TypeAlias = ArrayLike | slice  # positions, a mask or a slice
 Origin: TypeAlias = str | dt.date | np.datetime64 | None
 
 
@@ -62,11 +61,6 @@ def streams_of(value: PyTree) -> dict[str, Any]:
     if value is None:
         return {}
     return dict(value) if isinstance(value, Mapping) else {SINGLE: value}
-
-
-def namespace(*arrays: object) -> ModuleType:
-    """`jax.numpy` if any array is being traced, and NumPy otherwise."""
-    return jnp if any(isinstance(a, jax.core.Tracer) for a in arrays) else np
 
 
 def count_sites(

@@ -1,38 +1,164 @@
-"""Site data as the objective takes it: one dtype, no NaN, and masks for what is missing."""
+"""Sites as the objective takes them, and which of them each step or chunk gets."""
 
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Bool, Float, Int, Shaped
 
-from hvi._data.arrays import namespace, streams_of
+from hvi._data.arrays import streams_of
 from hvi._data.site_data import SiteData
+from hvi._devices.placement import BY_SITE, WHOLE
+from hvi._jax.arrays import namespace
+from hvi._types import Array, Arrays, PyTree
+
+_SITES_PER_SHUFFLE = 1 << 15
 
 
-class Sites(NamedTuple):
-    """What the process model and the likelihood need, for some sites. Dicts are by name."""
+class Batch(NamedTuple):
+    """Some sites, in one dtype and without NaN. A part that is not needed is None.
 
-    x: dict[str, Any]
-    y: dict[str, Any]
-    unc: dict[str, Any]
-    mask: dict[str, Any]
+    `prepare` gives sites first, as data have them. `take` puts them last, as the stages want them.
+
+    Attributes:
+        xM: The standardised covariates.
+        number: The number under which each site's noise is drawn, and its values are kept.
+        rows: The sites' own values of the guide, by name. None at new sites.
+        weight: What each site counts in the loss. One that only pads counts zero.
+        x: The drivers that differ between sites, by name.
+        y, unc, mask: By stream, the observations, their `y_unc`, and where there is one.
+        shared, fixed: The drivers that all sites share, and the parameters that are not
+            estimated. These two have no site axis.
+    """
+
+    xM: Any = None
+    number: Any = None
+    rows: Any = None
+    weight: Any = None
+    x: Any = None
+    y: Any = None
+    unc: Any = None
+    mask: Any = None
+    shared: Any = None
+    fixed: Any = None
+
+    @property
+    def for_M(self) -> Batch:
+        """The part that stage M reads."""
+        return Batch(self.xM, self.number, self.rows, self.weight)
+
+    @property
+    def for_P(self) -> Batch:
+        """The part that stage P reads."""
+        return self._replace(xM=None, rows=None)
+
+    @property
+    def by_site(self) -> Batch:
+        """The part that has a site axis."""
+        return self._replace(shared=None, fixed=None)
+
+    def map(self, fn: Callable[[Any], Any]) -> Batch:
+        """With `fn` applied to each array that has a site axis."""
+        return jax.tree.map(fn, self.by_site)._replace(shared=self.shared, fixed=self.fixed)
+
+    def take(self, index: Int[Array, "*step site"] | slice = slice(None)) -> Batch:
+        """Of a batch with sites first, those at `index`, as (*step, ..., site)."""
+        return self.map(lambda a: take(a, index))
 
 
-class Prepared(NamedTuple):
-    """Standardised covariates, per-site arrays, and the drivers that all sites share."""
-
-    xM: Any
-    sites: Sites
-    shared: dict[str, Any]
+BATCH_AXES = Batch(*[BY_SITE] * len(Batch._fields))._replace(shared=WHOLE, fixed=WHOLE)
 
 
-def neighbours(valid: Any) -> tuple[Any, Any]:
+def take(values: Shaped[Array, "all ..."], index: Int[Array, "*step site"] | slice) -> Array:
+    """The rows at `index`, as (*step, ..., site)."""
+    xp = namespace(values)
+    rows = values[index] if xp is np else values.at[index].get(mode="promise_in_bounds")  # type: ignore[union-attr]
+    return xp.moveaxis(rows, rows.ndim - values.ndim, -1)
+
+
+def site_bytes(tree: PyTree) -> int:
+    """The bytes that one site takes in arrays with sites first."""
+    return sum(a.dtype.itemsize * math.prod(a.shape[1:]) for a in jax.tree.leaves(tree))
+
+
+def padded(count: int, width: int) -> Int[np.ndarray, " width"]:
+    """The positions up to `count`, with the last one repeated up to `width`."""
+    return np.minimum(np.arange(width), count - 1)
+
+
+def parts(count: int, width: int) -> Iterator[slice]:
+    """`count` positions, `width` at a time."""
+    return (slice(start, min(start + width, count)) for start in range(0, count, width))
+
+
+def site_sample(n_site: int, most: int) -> Int[np.ndarray, " site"]:
+    """The sorted positions of all sites, or of a fixed random sample of `most`."""
+    return np.sort(np.random.default_rng(0).permutation(n_site)[:most])
+
+
+@dataclass
+class Shuffle:
+    """Which sites each step uses: a function of the seed and the step alone.
+
+    The batches use every site once an epoch, and differ in size by at most one.
+    """
+
+    n_site: int
+    n_batch: int
+    seed: tuple[int, ...]
+    _group: tuple[int, np.ndarray] | None = field(default=None, repr=False)
+
+    @property
+    def per_epoch(self) -> int:
+        """The number of steps in an epoch."""
+        return -(-self.n_site // self.n_batch)
+
+    @property
+    def width(self) -> int:
+        """The size of the largest batch."""
+        return -(-self.n_site // self.per_epoch)
+
+    @property
+    def _epochs_per_group(self) -> int:
+        return max(1, _SITES_PER_SHUFFLE // self.n_site)
+
+    def _shuffled(self, group: int) -> np.ndarray:
+        """The batches of a few whole epochs, shuffled together to save calls."""
+        cached = self._group
+        if cached is None or cached[0] != group:
+            order = np.tile(np.arange(self.n_site, dtype=np.int32), (self._epochs_per_group, 1))
+            if self.per_epoch > 1:
+                np.random.default_rng([*self.seed, group]).permuted(order, axis=1, out=order)
+            order = np.pad(
+                order, ((0, 0), (0, self.width * self.per_epoch - self.n_site)), constant_values=-1
+            )
+            by_step = order.reshape(-1, self.width, self.per_epoch).transpose(0, 2, 1)
+            cached = self._group = (group, by_step.reshape(-1, self.width))
+        return cached[1]
+
+    def sites(self, start: int, stop: int) -> Int[np.ndarray, "step site"]:
+        """The sites of steps `start` to `stop`. -1 pads a smaller batch."""
+        size = self._epochs_per_group * self.per_epoch
+        return np.concatenate(
+            [
+                self._shuffled(group)[max(start - group * size, 0) : stop - group * size]
+                for group in range(start // size, -(-stop // size))
+            ]
+        )
+
+
+def neighbours(valid: Bool[Array, "site row ..."]) -> tuple[Array, Array]:
     """For each entry, the position on axis 1 of the last valid one and of the next (-1: none)."""
     xp = namespace(valid)
     length = valid.shape[1]
     position = np.arange(length, dtype=np.int32).reshape((1, length) + (1,) * (valid.ndim - 2))
 
-    def last(flags: Any) -> Any:
+    def last(flags: Array) -> Array:
         marked = xp.where(flags, position, -1)
         return np.maximum.accumulate(marked, axis=1) if xp is np else jax.lax.cummax(marked, 1)
 
@@ -40,7 +166,7 @@ def neighbours(valid: Any) -> tuple[Any, Any]:
     return last(valid), xp.where(from_end < 0, -1, length - 1 - from_end)
 
 
-def fill_gaps(values: Any, valid: Any) -> Any:
+def fill_gaps(values: Shaped[Array, "site ..."], valid: Bool[Array, "site ..."]) -> Array:
     """Replace each invalid entry by the last valid one of its site, or else by the next.
 
     A site with no valid entry takes the first one of any site, or 1.
@@ -56,7 +182,7 @@ def fill_gaps(values: Any, valid: Any) -> Any:
     return xp.where(source < 0, anywhere, xp.take_along_axis(values, xp.maximum(source, 0), 1))
 
 
-def cast(values: Any, dtype: str) -> Any:
+def cast(values: Array, dtype: str) -> Array:
     """Cast numbers to `dtype`; flags stay flags."""
     if values.dtype.kind == "b":
         return values
@@ -69,36 +195,35 @@ def cast(values: Any, dtype: str) -> Any:
             ) from None
 
 
-def prepare_drivers(drivers: dict[str, Any], dtype: str) -> tuple[dict[str, Any], dict[str, Any]]:
+def prepare_drivers(drivers: Arrays, dtype: str) -> Batch:
     """Fill the gaps of drivers, and part the per-site ones from the shared ones."""
     typed = {name: cast(a, dtype) for name, a in drivers.items()}
     filled = {name: fill_gaps(a, ~namespace(a).isnan(a)) for name, a in typed.items()}
-    return (
-        {name: a for name, a in filled.items() if a.shape[0] != 1},
-        {name: a[0] for name, a in filled.items() if a.shape[0] == 1},
+    return Batch(
+        x={name: a for name, a in filled.items() if a.shape[0] != 1},
+        shared={name: a[0] for name, a in filled.items() if a.shape[0] == 1},
     )
 
 
-def prepare(data: SiteData, x_mean: Any, x_sd: Any, dtype: str, observed: bool = True) -> Prepared:
+def prepare(
+    data: SiteData,
+    x_mean: Float[Array, " covariate"],
+    x_sd: Float[Array, " covariate"],
+    dtype: str,
+    observed: bool = True,
+) -> Batch:
     """Prepare in-memory or traced data. With `observed=False` observations are left out."""
     if data.xM is None:
         xM = np.zeros((data.n_site, 0), dtype)
     else:
         xp = namespace(data.xM, x_mean)
         xM = ((xp.where(xp.isnan(data.xM), x_mean, data.xM) - x_mean) / x_sd).astype(dtype)
-    x, shared = prepare_drivers(data.xP, dtype)
-    y, unc, mask = {}, {}, {}
-    for name, values in streams_of(data.y_o if observed else None).items():
-        mask[name] = ~namespace(values).isnan(values)
-        y[name] = fill_gaps(cast(values, dtype).astype(dtype), mask[name])
-        given = streams_of(data.y_unc).get(name)
-        if given is not None:
-            usable = namespace(given).isfinite(given)
-            usable = usable & mask[name] if given.shape == values.shape else usable
-            unc[name] = fill_gaps(cast(given, dtype), usable)
-    return Prepared(xM, Sites(x, y, unc, mask), shared)
-
-
-def sites_last(tree: Any) -> Any:
-    """Move the site axis of every array from first to last, as the stages want it."""
-    return jax.tree.map(lambda a: namespace(a).moveaxis(a, 0, -1), tree)
+    batch = prepare_drivers(data.xP, dtype)._replace(xM=xM, y={}, unc={}, mask={})
+    for name, y_o in streams_of(data.y_o if observed else None).items():
+        batch.mask[name] = mask = ~namespace(y_o).isnan(y_o)
+        batch.y[name] = fill_gaps(cast(y_o, dtype).astype(dtype), mask)
+        if (y_unc := streams_of(data.y_unc).get(name)) is not None:
+            usable = namespace(y_unc).isfinite(y_unc)
+            usable = usable & mask if y_unc.shape == y_o.shape else usable
+            batch.unc[name] = fill_gaps(cast(y_unc, dtype), usable)
+    return batch

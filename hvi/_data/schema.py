@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from jaxtyping import Float
 
-from hvi._data.arrays import SiteArray, SiteMatrix, namespace, streams_of
+from hvi._data.arrays import SiteArray, SiteMatrix, streams_of
 from hvi._data.site_data import SiteData
 from hvi._errors import listing
+from hvi._jax.arrays import namespace
 
 _SITES_PER_READ = 65_536
 

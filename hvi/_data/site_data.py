@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hvi._data.arrays import (
-    Indices,
     Origin,
     SiteArray,
     Streams,
@@ -37,6 +36,7 @@ from hvi._data.stores.store import open_store, write_store
 from hvi._errors import listing
 from hvi._files import PathLike
 from hvi._jax.static import Static
+from hvi._types import Indices
 
 if TYPE_CHECKING:
     import xarray as xr

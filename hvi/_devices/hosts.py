@@ -3,36 +3,35 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
 
-from hvi._devices.place import Places
+from hvi._devices.placement import Places
 
 
 @dataclass(frozen=True)
-class Team:
+class Hosts:
     """The processes that share some work. All of them must make the same calls, in one order.
 
-    A team of one never communicates.
+    A process alone never communicates.
     """
 
     size: int
     rank: int
 
     @staticmethod
-    def of(places: Places) -> "Team":
+    def of(places: Places) -> "Hosts":
         if places.M.spans_hosts or places.P.spans_hosts:
-            return Team(jax.process_count(), jax.process_index())
-        return Team(1, 0)
+            return Hosts(jax.process_count(), jax.process_index())
+        return Hosts(1, 0)
 
     @property
     def leads(self) -> bool:
         """Whether this is the process that writes files and shows progress."""
         return self.rank == 0
 
-    def gathered(self, values: Any) -> np.ndarray:
+    def gathered(self, values: np.ndarray | np.generic) -> np.ndarray:
         """Every process's `values`, along a new first axis."""
         if self.size == 1:
             return np.asarray(values)[None]
@@ -40,24 +39,24 @@ class Team:
 
         return np.asarray(multihost_utils.process_allgather(np.asarray(values)))
 
-    def least(self, number: int) -> int:
+    def minimum(self, number: int) -> int:
         """The smallest of the processes' numbers."""
         return number if self.size == 1 else int(self.gathered(np.int32(number)).min())
 
-    def first(self, mine: Any, choices: tuple[Any, ...]) -> Any:
+    def first(self, mine: str | None, choices: tuple[str, ...]) -> str | None:
         """The earliest of `choices` that any process has; `mine` if none has one."""
-        found = self.least(choices.index(mine) if mine in choices else len(choices))
-        return choices[found] if found < len(choices) else mine
+        earliest = self.minimum(choices.index(mine) if mine in choices else len(choices))
+        return choices[earliest] if earliest < len(choices) else mine
 
-    def differing(self, numbers: dict[str, Any]) -> list[str]:
+    def differing(self, numbers: dict[str, float]) -> list[str]:
         """The names of the numbers that are not the same everywhere. Floats may be rounded."""
         if self.size == 1:
             return []
         bits = np.array(list(numbers.values()), np.float64).view(np.uint32)  # x64 may be off
-        found = np.ascontiguousarray(self.gathered(bits)).view(np.float64).T
+        by_name = np.ascontiguousarray(self.gathered(bits)).view(np.float64).T
         return [
             name
-            for (name, mine), each in zip(numbers.items(), found, strict=True)
+            for (name, mine), each in zip(numbers.items(), by_name, strict=True)
             if not np.allclose(each, each[0], 1e-4 * isinstance(mine, float), 0, equal_nan=True)
         ]
 
@@ -76,7 +75,7 @@ class Team:
         try:
             yield
         except Exception:
-            self.least(self.rank)
+            self.minimum(self.rank)
             raise
-        if (failed := self.least(self.size)) < self.size:
+        if (failed := self.minimum(self.size)) < self.size:
             raise RuntimeError(f"Process {failed} failed, so this one stops too. See its error.")

@@ -1,19 +1,19 @@
 """Movers: callables that put the arrays of a pytree on a device."""
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from hvi._errors import DeviceWarning, require_choice, require_count
+from hvi._errors import DeviceWarning, require_choice, require_count, warn
 
 T = TypeVar("T")
-Mover = Callable[[Any], Any] | Any  # or a jax.Device
+Device: TypeAlias = jax.Device  # type: ignore[valid-type]
+Mover: TypeAlias = Callable[[Any], Any] | Device
 AXIS = "devices"
 GPU_HELP = (
     'To use an NVIDIA GPU, install its driver and run `pip install -U "jax[cuda12]"`, '
@@ -22,12 +22,19 @@ GPU_HELP = (
 
 
 def identity(tree: T) -> T:
-    """Return `tree` unchanged. In `GDevs` this mover stands for the host CPU."""
+    """Move nothing. In `GDevs` this mover stands for the host CPU.
+
+    Args:
+        tree: Any pytree.
+
+    Returns:
+        That same object.
+    """
     return tree
 
 
-def _move(tree: T, target: Any) -> T:
-    def put(leaf: Any) -> Any:
+def _move(tree: T, target: Device | NamedSharding) -> T:
+    def put(leaf: object) -> object:
         numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
         return jax.device_put(leaf, target) if numeric or isinstance(leaf, jax.Array) else leaf
 
@@ -38,7 +45,7 @@ def _move(tree: T, target: Any) -> T:
 class DeviceMover:
     """Moves every array of a pytree to one device."""
 
-    device: Any
+    device: Device
 
     def __call__(self, tree: T) -> T:
         return _move(tree, self.device)
@@ -46,9 +53,9 @@ class DeviceMover:
 
 @dataclass(frozen=True)
 class MeshMover:
-    """Spreads a stage over several devices. Called on a pytree, it copies it to each."""
+    """Splits a stage over several devices. Called on a pytree, it copies it to each."""
 
-    devices: tuple[Any, ...]
+    devices: tuple[Device, ...]
     split: str
 
     @property
@@ -60,7 +67,14 @@ class MeshMover:
 
 
 def cpu_device(i: int = 0) -> DeviceMover:
-    """The mover to this process's `i`-th CPU device."""
+    """The mover to one of this process's CPU devices.
+
+    Args:
+        i: The device's number, from 0.
+
+    Returns:
+        A function that puts every array of a pytree on that device.
+    """
     devices = jax.local_devices(backend="cpu")
     if require_count("i", i, least=0) >= len(devices):
         raise ValueError(
@@ -70,7 +84,7 @@ def cpu_device(i: int = 0) -> DeviceMover:
     return DeviceMover(devices[i])
 
 
-def local_gpus() -> list[Any]:
+def local_gpus() -> list[Device]:
     """The GPUs of this process; empty where JAX sees none."""
     try:
         return jax.local_devices(backend="gpu")
@@ -80,13 +94,18 @@ def local_gpus() -> list[Any]:
 
 @functools.cache
 def _warn_no_gpu() -> None:
-    warnings.warn(f"JAX sees no GPU, so the CPU is used. {GPU_HELP}", DeviceWarning, stacklevel=3)
+    warn(f"JAX sees no GPU, so the CPU is used. {GPU_HELP}", DeviceWarning)
 
 
 def gpu_device(i: int = 0, force: bool = False) -> DeviceMover:
-    """The mover to the `i`-th GPU.
+    """The mover to a GPU. Without one it warns once, and gives the mover to the CPU.
 
-    Without a GPU it warns once and gives the CPU, or with `force=True` raises.
+    Args:
+        i: The GPU's number, from 0.
+        force: Raise an error instead if there is no GPU.
+
+    Returns:
+        A function that puts every array of a pytree on that device.
     """
     require_count("i", i, least=0)
     gpus = local_gpus()
@@ -101,32 +120,57 @@ def gpu_device(i: int = 0, force: bool = False) -> DeviceMover:
 
 
 def device_mesh(
-    devices: Sequence[Any] | None = None, split: Literal["sites", "particles"] = "sites"
+    devices: Sequence[Mover] | None = None, split: Literal["sites", "particles"] = "sites"
 ) -> MeshMover:
     """The mover that splits a stage's sites, or its particles, over several devices.
 
-    `devices` holds `jax.Device`s or one-device movers. The default is every device of JAX's
-    default backend, on all hosts.
+    Args:
+        devices: `jax.Device`s or one-device movers. The default is every device of JAX's default
+            backend, on all hosts.
+        split: What each device gets a share of.
+
+    Returns:
+        A mover for `GDevs`. Called on a pytree, it copies every array to each device.
     """
     require_choice("split", split, ("sites", "particles"))
-    given = jax.devices() if devices is None else devices
-    found = tuple(d.device if isinstance(d, DeviceMover) else d for d in given)
-    if not found or not all(isinstance(d, jax.Device) for d in found):
+    asked = jax.devices() if devices is None else devices
+    members: tuple[Device, ...] = tuple(
+        d.device if isinstance(d, DeviceMover) else d for d in asked
+    )
+    if not members or not all(isinstance(d, jax.Device) for d in members):
         raise ValueError("device_mesh needs a list of devices, such as jax.devices().")
-    if len(set(found)) < len(found) or len({d.platform for d in found}) > 1:
+    if len(set(members)) < len(members) or len({d.platform for d in members}) > 1:
         raise ValueError(
-            f"A mesh needs distinct devices of one kind, got {list(found)}. "
+            f"A mesh needs distinct devices of one kind, got {list(members)}. "
             "Remove the repeats, and use GDevs to pair a CPU with a GPU."
         )
-    return MeshMover(found, split)
+    return MeshMover(members, split)
+
+
+def local_devices(devices: object) -> tuple[Device, ...]:
+    """Check a list of devices or movers, one of them, or a mesh. None means all of this process."""
+    if isinstance(devices, MeshMover):
+        devices = devices.devices
+    if isinstance(devices, jax.Device | DeviceMover):
+        devices = [devices]
+    if not isinstance(devices, Sequence | np.ndarray | None):
+        raise TypeError(f"devices must be a list such as jax.local_devices(), got {devices!r}.")
+    local = device_mesh(jax.local_devices() if devices is None else list(devices)).devices
+    if any(device.process_index != jax.process_index() for device in local):
+        raise ValueError("devices must belong to this process. Use jax.local_devices().")
+    return local
 
 
 @dataclass(frozen=True)
 class GDevs:
-    """Where the network (`gdev_M`) and the process model (`gdev_P`) run.
+    """Where the two stages run.
 
     Each is a mover or a `jax.Device`. `identity` means the host CPU, even where JAX's default
     device is a GPU.
+
+    Attributes:
+        gdev_M: The place of the network, and of all values that are fitted.
+        gdev_P: The place of the process model and the likelihood.
     """
 
     gdev_M: Mover = identity
@@ -149,6 +193,13 @@ def as_mover(mover: Mover) -> Callable[[Any], Any]:
 
 
 def to_cpu(result: T) -> T:
-    """Bring every array of a result to the CPU, keeping its type and labels."""
+    """Bring every array of a result to the CPU.
+
+    Args:
+        result: A prediction, a `LabelledArray` or any other pytree.
+
+    Returns:
+        The same type, with the same shapes and labels.
+    """
     move = cpu_device()  # NumPy arrays are there already, and JAX might round them to float32
     return jax.tree.map(lambda a: move(a) if isinstance(a, jax.Array) else a, result)

@@ -1,10 +1,8 @@
 """Writing the whole state of a fit now and then, and taking it up again."""
 
-import dataclasses
 import json
 import os
 import time
-import warnings
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -13,15 +11,17 @@ import jax
 import numpy as np
 
 from hvi._data.site_data import SiteData
-from hvi._errors import listing
+from hvi._errors import listing, warn
 from hvi._files import PathLike, replacing
-from hvi._fit.fitter import Fitter
-from hvi._fit.signatures import digest_of
-from hvi._problem.problem import HybridProblem
+from hvi._fit.trainer import Trainer
+from hvi._guide.training import Hook
+from hvi._jax.signatures import digest_of
+from hvi._types import PyTree
 
 FORMAT, VERSION = "hvi checkpoint", 1
 _SECONDS_BETWEEN = 0.2, 60.0  # the least and the most; within them, a tenth of the time so far
 _SITES_ON_DISK = 256
+_SCHEDULE, _PATIENCE = ("total", "decay_from", "gave_up"), ("score", "waited")
 
 
 def _sample(data: SiteData | None) -> SiteData | None:
@@ -31,19 +31,26 @@ def _sample(data: SiteData | None) -> SiteData | None:
     return data.load(np.unique(np.linspace(0, data.n_site - 1, _SITES_ON_DISK).astype(int)))
 
 
-def fingerprint(prob: HybridProblem, fitter: Fitter, key: Any, **settings: Any) -> dict[str, str]:
+def _fingerprint(fit: Trainer, epochs: int | None, patience: int | None) -> dict[str, str]:
     """Digests of what decides a fit's course, by the name that a mismatch is reported under."""
-    data, stepper, pars = _sample(prob.train_data), fitter.stepper, prob.model.pars
+    prob, stepper, objective = fit.prob, fit.stepper, fit.objective
+    model, pars = prob.model, prob.model.pars
     optimisers = [(o.rate, o.digest) for o in (stepper.shared, stepper.rows) if o is not None]
-    objective, model = stepper.objective, prob.model
-    held_out = _sample(prob.test_data) if settings.get("patience") else None
+    data, held_out = _sample(prob.train_data), _sample(prob.test_data) if patience else None
+    settings = {
+        # Without a default optimiser no schedule depends on the epochs, so a fit can be extended.
+        "epochs": epochs if any(rate is not None for rate, _ in optimisers) else epochs is None,
+        "patience": patience,
+        "n_site": None if fit.feed.repeats_sites else fit.feed.n_site,
+        "n_batch": fit.feed.shuffle.n_batch,
+    }
     return {
-        "key": digest_of(key),
+        "key": digest_of(fit.seed),
         "data": digest_of(prob.n_site, prob.batch_size, *jax.tree.leaves((data, held_out))),
-        "penalties": digest_of(model.penalty.value is None, model.weight_penalty.value is None),
+        "penalties": digest_of(model.penalty is None, model.weight_penalty is None),
         "parameters or priors": digest_of(
-            [(p.name, p.transform.kind, p.loc, p.scale) for p in pars.P + pars.M],
-            (pars.blocks_P, pars.blocks_M, pars.pbm_covars, prob.model.approx, prob.model.dtype),
+            [(p.name, p.transform.kind, p.loc, p.scale) for p in pars.both],
+            (pars.P.blocks, pars.M.blocks, pars.pbm_covars, prob.approx, model.dtype),
             sorted(prob.built.fixed),
             *jax.tree.leaves(prob.built.fixed),
         ),
@@ -51,21 +58,20 @@ def fingerprint(prob: HybridProblem, fitter: Fitter, key: Any, **settings: Any) 
             *jax.tree.leaves((prob.built.weights, prob.state.q, prob.state.rows))
         ),
         "solver": digest_of(
-            optimisers, stepper.particles.count, objective.kind, objective.omit_priors
+            optimisers, stepper.particles.count, objective.name, objective.omit_priors
         ),
     } | {name: digest_of(value) for name, value in settings.items()}
 
 
-@dataclasses.dataclass
-class Checkpoint:
-    """A file of plain arrays (.npz), with a JSON header of numbers and digests."""
+class Checkpoint(Hook[Trainer]):
+    """The fit's state as plain arrays (.npz), with a JSON header of numbers and digests."""
 
-    path: PathLike
-    fingerprint: dict[str, str]
-    _began: float = dataclasses.field(default_factory=time.monotonic)
-    _due: float = 0.0
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self, path: PathLike, fit: Trainer, epochs: int | None, patience: int | None
+    ) -> None:
+        self.path, self.fingerprint = path, _fingerprint(fit, epochs, patience)
+        self._numbers = _SCHEDULE + _PATIENCE * bool(patience)
+        self._began, self._due = time.monotonic(), 0.0
         if not isinstance(self.path, str | os.PathLike):
             raise TypeError(f'checkpoint must be a path, such as "fit.ckpt", got {self.path!r}.')
         if not Path(self.path).parent.is_dir():
@@ -74,10 +80,48 @@ class Checkpoint:
                 "Create the folder first."
             )
 
-    def due(self) -> bool:
-        return time.monotonic() >= self._due
+    def start(self, fit: Trainer) -> None:
+        """Take up the fit that the file holds, if there is one."""
+        with fit.hosts.together():
+            saved = self._read()
+        if fit.hosts.differing({"steps": len(saved[1]["losses"][0]) if saved else 0}):
+            raise ValueError(
+                "The processes do not see the same checkpoint. Give each the same path, on a file "
+                "system that they share."
+            )
+        if not saved:
+            return
+        (numbers, groups), state = saved, fit.state
+        (losses,) = groups["losses"]
+        fit.advance(1)  # f, py and the penalties are known only by what they compute
+        if not np.allclose(state.losses, losses[:1], rtol=1e-4, equal_nan=True):
+            raise self._refusal("it does not match the f, g, py, penalties or simulator")
+        if not fit.open_ended and len(losses) > (state.total or 0):
+            raise self._refusal("it is already past this fit's number of epochs")
 
-    def write(self, numbers: dict[str, Any], groups: dict[str, Any]) -> None:
+        def restored(like: PyTree, name: str) -> PyTree:
+            (leaves, structure), arrays = jax.tree.flatten(like), groups.get(name, [])
+            if [(a.shape, a.dtype) for a in leaves] != [(a.shape, a.dtype) for a in arrays]:
+                raise self._refusal("its arrays do not have the shapes of this fit's")
+            return jax.tree.unflatten(structure, arrays)
+
+        state.carry = fit.objective.places.M.put(restored(state.carry, "carry"))
+        fit.set_inactive(**restored(state.inactive, "held"))
+        state.best = restored(state.carry, "best") if "best" in groups else None
+        state.step = 0
+        state.record(losses)
+        for name in self._numbers:
+            if fit.open_ended or name not in _SCHEDULE:
+                setattr(state, name, numbers[name])
+
+    def settle(self, fit: Trainer, ending: bool) -> None:
+        if fit.hosts.leads and (ending or time.monotonic() >= self._due):
+            state = fit.state
+            groups = {"carry": state.carry, "held": state.inactive, "losses": state.losses}
+            numbers = {name: getattr(state, name) for name in self._numbers}
+            self._write(numbers, groups | {"best": state.best})
+
+    def _write(self, numbers: dict[str, float], groups: dict[str, PyTree]) -> None:
         """Save `numbers`, and the arrays of each pytree in `groups`."""
         began = time.monotonic()
         header = {"format": FORMAT, "version": VERSION, "fingerprint": self.fingerprint}
@@ -92,17 +136,16 @@ class Checkpoint:
         except OSError as error:
             if not self._due:  # the first write, when nothing is lost yet
                 raise
-            warnings.warn(
+            warn(
                 f"The checkpoint {str(self.path)!r} could not be updated: {error}. The fit goes "
-                "on, and tries again later.",
-                stacklevel=5,
+                "on, and tries again later."
             )
         now = time.monotonic()
         self._due = now + max(
             np.clip((now - self._began) / 10, *_SECONDS_BETWEEN), 20 * (now - began)
         )
 
-    def read(self) -> tuple[dict[str, Any], dict[str, list[np.ndarray]]] | None:
+    def _read(self) -> tuple[dict[str, Any], dict[str, list[np.ndarray]]] | None:
         """The saved numbers and the arrays of each group; None if there is no file yet."""
         if not Path(self.path).exists():
             return None
@@ -116,17 +159,17 @@ class Checkpoint:
             if header["format"] != FORMAT or not (newer or "losses.0" in arrays):
                 raise ValueError(header["format"])
         except Exception as error:  # a damaged archive fails in many ways
-            raise self.refusal("it is not an hvi checkpoint, or it is damaged") from error
+            raise self._refusal("it is not an hvi checkpoint, or it is damaged") from error
         if newer:
-            raise self.refusal("a newer hvi wrote it, so this one must be upgraded to read it")
+            raise self._refusal("a newer hvi wrote it, so this one must be upgraded to read it")
         if changed := [k for k, v in self.fingerprint.items() if header["fingerprint"].get(k) != v]:
-            raise self.refusal(f"it does not match this fit, which differs in {listing(changed)}")
+            raise self._refusal(f"it does not match this fit, which differs in {listing(changed)}")
         groups: dict[str, list[np.ndarray]] = {}
         for name, array in arrays.items():
             groups.setdefault(name.rpartition(".")[0], []).append(array)
         return header["numbers"], groups
 
-    def refusal(self, cause: str) -> ValueError:
+    def _refusal(self, cause: str) -> ValueError:
         return ValueError(
             f"The checkpoint {str(self.path)!r} cannot be resumed: {cause}. It is left as it is. "
             "Pass another path, or delete it to start afresh."

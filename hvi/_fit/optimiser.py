@@ -1,33 +1,28 @@
-"""The optimisers of the shared values and of the per-site rows."""
+"""The optimisers of the shared values and of the sites' rows."""
+
+from __future__ import annotations
 
 import contextlib
-import functools
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
-from hvi._fit.signatures import Signature, digest_of, signatures
+from hvi._fit.solvers import Alg
+from hvi._guide.state import step_unit
+from hvi._guide.training import Optimiser
+from hvi._jax.jaxpr import Traced, calls_python
 from hvi._jax.packing import Packing
-from hvi._jax.static import Keyed
-from hvi._model.parameters import Parameters
+from hvi._jax.signatures import digest_of, is_elementwise, signatures
+from hvi._jax.static import Programs
+from hvi._types import Array, Arrays, PyTree, Scalar
 
-
-class Adam(NamedTuple):
-    """The default optimiser's learning rate, and the decay rates of its two moments."""
-
-    rate: float
-    b1: float
-    b2: float
-
-
-# Short memories, because gradients fall by orders of magnitude in the first steps. A site's
-# values get only one step an epoch, so theirs are shorter still.
-FOR_SHARED, FOR_SITES = Adam(0.01, 0.9, 0.99), Adam(0.1, 0.8, 0.9)
+# The rate, b1 and b2. Short memories, because gradients fall by orders of magnitude in the first
+# steps. A site's values get only one step an epoch, so theirs are shorter still.
+FOR_SHARED, FOR_SITES = (0.01, 0.9, 0.99), (0.1, 0.8, 0.9)
 
 
 @contextlib.contextmanager
@@ -38,124 +33,151 @@ def _lenient() -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Optimiser:
-    """An Optax optimiser that works on packed values. Equal ones share compiled code.
-
-    Attributes:
-        rate: The default optimiser's learning rate; None for a user's.
-        digest: What a user's optimiser computes.
-        elementwise: Whether it treats all numbers alike, and so need not see their names.
-        only: The optimiser itself, if it calls Python, and so equals no other.
-    """
+class _Optax(ABC):
+    """Values that move by a change which Optax works out."""
 
     packing: Packing
-    rate: float | None
-    digest: str = ""
-    elementwise: bool = True
-    alg: Any = field(default=None, compare=False)
-    only: Keyed | None = None
 
-    def _view(self, packed: list[Any]) -> Any:
-        return packed if self.elementwise else self.packing.unpack(packed)
+    @abstractmethod
+    def _change(
+        self, packed: list[Array], state: PyTree, gradient: list[Array], units: list[Array]
+    ) -> tuple[list[Array], PyTree]: ...
 
-    def init(self, packed: list[Any]) -> Any:
+    def current(self, packed: list[Array], state: PyTree, q: Arrays) -> list[Array]:
+        return packed
+
+    def update(
+        self,
+        packed: list[Array],
+        state: PyTree,
+        gradient: list[Array],
+        factor: Scalar,
+        units: list[Array],
+        q: Arrays,
+    ) -> tuple[list[Array], PyTree]:
         with _lenient():
-            return self.alg.init(self._view(packed))
-
-    def update(self, packed: Any, state: Any, gradient: Any, factor: Any, caps: Any) -> Any:
-        """New values and state. `factor` is the schedule's, and `caps` are `step_caps`."""
-        with _lenient():
-            change, new = self.alg.update(self._view(gradient), state, self._view(packed))
-        change = change if self.elementwise else self.packing.pack(change)
-        if self.rate is not None:
-            change = [
-                -self.rate * u * step_unit(p, cap)
-                for u, p, cap in zip(change, packed, caps, strict=True)
-            ]
+            change, new = self._change(packed, state, gradient, units)
         moved = [p + (factor * u).astype(p.dtype) for p, u in zip(packed, change, strict=True)]
         return moved, jax.tree.map(lambda a, b: jnp.asarray(a, b.dtype), new, state)
 
 
-def step_unit(value: Any, cap: Any) -> Any:
-    """The unit that a default optimiser moves `value` in: its own size, between 1 and `cap`."""
-    return jnp.minimum(cap, jnp.maximum(jnp.abs(value), 1))
+@dataclass(frozen=True)
+class Adam(_Optax):
+    """The default, whose steps are in each value's own `step_unit`."""
+
+    rate: float
+    b1: float
+    b2: float
+
+    @property
+    def digest(self) -> str:
+        return f"Adam(rate={self.rate}, b1={self.b1}, b2={self.b2})"
+
+    def init(self, packed: list[Array]) -> PyTree:
+        return optax.scale_by_adam(self.b1, self.b2).init(packed)
+
+    def _change(
+        self, packed: list[Array], state: PyTree, gradient: list[Array], units: list[Array]
+    ) -> tuple[list[Array], PyTree]:
+        directions, new = optax.scale_by_adam(self.b1, self.b2).update(gradient, state)
+        each = zip(directions, packed, units, strict=True)  # type: ignore[arg-type]
+        return [-self.rate * u * step_unit(p, unit) for u, p, unit in each], new
 
 
-def step_caps(pars: Parameters, packing: Packing, tree: Any) -> list[Any]:
-    """Each value's cap on its `step_unit`, packed.
+@dataclass(frozen=True)
+class _Users(_Optax):
+    """A user's optimiser, as it was traced on packed values."""
 
-    Means have their prior's width as the cap, so that neither a tight nor a vague prior needs
-    another rate.
-    """
-    scale_P, scale_M = (np.array([p.scale for p in group]) for group in (pars.P, pars.M))
-    known = {"mu_P": scale_P, "mean": scale_M, "coupling": scale_M[:, None] / scale_P}
-    caps = jax.tree.map(lambda a: np.ones(a.shape), tree)
-    named = caps.get("q", caps)
-    named.update({name: cap for name, cap in known.items() if name in named})
-    joined, *large = packing.pack(caps)
-    return [joined, *(np.ones((), packing.dtype) for _ in large)]
+    digest: str
+    init: Traced
+    step: Traced
+
+    rate = None
+
+    def _change(
+        self, packed: list[Array], state: PyTree, gradient: list[Array], units: list[Array]
+    ) -> tuple[list[Array], PyTree]:
+        return self.step(gradient, state, packed)
 
 
-def _same_for_all(alg: Any, tree: Any, packed: Any) -> bool:
-    """Whether `alg` does to each array of `tree` just what it does to one vector of them all."""
-    vector, n_leaf = packed[0], len(jax.tree.leaves(tree))
+@_lenient()
+def users_optimiser(alg: Alg, packing: Packing, programs: Programs) -> Optimiser:
+    """`alg` as it computes now. It sees the values' names only if it may treat them differently."""
+    assert alg is not None
+    tree = packing.like
 
-    def run(gradient: Any, state: Any, values: Any) -> Any:
+    def start(values: PyTree) -> PyTree:
+        return jax.tree.map(lambda a: jnp.array(a, jnp.result_type(a)), alg.init(values))
+
+    def both(gradient: PyTree, state: PyTree, values: PyTree) -> PyTree:
         return alg.update(gradient, state, values), alg.init(values)
 
-    def per_array(slots: Any, values: Any) -> list[Any]:
-        """Repeat what belongs to the vector for each array of the tree."""
-        return [
-            value._replace(sources=frozenset({k}) if value.sources else value.sources)
-            if slot.ndim
-            else value
-            for slot, value in zip(jax.tree.leaves(slots), values, strict=True)
-            for k in range(n_leaf if slot.ndim else 1)
-        ]
+    def arguments(values: PyTree) -> tuple[PyTree, PyTree, PyTree]:
+        return values, jax.eval_shape(lambda v: alg.init(v), values), values
 
     try:
-        args = vector, jax.eval_shape(alg.init, vector), vector
-        labels = [
-            Signature(str(k), frozenset({0} if a.ndim else ()))
-            for k, a in enumerate(jax.tree.leaves(args))
-        ]
-        joined = signatures(run, args, labels)
-        apart = signatures(
-            run, (tree, jax.eval_shape(alg.init, tree), tree), per_array(args, labels)
-        )
-        expected = per_array(jax.eval_shape(run, *args), joined)
-    except Exception:  # masks and labels by name fail on a vector, each in its own way
-        return False
-    return apart == expected and not any("mixed" in s.sources for s in joined)
-
-
-@functools.lru_cache(maxsize=64)
-@_lenient()
-def _users(alg: Any, packing: Packing) -> Optimiser:
-    arrays = map(jax.ShapeDtypeStruct, packing.shapes, packing.dtypes)
-    tree = jax.tree.unflatten(packing.structure, list(arrays))
-    try:
-        args = tree, jax.eval_shape(alg.init, tree), tree
-        found = signatures(lambda g, s, p: (alg.update(g, s, p), alg.init(p)), args)
-        program = jax.make_jaxpr(alg.update)(*args)
+        named = arguments(tree)
+        traced = Traced(both, *named)
     except (TypeError, ValueError, KeyError, AttributeError) as error:
         raise ValueError(
             f"The optimiser fails on the values to fit, which are named {list(tree)}: {error}\n"
             "Use a first-order one that needs only gradients, and match masks to those names."
         ) from error
-    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(args[1])]
-    digest = digest_of(paths, *(s.digest for s in found))
-    if program.effects or "pure_callback" in str(program):  # what Python does cannot be compared
-        return Optimiser(packing, None, digest, False, alg, Keyed(alg))
-    if _same_for_all(alg, tree, jax.eval_shape(packing.pack, tree)):
-        return Optimiser(packing, None, digest, True, alg)
-    return Optimiser(packing, None, digest, False, alg)
+
+    def make() -> Optimiser:
+        packed = jax.eval_shape(packing.pack, tree)
+        try:
+            alike = is_elementwise(both, arguments(packed[0]), named, len(packing.shapes))
+        except Exception:  # masks and labels by name fail on a vector, each in its own way
+            alike = False
+
+        def step_by_name(gradient: list[Array], state: PyTree, values: list[Array]) -> PyTree:
+            change, new = alg.update(packing.unpack(gradient), state, packing.unpack(values))
+            return packing.pack(change), new
+
+        init, step = lambda values: start(packing.unpack(values)), step_by_name
+        if alike and not calls_python(traced.program):
+            init, step = start, alg.update  # type: ignore[assignment]
+        paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(named[1])]
+        digest = digest_of(paths, *(s.digest for s in signatures(both, named)))
+        state = jax.eval_shape(init, packed)
+        return _Users(packing, digest, Traced(init, packed), Traced(step, packed, state, packed))
+
+    return programs.get((traced, packing), make)
 
 
-def optimiser_for(alg: Any, packing: Packing, default: Adam) -> Optimiser:
-    """The user's `alg`, or for None the `default`."""
-    if alg is None:
-        return Optimiser(
-            packing, default.rate, repr(default), alg=optax.scale_by_adam(*default[1:])
-        )
-    return _users(alg, packing)
+@dataclass(frozen=True)
+class PerSite:
+    """An optimiser of one site's values, run for each site of a batch."""
+
+    one: Optimiser
+
+    @property
+    def packing(self) -> Packing:
+        return self.one.packing
+
+    @property
+    def rate(self) -> float | None:
+        return self.one.rate
+
+    @property
+    def digest(self) -> str:
+        return self.one.digest
+
+    def init(self, packed: list[Array]) -> PyTree:
+        return self.one.init(packed)
+
+    def current(self, packed: list[Array], state: PyTree, q: Arrays) -> list[Array]:
+        return packed
+
+    def update(
+        self,
+        packed: list[Array],
+        state: PyTree,
+        gradient: list[Array],
+        factor: Scalar,
+        units: list[Array],
+        q: Arrays,
+    ) -> tuple[list[Array], PyTree]:
+        mapped = jax.vmap(self.one.update, (-1, -1, -1, None, None, None), -1)
+        return mapped(packed, state, gradient, factor, units, q)

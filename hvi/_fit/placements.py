@@ -3,30 +3,28 @@
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
-from hvi._devices.hosts import Team
+from hvi._devices.hosts import Hosts
 from hvi._devices.movers import GDevs, device_mesh, identity, local_gpus
-from hvi._devices.place import Places, places_of
-from hvi._fit.feeds import Block, stored_feed
-from hvi._fit.fitter import Fitter, particles_of
-from hvi._fit.schedule import NEVER
-from hvi._fit.solvers import Solver
-from hvi._fit.staged import Staged
+from hvi._devices.placement import Places, places_of
+from hvi._fit.engines import Staged, send
+from hvi._fit.feeds import stored_feed
+from hvi._fit.solvers import Solver, particles_of
 from hvi._fit.step import Clock
-from hvi._jax.random import key_words
-from hvi._predict.selection import require_problem
+from hvi._fit.trainer import Trainer
+from hvi._jax.random import seed_of
 from hvi._problem.problem import HybridProblem
+from hvi._problem.results import Fit, runnable
+from hvi._types import PyTree
 
 _ROUNDS, _SECONDS_PER_ROUND = 5, 0.04
 _TIE = 1.03  # an earlier, simpler placement wins unless it is slower by more than this
-_MOST_REMEMBERED = 64
-_chosen: dict[Any, GDevs] = {}
 
 
 @dataclass(frozen=True)
@@ -101,16 +99,16 @@ class PlacementTimes:
 
 def available_placements(prob: HybridProblem) -> list[GDevs]:
     """The placements on this process's devices that can be the fastest, simplest first."""
-    gpus, found = local_gpus(), [GDevs()]
+    gpus, candidates, traceable = local_gpus(), [GDevs()], prob.model.process.traceable
     if gpus:
-        found += [GDevs(gpus[0], gpus[0])] * (not prob.model.on_host)
-        found += [GDevs(gpus[0], identity)]
-        found += [GDevs(identity, gpus[0])] * (not prob.model.on_host)
+        candidates += [GDevs(gpus[0], gpus[0])] * traceable
+        candidates += [GDevs(gpus[0], identity)]
+        candidates += [GDevs(identity, gpus[0])] * traceable
     devices = gpus or jax.local_devices(backend="cpu")
-    if len(devices) > 1 and not prob.model.on_host:
+    if len(devices) > 1 and traceable:
         meshes = device_mesh(devices, "sites"), device_mesh(devices, "particles")
-        found += [GDevs(mesh, mesh) for mesh in meshes]
-    return found
+        candidates += [GDevs(mesh, mesh) for mesh in meshes]
+    return candidates
 
 
 def _seconds(work: Callable[[], Any]) -> tuple[float, Any]:
@@ -123,25 +121,25 @@ class _Trial:
     """A throwaway fit on one placement."""
 
     def __init__(self, prob: HybridProblem, solver: Solver, places: Places) -> None:
-        particles, words = particles_of(prob, solver, places), key_words(0)
-        self._feed, self._team = stored_feed(prob, particles, words), Team.of(places)
-        self._fitter = Fitter(prob, solver, particles, words, self._feed.shared)
+        particles, seed = particles_of(solver, prob.model, places), seed_of(0)
+        feed = stored_feed(prob, particles, seed)
+        self._fit = fit = Trainer(prob, solver, particles, seed, feed)
         try:
-            times, blocks = zip(*(_seconds(self._next) for _ in range(3)), strict=True)
+            times, blocks = zip(
+                *(_seconds(lambda: fit.make_block(0)) for _ in range(3)), strict=True
+            )
         finally:
-            self._feed.close()
-        self._feeding, self._block = min(times) / self._feed.length, blocks[0]
+            feed.close()
+        self._feeding, self._block = min(times) / feed.length, blocks[0]
         self._run(1)
         self._count = 1
         for _ in range(2):
-            count = int(np.clip(_SECONDS_PER_ROUND / self.step(), 1, self._feed.length))
-            self._count = self._team.least(count)
-
-    def _next(self) -> Block:
-        return self._fitter.with_noise(self._feed.block(0), 0)
+            count = int(np.clip(_SECONDS_PER_ROUND / self.step(), 1, feed.length))
+            self._count = fit.hosts.minimum(count)
 
     def _run(self, count: int) -> None:
-        self._fitter.engine.run(self._block, Clock(0, 0, count, NEVER, 1, False), [])
+        fit = self._fit
+        fit.engine.run(fit.state, fit.constants, self._block, Clock(0, 0, count), lambda: None)
 
     def step(self) -> float:
         """The seconds of a step, with its share of gathering the batches."""
@@ -149,25 +147,26 @@ class _Trial:
 
     def parts(self) -> list[float]:
         """The seconds of a step in stage M, in stage P and in transfers."""
-        fitter, block = self._fitter, self._block
-        engine = fitter.engine
-        if not isinstance(engine, Staged):
-            engine = Staged(fitter.stepper, engine.constants, engine.given, engine.carry)
-        places = fitter.stepper.objective.places
+        fit, block, places = self._fit, self._block, self._fit.objective.places
+        engine = fit.engine if isinstance(fit.engine, Staged) else Staged(fit.stepper)
+        state, constants = fit.state, fit.constants
 
         def once() -> np.ndarray:
             spent, sums = np.zeros(3), None
 
-            def timed(part: int, method: Any, *args: Any) -> Any:
+            def timed(part: int, method: Callable[..., Any], *args: PyTree) -> Any:
                 seconds, result = _seconds(lambda: method(*args))
                 spent[part] += seconds
                 return result
 
-            for chunk in range(fitter.stepper.particles.n_chunk):
-                times = np.array(Clock(0, 0, chunk, NEVER, 1, False), np.int32)
-                zeta = timed(2, engine.to_P, timed(0, engine.forward, block, times))
-                zeta_bar = timed(2, engine.to_M, timed(1, engine.process, block, times, zeta)[1])
-                sums = timed(0, engine.backward, block, times, zeta_bar, sums)
+            for chunk in range(fit.stepper.particles.n_chunk):
+                times = np.array(Clock(0, 0, chunk), np.int32)
+                zeta = timed(0, engine.forward, state.carry, constants, block.M, times)
+                _, zeta_bar = timed(
+                    1, engine.process, block.P, times, timed(2, send, zeta, places.P)
+                )
+                zeta_bar = timed(2, send, zeta_bar, places.M)
+                sums = timed(0, engine.backward, state, constants, block.M, times, zeta_bar, sums)
             return spent * [1, 1, places.M != places.P]
 
         once()
@@ -187,30 +186,24 @@ def _timed(
                 raise
     # Taking turns spreads a passing load on the machine over all placements.
     rounds = [{k: trial.step() for k, trial in trials.items()} for _ in range(_ROUNDS)]
-    found = []
+    placements = []
     for k, gdevs in enumerate(candidates):
         seconds = [min(one.get(k, math.inf) for one in rounds)]
         seconds += trials[k].parts() if parts and k in trials else []
-        found.append(Placement(gdevs, *map(float, seconds)))
-    return PlacementTimes(tuple(found))
+        placements.append(Placement(gdevs, *map(float, seconds)))
+    return PlacementTimes(tuple(placements))
 
 
-def _workload(prob: HybridProblem, solver: Solver, candidates: Sequence[GDevs]) -> Any:
+def _workload(prob: HybridProblem, solver: Solver, candidates: Sequence[GDevs]) -> Hashable:
     """What the cost of a step depends on."""
     data = prob.require_data()
     shapes = tuple(a.shape[1:] for a in jax.tree.leaves(data))
-    settings = particles_of(prob, solver, places_of(None))
+    settings = particles_of(solver, prob.model, places_of(None))
     return settings, prob.batch_size, shapes, data.on_disk, tuple(map(places_of, candidates))
 
 
-def _remember(workload: Any, gdevs: GDevs) -> None:
-    _chosen[workload] = gdevs
-    if len(_chosen) > _MOST_REMEMBERED:
-        del _chosen[next(iter(_chosen))]
-
-
 def compare_placements(
-    prob: HybridProblem,
+    prob: Fit | HybridProblem,
     solver: Solver,
     candidates: Sequence[GDevs] | None = None,
     *,
@@ -221,26 +214,29 @@ def compare_placements(
     Nothing is fitted. `result.best.gdevs` is the placement to pass to `solve`.
 
     Args:
-        prob: The problem.
+        prob: The problem, or a fit.
         solver: The solver, whose particles are part of the work.
         candidates: The `GDevs` to try. The default is the CPU, the first GPU for either stage or
             both, and meshes of this process's devices. `gdevs="auto"` then takes the winner.
         show: Print the result.
+
+    Returns:
+        The seconds of a step on each placement, and the `best` one.
     """
-    require_problem(prob)
+    prob = runnable(prob)
     tried = available_placements(prob) if candidates is None else candidates
     if not (isinstance(tried, Sequence) and tried and all(isinstance(g, GDevs) for g in tried)):
         raise TypeError(f"candidates must be a list of hvi.GDevs, got {candidates!r}.")
-    found = _timed(prob, solver, tried, parts=True)
-    if any(Team.of(places_of(gdevs)).size > 1 for gdevs in tried):  # all must pick the same
-        team = Team(jax.process_count(), jax.process_index())
-        steps = team.gathered(np.array([p.step for p in found.placements], np.float32)).max(axis=0)
-        pairs = zip(found.placements, steps.tolist(), strict=True)
-        found = PlacementTimes(tuple(dataclasses.replace(p, step=step) for p, step in pairs))
-    _remember(_workload(prob, solver, tried), found.best.gdevs)
+    times = _timed(prob, solver, tried, parts=True)
+    if any(Hosts.of(places_of(gdevs)).size > 1 for gdevs in tried):  # all must pick the same
+        hosts = Hosts(jax.process_count(), jax.process_index())
+        steps = hosts.gathered(np.array([p.step for p in times.placements], np.float32)).max(axis=0)
+        pairs = zip(times.placements, steps.tolist(), strict=True)
+        times = PlacementTimes(tuple(dataclasses.replace(p, step=step) for p, step in pairs))
+    prob.model.programs.put(_workload(prob, solver, tried), times.best.gdevs)
     if show:
-        print(found)
-    return found
+        print(times)
+    return times
 
 
 def places_for(prob: HybridProblem, solver: Solver, gdevs: GDevs | str | None) -> Places:
@@ -250,7 +246,8 @@ def places_for(prob: HybridProblem, solver: Solver, gdevs: GDevs | str | None) -
     candidates = available_placements(prob)
     if len(candidates) == 1:
         return places_of(candidates[0])
-    workload = _workload(prob, solver, candidates)
-    if workload not in _chosen:
-        _remember(workload, _timed(prob, solver, candidates, parts=False).best.gdevs)
-    return places_of(_chosen[workload])
+    best = prob.model.programs.get(
+        _workload(prob, solver, candidates),
+        lambda: _timed(prob, solver, candidates, parts=False).best.gdevs,
+    )
+    return places_of(best)

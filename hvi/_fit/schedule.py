@@ -4,49 +4,24 @@ The rate warms up, stays level until the loss stops falling, and then decays to 
 decision rests on step counts and losses alone, so a resumed fit makes the same ones.
 """
 
+from __future__ import annotations
+
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
-WARM_UP = 30
-NEVER = 2**31 - 1
+from hvi._errors import require_count
+from hvi._fit.residuals import site_misfit
+from hvi._fit.trainer import Trainer
+from hvi._guide.training import NEVER, Hook, next_review
+
 _LEVEL_STEPS = 2000, 30_000  # the least and the most
 _LEVEL_EPOCHS = 100, 2000  # the same, where sites have values that move once an epoch
 _DECAY_PER_LEVEL = 2
 
 
-def rate_factor(step: Any, decay_from: Any, decay_steps: Any, dtype: Any) -> Any:
-    """The share of the full learning rate at a step."""
-    warm = jnp.minimum((step + 1).astype(dtype) / WARM_UP, 1)
-    left = 1 - jnp.clip((step - decay_from).astype(dtype) / decay_steps.astype(dtype), 0, 1)
-    return warm * left * left
-
-
-def omega_rests(step: Any, waits: Any, decay_from: Any, decay_steps: Any) -> Any:
-    """Where the values that have `waits`, those of Omega, stay as they are at a step.
-
-    Fresh sites are narrow and alike: Omega would shrink onto them, and be slow to recover. And at
-    the end the sites must catch up with it, since the network's uncertainty rests on the small
-    difference between their covariances and Omega.
-    """
-    early, late = step < jnp.minimum(waits, decay_from // 2), step - decay_from > decay_steps // 2
-    return early | (late & (waits > 0))
-
-
-def reviews(first: int, per_epoch: int) -> Iterator[int]:
-    """Steps from `first` on, each a quarter later than the last, at ends of epochs if short."""
-    step = first
-    while True:
-        step = -(-step // per_epoch) * per_epoch if per_epoch <= step else step
-        yield step
-        step += max(step // 4, 1)
-
-
-def still_falling(losses: np.ndarray, per_epoch: int, n_value: float) -> bool:
+def still_falling(losses: Float[np.ndarray, " step"], per_epoch: int, n_value: float) -> bool:
     """Whether the last quarter of `losses` lies clearly below the quarter before it.
 
     A fall counts if it passes two standard errors, and one nat plus a fortieth for each of the
@@ -65,48 +40,53 @@ def still_falling(losses: np.ndarray, per_epoch: int, n_value: float) -> bool:
     return bool(np.median(before) - np.median(after) > max(2 * error, 1 + n_value / 40))
 
 
-@dataclass
-class Schedule:
-    """When the rate decays and when the fit ends. `total` is None until that is known."""
+class Schedule(Hook[Trainer]):
+    """Sets when the rate decays and when the fit ends: from `epochs`, or else by the losses."""
 
-    per_epoch: int
-    n_value: int
-    has_rows: bool
-    total: int | None
-    decay_from: int = NEVER
-    gave_up: bool = False
+    def __init__(self, fit: Trainer, epochs: int | None) -> None:
+        self._n_value = fit.feed.n_site * len(fit.prob.model.pars.M)
+        self._least, self._most = (
+            max(steps, n_epoch * fit.per_epoch * (fit.stepper.rows is not None))
+            for steps, n_epoch in zip(_LEVEL_STEPS, _LEVEL_EPOCHS, strict=True)
+        )
+        if epochs is not None:
+            fit.state.total = total = require_count("epochs", epochs, 0) * fit.per_epoch
+            if total >= NEVER:
+                raise ValueError(
+                    f"A fit can have at most {NEVER - 1:,} steps. Ask for fewer epochs."
+                )
+            fit.state.decay_from, fit.open_ended = total // (1 + _DECAY_PER_LEVEL), False
 
-    def __post_init__(self) -> None:
-        if self.total is not None:
-            self.decay_from = self.total // (1 + _DECAY_PER_LEVEL)
+    def next_stop(self, fit: Trainer) -> int:
+        total = fit.state.total
+        return next_review(fit.step, self._least, fit.per_epoch) if total is None else total
 
-    @property
-    def decay_steps(self) -> int:
-        return max((self.total or 0) - self.decay_from, 1)
+    def act(self, fit: Trainer) -> None:
+        """Start the decay if the loss has levelled off, or if it never seems to."""
+        state = fit.state
+        if state.total is not None or fit.step != next_review(
+            fit.step - 1, self._least, fit.per_epoch
+        ):
+            return
+        falling = still_falling(state.losses, fit.per_epoch, self._n_value)
+        # Sites that the covariates do not explain, with a misfit above 1, leave more to memorise.
+        if (
+            falling
+            and fit.feed.repeats_sites
+            and (misfit := site_misfit(fit.problem(), fit.objective)).size
+        ):
+            excess = max(float(np.mean(np.where(np.isfinite(misfit), misfit, 0))) - 1, 0)
+            falling = still_falling(state.losses, fit.per_epoch, self._n_value * (1 + 2 * excess))
+        if not falling or fit.step >= self._most:
+            state.decay_from, state.gave_up = fit.step, falling
+            state.total = (1 + _DECAY_PER_LEVEL) * fit.step
 
-    def _level_steps(self, end: int) -> int:
-        return max(_LEVEL_STEPS[end], _LEVEL_EPOCHS[end] * self.per_epoch * self.has_rows)
+    def reason(self, fit: Trainer) -> str | None:
+        if fit.state.total is None or fit.step < fit.state.total:
+            return None
+        return "max_steps" if fit.state.gave_up else "converged" if fit.open_ended else "epochs"
 
-    def next_stop(self, step: int) -> int:
-        """The next step after this one at which `review` must be called, or the last of all."""
-        if self.total is not None:
-            return self.total
-        return next(s for s in reviews(self._level_steps(0), self.per_epoch) if s > step)
-
-    def review(self, losses: np.ndarray, misfit: Callable[[], float]) -> None:
-        """Start the decay if the loss has levelled off, or if it never seems to.
-
-        Sites that the covariates do not explain (`misfit` above 1) leave more to memorise.
-        """
-        falling = still_falling(losses, self.per_epoch, self.n_value)
-        if falling and (excess := misfit() - 1) > 0:
-            falling = still_falling(losses, self.per_epoch, self.n_value * (1 + 2 * excess))
-        if not falling or len(losses) >= self._level_steps(1):
-            self.decay_from, self.gave_up = len(losses), falling
-            self.total = (1 + _DECAY_PER_LEVEL) * len(losses)
-
-    def settled(self, losses: np.ndarray) -> bool:
+    def levelled_off(self, fit: Trainer) -> bool:
         """Whether a fit of a given length was long enough, and its loss no longer fell."""
-        if len(losses) < self._level_steps(0) // 4:
-            return False
-        return not still_falling(losses, self.per_epoch, self.n_value)
+        long_enough = fit.step >= self._least // 4
+        return long_enough and not still_falling(fit.state.losses, fit.per_epoch, self._n_value)

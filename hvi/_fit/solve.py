@@ -1,42 +1,79 @@
-"""Fitting a problem."""
+"""Fitting a problem, or only new sites under a fitted one."""
 
 import dataclasses
 import time
 from collections.abc import Callable
-from typing import Any
 
+import numpy as np
+
+from hvi._data.site_data import SiteData
 from hvi._devices.movers import GDevs
-from hvi._devices.place import places_of
-from hvi._errors import require_choice, require_count
+from hvi._devices.placement import places_of
+from hvi._devices.threads import deferred_interrupt
+from hvi._errors import ConvergenceWarning, NonFiniteWarning, require_choice, warn
 from hvi._files import PathLike
-from hvi._fit.callbacks import FitState
-from hvi._fit.checkpoint import Checkpoint, fingerprint
+from hvi._fit.callbacks import FitState, Progress, callback_hook
+from hvi._fit.checkpoint import Checkpoint
 from hvi._fit.feeds import stored_feed
-from hvi._fit.fitter import Fitter, particles_of
-from hvi._fit.interrupts import deferred_interrupt
-from hvi._fit.laplace import with_network_spread
-from hvi._fit.loop import Loop
+from hvi._fit.hooks import Patience, SameFit, SkippedSteps
+from hvi._fit.loop import run
 from hvi._fit.online import OnlineFeed, Simulator
-from hvi._fit.outcome import outcome
-from hvi._fit.patience import Patience
 from hvi._fit.placements import places_for
 from hvi._fit.residuals import warn_of_site_variation
-from hvi._fit.schedule import NEVER, Schedule
-from hvi._fit.solvers import Solver
-from hvi._jax.random import key_words
-from hvi._predict.selection import require_problem
-from hvi._problem.problem import HybridProblem
-from hvi._problem.results import Fit
+from hvi._fit.schedule import Schedule
+from hvi._fit.solvers import HybridPosteriorSolver, Solver, particles_of
+from hvi._fit.trainer import Trainer
+from hvi._guide.training import Hook
+from hvi._jax.random import seed_of
+from hvi._problem.problem import HybridProblem, fitted_of, rebuilt
+from hvi._problem.results import Fit, FitInfo, runnable
+from hvi._types import Key
+
+_STEPS_EXPLAINED = 51
+
+
+def _outcome(fit: Trainer, schedule: Schedule, reason: str, began: float) -> Fit:
+    """The fit that a loop ended with, and its warnings."""
+    ended, losses, places = time.perf_counter(), fit.state.losses.copy(), fit.objective.places
+    ran_out = reason in ("patience", "converged", "epochs", "max_steps")
+    probo = fit.problem(fit.state.best if ran_out else None)
+    converged = reason == "converged" or (reason == "epochs" and schedule.levelled_off(fit))
+    skipped, message = np.flatnonzero(~np.isfinite(losses)).tolist(), ""
+    if skipped:
+        message = f"{len(skipped):,} of {fit.step:,} steps were not finite and were skipped"
+        message += ", so the fit stopped at its last good state" * (reason == "non_finite")
+        message += f". {fit.feed.explain(probo, skipped[-_STEPS_EXPLAINED:])}"
+        warn(message, NonFiniteWarning)
+    elif reason in ("epochs", "max_steps") and not converged:
+        message = (
+            f"The fit has not converged after {fit.step:,} steps: the loss had not levelled off. "
+        )
+        message += "Leave epochs out, or solve" if reason == "epochs" else "Solve"
+        message += " again from fit.probo."
+        warn(message, ConvergenceWarning)
+    compiled = float(np.fmin(fit.first_step_ended, ended))
+    info = FitInfo(
+        reason=reason,
+        converged=converged,
+        steps=fit.step,
+        skipped_steps=len(skipped),
+        epochs=fit.step // fit.per_epoch,
+        devices={"M": str(places.M), "P": str(places.P)},
+        compile_seconds=compiled - began,
+        run_seconds=ended - compiled,
+        message=message,
+    )
+    return Fit(probo, losses, info)
 
 
 def solve(
-    prob: HybridProblem,
+    prob: Fit | HybridProblem,
     solver: Solver,
     *,
-    key: Any,
+    key: Key,
     epochs: int | None = None,
     gdevs: GDevs | str | None = None,
-    callback: Callable[[FitState], Any] | None = None,
+    callback: Callable[[FitState], object] | None = None,
     progress: bool | str = "auto",
     patience: int | None = None,
     checkpoint: PathLike | None = None,
@@ -46,7 +83,7 @@ def solve(
     """Fit a problem, starting from its current values. Ctrl-C returns the fit so far.
 
     Args:
-        prob: The problem. It is not changed; the result holds the fitted one.
+        prob: The problem, or a fit to go on from. It is not changed.
         solver: A `HybridPosteriorSolver` or a `HybridPointSolver`.
         key: An int seed or a JAX key, for the shuffle and the noise.
         epochs: Passes over the sites, of `ceil(n / n_batch)` steps each. None runs until the
@@ -62,42 +99,92 @@ def solve(
         simulator: A JAX function `(key, n) -> SiteData` that gives fresh sites for every step,
             on `gdev_P`. The training data then give only the layout and the standardisation.
         n_site: With a simulator, the number of sites that the posterior stands for.
+
+    Returns:
+        The fitted problem `probo`, the `losses` (step,), and `info` on how the fit went.
+
+    Examples:
+        >>> import hvi
+        >>> prob = hvi.examples.double_mm.problem("sites20")
+        >>> hvi.solve(prob, hvi.HybridPosteriorSolver(), key=0).info.converged
+        True
     """
-    began, words = time.perf_counter(), key_words(key)
-    require_problem(prob)
+    began, seed, prob = time.perf_counter(), seed_of(key), runnable(prob)
     require_choice("progress", progress, ("auto", True, False))
     if not (callback is None or callable(callback)):
         raise TypeError("callback must be a function of one FitState, such as hvi.callback_loss().")
     places = places_for(prob, solver, gdevs) if simulator is None else places_of(gdevs)
-    particles = particles_of(prob, solver, places)
-    objective = particles.objective
-    waiting = None if patience is None else Patience(prob, patience)
-    online = None
-    if simulator is not None or n_site is not None:
-        online = OnlineFeed(prob, particles, words, simulator, n_site)
-    feed = online or stored_feed(prob, particles, words)
-    per_epoch = feed.batches.per_epoch
-    total = None if epochs is None else require_count("epochs", epochs, 0) * per_epoch
-    if (total or 0) >= NEVER:
-        raise ValueError(f"A fit can have at most {NEVER - 1:,} steps. Ask for fewer epochs.")
-    every = require_count("callback.every", getattr(callback, "every", per_epoch))
-    fitter = Fitter(prob, solver, particles, words, feed.shared)
-    n_value = (online or prob).n_site * len(prob.theta_M)
-    schedule = Schedule(per_epoch, n_value, fitter.stepper.rows is not None, total)
-    saved = None
-    if checkpoint is not None:
-        decays = any(o and o.rate is not None for o in (fitter.stepper.shared, fitter.stepper.rows))
-        course = {"epochs": epochs if decays else epochs is None, "patience": patience}
-        course |= {"n_site": online.n_site if online else None, "n_batch": feed.batches.n_batch}
-        saved = Checkpoint(checkpoint, fingerprint(prob, fitter, words, **course))
-    occam = prob.model.site_effects is not None
-    loop = Loop(fitter, feed, schedule, epochs is None, occam, callback, every, waiting, saved)
-    reason = loop.run(progress)
+    particles = particles_of(solver, prob.model, places)
+    stopping = [] if patience is None else [Patience(prob, patience)]
+    if simulator is None and n_site is None:
+        feed = stored_feed(prob, particles, seed)
+    else:
+        feed = OnlineFeed(prob, particles, seed, simulator, n_site)
+    fit, latents = Trainer(prob, solver, particles, seed, feed), prob.model.guide.latents
+    schedule = Schedule(fit, epochs)
+    hooks: list[Hook[Trainer]] = [
+        SameFit(patience),
+        *([] if checkpoint is None else [Checkpoint(checkpoint, fit, epochs, patience)]),
+        Progress(progress),
+        schedule,
+        SkippedSteps(fit),
+        *(hook for latent in latents for hook in latent.hooks()),
+        *stopping,
+        *([] if callback is None else [callback_hook(callback, fit.per_epoch)]),
+    ]
+    reason = run(fit, hooks)
     with deferred_interrupt():  # a Ctrl-C that comes just too late must not lose the fit
-        fit = outcome(loop, reason, began)
+        result = _outcome(fit, schedule, reason, began)
+        probo, converged = result.probo, result.info.converged
         # A loss that never levels off is often a network memorising what it cannot explain.
-        if (fit.info.converged or reason == "max_steps") and objective.kind == "elbo":
-            seen = online.on_fresh_sites(fit.probo) if online else fit.probo
-            if seen is not None:
-                warn_of_site_variation(seen, objective)
-        return dataclasses.replace(fit, probo=with_network_spread(fit.probo, fit.info.converged))
+        checked = (converged or reason == "max_steps") and fit.objective.is_bound
+        if checked and (typical := feed.typical(probo)) is not None:
+            warn_of_site_variation(typical, fit.objective)
+        for latent in latents:
+            state = latent.conclude(fitted_of(probo), converged)
+            probo = probo.with_values(probo.built.weights, state)
+        return dataclasses.replace(result, probo=probo)
+
+
+def condition(
+    key: Key,
+    prob: Fit | HybridProblem,
+    data: SiteData,
+    *,
+    n_MC: int = 12,
+    gdevs: GDevs | None = None,
+    progress: bool | str = "auto",
+) -> HybridProblem:
+    """The posterior of new sites that have observations, with everything shared held fixed.
+
+    Args:
+        key: An int seed or a JAX key.
+        prob: A fit, or a problem, fitted with `SiteEffectsApproximation`.
+        data: The new sites, with observations.
+        n_MC: Draws per step.
+        gdevs: Where the network and the process model run.
+        progress: As in `solve`.
+
+    Returns:
+        A problem whose fitted sites are those of `data`, for `predict_hvi` and the rest.
+    """
+    began, seed, places, prob = time.perf_counter(), seed_of(key), places_of(gdevs), runnable(prob)
+    if not prob.model.guide.locates_sites or prob.state.stage != "posterior":
+        raise ValueError(
+            "condition needs a problem fitted with hvi.SiteEffectsApproximation(): no other "
+            "approximation lets a site's observations move its mean. Fit with that one first."
+        )
+    require_choice("progress", progress, ("auto", True, False))
+    if not isinstance(data, SiteData) or data.y_o is None:
+        raise ValueError(
+            "condition needs an hvi.SiteData with observations, y_o. For sites without any, use "
+            "predict_hvi(key, prob, data)."
+        )
+    state = dataclasses.replace(prob.state, rows={})
+    new = rebuilt(prob, state, train_data=data, test_data=None, n_batch=None, g=prob.g)
+    solver = HybridPosteriorSolver(n_MC=n_MC)
+    particles = particles_of(solver, new.model, places)
+    fit = Trainer(new, solver, particles, seed, stored_feed(new, particles, seed), sites_only=True)
+    schedule = Schedule(fit, None)
+    reason = run(fit, [SameFit(None), Progress(progress), schedule, SkippedSteps(fit)])
+    return _outcome(fit, schedule, reason, began).probo

@@ -1,15 +1,21 @@
 """The solvers: settings for `solve`, with no state."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeAlias
 
 import optax
 
+from hvi._devices.placement import Places
 from hvi._errors import require_choice, require_count
+from hvi._objective.loss import OBJECTIVES, Mode
+from hvi._objective.particles import Particles
+from hvi._problem.model import Model
+
+Alg: TypeAlias = optax.GradientTransformation | optax.MultiSteps | None
 
 
-def _check_optimiser(name: str, alg: Any) -> None:
-    if not (alg is None or isinstance(alg, optax.GradientTransformation | optax.MultiSteps)):
+def _check_optimiser(name: str, alg: object) -> None:
+    if not isinstance(alg, Alg):
         raise TypeError(
             f"{name} must be an Optax optimiser, such as optax.adam(0.01), or None. Got {alg!r}."
         )
@@ -27,11 +33,14 @@ class HybridPointSolver:
         omit_priors: Leave the priors out, which gives maximum likelihood.
     """
 
-    alg: Any = None
+    alg: Alg = None
     omit_priors: bool = False
 
     def __post_init__(self) -> None:
         _check_optimiser("alg", self.alg)
+
+    def _particles(self, model: Model, places: Places) -> Particles:
+        return Particles.of(Mode(model, places, bool(self.omit_priors)).trainable(), 1)
 
 
 @dataclass(frozen=True)
@@ -51,12 +60,12 @@ class HybridPosteriorSolver:
             effects the default is a natural gradient, which needs far fewer epochs than Adam.
     """
 
-    alg: Any = None
+    alg: Alg = None
     n_MC: int = 12
     n_MC_chunk: int | None = None
     objective: str = "elbo"
     omit_priors: bool = False
-    alg_sites: Any = None
+    alg_sites: Alg = None
 
     def __post_init__(self) -> None:
         _check_optimiser("alg", self.alg)
@@ -66,5 +75,19 @@ class HybridPosteriorSolver:
             require_count("n_MC_chunk", self.n_MC_chunk)
         require_choice("objective", self.objective, ("elbo", "julia"))
 
+    def _particles(self, model: Model, places: Places) -> Particles:
+        objective = OBJECTIVES[self.objective](model, places, bool(self.omit_priors))
+        return Particles.of(objective.trainable(), self.n_MC, self.n_MC_chunk)
+
 
 Solver = HybridPointSolver | HybridPosteriorSolver
+
+
+def particles_of(solver: Solver, model: Model, places: Places) -> Particles:
+    """The particles of one of `solver`'s steps, with their loss."""
+    if not isinstance(solver, Solver):
+        raise TypeError(
+            "solver must be hvi.HybridPosteriorSolver() or hvi.HybridPointSolver(), "
+            f"got {solver!r}."
+        )
+    return solver._particles(model, places)

@@ -1,67 +1,124 @@
-"""One step of a fit, in the pieces that the fused and the staged way of running share."""
+"""One step of a fit, in the pieces that the engines share, and the state that steps advance."""
 
-from dataclasses import dataclass
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float, Int
 
-from hvi._fit.feeds import ForM
-from hvi._fit.natural import NaturalGradient
-from hvi._fit.optimiser import Optimiser
-from hvi._fit.schedule import omega_rests, rate_factor
+from hvi._data.batch import Batch
+from hvi._guide.state import Values
+from hvi._guide.training import NEVER, Optimiser
 from hvi._jax.packing import Packing
-from hvi._objective.loss import Loss, Objective, Weights, Zeta, site_control, stage_M
+from hvi._jax.static import Programs
+from hvi._model.parameters import Zeta
+from hvi._objective.loss import Loss, Objective, stage_M
 from hvi._objective.particles import Particles
+from hvi._types import Array, Arrays, Count, PyTree, Scalar, Seed
+
+_WARM_UP = 30
 
 
 class Carry(NamedTuple):
     """All that a step changes. It lives with stage M.
 
     Attributes:
-        shared: The network's weights and the shared posterior values, packed.
+        shared: `{"g": weights, "q": the active shared slots}`, packed.
         state: Their optimiser's state.
         table: One row a site, of its own values and their optimiser's state; or None.
     """
 
-    shared: list[Any]
-    state: Any
+    shared: list[Array]
+    state: PyTree
     table: Any
+
+
+@dataclass
+class TrainState:
+    """All that a fit knows, which is what its checkpoint holds.
+
+    Attributes:
+        inactive: The entries of `q` that the steps read and do not fit.
+        total, decay_from: The step at which the fit ends, once known, and the rate starts to decay.
+        gave_up: Whether the decay began although the loss was still falling.
+        score, best, waited: Under patience, the best score, its carry, and the epochs since.
+    """
+
+    carry: Carry
+    inactive: dict[str, PyTree]
+    _losses: np.ndarray = field(repr=False)
+    step: int = 0
+    total: int | None = None
+    decay_from: int = NEVER
+    gave_up: bool = False
+    score: float = math.inf
+    best: Carry | None = None
+    waited: int = 0
+
+    @property
+    def losses(self) -> Float[np.ndarray, " step"]:
+        return self._losses[: self.step]
+
+    def record(self, losses: Float[np.ndarray, " step"]) -> None:
+        """Count these steps as taken."""
+        if (stop := self.step + len(losses)) > len(self._losses):
+            self._losses = np.resize(self._losses, 2 * stop)
+        self._losses[self.step : stop] = losses
+        self.step = stop
 
 
 class Constants(NamedTuple):
     """What stage M needs and no step changes.
 
     Attributes:
-        held: The posterior values that are not fitted.
-        caps, row_caps: The `step_caps` of the shared values and of a site's.
-        waits: For each small shared value of Omega, the steps that it waits; for others, 0.
+        values: The shared values that are not in the carry.
+        units, row_units: The slots' units, packed like the shared values and like a site's.
+        rests: For each small shared value, the steps that it rests at first; None if none does.
     """
 
-    words: Any
-    frozen: Any
-    held: dict[str, Any]
-    caps: Any
-    row_caps: Any
-    waits: Any
+    seed: Seed
+    values: Values
+    units: list[Array]
+    row_units: list[Array]
+    rests: Int[Array, " value"] | None
 
 
 class Clock(NamedTuple):
-    """A run covers steps `start` to `stop` of the block that begins at step `first`."""
+    """A run covers steps `start` to `stop` of the block that begins at step `first`.
+
+    Only in a fit that is `open_ended` does the schedule apply to a user's optimiser.
+    """
 
     first: Any
     start: Any
     stop: Any
-    decay_from: Any
-    decay_steps: Any
-    scale_users: Any
+    decay_from: Any = NEVER
+    decay_steps: Any = 1
+    open_ended: Any = False
+
+    def factor(self, step: Array, dtype: np.dtype) -> Scalar:
+        """The share of the full learning rate at a step."""
+        warm = jnp.minimum((step + 1).astype(dtype) / _WARM_UP, 1)
+        decayed = (step - self.decay_from).astype(dtype) / self.decay_steps.astype(dtype)
+        left = 1 - jnp.clip(decayed, 0, 1)
+        return warm * left * left
+
+    def resting(self, step: Array, rests: Array) -> Array:
+        """Which values stay put: at first, and in the second half of the decay."""
+        early = step < jnp.minimum(rests, self.decay_from // 2)
+        return early | ((step - self.decay_from > self.decay_steps // 2) & (rests > 0))
 
 
-class Values(NamedTuple):
+class Active(NamedTuple):
     """What a step differentiates by, packed: the shared values, and the batch's rows or None."""
 
-    shared: list[Any]
+    shared: list[Array]
     rows: Any
 
 
@@ -71,104 +128,103 @@ class Stepper:
 
     particles: Particles
     shared: Optimiser
-    rows: Optimiser | NaturalGradient | None
+    rows: Optimiser | None
 
     @property
     def objective(self) -> Objective:
         return self.particles.objective
 
+    @property
+    def programs(self) -> Programs:
+        return self.objective.programs
+
     @cached_property
     def table_packing(self) -> Packing:
-        """How a site's values and optimiser state lie in its row of the table."""
+        """How a site's values, and after them their optimiser's state, lie in its row."""
         assert self.rows is not None
-        dtype, size = self.objective.model.dtype, self.row_size
-        values = [jax.ShapeDtypeStruct((size,), dtype)]
-        state = jax.eval_shape(self.rows.init, values)
+        rows, dtype = self.rows, self.objective.model.dtype
+        values = [jax.ShapeDtypeStruct((rows.packing.size,), dtype)]
+        state = jax.eval_shape(lambda packed: rows.init(packed), values)
         if any(a.dtype.name.startswith(("key", "uint32")) for a in jax.tree.leaves(state)):
             raise ValueError("alg_sites cannot hold a random key. Use an optimiser without noise.")
         return Packing.of((values, state), dtype)
 
-    @property
-    def row_size(self) -> int:
-        """How many values a site has. They come first in its row."""
-        return 0 if self.rows is None else self.rows.packing.size
-
-    def start(self, shared: list[Any], rows: Any) -> Carry:
-        """The carry at packed values. `rows` has sites last."""
+    def start(self, active: Active) -> Carry:
+        """The carry at these values, whose rows are those of all sites."""
         table = None
         if self.rows is not None:
-            state = jax.vmap(self.rows.init, -1, -1)(rows)
-            table = self.table_packing.pack((rows, state))[0].T
-        state = jax.tree.map(lambda a: jnp.array(a, jnp.result_type(a)), self.shared.init(shared))
-        return Carry(shared, state, table)
+            state = jax.vmap(self.rows.init, -1, -1)(active.rows)
+            table = self.table_packing.pack((active.rows, state))[0].T
+        carry = Carry(active.shared, self.shared.init(active.shared), table)
+        return self.objective.places.M.pin(carry)
 
-    def read(self, carry: Carry, batch: ForM) -> tuple[Values, Any]:
+    def values(self, shared: list[Array], inactive: Values) -> Values:
+        active = self.shared.packing.unpack(shared)
+        weights = active.get("g", inactive.weights)
+        return Values(weights, inactive.frozen, inactive.q | active["q"])
+
+    def read(self, carry: Carry, constants: Constants, batch: Batch) -> tuple[Active, PyTree]:
         """The values that a batch uses, and its rows' optimiser state."""
         if self.rows is None:
-            return Values(carry.shared, None), None
-        own = carry.table.at[batch.site].get(mode="promise_in_bounds").T
+            return Active(carry.shared, None), None
+        own = carry.table.at[batch.number].get(mode="promise_in_bounds").T
         rows, state = self.table_packing.unpack([jax.lax.optimization_barrier(own)])
-        if isinstance(self.rows, NaturalGradient):
-            rows = self.rows.caught_up(rows, state, self.shared.packing.unpack(carry.shared)["q"])
-        return Values(carry.shared, rows), state
+        q = self.values(carry.shared, constants.values).q
+        return Active(carry.shared, self.rows.current(rows, state, q)), state
 
     def forward(
-        self, values: Values, constants: Constants, batch: ForM, step: Any, chunk: Any
+        self,
+        active: Active,
+        constants: Constants,
+        batch: Batch,
+        noise: Arrays | None,
+        step: Array,
+        chunk: Count,
     ) -> tuple[Zeta, Loss]:
-        """Stage M for one chunk of particles."""
-        params, eps = self.shared.packing.unpack(values.shared), batch.eps
-        if eps is None:
-            eps = self.particles.noise(constants.words, step, chunk, batch.site)
-        rows = None if self.rows is None else self.rows.packing.unpack(values.rows)
-        weights = Weights(self.particles.weights(chunk), batch.weight)
-        zeta, loss = stage_M(
+        """Stage M for one chunk of particles. `noise` is None unless it was made ahead."""
+        particles, seed = self.particles, constants.seed
+        if self.rows is not None:
+            batch = batch._replace(rows=self.rows.packing.unpack(active.rows))
+        return stage_M(
             self.objective,
-            {"g": params["g"], "q": constants.held | params["q"]},
-            constants.frozen,
-            rows,
-            batch.xM,
-            self.particles.dropout_words(constants.words, step, batch.site),
-            eps,
-            weights,
+            self.values(active.shared, constants.values),
+            batch,
+            particles.noise(seed, step, chunk, batch.number) if noise is None else noise,
+            particles.weights(chunk),
+            particles.dropout(seed, step, batch.number),
+            training=True,
         )
-        if self.objective.model.site_effects:
-            moved = zeta.P - params["q"]["mu_P"][:, None]
-            quiet = site_control(self.objective.model, rows, moved, eps.M, weights)
-            loss = loss._replace(total=loss.total + quiet)
-        return zeta, loss
 
     def update(
         self,
         carry: Carry,
         constants: Constants,
-        batch: ForM,
+        batch: Batch,
         clock: Clock,
-        step: Any,
-        found: tuple[Any, Values],
-    ) -> tuple[Carry, Any]:
+        step: Array,
+        loss: Scalar,
+        gradient: Active,
+    ) -> tuple[Carry, Scalar]:
         """Apply a loss's gradient. If anything is not finite, change nothing and give NaN."""
-        (loss, gradient), (values, row_state) = found, self.read(carry, batch)
-        factor = rate_factor(step, clock.decay_from, clock.decay_steps, loss.dtype)
+        active, row_state = self.read(carry, constants, batch)
+        factor, q = clock.factor(step, loss.dtype), self.values(carry.shared, constants.values).q
 
-        def factor_of(optimiser: Optimiser | NaturalGradient) -> Any:
-            default = optimiser.rate is not None
-            return factor if default else jnp.where(clock.scale_users, factor, 1)
+        def factor_of(optimiser: Optimiser) -> Scalar:
+            return jnp.where(clock.open_ended, factor, 1) if optimiser.rate is None else factor
 
         shared, state = self.shared.update(
-            carry.shared, carry.state, gradient.shared, factor_of(self.shared), constants.caps
+            carry.shared, carry.state, gradient.shared, factor_of(self.shared), constants.units, q
         )
-        if constants.waits is not None:
-            resting = omega_rests(step, constants.waits, clock.decay_from, clock.decay_steps)
-            resting &= (self.shared.rate is not None) | (clock.scale_users > 0)
+        if constants.rests is not None:
+            resting = clock.resting(step, constants.rests)
+            resting &= (self.shared.rate is not None) | (clock.open_ended > 0)
             shared[0] = jnp.where(resting, carry.shared[0], shared[0])
         watched = list(zip(gradient.shared, shared, strict=True))
         if self.rows is not None:
             own = [gradient.rows[0] / jnp.where(batch.weight > 0, batch.weight, 1)[None]]
-            args = values.rows, row_state, own, factor_of(self.rows), constants.row_caps
-            if isinstance(self.rows, NaturalGradient):
-                rows = self.rows.update(*args, self.shared.packing.unpack(carry.shared)["q"])
-            else:
-                rows = jax.vmap(self.rows.update, (-1, -1, -1, None, None), -1)(*args)
+            rows = self.rows.update(
+                active.rows, row_state, own, factor_of(self.rows), constants.row_units, q
+            )
             watched.append((own[0], rows[0][0]))
         # Squares count too: one that overflowed would stay in Adam's state for good.
         good = jnp.isfinite(loss + sum(jnp.sum(g * g + new) for g, new in watched))
@@ -177,8 +233,7 @@ class Stepper:
         )
         table = carry.table
         if self.rows is not None:
-            target = jnp.where(good & (batch.weight > 0), batch.site, len(table))
+            target = jnp.where(good & (batch.weight > 0), batch.number, len(table))
             table = table.at[target].set(self.table_packing.pack(rows)[0].T, mode="drop")
-        return self.objective.places.M.pin(Carry(shared, state, table)), jnp.where(
-            good, loss, jnp.nan
-        )
+        carry = self.objective.places.M.pin(Carry(shared, state, table))
+        return carry, jnp.where(good, loss, jnp.nan)

@@ -1,12 +1,71 @@
-"""The numbers of a problem that fitting sets, apart from the network's weights."""
+"""The numbers that fitting sets, and the slots that describe them."""
 
+from __future__ import annotations
+
+import enum
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float, Int
 
 from hvi._data.schema import Schema
 from hvi._model.scaling import Scaling
+from hvi._types import Array, Arrays, PyTree
+
+SITE = "site"
+
+
+class Role(enum.Enum):
+    """What a slot says about its latent. An objective fits only some of these."""
+
+    LOCATION = enum.auto()
+    SHAPE = enum.auto()
+    COUPLING = enum.auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """A trainable array.
+
+    Attributes:
+        name: Its key in `State.q`, or on the site plate in `State.rows`.
+        start: Its first value, for one member of the plate. In a site's location, NaN stands for
+            the network's prediction.
+        plate: None, or `SITE` for an array that each site has, and that is split with the sites.
+        unit: The cap on its `step_unit`.
+        rest_epochs: For so many epochs at the start of a fit, and then at its end, it stays put.
+    """
+
+    name: str
+    start: np.ndarray
+    plate: str | None = None
+    role: Role = Role.SHAPE
+    unit: np.ndarray | float = 1.0
+    rest_epochs: int = 0
+
+
+def step_unit(value: Array, unit: Array) -> Array:
+    """The unit that a default optimiser moves `value` in: its own size, between 1 and `unit`.
+
+    Locations have their prior's width as the cap, so that neither a tight nor a vague prior needs
+    another rate.
+    """
+    return jnp.minimum(unit, jnp.maximum(jnp.abs(value), 1))
+
+
+class Values(NamedTuple):
+    """The numbers that all sites share: the network's arrays, and the guide's by name."""
+
+    weights: PyTree
+    frozen: PyTree
+    q: Arrays
+
+    @property
+    def mu_P(self) -> Float[Array, " par_P"]:
+        """The centre of the globals."""
+        return self.q["mu_P"]
 
 
 class NetworkSpread(NamedTuple):
@@ -18,14 +77,17 @@ class NetworkSpread(NamedTuple):
             Any rows past a square one give the shift of each global that goes with them.
     """
 
-    index: Any
-    factor: Any
+    index: Int[np.ndarray, " array"]  # type: ignore[assignment]
+    factor: Float[np.ndarray, "row weight"]
 
     @property
-    def of_globals(self) -> Any:
+    def of_globals(self) -> np.ndarray | float:
         """The variance that the network's uncertainty adds to each global; 0 if to none."""
         rows = np.asarray(self.factor, np.float64)[self.factor.shape[1] :]
         return np.sum(rows**2, axis=1) if len(rows) else 0.0
+
+    def without_globals(self) -> NetworkSpread:
+        return self._replace(factor=self.factor[: self.factor.shape[1]])
 
 
 @dataclass(frozen=True, eq=False)

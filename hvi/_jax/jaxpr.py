@@ -1,18 +1,45 @@
-"""Running a traced program again, with each operation done another way."""
+"""Traced programs: what is in them, running them another way, and telling them apart."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeAlias
 
+import jax
+import numpy as np
 from jax.extend import core
+
+from hvi._jax.random import is_key
+from hvi._types import Array, PyTree
+
+Program: TypeAlias = core.ClosedJaxpr
+Equation: TypeAlias = Any  # a core.JaxprEqn, whose values are all arrays
+ELEMENTWISE = frozenset({
+    "abs", "add", "and", "atan", "convert_element_type", "copy", "cos", "div", "eq", "erf", "erfc",
+    "exp", "exp2", "expm1", "floor", "ge", "gt", "integer_pow", "is_finite", "le", "lgamma", "log",
+    "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg", "not", "or", "pow", "rsqrt",
+    "select_n", "sign", "sin", "sqrt", "square", "stop_gradient", "sub", "tanh",
+})  # fmt: skip
+
+
+def operations(program: Program | core.Jaxpr) -> Iterator[str]:
+    """The name of each operation of a program, and of the programs inside it."""
+    for eqn in program.eqns:
+        yield eqn.primitive.name
+        for inner in core.jaxprs_in_params(eqn.params):
+            yield from operations(inner)
+
+
+def calls_python(program: Program) -> bool:
+    callbacks = {"pure_callback", "io_callback", "debug_callback", "debug_print"}
+    return not callbacks.isdisjoint(operations(program))
 
 
 def replay(
-    program: Any,
-    args: Sequence[Any],
-    apply: Callable[[Any, list[Any]], Any],
+    program: Program,
+    args: Sequence[Array],
+    apply: Callable[[Equation, list[Any]], Any],
     constant: Callable[[Any, Any], Any] = lambda value, aval: value,
 ) -> list[Any]:
-    """The results of a closed jaxpr, where `apply(eqn, values)` stands in for each operation.
+    """The results of `program`, where `apply(eqn, values)` stands in for each operation.
 
     Literals and the program's constants pass through `constant(value, aval)`.
     """
@@ -20,12 +47,69 @@ def replay(
     for var, value in zip(program.jaxpr.constvars, program.consts, strict=True):
         known[var] = constant(value, var.aval)
 
-    def read(atom: Any) -> Any:
+    def read(atom: core.Var | core.Literal) -> Array:
         return constant(atom.val, atom.aval) if isinstance(atom, core.Literal) else known[atom]
 
     for eqn in program.eqns:
-        found = apply(eqn, [read(atom) for atom in eqn.invars])
-        known.update(
-            zip(eqn.outvars, found if eqn.primitive.multiple_results else [found], strict=True)
-        )
+        results = apply(eqn, [read(atom) for atom in eqn.invars])
+        results = results if eqn.primitive.multiple_results else [results]
+        known.update(zip(eqn.outvars, results, strict=True))
     return [read(atom) for atom in program.jaxpr.outvars]
+
+
+def _numbers(value: Array) -> Hashable:
+    array = np.asarray(jax.random.key_data(value) if is_key(value) else value)  # type: ignore[arg-type]
+    return array.dtype, array.shape, array.tobytes()
+
+
+def _contents(part: object) -> Hashable:
+    """A program, or an operation's setting, in full, as nested tuples."""
+    if isinstance(part, core.ClosedJaxpr):
+        return tuple(map(_numbers, part.consts)), _wiring(part.jaxpr)
+    if isinstance(part, core.Jaxpr):
+        return _wiring(part)
+    if isinstance(part, tuple | list):
+        return tuple(map(_contents, part))
+    if isinstance(part, np.ndarray | jax.Array):
+        return _numbers(part)
+    return part if isinstance(part, Hashable) else object()
+
+
+def _wiring(jaxpr: core.Jaxpr) -> Hashable:
+    made = [*jaxpr.constvars, *jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars)]
+    position = {var: k for k, var in enumerate(made)}
+
+    def read(atoms: Sequence[core.Var | core.Literal]) -> Hashable:
+        return tuple(_numbers(a.val) if isinstance(a, core.Literal) else position[a] for a in atoms)
+
+    def operation(eqn: Equation) -> Hashable:
+        # A derivative rule is a new object in each trace, and plays no part in running it.
+        settings = [item for item in sorted(eqn.params.items()) if item[0] != "jvp_jaxpr_fun"]
+        return eqn.primitive, _contents(settings), read(eqn.invars)
+
+    return tuple(var.aval for var in made), tuple(map(operation, jaxpr.eqns)), read(jaxpr.outvars)
+
+
+class Traced:
+    """A function as it is now, for arguments like these. It is not for differentiating.
+
+    Calling it runs the trace, not the function. So two that are equal, which takes the same
+    operations on the same constants, can share compiled code whatever their functions do later.
+    """
+
+    def __init__(self, fn: Callable[..., PyTree], *args: PyTree) -> None:
+        # Under a new function object, so that JAX does not answer with an earlier trace.
+        self.program, results = jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*args)
+        self._results = jax.tree.structure(results)
+        self._contents = jax.tree.structure(args), self._results, _contents(self.program)
+        self._hash = hash(self._contents)
+
+    def __call__(self, *args: PyTree) -> PyTree:
+        results = core.jaxpr_as_fun(self.program)(*jax.tree.leaves(args))
+        return jax.tree.unflatten(self._results, results)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Traced) and self._contents == other._contents

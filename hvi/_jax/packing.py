@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
 
-from hvi._data.arrays import namespace
+from hvi._jax.arrays import namespace
+from hvi._types import Array, PyTree
 
 
 @dataclass(frozen=True)
@@ -17,14 +17,14 @@ class Packing:
     Arrays may have further axes (sites) after those of the pytree it was made from.
     """
 
-    structure: Any
+    structure: PyTree
     shapes: tuple[tuple[int, ...], ...]
     dtypes: tuple[str, ...]
     dtype: str
     largest: float
 
     @staticmethod
-    def of(tree: Any, dtype: str, largest: float = math.inf) -> "Packing":
+    def of(tree: PyTree, dtype: str, largest: float = math.inf) -> "Packing":
         """The packing of trees like `tree`, which joins arrays of up to `largest` numbers."""
         leaves, structure = jax.tree.flatten(tree)
         shapes, dtypes = (tuple(a.shape for a in leaves)), tuple(a.dtype.name for a in leaves)
@@ -35,7 +35,13 @@ class Packing:
         """The count of all numbers."""
         return sum(map(math.prod, self.shapes))
 
-    def pack(self, tree: Any) -> list[Any]:
+    @property
+    def like(self) -> PyTree:
+        """The pytree, with shapes for arrays."""
+        shapes = map(jax.ShapeDtypeStruct, self.shapes, self.dtypes)
+        return jax.tree.unflatten(self.structure, list(shapes))
+
+    def pack(self, tree: PyTree) -> list[Array]:
         small, large = [], []
         for leaf, shape in zip(jax.tree.leaves(tree), self.shapes, strict=True):
             if math.prod(shape) > self.largest:
@@ -46,7 +52,7 @@ class Packing:
         joined = namespace(*small).concatenate(small) if small else np.zeros(0, self.dtype)
         return [joined, *large]
 
-    def unpack(self, packed: list[Any]) -> Any:
+    def unpack(self, packed: list[Array]) -> PyTree:
         joined, large = packed[0], iter(packed[1:])
         sizes = [math.prod(shape) for shape in self.shapes if math.prod(shape) <= self.largest]
         small = iter(namespace(joined).split(joined, np.cumsum(sizes)[:-1]) if sizes else ())

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from hvi._jax.jaxpr import replay
+from hvi._jax.jaxpr import Equation, Program, replay
 
 _ENTERED = ("jit", "scan")  # the operations whose inner programs are rewritten too
 
 
-def _power(x: Any, y: Any) -> Any:
+def _power(x: jax.Array, y: jax.Array) -> jax.Array:
     """`x ** y`. At x = 0 an infinite slope in x counts as 0."""
     x, y = jnp.broadcast_arrays(x, y)
     size = jnp.exp(y * jnp.log(jnp.where(x == 0, 1, jnp.abs(x))))
@@ -27,14 +27,14 @@ def _power(x: Any, y: Any) -> Any:
     return jnp.where(x == 0, at_zero, signed)
 
 
-def _is_slow_power(eqn: Any) -> bool:
+def _is_slow_power(eqn: Equation) -> bool:
     if eqn.primitive.name != "pow" or any(v.aval.dtype != np.float32 for v in eqn.invars):
         return False
     exponent = eqn.invars[1]  # XLA turns squares and square roots into exact, quick operations
     return not (isinstance(exponent, core.Literal) and 2 * float(exponent.val) % 1 == 0)
 
 
-def _has_slow_power(program: Any) -> bool:
+def _has_slow_power(program: Program) -> bool:
     return any(
         _has_slow_power(eqn.params["jaxpr"])
         if eqn.primitive.name in _ENTERED
@@ -43,14 +43,14 @@ def _has_slow_power(program: Any) -> bool:
     )
 
 
-def with_quick_powers(program: Any, in_loop: bool = False) -> Any:
+def with_quick_powers(program: Program, in_loop: bool = False) -> Program:
     """A closed jaxpr that computes the same as `program`."""
     if not _has_slow_power(program):
         return program
     # A loop would store the power's many parts for its gradient; making them again is quicker.
     power = jax.checkpoint(_power, prevent_cse=False) if in_loop else _power
 
-    def apply(eqn: Any, values: list[Any]) -> Any:
+    def apply(eqn: Equation, values: list[Any]) -> Any:
         if _is_slow_power(eqn):
             return power(*(jnp.asarray(a, np.float32) for a in values))
         op, params = eqn.primitive, eqn.params

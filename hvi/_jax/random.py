@@ -1,26 +1,100 @@
-"""Random keys: an int seed and any JAX key are both reduced to two 32-bit words."""
+"""Keys, and standard normal noise as a function of the key, the step, the particle and the site.
 
-from typing import Any
+Each number is a hash of those four, so it does not depend on devices, hosts, batches or chunks.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.extend.random import threefry2x32_p
+from jaxtyping import Float, Integer, UInt32
+
+from hvi._types import Array, Count, Key, Seed
+
+_NO_SITE = np.full(1, 2**32 - 1, np.uint32)  # the site number under which shared noise is drawn
 
 
-def key_words(key: Any) -> np.ndarray:
-    """The two words of `key`. An int seed gives those of `jax.random.key(seed)`."""
-    if isinstance(key, jax.Array) and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
-        key = jax.random.key_data(key)
+class Stream(enum.IntEnum):
+    """The independent uses of one key."""
+
+    TRAINING = 0
+    DROPOUT = 1
+    FITTED_SITES = 2
+    NEW_SITES = 3
+    GLOBALS = 4
+    NETWORK = 5
+    OBSERVATIONS = 6
+    SIMULATOR = 7
+
+
+def seed_of(key: Key) -> UInt32[np.ndarray, "2"]:
+    """The data of `key`. An int gives those of `jax.random.key(key)`."""
+    if is_key(key):
+        key = jax.random.key_data(key)  # type: ignore[arg-type]
     if type(key) is int:
         key = np.uint64(key % 2**64)
-    found = np.asarray(key) if isinstance(key, np.ndarray | np.generic | jax.Array) else None
-    if found is not None and found.shape == () and found.dtype.kind in "iu":
-        return np.array(divmod(int(found) % 2**64, 2**32), np.uint32)
-    if found is not None and found.shape in ((2,), (4,)) and found.dtype == np.uint32:
-        words = found.astype(np.uint32)
-        return words if len(words) == 2 else np.random.SeedSequence(words).generate_state(2)
+    if isinstance(key, np.ndarray | np.generic | jax.Array):
+        data = np.asarray(key)
+        if data.shape == () and data.dtype.kind in "iu":
+            return np.array(divmod(int(data) % 2**64, 2**32), np.uint32)
+        if data.shape in ((2,), (4,)) and data.dtype == np.uint32:
+            return data.copy() if len(data) == 2 else np.random.SeedSequence(data).generate_state(2)
     raise TypeError(f"key must be an int seed or one JAX key, got {key!r}.")
 
 
-def as_key(words: Any) -> Any:
-    """The JAX key with these two words."""
-    return jax.random.wrap_key_data(words, impl="threefry2x32")
+def is_key(value: object) -> bool:
+    return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def key_of(seed: UInt32[Array, "... 2"]) -> jax.Array:
+    return jax.random.wrap_key_data(seed, impl="threefry2x32")  # type: ignore[arg-type]
+
+
+def member_seeds(key: Key, count: int) -> UInt32[np.ndarray, "member 2 2"]:
+    """Two independent seeds for each member. A member's seeds do not depend on `count`."""
+    children = np.random.SeedSequence(seed_of(key).tolist()).spawn(count)
+    return np.array([child.generate_state(4).reshape(2, 2) for child in children])
+
+
+def threefry(seed: Seed, a: Count, b: Count) -> tuple[jax.Array, jax.Array]:
+    """Both halves of the Threefry hash of the counters `a` and `b`."""
+    parts = seed[0], seed[1], _counter(a), _counter(b)
+    zeros = (parts[0] ^ parts[1] ^ parts[2] ^ parts[3]) & np.uint32(0)  # broadcasts under vmap too
+    first, second = threefry2x32_p.bind(*(part + zeros for part in parts))
+    return first, second
+
+
+def _counter(value: Count) -> jax.Array:
+    return jnp.asarray(np.uint32(value) if isinstance(value, int) else value).astype(np.uint32)
+
+
+def derive(seed: Seed, a: Count, b: Count = 0) -> UInt32[jax.Array, "2 ..."]:
+    """An independent seed for each pair of counters, such as a `Stream` and a step."""
+    return jnp.stack(threefry(seed, a, b))
+
+
+def normals(
+    seed: Seed,
+    size: int,
+    particles: Integer[Array, " particle"],
+    sites: Integer[Array, " site"] | None,
+    dtype: str,
+) -> Float[jax.Array, "size particle *site"]:
+    """Noise for these particle and site numbers. With `sites=None`, all sites share it."""
+    if sites is None:
+        return normals(seed, size, particles, _NO_SITE, dtype)[..., 0]
+    if size == 0:
+        return jnp.zeros((0, len(particles), len(sites)), dtype)
+    n_hash = (size + 1) // 2  # each gives two numbers
+    first = _counter(particles)[None] * np.uint32(n_hash)
+    counters = first + np.arange(n_hash, dtype=np.uint32)[:, None]
+    bits = jnp.concatenate(threefry(seed, counters[:, :, None], sites[None, None]))[:size]
+    unused = np.uint32(9 if dtype == "float32" else 1)
+    half = 2.0 ** (31 - int(unused))
+    centred = ((bits >> unused).astype(np.int32).astype(dtype) - (half - 0.5)) * (1 / half)
+    return math.sqrt(2) * jax.lax.erf_inv(centred)

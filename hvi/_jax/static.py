@@ -1,34 +1,32 @@
-"""Making users' objects usable as keys of the compilation cache."""
+"""What is static under `jit`: values that can be hashed, and the code compiled for them."""
 
-from typing import Any
+import functools
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
 
-
-class Keyed:
-    """Holds any object, and compares by its value if it can be hashed, else by identity."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-        try:
-            self._hash, self._by_value = hash(value), True
-        except TypeError:
-            self._hash, self._by_value = id(value), False
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Keyed) or self._hash != other._hash:
-            return False
-        return self.value is other.value or (self._by_value and bool(self.value == other.value))
+T = TypeVar("T")
+_MOST_PROGRAMS = 128
 
 
-class Static:
-    """Nested labels or settings, compared by value, as the static part of a pytree."""
+def _same(a: object, b: object) -> bool:
+    if a is b:
+        return True
+    if isinstance(a, np.ndarray | jax.Array) and isinstance(b, np.ndarray | jax.Array):
+        return np.array_equal(a, b)
+    try:
+        return hash(a) == hash(b) and bool(a == b)
+    except TypeError:  # what cannot be hashed can change, so it equals only itself
+        return False
 
-    def __init__(self, value: Any) -> None:
+
+class Static(Generic[T]):
+    """Makes any pytree hashable. It is compared leaf by leaf, and its arrays by their numbers."""
+
+    def __init__(self, value: T) -> None:
         self.value = value
 
     def __hash__(self) -> int:
@@ -38,6 +36,50 @@ class Static:
         if not isinstance(other, Static):
             return False
         (a, a_shape), (b, b_shape) = jax.tree.flatten(self.value), jax.tree.flatten(other.value)
-        return len({a_shape, b_shape}) == 1 and all(
-            x is y or np.array_equal(x, y) for x, y in zip(a, b, strict=True)
-        )
+        return len({a_shape, b_shape}) == 1 and all(map(_same, a, b))
+
+
+class Programs:
+    """The compiled code of one problem, and of the problems that it is fitted or changed into.
+
+    JAX finds compiled code by function object, and cannot see that a function's globals have
+    changed. So every problem makes function objects of its own, and they go when it does.
+    """
+
+    def __init__(self) -> None:
+        self._made: dict[Hashable, Any] = {}
+        self._lock = threading.RLock()  # the members of an ensemble share it
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Programs, ()
+
+    def put(self, key: Hashable, value: T) -> T:
+        with self._lock:
+            self._made[key] = value
+            if len(self._made) > _MOST_PROGRAMS:
+                del self._made[next(iter(self._made))]
+        return value
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make()` gave when this key was first asked for."""
+        with self._lock:
+            known = self._made.pop(key, None)
+            return self.put(key, make() if known is None else known)
+
+    def jit(self, fn: Callable[..., Any], *static: Hashable, **options: Any) -> Any:
+        """`jax.jit` of `fn`, with its first arguments set to `static`."""
+        bound = self.get((fn, static), lambda: functools.partial(fn, *static))
+        return self.get((bound, Static(options)), lambda: jax.jit(bound, **options))
+
+
+def program(n_static: int = 1, **options: Any) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """Like `jax.jit` with leading static arguments, of which the first has the `programs`."""
+
+    def decorate(fn: Callable[..., T]) -> Callable[..., T]:
+        @functools.wraps(fn)
+        def compiled(*args: Any) -> T:
+            return args[0].programs.jit(fn, *args[:n_static], **options)(*args[n_static:])
+
+        return compiled
+
+    return decorate

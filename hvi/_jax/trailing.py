@@ -13,15 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from hvi._jax.jaxpr import replay
+from hvi._jax.jaxpr import ELEMENTWISE, Equation, Program, replay
 from hvi._jax.powers import with_quick_powers
+from hvi._types import Array, PyTree
 
-ELEMENTWISE = frozenset({
-    "abs", "add", "and", "atan", "convert_element_type", "copy", "cos", "div", "eq", "erf", "erfc",
-    "exp", "exp2", "expm1", "floor", "ge", "gt", "integer_pow", "is_finite", "le", "lgamma", "log",
-    "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg", "not", "or", "pow", "rsqrt",
-    "select_n", "sign", "sin", "sqrt", "square", "stop_gradient", "sub", "tanh",
-})  # fmt: skip
 _ALONG_LEADING_AXES = frozenset({
     "concatenate", "cumsum", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum",
     "rev", "split", "squeeze",
@@ -30,9 +25,9 @@ _BY_VMAP = frozenset({"dynamic_slice", "gather", "iota", "pad", "reshape", "slic
 _KNOWN = ELEMENTWISE | _ALONG_LEADING_AXES | _BY_VMAP | {"broadcast_in_dim"}
 
 
-def _vmapped(fn: Callable[..., Any], shape: tuple[int, ...], *args: Any) -> Any:
+def _vmapped(fn: Callable[..., Any], shape: tuple[int, ...], *args: PyTree) -> Any:
     def over(inner: Callable[..., Any], size: int, axis: int) -> Callable[..., Any]:
-        def mapped(*values: Any) -> Any:
+        def mapped(*values: PyTree) -> Any:
             axes = jax.tree.map(lambda a: None if a.shape[axis] == 1 else axis, values)
             values = jax.tree.map(lambda a: a.squeeze(axis) if a.shape[axis] == 1 else a, values)
             return jax.vmap(inner, in_axes=axes, out_axes=axis, axis_size=size)(*values)
@@ -42,7 +37,7 @@ def _vmapped(fn: Callable[..., Any], shape: tuple[int, ...], *args: Any) -> Any:
     return over(over(fn, shape[1], -1), shape[0], -2)(*args)
 
 
-def _is_plain(program: Any) -> bool:
+def _is_plain(program: Program) -> bool:
     nested = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
     return all(
         _is_plain(eqn.params[nested[eqn.primitive.name]])
@@ -52,14 +47,14 @@ def _is_plain(program: Any) -> bool:
     )
 
 
-def _apply(eqn: Any, args: list[Any]) -> Any:
+def _apply(eqn: Equation, args: list[Any]) -> Any:
     """One operation, on arguments with two trailing axes."""
     if eqn.primitive.name == "jit":
         return _replay(eqn.params["jaxpr"], args)
     name, own = eqn.primitive.name, eqn.outvars[0].aval.shape
     trailing = jnp.broadcast_shapes((1, 1), *(a.shape[-2:] for a in args))
 
-    def bind(*values: Any) -> Any:
+    def bind(*values: PyTree) -> Any:
         return eqn.primitive.bind(*values, **eqn.primitive.get_bind_params(eqn.params))
 
     if name in ELEMENTWISE:
@@ -74,16 +69,16 @@ def _apply(eqn: Any, args: list[Any]) -> Any:
     return _vmapped(bind, trailing, *args) if args else bind()[..., None, None]
 
 
-def _with_trailing_axes(value: Any, aval: Any) -> Any:
+def _with_trailing_axes(value: Array, aval: jax.core.ShapedArray) -> jax.Array:
     return jnp.asarray(value, aval.dtype)[..., None, None]
 
 
-def _replay(program: Any, args: Sequence[Any]) -> list[Any]:
+def _replay(program: Program, args: Sequence[Any]) -> list[Any]:
     return replay(program, args, _apply, _with_trailing_axes)
 
 
 def map_trailing(
-    fn: Callable[..., Any], shape: tuple[int, int], *args: Any, loss: bool = True
+    fn: Callable[..., Any], shape: tuple[int, ...], *args: PyTree, loss: bool = True
 ) -> Any:
     """Apply `fn` to each (particle, site), given as the last two axes of every array in `args`.
 
@@ -95,7 +90,7 @@ def map_trailing(
     program, results = jax.make_jaxpr(fn, return_shape=True)(*one_site)
     program, arrays = with_quick_powers(program) if loss else program, jax.tree.leaves(args)
     if loss and _is_plain(program):
-        found = [jnp.broadcast_to(a, a.shape[:-2] + shape) for a in _replay(program, arrays)]
+        leaves = [jnp.broadcast_to(a, a.shape[:-2] + shape) for a in _replay(program, arrays)]
     else:
-        found = _vmapped(core.jaxpr_as_fun(program), shape, *arrays)
-    return jax.tree.unflatten(jax.tree.structure(results), found)
+        leaves = _vmapped(core.jaxpr_as_fun(program), shape, *arrays)
+    return jax.tree.unflatten(jax.tree.structure(results), leaves)

@@ -1,7 +1,10 @@
 """Flax NNX and Flax Linen networks behind the `Network` interface."""
 
+from __future__ import annotations
+
 import inspect
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,43 +14,44 @@ import numpy as np
 from flax import linen, nnx
 
 from hvi._errors import listing
-from hvi._jax.random import as_key, key_words
-from hvi._jax.static import Keyed
-from hvi._model.network import SplitNetwork, over_sites, refuse_batch_norm
+from hvi._jax.random import key_of, seed_of
+from hvi._jax.static import Static
+from hvi._model.network import Inputs, Keys, SplitNetwork, over_sites, refuse_batch_norm
+from hvi._types import Array, Arrays, Key, PyTree, Seed
 
 _TRAINING_FLAGS = {"train": True, "training": True, "is_training": True, "deterministic": False}
 
 
-def _flags(g: Any) -> tuple[str, ...]:
+def _flags(g: nnx.Module | linen.Module) -> tuple[str, ...]:
     """The arguments by which a module's `__call__` is told that it is training."""
     return tuple(n for n in inspect.signature(type(g).__call__).parameters if n in _TRAINING_FLAGS)
 
 
-def _mode(flags: tuple[str, ...], training: bool) -> dict[str, bool]:
+def _mode(flags: tuple[str, ...], training: bool) -> dict[str, Any]:
     return {name: _TRAINING_FLAGS[name] == training for name in flags}
 
 
 @dataclass(frozen=True)
 class NNXNetwork:
-    graph: Keyed
-    weight_structure: Keyed
+    graph: Static
+    weight_structure: Static
     flags: tuple[str, ...]
     takes_rngs: bool
     stochastic: bool
 
-    def module(self, weights: Any, frozen: Any) -> Any:
+    def module(self, weights: PyTree, frozen: PyTree) -> Any:
         leaves = [jnp.asarray(w) for w in jax.tree.leaves(weights)]
         params = jax.tree.unflatten(self.weight_structure.value, leaves)
         return nnx.merge(self.graph.value, params, frozen, copy=True)
 
-    def penalised(self, weights: Any, frozen: Any) -> Any:
+    def penalised(self, weights: PyTree, frozen: PyTree) -> Any:
         return self.module(weights, frozen)
 
-    def apply(self, weights: Any, frozen: Any, x: Any, keys: Any) -> Any:
-        def one_site(row: Any, key: Any) -> Any:
+    def apply(self, weights: PyTree, frozen: PyTree, x: Inputs, keys: Keys) -> Array:
+        def one_site(row: Array, key: Keys) -> Array:
             g = self.module(weights, frozen)
             options: dict[str, Any] = _mode(self.flags, key is not None)
-            rngs = nnx.Rngs(as_key(np.zeros(2, np.uint32)) if key is None else key)
+            rngs = nnx.Rngs(key_of(np.zeros(2, np.uint32)) if key is None else key)
             for _, layer in list(nnx.iter_graph(g)):
                 if isinstance(layer, nnx.Dropout):
                     layer.deterministic = key is None
@@ -60,14 +64,14 @@ class NNXNetwork:
         return math.prod(shape[:-1])
 
 
-def split_nnx(g: Any) -> SplitNetwork:
+def split_nnx(g: nnx.Module) -> SplitNetwork:
     parts: Any = nnx.split(nnx.clone(g), nnx.Param, nnx.BatchStat, ...)
     graph, params, statistics, frozen = parts
     if jax.tree.leaves(statistics):
         refuse_batch_norm("nnx.BatchStat")
     network = NNXNetwork(
-        Keyed(graph),
-        Keyed(jax.tree.structure(params)),
+        Static(graph),
+        Static(jax.tree.structure(params)),
         _flags(g),
         "rngs" in inspect.signature(type(g).__call__).parameters,
         any(isinstance(layer, nnx.Dropout) for _, layer in nnx.iter_graph(g)),
@@ -78,7 +82,12 @@ def split_nnx(g: Any) -> SplitNetwork:
 def _dropout_switch(training: bool, seen: list[Any]) -> Any:
     """A context in which every `linen.Dropout` follows `training`, however it was set up."""
 
-    def intercept(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
+    def intercept(
+        call: Callable[..., Array],
+        args: tuple[Array, ...],
+        kwargs: Arrays,
+        context: linen.module.InterceptorContext,
+    ) -> Any:
         layer = context.module
         if not isinstance(layer, linen.Dropout) or context.method_name != "__call__":
             return call(*args, **kwargs)
@@ -94,18 +103,18 @@ def _dropout_switch(training: bool, seen: list[Any]) -> Any:
 
 @dataclass(frozen=True)
 class LinenNetwork:
-    definition: Keyed
+    definition: Static
     flags: tuple[str, ...]
     stochastic: bool
 
-    def module(self, weights: Any, frozen: Any) -> Any:
+    def module(self, weights: PyTree, frozen: PyTree) -> Any:
         return self.definition.value.bind({"params": weights})
 
-    def penalised(self, weights: Any, frozen: Any) -> Any:
+    def penalised(self, weights: PyTree, frozen: PyTree) -> Any:
         return weights
 
-    def apply(self, weights: Any, frozen: Any, x: Any, keys: Any) -> Any:
-        def one_site(row: Any, key: Any) -> Any:
+    def apply(self, weights: PyTree, frozen: PyTree, x: Inputs, keys: Keys) -> Array:
+        def one_site(row: Array, key: Keys) -> Array:
             training = key is not None
             with _dropout_switch(training, []):
                 return self.definition.value.apply(
@@ -121,20 +130,20 @@ class LinenNetwork:
         return math.prod(shape[:-1])
 
 
-def split_linen(g: Any, init_key: Any, n_in: int, dtype: str) -> SplitNetwork:
+def split_linen(g: linen.Module, init_key: Key, n_in: int, dtype: str) -> SplitNetwork:
     """A bound module keeps its weights; an unbound one is initialised from `init_key`."""
     bound = None
     if g.scope is not None:
         g, bound = g.unbind()
     dropouts: list[Any] = []
 
-    def initialise(words: Any) -> Any:
+    def initialise(seed: Seed) -> PyTree:
         with _dropout_switch(False, dropouts):
-            return g.init(as_key(words), jnp.zeros(n_in, dtype), **_mode(_flags(g), True))
+            return g.init(key_of(seed), jnp.zeros(n_in, dtype), **_mode(_flags(g), True))
 
-    variables = jax.eval_shape(initialise, key_words(init_key))
+    variables = jax.eval_shape(initialise, seed_of(init_key))
     if others := [name for name in variables if name != "params"]:
         refuse_batch_norm(f"the collection {listing(others)}")
-    variables = bound or jax.jit(initialise)(key_words(init_key))
+    variables = bound or jax.jit(initialise)(seed_of(init_key))
     weights = linen.meta.unbox(dict(variables.get("params", {})))
-    return SplitNetwork(LinenNetwork(Keyed(g), _flags(g), bool(dropouts)), weights, None)
+    return SplitNetwork(LinenNetwork(Static(g), _flags(g), bool(dropouts)), weights, None)

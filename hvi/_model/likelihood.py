@@ -1,26 +1,121 @@
-"""Observation models, and masking them where observations are missing."""
+"""Observation models: how one site's stream is scored and drawn, also where it has gaps."""
+
+from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpyro.distributions as dist
+from jaxtyping import Bool, Float
+
+from hvi._types import Array, Arrays, Scalar
+
+Series: TypeAlias = Float[Array, " obs"]
+Mask: TypeAlias = Bool[Array, " obs"]
+Unc: TypeAlias = Any  # y_unc: None, or an array of whatever shape the likelihood wants
 
 
-def neg_logden_indep_normal(y_o: Any, y_pred: Any, y_unc: Any) -> Any:
+def neg_logden_indep_normal(y_o: Series, y_pred: Series, y_unc: Series) -> Series:
     """Minus the log density of independent normal errors, per observation.
 
-    It is `(y_unc + (y_o - y_pred)**2 / exp(y_unc)) / 2`, where `y_unc` is the log variance. As
-    in HVI.jl, the constant `log(2 pi) / 2` is left out.
+    Args:
+        y_o: One site's observations, (obs,).
+        y_pred: Their predictions, (obs,).
+        y_unc: The errors' log variances, (obs,).
+
+    Returns:
+        `(y_unc + (y_o - y_pred)**2 / exp(y_unc)) / 2`, (obs,). As in HVI.jl, the constant
+        `log(2 pi) / 2` is left out.
     """
     residual = y_o - y_pred
     return 0.5 * (y_unc + residual * residual * jnp.exp(-y_unc))
 
 
+class Observation(ABC):
+    """How one stream is scored and drawn. The methods are for one site.
+
+    Attributes:
+        needs_y_unc: Whether each observation needs a `y_unc` of its own.
+    """
+
+    needs_y_unc = False
+
+    @property
+    def can_draw(self) -> bool:
+        return False
+
+    def draw(self, key: jax.Array, y_pred: Series, y_unc: Unc, theta: Arrays, x: Arrays) -> Series:
+        """Replicated observations."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def pointwise(self, y_o: Series, y_pred: Series, y_unc: Unc, theta: Arrays) -> Series:
+        """Each observation's negative log density, as far as it has one of its own."""
+
+    def _total(
+        self, y_o: Series, y_pred: Series, y_unc: Unc, theta: Arrays, x: Arrays, mask: Mask
+    ) -> Scalar:
+        each = self.pointwise(y_o, y_pred, y_unc, theta)
+        if jnp.shape(each) != mask.shape:
+            raise ValueError(
+                f"py must give one value per observation, shape {mask.shape}, but gave shape "
+                f"{jnp.shape(each)}. Do not sum: hvi masks and sums. For errors that depend on "
+                "each other, use hvi.JointLikelihood."
+            )
+        return jnp.sum(jnp.where(mask, each, 0))
+
+    def score(
+        self, y_o: Series, y_pred: Series, y_unc: Unc, theta: Arrays, x: Arrays, mask: Mask
+    ) -> Scalar:
+        """Minus the log likelihood. `y_o` and `y_unc` are already finite where masked."""
+        # Where masked, py sees a copy of the site's first observed entry, so it is harmless there
+        # if it is harmless anywhere. At a site with none, no gradient gets through to theta.
+        observed = jnp.any(mask)
+        first = mask & (jnp.cumsum(mask) == 1)
+
+        def harmless(values: Series) -> Series:
+            copy = jnp.sum(jnp.where(first, jax.lax.stop_gradient(values), 0))
+            return jnp.where(mask, values, jnp.where(observed, copy, y_o))
+
+        y_unc = harmless(y_unc) if y_unc is not None and y_unc.shape == mask.shape else y_unc
+        theta = {k: jnp.where(observed, t, jax.lax.stop_gradient(t)) for k, t in theta.items()}
+        return self._total(harmless(y_o), harmless(y_pred), y_unc, theta, x, mask)
+
+
 @dataclass(frozen=True)
-class Likelihood:
+class _Density(Observation):
+    """A plain function `fn(y_o, y_pred, y_unc)` that gives each negative log density."""
+
+    fn: Callable[..., Series]
+
+    def pointwise(self, y_o: Series, y_pred: Series, y_unc: Unc, theta: Arrays) -> Series:
+        return self.fn(y_o, y_pred, y_unc)
+
+
+class _Normal(_Density):
+    """The default. It is finite wherever its arguments are, so it needs no stand-ins."""
+
+    needs_y_unc = can_draw = True
+
+    def draw(self, key: jax.Array, y_pred: Series, y_unc: Unc, theta: Arrays, x: Arrays) -> Series:
+        return y_pred + jnp.exp(0.5 * y_unc) * jax.random.normal(key, y_pred.shape, y_pred.dtype)
+
+    def score(
+        self, y_o: Series, y_pred: Series, y_unc: Unc, theta: Arrays, x: Arrays, mask: Mask
+    ) -> Scalar:
+        return self._total(y_o, jnp.where(mask, y_pred, y_o), y_unc, theta, x, mask)
+
+
+NORMAL = _Normal(neg_logden_indep_normal)
+
+
+@dataclass(frozen=True)
+class Likelihood(Observation):
     """Independent errors from any NumPyro distribution.
 
     Attributes:
@@ -31,9 +126,27 @@ class Likelihood:
 
     fn: Callable[..., Any]
 
+    can_draw = True
+
+    def _distribution(self, y_pred: Series, y_unc: Unc, theta: Arrays) -> dist.Distribution:
+        distribution = self.fn(y_pred, y_unc, theta)
+        if not isinstance(distribution, dist.Distribution):
+            raise TypeError(
+                "A Likelihood's function must return a NumPyro distribution, not "
+                f"{type(distribution).__name__}. For a negative log density, pass the function "
+                "itself as py."
+            )
+        return distribution
+
+    def draw(self, key: jax.Array, y_pred: Series, y_unc: Unc, theta: Arrays, x: Arrays) -> Series:
+        return self._distribution(y_pred, y_unc, theta).expand(y_pred.shape).sample(key)
+
+    def pointwise(self, y_o: Series, y_pred: Series, y_unc: Unc, theta: Arrays) -> Series:
+        return -self._distribution(y_pred, y_unc, theta).log_prob(y_o)
+
 
 @dataclass(frozen=True)
-class JointLikelihood:
+class JointLikelihood(Observation):
     """Errors that depend on each other within a site: autocorrelated or censored ones.
 
     Attributes:
@@ -47,6 +160,37 @@ class JointLikelihood:
     fn: Callable[..., Any]
     sample: Callable[..., Any] | None = None
 
+    @property
+    def can_draw(self) -> bool:
+        return self.sample is not None
+
+    def draw(self, key: jax.Array, y_pred: Series, y_unc: Unc, theta: Arrays, x: Arrays) -> Series:
+        assert self.sample is not None
+        return self.sample(key, y_pred, y_unc, theta, x)
+
+    def pointwise(self, y_o: Series, y_pred: Series, y_unc: Unc, theta: Arrays) -> Series:
+        return jnp.zeros_like(y_pred)
+
+    def _total(
+        self, y_o: Series, y_pred: Series, y_unc: Unc, theta: Arrays, x: Arrays, mask: Mask
+    ) -> Scalar:
+        total = self.fn(y_o, y_pred, y_unc, theta, x, mask)
+        if jnp.shape(total) != ():
+            raise ValueError(
+                f"A JointLikelihood must return one number a site, not shape {jnp.shape(total)}. "
+                "Sum over the observations where mask is True."
+            )
+        return jnp.where(jnp.any(mask), total, 0)
+
+
+def as_observation(py: object) -> Observation:
+    """What users give as `py` for one stream."""
+    if isinstance(py, Observation):
+        return py
+    if not callable(py):
+        raise TypeError("py must be a function, a Likelihood or a JointLikelihood.")
+    return NORMAL if py is neg_logden_indep_normal else _Density(py)
+
 
 @dataclass(frozen=True)
 class _AR1:
@@ -54,18 +198,20 @@ class _AR1:
     sd: str | None
     time: str | None
 
-    def _parts(self, y_pred: Any, y_unc: Any, theta: Any, x: Any) -> tuple[Any, Any]:
+    def _parts(self, y_pred: Series, y_unc: Unc, theta: Arrays, x: Arrays) -> tuple[Any, Any]:
         if self.sd is None and y_unc is None:
             raise ValueError("ar1_likelihood needs the noise's sd: pass sd=, or give y_sd.")
         sd = jnp.exp(0.5 * y_unc) if self.sd is None else theta[self.sd]
         time = jnp.arange(len(y_pred), dtype=y_pred.dtype) if self.time is None else x[self.time]
         return jnp.broadcast_to(sd, y_pred.shape), time
 
-    def _carry(self, theta: Any, lag: Any) -> Any:
+    def _carry(self, theta: Arrays, lag: Series) -> Any:
         """The correlation across a lag. Lags count rows, or units of `time`."""
         return theta[self.rho] ** lag
 
-    def __call__(self, y_o: Any, y_pred: Any, y_unc: Any, theta: Any, x: Any, mask: Any) -> Any:
+    def __call__(
+        self, y_o: Series, y_pred: Series, y_unc: Unc, theta: Arrays, x: Arrays, mask: Mask
+    ) -> Any:
         sd, time = self._parts(y_pred, y_unc, theta, x)
         z = (y_o - y_pred) / sd
         latest = jax.lax.cummax(jnp.where(mask, jnp.arange(len(z)), -1))
@@ -77,12 +223,12 @@ class _AR1:
         each = 0.5 * ((z - carry * z[before]) ** 2 / variance + jnp.log(variance)) + jnp.log(sd)
         return jnp.sum(jnp.where(mask, each + 0.5 * math.log(2 * math.pi), 0))
 
-    def sample(self, key: Any, y_pred: Any, y_unc: Any, theta: Any, x: Any) -> Any:
+    def sample(self, key: jax.Array, y_pred: Series, y_unc: Unc, theta: Arrays, x: Arrays) -> Any:
         sd, time = self._parts(y_pred, y_unc, theta, x)
         carry = self._carry(theta, jnp.abs(jnp.diff(time, prepend=time[:1]))).at[0].set(0)
         shocks = jnp.sqrt(1 - carry**2) * jax.random.normal(key, y_pred.shape, y_pred.dtype)
 
-        def step(z: Any, entry: Any) -> tuple[Any, Any]:
+        def step(z: Array, entry: tuple[Array, Array]) -> tuple[Any, Any]:
             return (entry[0] * z + entry[1],) * 2
 
         return y_pred + sd * jax.lax.scan(step, jnp.zeros((), y_pred.dtype), (carry, shocks))[1]
@@ -96,6 +242,9 @@ def ar1_likelihood(rho: str, *, sd: str | None = None, time: str | None = None) 
         sd: The parameter that holds the errors' sd. The default is the data's `y_sd`.
         time: The driver that holds each observation's time, for uneven steps. Times must be
             distinct and in order, and `rho` positive. By default, lags count rows.
+
+    Returns:
+        A likelihood for `py=`, which can also draw observations.
     """
     errors = _AR1(rho, sd, time)
     return JointLikelihood(errors, _AR1Sampler(errors))
@@ -107,78 +256,3 @@ class _AR1Sampler:
 
     def __call__(self, *args: Any) -> Any:
         return self.errors.sample(*args)
-
-
-def neg_log_likelihood(
-    py: Any, y_o: Any, y_pred: Any, y_unc: Any, mask: Any, theta: Any, x: Any
-) -> Any:
-    """One site's term for one stream. `y_o` and `y_unc` are already finite where masked."""
-    if py is neg_logden_indep_normal:
-        return jnp.sum(jnp.where(mask, py(y_o, jnp.where(mask, y_pred, y_o), y_unc), 0))
-    # Where masked, py sees a copy of the site's first observed entry, so it is harmless there
-    # if it is harmless anywhere. At a site with none, no gradient gets through to theta.
-    observed = jnp.any(mask)
-    first = mask & (jnp.cumsum(mask) == 1)
-
-    def harmless(values: Any) -> Any:
-        copy = jnp.sum(jnp.where(first, jax.lax.stop_gradient(values), 0))
-        return jnp.where(mask, values, jnp.where(observed, copy, y_o))
-
-    y_pred = harmless(y_pred)
-    y_unc = harmless(y_unc) if y_unc is not None and y_unc.shape == mask.shape else y_unc
-    y_o = harmless(y_o)
-    theta = {name: jnp.where(observed, t, jax.lax.stop_gradient(t)) for name, t in theta.items()}
-    if isinstance(py, JointLikelihood):
-        total = py.fn(y_o, y_pred, y_unc, theta, x, mask)
-        if jnp.shape(total) != ():
-            raise ValueError(
-                f"A JointLikelihood must return one number a site, not shape {jnp.shape(total)}. "
-                "Sum over the observations where mask is True."
-            )
-        return jnp.where(observed, total, 0)
-    each = per_observation(py, y_o, y_pred, y_unc, theta)
-    if jnp.shape(each) != mask.shape:
-        raise ValueError(
-            f"py must give one value per observation, shape {mask.shape}, but gave shape "
-            f"{jnp.shape(each)}. Do not sum: hvi masks and sums. For errors that depend on each "
-            "other, use hvi.JointLikelihood."
-        )
-    return jnp.sum(jnp.where(mask, each, 0))
-
-
-def per_observation(py: Any, y_o: Any, y_pred: Any, y_unc: Any, theta: Any) -> Any:
-    """Each observation's negative log density, for a `py` that is not joint."""
-    if isinstance(py, Likelihood):
-        return -_distribution(py, y_pred, y_unc, theta).log_prob(y_o)
-    return py(y_o, y_pred, y_unc)
-
-
-def _distribution(py: Likelihood, y_pred: Any, y_unc: Any, theta: Any) -> Any:
-    import numpyro.distributions as dist
-
-    found = py.fn(y_pred, y_unc, theta)
-    if not isinstance(found, dist.Distribution):
-        raise TypeError(
-            f"A Likelihood's function must return a NumPyro distribution, not "
-            f"{type(found).__name__}. For a negative log density, pass the function itself as py."
-        )
-    return found
-
-
-def can_draw(py: Any) -> bool:
-    """Whether replicated observations can be drawn from `py`."""
-    if isinstance(py, JointLikelihood):
-        return py.sample is not None
-    return py is neg_logden_indep_normal or isinstance(py, Likelihood)
-
-
-def draw_observations(py: Any, key: Any, y_pred: Any, y_unc: Any, theta: Any, x: Any) -> Any:
-    """Draw one site's observations for one stream."""
-    if isinstance(py, JointLikelihood):
-        assert py.sample is not None
-        drawn = py.sample(key, y_pred, y_unc, theta, x)
-    elif isinstance(py, Likelihood):
-        drawn = _distribution(py, y_pred, y_unc, theta).expand(y_pred.shape).sample(key)
-    else:
-        drawn = y_pred + jnp.exp(0.5 * y_unc) * jax.random.normal(key, y_pred.shape, y_pred.dtype)
-    return drawn.astype(y_pred.dtype)

@@ -1,5 +1,7 @@
 """The built-in dense network."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,9 +10,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
 from hvi._errors import require_choice
-from hvi._jax.random import key_words
+from hvi._jax.random import seed_of
+from hvi._types import Array, Key
 
 ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
     "identity": lambda x: x,
@@ -46,8 +50,17 @@ class MLP(eqx.Module):
             require_choice("An activation", name, tuple(ACTIVATIONS))
 
     @staticmethod
-    def create(key: Any, sizes: Sequence[int], hidden: str = "tanh", last: str = "identity") -> Any:
-        """A network with the given layer sizes (inputs first), whose outputs start near zero.
+    def create(key: Key, sizes: Sequence[int], hidden: str = "tanh", last: str = "identity") -> MLP:
+        """A network whose outputs start near zero.
+
+        Args:
+            key: An int seed or a JAX key.
+            sizes: The number of inputs, and then the size of each layer.
+            hidden: The activation of all layers but the last.
+            last: The activation of the last layer.
+
+        Returns:
+            The network, with float32 weights (out, in) and biases (out,).
 
         Examples:
             >>> import hvi
@@ -55,7 +68,7 @@ class MLP(eqx.Module):
             >>> [w.shape for w in g(0, 5, 2).weights]
             [(64, 5), (2, 64)]
         """
-        rng = np.random.default_rng(key_words(key))
+        rng = np.random.default_rng(seed_of(key))
         weights = [
             rng.normal(size=(n_out, n_in)) / np.sqrt(max(n_in, 1))
             for n_in, n_out in itertools.pairwise(sizes)
@@ -67,7 +80,7 @@ class MLP(eqx.Module):
             (hidden,) * (len(weights) - 1) + (last,),
         )
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: Float[Array, " n_in *site"]) -> Float[Array, " n_out *site"]:
         """Map inputs (in,) to outputs (out,), or (in, site) to (out, site)."""
         for w, b, name in zip(self.weights, self.biases, self.activations, strict=True):
             x = jnp.matmul(w, x)

@@ -1,18 +1,28 @@
 """One interface over Equinox, Flax NNX and Flax Linen networks."""
 
+from __future__ import annotations
+
 import inspect
 import math
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
-from hvi._jax.random import as_key, key_words
-from hvi._jax.static import Keyed
+from hvi._jax.random import key_of, seed_of
+from hvi._jax.static import Static
 from hvi._model.mlp import MLP
+from hvi._model.scaling import Scaling
+from hvi._types import Array, Key, PyTree
+
+Inputs: TypeAlias = Float[Array, "n_in site"]
+Keys: TypeAlias = jax.Array | None  # one for each site
 
 
 class Network(Protocol):
@@ -25,13 +35,13 @@ class Network(Protocol):
     def stochastic(self) -> bool:
         """Whether training needs a key for each site."""
 
-    def apply(self, weights: Any, frozen: Any, x: Any, keys: Any) -> Any:
+    def apply(self, weights: PyTree, frozen: PyTree, x: Inputs, keys: Keys) -> Array:
         """Map (in, site) to (out, site). `keys` is None in prediction, which turns dropout off."""
 
-    def module(self, weights: Any, frozen: Any) -> Any:
+    def module(self, weights: PyTree, frozen: PyTree) -> Any:
         """The user's module with these weights."""
 
-    def penalised(self, weights: Any, frozen: Any) -> Any:
+    def penalised(self, weights: PyTree, frozen: PyTree) -> Any:
         """What `weight_penalty` is given."""
 
     def fan_in(self, shape: tuple[int, ...]) -> int:
@@ -40,8 +50,39 @@ class Network(Protocol):
 
 class SplitNetwork(NamedTuple):
     network: Network
-    weights: Any
-    frozen: Any
+    weights: PyTree
+    frozen: PyTree
+
+
+class Predicted(NamedTuple):
+    """The network's scaled outputs: an array (site,) for each coordinate, and any extra ones."""
+
+    mean: list[Array]
+    extra: list[Array]
+
+
+@dataclass(frozen=True)
+class Regression:
+    """The map from a site's covariates, and the globals in `pbm_covars`, to its coordinates."""
+
+    network: Network
+    scaling: Scaling
+    pbm_covars: tuple[int, ...]
+    dtype: str
+
+    def __call__(
+        self,
+        weights: PyTree,
+        frozen: PyTree,
+        xM: Float[Array, "covariate site"],
+        zeta_P: Float[Array, " par_P"],
+        keys: Keys = None,
+    ) -> Predicted:
+        if self.pbm_covars:
+            extra = [jnp.broadcast_to(zeta_P[k], (1, xM.shape[1])) for k in self.pbm_covars]
+            xM = jnp.concatenate([xM, *extra])
+        outputs = self.network.apply(weights, frozen, xM, keys)
+        return Predicted(*self.scaling(outputs.reshape(-1, xM.shape[1]).astype(self.dtype)))
 
 
 def refuse_batch_norm(what: str) -> NoReturn:
@@ -51,33 +92,31 @@ def refuse_batch_norm(what: str) -> NoReturn:
     )
 
 
-def over_sites(one_site: Any, x: Any, keys: Any) -> Any:
+def over_sites(one_site: Callable[..., Array], x: Inputs, keys: Keys) -> Array:
     """Apply `one_site(x, key)` to each column of `x`."""
     return jax.vmap(one_site, in_axes=(1, None if keys is None else 0), out_axes=-1)(x, keys)
 
 
 @dataclass(frozen=True)
 class EquinoxNetwork:
-    structure: Keyed
-    static: tuple[Keyed, ...]
+    static: Static[PyTree]
     takes_key: bool
     stochastic: bool
 
-    def module(self, weights: Any, frozen: Any) -> Any:
-        static = jax.tree.unflatten(self.structure.value, [leaf.value for leaf in self.static])
-        return eqx.combine(weights, frozen, static)
+    def module(self, weights: PyTree, frozen: PyTree) -> Any:
+        return eqx.combine(weights, frozen, self.static.value)
 
-    def penalised(self, weights: Any, frozen: Any) -> Any:
+    def penalised(self, weights: PyTree, frozen: PyTree) -> Any:
         return self.module(weights, frozen)
 
-    def apply(self, weights: Any, frozen: Any, x: Any, keys: Any) -> Any:
+    def apply(self, weights: PyTree, frozen: PyTree, x: Inputs, keys: Keys) -> Array:
         g = self.module(weights, frozen)
         if type(g) is MLP:
             return g(x)
         g = eqx.nn.inference_mode(g, keys is None)
         if not self.takes_key:
             return over_sites(lambda row, _: g(row), x, None)
-        fixed = as_key(np.zeros(2, np.uint32))
+        fixed = key_of(np.zeros(2, np.uint32))
         return over_sites(lambda row, key: g(row, key=fixed if key is None else key), x, keys)
 
     def fan_in(self, shape: tuple[int, ...]) -> int:
@@ -86,8 +125,8 @@ class EquinoxNetwork:
 
 def _split_equinox(g: eqx.Module) -> SplitNetwork:
     def holds(kind: type) -> bool:
-        found = jax.tree.leaves(g, is_leaf=lambda node: isinstance(node, kind))
-        return any(isinstance(node, kind) for node in found)
+        nodes = jax.tree.leaves(g, is_leaf=lambda node: isinstance(node, kind))
+        return any(isinstance(node, kind) for node in nodes)
 
     if holds(eqx.nn.StateIndex):
         refuse_batch_norm("an eqx.nn.StateIndex")
@@ -95,12 +134,11 @@ def _split_equinox(g: eqx.Module) -> SplitNetwork:
         raise TypeError("g has no __call__ method. Add one that maps one site's covariates.")
     weights, rest = eqx.partition(g, eqx.is_inexact_array)
     frozen, static = eqx.partition(rest, eqx.is_array)
-    leaves, structure = jax.tree.flatten(static)
     takes_key = "key" in inspect.signature(type(g).__call__).parameters
     stochastic = holds(eqx.nn.Dropout)
     if stochastic and not takes_key:
         raise ValueError("g has dropout but takes no key. Define __call__(self, x, *, key=None).")
-    network = EquinoxNetwork(Keyed(structure), tuple(map(Keyed, leaves)), takes_key, stochastic)
+    network = EquinoxNetwork(Static(static), takes_key, stochastic)
     return SplitNetwork(network, weights, frozen)
 
 
@@ -109,16 +147,16 @@ def _flax_base(api: str) -> tuple[type, ...]:
     return () if flax is None else (flax.Module,)
 
 
-def _is_flax(g: Any, api: str) -> bool:
+def _is_flax(g: object, api: str) -> bool:
     return isinstance(g, _flax_base(api))
 
 
-def is_module(g: Any) -> bool:
+def is_module(g: object) -> bool:
     """Whether `g` is a network, as opposed to a factory of one."""
     return isinstance(g, eqx.Module) or _is_flax(g, "nnx") or _is_flax(g, "linen")
 
 
-def split_network(g: Any, init_key: Any, n_in: int, n_out: int, dtype: str) -> SplitNetwork:
+def split_network(g: PyTree, init_key: Key, n_in: int, n_out: int, dtype: str) -> SplitNetwork:
     """Take a module, or a factory of one, apart. Its weights come to the host as `dtype`."""
     if not is_module(g):
         if isinstance(g, type) and issubclass(g, _flax_base("linen")):
@@ -129,7 +167,7 @@ def split_network(g: Any, init_key: Any, n_in: int, n_out: int, dtype: str) -> S
             except TypeError:
                 pass
             else:
-                g = g(as_key(key_words(init_key)), n_in, n_out)
+                g = g(key_of(seed_of(init_key)), n_in, n_out)
         if not is_module(g):
             raise TypeError(
                 "g must be an Equinox, Flax NNX or Flax Linen module, or a function "

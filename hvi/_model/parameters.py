@@ -1,19 +1,39 @@
 """The estimated parameters: their names, priors, transforms and correlation blocks."""
 
+from __future__ import annotations
+
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from jaxtyping import Float, Integer
+from numpy.typing import ArrayLike
 
+from hvi._devices.placement import BY_DRAW, BY_PARTICLE
 from hvi._errors import listing
+from hvi._jax.random import Stream, derive, key_of, normals
 from hvi._model.priors import Z95, default_transform, normal_form, unconstrained_quantiles
-from hvi._model.transforms import Transform, as_transform, value_key
+from hvi._model.transforms import Transform, as_transform
+from hvi._types import Array, Arrays, Coordinates, PyTree, Seed
 
 Blocks = tuple[tuple[int, ...], ...]
+_MOST_TRIES = 10_000
+
+
+class Zeta(NamedTuple):
+    """Draws on the unconstrained scale: all that crosses from stage M to stage P."""
+
+    P: Float[Array, "par_P particle"]
+    M: Float[Array, "par_M particle site"]
+
+
+ZETA_AXES = Zeta(BY_PARTICLE, BY_DRAW)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -29,9 +49,8 @@ class Parameter:
     loc: float
     scale: float
     prior: Any = field(default=None, compare=False)
-    prior_key: Any = None
 
-    def neg_log_prior(self, zeta: Any) -> Any:
+    def neg_log_prior(self, zeta: Array) -> Array:
         """Minus the prior's log density at theta = T(zeta)."""
         if self.prior is None:
             constant = math.log(self.scale * math.sqrt(2 * math.pi))
@@ -40,7 +59,7 @@ class Parameter:
         prior = jax.tree.map(lambda a: np.asarray(a, zeta.dtype), self.prior)
         return -prior.log_prob(self.transform(zeta)).astype(zeta.dtype)
 
-    def unconstrain(self, start: Any) -> float:
+    def unconstrain(self, start: float) -> float:
         """zeta for a start value, which must lie inside the support."""
         if np.ndim(start) or np.asarray(start).dtype.kind not in "iuf":
             raise ValueError(
@@ -57,27 +76,131 @@ class Parameter:
                 )
         return float(self.transform.inverse(start))
 
+    def draw_prior(self, dtype: str, seed: Seed) -> Float[Array, ""]:
+        """zeta from `prior`. A transform that covers part of its support cuts it off there."""
+        prior = jax.tree.map(lambda a: np.asarray(a, dtype), self.prior)
+
+        def attempt(so_far: PyTree) -> tuple[Array, Array]:
+            theta = prior.sample(jax.random.fold_in(key_of(seed), so_far[0]))
+            return so_far[0] + np.int32(1), self.transform.traced_inverse(theta).astype(dtype)
+
+        def outside(so_far: PyTree) -> Array:
+            return jnp.isnan(so_far[1]) & (so_far[0] < _MOST_TRIES)
+
+        first: PyTree = np.int32(0), np.array(np.nan, dtype)
+        return jax.lax.while_loop(outside, attempt, first)[1]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How named parameters lie along one flat axis of unconstrained coordinates, zeta.
+
+    Attributes:
+        blocks: The coordinates that may be correlated, by position.
+    """
+
+    parameters: tuple[Parameter, ...]
+    blocks: Blocks = ()
+
+    def __iter__(self) -> Iterator[Parameter]:
+        return iter(self.parameters)
+
+    def __len__(self) -> int:
+        """The number of coordinates."""
+        return len(self.parameters)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The name of each coordinate."""
+        return tuple(p.name for p in self)
+
+    @property
+    def loc(self) -> Float[np.ndarray, " par"]:
+        return np.array([p.loc for p in self])
+
+    @property
+    def scale(self) -> Float[np.ndarray, " par"]:
+        return np.array([p.scale for p in self])
+
+    @property
+    def meanings(self) -> list[tuple[str, Transform]]:
+        """A fitted coordinate means the same in another layout only if this is the same there."""
+        return [(p.name, p.transform) for p in self]
+
+    def constrain(self, zeta: Coordinates) -> Arrays:
+        """theta by name."""
+        return {p.name: p.transform(zeta[k]) for k, p in enumerate(self)}
+
+    def stacked(self, zeta: Float[Array, "par ..."]) -> Float[Array, "... par"]:
+        """theta, in the order of `labels`."""
+        if not self.parameters:
+            return jnp.moveaxis(zeta, 0, -1)
+        return jnp.stack(list(self.constrain(zeta).values()), axis=-1)
+
+    def on_host(self, zeta: Coordinates) -> dict[str, np.ndarray]:
+        """`constrain` in NumPy float64."""
+        return {p.name: p.transform.on_host(zeta[k]) for k, p in enumerate(self)}
+
+    def unconstrain(self, starts: Mapping[str, float]) -> Float[np.ndarray, " par"]:
+        """zeta for start values by name."""
+        return np.array([p.unconstrain(starts[p.name]) for p in self])
+
+    def inverse(self, theta: Float[np.ndarray, "... par"]) -> list[np.ndarray]:
+        """The coordinates of what `stacked` gave, in NumPy float64."""
+        return [p.transform.inverse(theta[..., k]) for k, p in enumerate(self)]
+
+    def pull_back(self, zeta: Coordinates, theta_bar: Mapping[str, ArrayLike]) -> list[np.ndarray]:
+        """The cotangent of each coordinate, named those of theta, in NumPy."""
+        return [
+            np.asarray(theta_bar[p.name]) * p.transform.slope(np.asarray(zeta[k]))
+            for k, p in enumerate(self)
+        ]
+
+    def prior_terms(self, zeta: Coordinates) -> tuple[Any, Any]:
+        """Minus the log prior of theta, and minus the log Jacobian of the transforms."""
+        return (
+            sum(p.neg_log_prior(zeta[k]) for k, p in enumerate(self)),
+            -sum(p.transform.log_jacobian(zeta[k]) for k, p in enumerate(self)),
+        )
+
+    def draw_prior(
+        self, seed: Seed, draws: Integer[Array, " draw"], sites: Integer[Array, " site"], dtype: str
+    ) -> Float[Array, "par draw site"]:
+        """zeta from the priors, as a function of the seed and the numbers of draw and site."""
+        eps, zeta = normals(seed, len(self), draws, sites, dtype), list[Array]()
+        for k, p in enumerate(self):
+            if p.prior is None:
+                zeta.append(p.loc + p.scale * eps[k])
+            else:
+                seeds = derive(derive(seed, Stream.SIMULATOR, k), draws[:, None], sites[None])
+                one = functools.partial(p.draw_prior, dtype)
+                zeta.append(jax.vmap(jax.vmap(one, 1), 1)(seeds))
+        return jnp.stack(zeta) if zeta else eps
+
 
 @dataclass(frozen=True)
 class Parameters:
-    """Global (P) and site (M) parameters. Blocks and `pbm_covars` hold positions."""
+    """The global (P) and site (M) parameters. `pbm_covars` holds positions in P."""
 
-    P: tuple[Parameter, ...]
-    M: tuple[Parameter, ...]
-    blocks_P: Blocks
-    blocks_M: Blocks
+    P: Layout
+    M: Layout
     pbm_covars: tuple[int, ...]
 
     @property
+    def both(self) -> Layout:
+        """The globals, and then the site parameters."""
+        return Layout((*self.P, *self.M))
+
+    @property
     def names_P(self) -> tuple[str, ...]:
-        return tuple(p.name for p in self.P)
+        return self.P.labels
 
     @property
     def names_M(self) -> tuple[str, ...]:
-        return tuple(p.name for p in self.M)
+        return self.M.labels
 
 
-def _parameter(name: str, prior: Any, given_transform: Any) -> Parameter:
+def _parameter(name: str, prior: object, chosen: object) -> Parameter:
     if not isinstance(prior, dist.Distribution):
         raise TypeError(
             f"The prior of {name!r} is {prior!r}. Give an instance from numpyro.distributions, "
@@ -86,8 +209,8 @@ def _parameter(name: str, prior: Any, given_transform: Any) -> Parameter:
     if prior.shape() != () or prior.support.is_discrete:
         raise ValueError(f"The prior of {name!r} must be a continuous distribution of one number.")
     transform = natural = default_transform(name, prior)
-    if given_transform is not None:
-        transform = as_transform(name, given_transform)
+    if chosen is not None:
+        transform = as_transform(name, chosen)
     normal = normal_form(name, prior)
     if normal is not None and normal[0] == transform:
         if not (math.isfinite(normal[1]) and 0 < normal[2] < math.inf):
@@ -97,19 +220,23 @@ def _parameter(name: str, prior: Any, given_transform: Any) -> Parameter:
     if not np.isfinite(natural.inverse(transform.on_host([low, high]))).all():
         raise ValueError(f"The transform of {name!r} leaves its prior's support. Use the default.")
     loc, scale = (low + high) / 2, (high - low) / (2 * Z95)
-    return Parameter(name, transform, loc, scale, prior, value_key(prior))
+    return Parameter(name, transform, loc, scale, prior)
 
 
 def _blocks(names: Sequence[str], cor_blocks: Sequence[Sequence[str]] | None) -> Blocks:
     """The blocks within one group, by position. A parameter in no block stands alone."""
     if cor_blocks is None:
         return (tuple(range(len(names))),) if names else ()
-    given = [tuple(sorted(names.index(n) for n in b)) for b in cor_blocks if b and b[0] in names]
-    alone = [(i,) for i in range(len(names)) if not any(i in block for block in given)]
-    return tuple(sorted(given + alone))
+    named = [tuple(sorted(names.index(n) for n in b)) for b in cor_blocks if b and b[0] in names]
+    alone = [(i,) for i in range(len(names)) if not any(i in block for block in named)]
+    return tuple(sorted(named + alone))
 
 
-def _check_blocks(cor_blocks: Any, theta_P: Mapping[str, Any], theta_M: Mapping[str, Any]) -> None:
+def _check_blocks(
+    cor_blocks: Sequence[Sequence[str]] | None,
+    theta_P: Mapping[str, Any],
+    theta_M: Mapping[str, Any],
+) -> None:
     seen: set[str] = set()
     for block in cor_blocks or ():
         if not isinstance(block, tuple | list):
@@ -130,8 +257,12 @@ def build_parameters(
     transforms: Mapping[str, Any] | None,
     cor_blocks: Sequence[Sequence[str]] | None,
     pbm_covars: Sequence[str],
+    known: Mapping[str, Parameter],
 ) -> Parameters:
-    """Check and combine `groups` (theta_P, theta_M, theta_fix) with their priors."""
+    """Check and combine `groups` (theta_P, theta_M, theta_fix) with their priors.
+
+    Parameters that are `known` are taken as they are: some priors take a compilation to read.
+    """
     owner: dict[str, str] = {}
     for group, values in groups.items():
         for name in values:
@@ -155,14 +286,13 @@ def build_parameters(
             f"pbm_covars names {listing(unknown)}. Name only global parameters (theta_P) there."
         )
     _check_blocks(cor_blocks, theta_P, theta_M)
-    P, M = (
-        tuple(_parameter(name, priors[name], (transforms or {}).get(name)) for name in names)
-        for names in (theta_P, theta_M)
-    )
-    return Parameters(
-        P,
-        M,
-        _blocks(list(theta_P), cor_blocks),
-        _blocks(list(theta_M), cor_blocks),
-        tuple(list(theta_P).index(name) for name in pbm_covars),
-    )
+
+    def layout(names: list[str]) -> Layout:
+        parameters = (
+            known.get(name) or _parameter(name, priors[name], (transforms or {}).get(name))
+            for name in names
+        )
+        return Layout(tuple(parameters), _blocks(names, cor_blocks))
+
+    P, M = layout(list(theta_P)), layout(list(theta_M))
+    return Parameters(P, M, tuple(P.labels.index(name) for name in pbm_covars))

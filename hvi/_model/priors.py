@@ -1,8 +1,6 @@
 """Building priors, and finding their quantiles on the unconstrained scale."""
 
-import functools
 import math
-from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -10,7 +8,7 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import transforms as nt
 
-from hvi._model.transforms import Transform, as_transform, value_key
+from hvi._model.transforms import Transform, as_transform
 
 Z95 = 1.6448536269514722  # the standard normal's 95% quantile
 
@@ -20,6 +18,13 @@ def lognormal_from_mode(mode: float, *, q95: float) -> dist.LogNormal:
 
     Its log sd s solves `s**2 + 1.645 * s = log(q95 / mode)`, and its log mean is
     `log(mode) + s**2`.
+
+    Args:
+        mode: The likeliest value.
+        q95: The value below which 95% of the mass lies.
+
+    Returns:
+        A NumPyro distribution of one number.
 
     Examples:
         >>> import hvi
@@ -32,7 +37,7 @@ def lognormal_from_mode(mode: float, *, q95: float) -> dist.LogNormal:
     return dist.LogNormal(np.float64(math.log(mode) + sd**2), np.float64(sd), validate_args=False)
 
 
-def normal_form(name: str, prior: Any) -> tuple[Transform, float, float] | None:
+def normal_form(name: str, prior: dist.Distribution) -> tuple[Transform, float, float] | None:
     """(T, mean, sd) if `prior` is that of T(zeta) for a normal zeta, as a log-normal is."""
     if type(prior) is dist.Normal:
         return Transform("identity"), float(prior.loc), float(prior.scale)
@@ -42,7 +47,7 @@ def normal_form(name: str, prior: Any) -> tuple[Transform, float, float] | None:
     return None
 
 
-def default_transform(name: str, prior: Any) -> Transform:
+def default_transform(name: str, prior: dist.Distribution) -> Transform:
     """The transform onto the prior's support."""
     if (normal := normal_form(name, prior)) is not None:
         return normal[0]
@@ -50,21 +55,23 @@ def default_transform(name: str, prior: Any) -> Transform:
         return as_transform(name, nt.biject_to(prior.support))
 
 
-def unconstrained_quantiles(name: str, prior: Any, transform: Transform) -> tuple[float, float]:
+def unconstrained_quantiles(
+    name: str, prior: dist.Distribution, transform: Transform
+) -> tuple[float, float]:
     """The prior's 5% and 95% quantiles, carried to the unconstrained scale."""
     known = _scipy_twin(prior)
-    found = np.full(2, np.nan) if known is None else transform.inverse(known.ppf([0.05, 0.95]))
-    if not np.isfinite(found).all():
-        found = _by_quadrature(_Prior(value_key(prior), prior), transform)
-    if not np.isfinite(found).all() or found[0] == found[1]:
+    quantiles = np.full(2, np.nan) if known is None else transform.inverse(known.ppf([0.05, 0.95]))
+    if not np.isfinite(quantiles).all():
+        quantiles = _by_quadrature(prior, transform)
+    if not np.isfinite(quantiles).all() or quantiles[0] == quantiles[1]:
         raise ValueError(
             f"The prior of {name!r} has no finite 5% and 95% quantiles under its transform. "
             "Give a proper prior; a wide one will do."
         )
-    return float(found.min()), float(found.max())
+    return float(quantiles.min()), float(quantiles.max())
 
 
-def _scipy_twin(prior: Any) -> Any:
+def _scipy_twin(prior: dist.Distribution) -> Any:
     """SciPy's form of the common families, whose quantiles NumPyro cannot all give."""
     from scipy import stats
 
@@ -85,18 +92,9 @@ def _scipy_twin(prior: Any) -> Any:
     return twins[type(prior)](jax.tree.map(lambda a: np.asarray(a, np.float64), prior))
 
 
-@dataclass(frozen=True)
-class _Prior:
-    """A distribution that is hashed and compared by its numbers."""
-
-    key: Any
-    distribution: Any = field(compare=False)
-
-
-@functools.lru_cache(maxsize=256)
-def _by_quadrature(keyed: _Prior, transform: Transform) -> np.ndarray:
+def _by_quadrature(prior: dist.Distribution, transform: Transform) -> np.ndarray:
     """Integrate the density of zeta on a grid that closes in on its bulk."""
-    prior, found = keyed.distribution, np.full(2, np.nan)
+    quantiles = np.full(2, np.nan)
     with jax.enable_x64():
         density = jax.jit(lambda z: prior.log_prob(transform(z)) + transform.log_jacobian(z))
         centre, width = 0.0, 1e-6
@@ -107,6 +105,6 @@ def _by_quadrature(keyed: _Prior, transform: Transform) -> np.ndarray:
             if not np.isfinite(log_mass.max()) or log_mass.argmax() in (0, len(grid) - 1):
                 return np.full(2, np.nan)
             mass = np.exp(log_mass - log_mass.max())
-            found = np.interp([0.05, 0.95], (np.cumsum(mass) - mass / 2) / mass.sum(), grid)
-            centre, width = found.mean(), max(found[1] - found[0], 1e-300)
-    return found
+            quantiles = np.interp([0.05, 0.95], (np.cumsum(mass) - mass / 2) / mass.sum(), grid)
+            centre, width = quantiles.mean(), max(quantiles[1] - quantiles[0], 1e-300)
+    return quantiles

@@ -1,23 +1,134 @@
-"""The ways to give a process-based model, other than a plain function of one site."""
+"""The ways to give a process-based model, and how each is run and differentiated.
 
-from collections.abc import Callable
+Arrays end in (particle, site). An axis that an argument does not vary along has length 1.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hvi._data.batch import Batch
+from hvi._errors import listing
+from hvi._jax.trailing import map_trailing
+from hvi._model.parameters import Parameters, Zeta
+from hvi._types import Array, Arrays
+
+Result: TypeAlias = Any  # what f returns: an array, or a dict of them
+_MANY_SITES = (
+    "This f gets every parameter as (site,) and drivers as (site, ...). To combine them, write "
+    'theta["name"][:, None].'
+)
+
+
+class Ahead(NamedTuple):
+    """What a process model did before stage P's compiled code. By default, nothing.
+
+    Attributes:
+        y: Its result.
+        pull_back: From the cotangents of zeta and `y` in compiled code, to zeta's whole one.
+    """
+
+    y: Result = None
+    pull_back: Callable[[Zeta, Result], Zeta] = lambda zeta_bar, y_bar: zeta_bar
+
+
+class Process:
+    """How `f` is run: inside compiled code by `run`, or else before it by `run_ahead`.
+
+    Attributes:
+        traceable: Whether it runs inside compiled code.
+        hint: What to tell a user whose arrays do not broadcast.
+    """
+
+    traceable = True
+    hint = ""
+
+    @property
+    def own_gradient(self) -> bool:
+        """Whether the user wrote the `pull_back` of `run_ahead`, which must then be checked."""
+        return False
+
+    def run(
+        self, theta: Arrays, x: Arrays, shape: tuple[int, ...], dtype: str, loss: bool
+    ) -> Result:
+        """The result, ending in `shape`. In the `loss` it may give up a last digit for speed."""
+        raise NotImplementedError
+
+    def run_ahead(self, pars: Parameters, zeta: Zeta, batch: Callable[[], Batch]) -> Ahead:
+        """Run on the host at the sites of `batch()`, if `run` cannot."""
+        return Ahead()
+
+
+def drivers(batch: Batch) -> Arrays:
+    """All drivers by name."""
+    shared = {name: a[..., None, None] for name, a in batch.shared.items()}
+    return shared | {name: a[..., None, :] for name, a in batch.x.items()}
+
+
+def _typed(y: Result, dtype: str) -> Result:
+    if isinstance(y, Mapping):
+        if nested := [name for name, a in y.items() if a is None or isinstance(a, Mapping)]:
+            raise TypeError(f"f's {listing(nested)} is not an array. Return one flat dict.")
+        return {name: jnp.asarray(a, dtype) for name, a in y.items()}
+    if y is None or isinstance(y, tuple):
+        raise TypeError(f"f returned {type(y).__name__}. Return an array, or a dict of them.")
+    return jnp.asarray(y, dtype)
 
 
 @dataclass(frozen=True)
-class PopulationModel:
+class _SiteModel(Process):
+    """A plain function of one site."""
+
+    f: Callable[..., Result]
+
+    def run(
+        self, theta: Arrays, x: Arrays, shape: tuple[int, ...], dtype: str, loss: bool
+    ) -> Result:
+        return map_trailing(lambda *a: _typed(self.f(*a), dtype), shape, theta, x, loss=loss)
+
+
+@dataclass(frozen=True)
+class PopulationModel(Process):
     """A JAX process model that handles many sites at once.
 
     `f(theta, x)` gets dicts with a leading site axis on every entry, global and fixed parameters
     included, and returns (site, obs) or a dict of such arrays. Sites must not affect each other.
+
+    Attributes:
+        f: That function.
     """
 
     f: Callable[..., Any]
 
+    hint = _MANY_SITES
+
+    def run(
+        self, theta: Arrays, x: Arrays, shape: tuple[int, ...], dtype: str, loss: bool
+    ) -> Result:
+        def by_site(a: Array, n_particle: int) -> Array:
+            full = jnp.broadcast_to(a, (*a.shape[:-2], n_particle, shape[1]))
+            return jnp.moveaxis(full, (-2, -1), (0, 1))
+
+        x = {name: by_site(a, 1)[0] for name, a in x.items()}
+        theta = {name: by_site(a, shape[0]) for name, a in theta.items()}
+        y = jax.vmap(lambda one: _typed(self.f(one, x), dtype))(theta)
+        for leaf in jax.tree.leaves(y):
+            if leaf.shape[1:2] != shape[1:]:
+                raise ValueError(
+                    f"For {shape[1]} sites the PopulationModel returned shape {leaf.shape[1:]}. "
+                    "Return (site, obs), with sites first."
+                )
+        return jax.tree.map(lambda a: jnp.moveaxis(a, (0, 1), (-2, -1)), y)
+
 
 @dataclass(frozen=True)
-class HostModel:
+class HostModel(Process):
     """A process model that JAX cannot trace: NumPy, a compiled library or another language.
 
     It runs on the CPU, on the thread that called hvi, while the network stays on `gdev_M`.
@@ -32,3 +143,107 @@ class HostModel:
 
     f: Callable[..., Any]
     vjp: Callable[..., Any] | None = None
+
+    traceable = False
+    hint = _MANY_SITES
+
+    def run_ahead(self, pars: Parameters, zeta: Zeta, batch: Callable[[], Batch]) -> Ahead:
+        call = _HostCall(self, pars, zeta, batch())
+        return Ahead(call.y, call.pull_back)
+
+    @property
+    def own_gradient(self) -> bool:
+        return self.vjp is not None
+
+
+def as_process(f: object) -> Process:
+    """What users give as `f`."""
+    if isinstance(f, Process):
+        return f
+    if not callable(f):
+        raise TypeError("f must be a function f(theta, x), a PopulationModel or a HostModel.")
+    return _SiteModel(f)
+
+
+class _HostCall:
+    """A host model at draws of zeta. All draws and sites go into each call, along one axis."""
+
+    def __init__(self, model: HostModel, pars: Parameters, zeta: Zeta, batch: Batch) -> None:
+        self._model, self._layout, self._n_P = model, pars.both, len(pars.P)
+        zeta, fixed, x, shared = jax.device_get((zeta, batch.fixed, batch.x, batch.shared))
+        self._shape, self._dtype = zeta.M.shape[1:], zeta.M.dtype
+        self._zeta = [self._rows(z) for z in (*zeta.P[..., None], *zeta.M)]
+        self._theta = {name: self._rows(a[..., None, None]) for name, a in fixed.items()}
+        self._theta |= self._layout.on_host(self._zeta)
+        self._x = {k: self._rows(a) for k, a in drivers(Batch(x=x, shared=shared)).items()}
+        self._result = self._call(self._theta)
+
+    def _rows(self, a: Array) -> np.ndarray:
+        full = np.moveaxis(np.broadcast_to(a, a.shape[:-2] + self._shape), (-2, -1), (0, 1))
+        kind = a.dtype if a.dtype.kind in "bi" else np.float64
+        return np.array(full, kind, order="C").reshape(full.shape[0] * full.shape[1], *a.shape[:-2])
+
+    def _copies(self, theta: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Compiled models may write to their arguments, so each call gets its own."""
+        return {k: a.copy() for k, a in theta.items()}, {k: a.copy() for k, a in self._x.items()}
+
+    def _call(self, theta: dict[str, Any]) -> Result:
+        y = self._model.f(*self._copies(theta))
+        y = {name: np.array(a) for name, a in y.items()} if isinstance(y, Mapping) else np.array(y)
+        n_row = len(self._zeta[0])
+        for leaf in jax.tree.leaves(y):
+            if leaf.shape[:1] != (n_row,):
+                raise ValueError(
+                    f"For {n_row} sites the HostModel returned shape {leaf.shape}. "
+                    "Return (site, obs), with sites first."
+                )
+        return y
+
+    @property
+    def y(self) -> Result:
+        """The result, ending in (particle, site)."""
+
+        def trailing(a: np.ndarray) -> np.ndarray:
+            split = a.reshape(self._shape + a.shape[1:])
+            with np.errstate(over="ignore"):
+                return np.moveaxis(split, (0, 1), (-2, -1)).astype(self._dtype, order="C")
+
+        return jax.tree.map(trailing, self._result)
+
+    def pull_back(self, zeta_bar: Zeta, y_bar: Result) -> Zeta:
+        y_bar, direct = jax.tree.map(self._rows, jax.device_get(y_bar)), jax.device_get(zeta_bar)
+        with np.errstate(invalid="ignore", over="ignore"):
+            slopes = self._differences(y_bar) if self._model.vjp is None else self._own_vjp(y_bar)
+            both = np.reshape(slopes, (-1, *self._shape))
+            at_P, at_M = both[: self._n_P].sum(axis=2), both[self._n_P :]
+            return Zeta(direct.P + at_P.astype(self._dtype), direct.M + at_M.astype(self._dtype))
+
+    def _own_vjp(self, y_bar: Result) -> list[np.ndarray]:
+        assert self._model.vjp is not None
+        theta_bar, n_row = self._model.vjp(*self._copies(self._theta), y_bar), len(self._zeta[0])
+        named = theta_bar if isinstance(theta_bar, Mapping) else {}
+        if bad := [p.name for p in self._layout if np.shape(named.get(p.name, 0)) != (n_row,)]:
+            raise ValueError(
+                f"The HostModel's vjp must return a dict with one gradient per site, shape "
+                f"({n_row},), for each estimated parameter. It did not for {listing(bad)}."
+            )
+        return self._layout.pull_back(self._zeta, theta_bar)
+
+    def _differences(self, y_bar: Result) -> list[np.ndarray]:
+        """Central differences on the unconstrained scale, which never leave the support."""
+        single = any(a.dtype == np.float32 for a in jax.tree.leaves(self._result))
+        relative = float(np.finfo(np.float32 if single else np.float64).eps) ** (1 / 3)
+        slopes = []
+        for p, zeta in zip(self._layout, self._zeta, strict=True):
+            linear = p.transform.kind == "identity"
+            h = relative * (np.maximum(np.abs(zeta), min(p.scale, 1.0)) if linear else 1.0)
+            up, down = (
+                jax.tree.leaves(self._call(self._theta | {p.name: p.transform.on_host(zeta + d)}))
+                for d in (h, -h)
+            )
+            change = sum(
+                np.where(bar == 0, 0, bar * (a - b)).reshape(len(zeta), -1).sum(axis=1)
+                for bar, a, b in zip(jax.tree.leaves(y_bar), up, down, strict=True)
+            )
+            slopes.append(change / (2 * h))
+        return slopes

@@ -6,7 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 from numpyro.distributions import transforms as nt
+
+from hvi._jax.static import Static
+from hvi._types import Array
 
 KINDS = ("identity", "exp", "logistic")
 
@@ -21,30 +25,33 @@ class Transform:
     kind: str
     loc: float = 0.0
     scale: float = 1.0
-    custom: Any = None
+    custom: Any = None  # a Static
 
-    def __call__(self, zeta: Any) -> Any:
+    def __call__(self, zeta: Array) -> Array:
         if self.kind == "custom":
-            return self.custom(zeta).astype(zeta.dtype)
+            return self.custom.value(zeta).astype(zeta.dtype)
         h = {"identity": lambda z: z, "exp": jnp.exp, "logistic": jax.nn.sigmoid}[self.kind](zeta)
         return h if (self.loc, self.scale) == (0, 1) else self.loc + self.scale * h
 
-    def log_jacobian(self, zeta: Any) -> Any:
+    def log_jacobian(self, zeta: Array) -> Array:
         """log |d theta / d zeta|."""
         if self.kind == "custom":
-            return self.custom.log_abs_det_jacobian(zeta, self.custom(zeta)).astype(zeta.dtype)
+            return self.custom.value.log_abs_det_jacobian(zeta, self.custom.value(zeta)).astype(
+                zeta.dtype
+            )
+        own: Array
         if self.kind == "logistic":
             own = -jax.nn.softplus(zeta) - jax.nn.softplus(-zeta)
         else:
             own = zeta if self.kind == "exp" else jnp.zeros_like(zeta)
         return own if self.scale == 1 else own + float(np.log(abs(self.scale)))
 
-    def on_host(self, zeta: Any) -> np.ndarray:
+    def on_host(self, zeta: ArrayLike) -> np.ndarray:
         """T(zeta) in NumPy float64."""
         z = np.asarray(zeta, np.float64)
         if self.kind == "custom":
             with jax.enable_x64():
-                return np.asarray(self.custom(z))
+                return np.asarray(self.custom.value(z))
         with np.errstate(over="ignore"):
             h = z if self.kind == "identity" else np.exp(z if self.kind == "exp" else -z)
         return self.loc + self.scale * (1 / (1 + h) if self.kind == "logistic" else h)
@@ -53,17 +60,26 @@ class Transform:
         """d theta / d zeta in NumPy float64."""
         if self.kind == "custom":
             with jax.enable_x64():
-                return np.asarray(jax.jvp(self.custom, (zeta,), (np.ones_like(zeta),))[1])
+                return np.asarray(jax.jvp(self.custom.value, (zeta,), (np.ones_like(zeta),))[1])
         h = Transform(self.kind).on_host(zeta)
         return (
             self.scale * {"identity": np.ones_like(h), "exp": h, "logistic": h - h * h}[self.kind]
         )
 
-    def inverse(self, theta: Any) -> np.ndarray:
+    def traced_inverse(self, theta: Array) -> Array:
+        """zeta inside compiled code; NaN outside the transform's range."""
+        if self.kind == "custom":
+            return self.custom.value.inv(theta)
+        h = (theta - self.loc) / self.scale
+        if self.kind == "identity":
+            return h
+        return jnp.log(h) if self.kind == "exp" else jnp.log(h) - jnp.log1p(-h)
+
+    def inverse(self, theta: ArrayLike) -> np.ndarray:
         """zeta in NumPy float64; not finite outside the transform's range."""
         if self.kind == "custom":
             with jax.enable_x64():
-                return np.asarray(self.custom.inv(np.asarray(theta, np.float64)))
+                return np.asarray(self.custom.value.inv(np.asarray(theta, np.float64)))
         h = (np.asarray(theta, np.float64) - self.loc) / self.scale
         with np.errstate(all="ignore"):
             return (
@@ -71,19 +87,19 @@ class Transform:
             )
 
 
-def as_transform(name: str, given: Any) -> Transform:
+def as_transform(name: str, transform: object) -> Transform:
     """Read a kind's name, a `Transform` or a NumPyro transform."""
-    if isinstance(given, Transform):
-        return given
-    if isinstance(given, str) and given in KINDS:
-        return Transform(given)
-    if not isinstance(given, nt.Transform):
+    if isinstance(transform, Transform):
+        return transform
+    if isinstance(transform, str) and transform in KINDS:
+        return Transform(transform)
+    if not isinstance(transform, nt.Transform):
         raise TypeError(
-            f"The transform of {name!r} is {given!r}. Give one of {KINDS}, or an instance from "
+            f"The transform of {name!r} is {transform!r}. Give one of {KINDS}, or an instance from "
             "numpyro.distributions.transforms."
         )
     kind, loc, scale = "identity", 0.0, 1.0
-    for part in _parts(given):
+    for part in _parts(transform):
         if type(part) is nt.AffineTransform:
             loc, scale = float(part.loc) + float(part.scale) * loc, float(part.scale) * scale
         elif type(part) in (nt.ExpTransform, nt.SigmoidTransform) and (
@@ -91,37 +107,11 @@ def as_transform(name: str, given: Any) -> Transform:
         ):
             kind = "exp" if type(part) is nt.ExpTransform else "logistic"
         elif type(part) is not nt.IdentityTransform:
-            return Transform("custom", custom=_ByValue(given))
+            return Transform("custom", custom=Static(transform))
     return Transform(kind, loc, scale)
 
 
-def _parts(transform: Any) -> list[Any]:
+def _parts(transform: nt.Transform) -> list[nt.Transform]:
     if isinstance(transform, nt.ComposeTransform):
         return [leaf for part in transform.parts for leaf in _parts(part)]
     return [transform]
-
-
-def value_key(tree: Any) -> tuple[Any, ...]:
-    """A key that is equal for NumPyro objects of the same type and numbers."""
-    leaves, structure = jax.tree.flatten(tree)
-    return structure, tuple(np.asarray(leaf, np.float64).tobytes() for leaf in leaves)
-
-
-class _ByValue:
-    """A NumPyro transform that can be hashed, so that compiled code is reused."""
-
-    def __init__(self, transform: Any) -> None:
-        self.transform = transform
-        self.inv = transform.inv
-        self.log_abs_det_jacobian = transform.log_abs_det_jacobian
-
-    def __call__(self, zeta: Any) -> Any:
-        return self.transform(zeta)
-
-    def __hash__(self) -> int:
-        return hash(type(self.transform))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByValue) and (
-            value_key(self.transform) == value_key(other.transform)
-        )

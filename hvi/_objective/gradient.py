@@ -1,74 +1,141 @@
-"""Stage P on a mesh, for a process model that can raise an error on one device.
+"""Stage P on its own: draws of zeta go in, and their cotangent comes back.
 
-A device that fails never reaches the sum over devices, and the others would wait there for ever.
-So the model runs in a program with no such sum, and the sum follows once all have finished.
+On a mesh, a process model that raises an error on one device never reaches the sum over devices,
+and the others would wait there for ever. So it is guarded: it runs in a program with no such sum,
+and the sum follows once all have finished.
 """
+
+from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 
-from hvi._data.batch import Sites
-from hvi._devices.hosts import Team
-from hvi._devices.place import BY_DRAW, BY_SITE, WHOLE, Axes, Place
-from hvi._objective.loss import ZETA_AXES, Loss, Objective, Weights, Zeta
-from hvi._objective.seam import process_gradient
-from hvi._problem.model import Given
+from hvi._data.batch import BATCH_AXES, Batch
+from hvi._devices.hosts import Hosts
+from hvi._devices.placement import BY_DRAW, BY_PARTICLE, Place, Places
+from hvi._jax.jaxpr import calls_python
+from hvi._jax.static import program
+from hvi._model.parameters import ZETA_AXES, Zeta
+from hvi._model.process import Ahead, Result
+from hvi._objective.loss import Loss, Objective, ParticleWeights, stage_P
+from hvi._types import Array, Scalar
 
-_AXES = WHOLE, ZETA_AXES, BY_SITE, Weights(Axes(particles=-1), BY_SITE)
+T = TypeVar("T")
 
 
-@functools.partial(jax.jit, static_argnums=0)
+def process_gradient(
+    objective: Objective, zeta: Zeta, batch: Batch, weights: ParticleWeights, y: Result
+) -> tuple[Loss, Zeta, Result]:
+    """Stage P's loss, and the cotangents of `zeta` and of a result `y` that was made ahead."""
+
+    def total(zeta: Zeta, y: Result) -> tuple[Scalar, Loss]:
+        loss = stage_P(objective, zeta, batch, weights, y)
+        return loss.total, loss
+
+    (zeta_bar, y_bar), loss = jax.grad(total, (0, 1), has_aux=True)(zeta, y)
+    return loss, objective.places.P.pin(zeta_bar, ZETA_AXES), y_bar
+
+
+def run_ahead(objective: Objective, zeta: Zeta, batch: Callable[[], Batch]) -> Ahead:
+    """What the process model does outside compiled code, with its result on stage P's devices."""
+    ahead = objective.model.process.run_ahead(objective.model.pars, zeta, batch)
+    return ahead if ahead.y is None else ahead._replace(y=objective.places.P.put(ahead.y, BY_DRAW))
+
+
+def cotangent(
+    objective: Objective, zeta: Zeta, batch: Batch, weights: ParticleWeights
+) -> tuple[Loss, Zeta]:
+    """Stage P's loss and the cotangent of `zeta`, for any process model at any place."""
+    if objective.places.P.split and objective.model.process.traceable:
+        shares = awaited(objective, lambda: _shares(objective, zeta, batch, weights))
+        return _summed(objective.places.P, *shares)
+    y, pull_back = run_ahead(objective, zeta, lambda: batch)
+    compiled = objective.programs.jit(process_gradient, objective)
+    loss, zeta_bar, y_bar = compiled(zeta, batch, weights, y)
+    return loss, pull_back(zeta_bar, y_bar)
+
+
+def awaited(objective: Objective, compute: Callable[[], T]) -> T:
+    """`compute()`. On a mesh it is awaited, so that one device's error is raised here."""
+    if objective.places.P.split is None:
+        return compute()
+    with Hosts.of(objective.places).together():
+        return jax.block_until_ready(compute())
+
+
+def on_one_device(objective: Objective) -> Objective:
+    one = objective.places.P.one
+    return dataclasses.replace(objective, places=Places(one, one))
+
+
+@program()
 def _share(
-    objective: Objective, given: Given, zeta: Zeta, sites: Sites, weights: Weights
+    objective: Objective, zeta: Zeta, batch: Batch, weights: ParticleWeights
 ) -> tuple[Loss, Zeta]:
     """One device's part of the loss and of the cotangent, all ending in (particle, site)."""
-    place, n = objective.places.P, objective.places.P.parts("sites")
-    places = dataclasses.replace(objective.places, P=Place(place.devices[:1]))
     # Every share of the sites comes with the globals' priors, which must count once in all.
-    weights = Weights(weights.particle / n, weights.site * n)
-    alone = dataclasses.replace(objective, places=places)
-    loss, zeta_bar, _ = process_gradient(alone, given, zeta, sites, weights, None)
+    n = objective.places.P.parts("sites")
+    batch = batch._replace(weight=batch.weight * n)
+    loss, zeta_bar, _ = process_gradient(on_one_device(objective), zeta, batch, weights / n, None)
     return jax.tree.map(lambda a: a[None, None], loss), Zeta(zeta_bar.P[..., None], zeta_bar.M)
 
 
-def _shares(objective: Objective, *args: Any) -> tuple[Loss, Zeta]:
+def _shares(
+    objective: Objective, zeta: Zeta, batch: Batch, weights: ParticleWeights
+) -> tuple[Loss, Zeta]:
     """All devices' parts. Each runs its own program: Diffrax has no gradient in `shard_map`."""
     place = objective.places.P
-    arrays, structure = jax.tree.flatten(place.put(args, _AXES))
-    held = [{shard.device: shard.data for shard in a.addressable_shards} for a in arrays]
-    found = [
-        _share(objective, *jax.tree.unflatten(structure, [a[place.devices[k]] for a in held]))
+    placed = place.put((zeta, batch, weights), (ZETA_AXES, BATCH_AXES, BY_PARTICLE))
+    arrays, structure = jax.tree.flatten(placed)
+    shards = [{shard.device: shard.data for shard in a.addressable_shards} for a in arrays]
+    shares = [
+        _share(objective, *jax.tree.unflatten(structure, [a[place.devices[k]] for a in shards]))
         for k in place.local
     ]
 
-    def joined(sharding: Any, *parts: Any) -> Any:
+    def joined(sharding: jax.sharding.Sharding, *parts: jax.Array) -> Array:
         *lead, n_particle, n_site = parts[0].shape
         shape = *lead, n_particle * place.parts("particles"), n_site * place.parts("sites")
         return jax.make_array_from_single_device_arrays(shape, sharding, list(parts))
 
-    return jax.tree.map(joined, place.shardings(BY_DRAW, found[0]), *jax.block_until_ready(found))
+    return jax.tree.map(joined, place.shardings(BY_DRAW, shares[0]), *jax.block_until_ready(shares))
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _summed(place: Place, loss: Loss, zeta_bar: Zeta) -> tuple[Loss, Zeta]:
     zeta_bar = zeta_bar._replace(P=zeta_bar.P.sum(axis=-1))
-    return place.pin(jax.tree.map(lambda a: a.sum(), loss)), place.pin(zeta_bar, ZETA_AXES)
+    return place.pin(jax.tree.map(jnp.sum, loss)), place.pin(zeta_bar, ZETA_AXES)
 
 
-def finished(objective: Objective, compute: Any, *args: Any) -> Any:
-    """`compute(*args)`. On a mesh it is awaited, so that one device's error is raised here."""
-    if objective.places.P.split is None:
-        return compute(*args)
-    with Team.of(objective.places).together():
-        return jax.block_until_ready(compute(*args))
+def trace_gradient(objective: Objective, sample: Batch, n_particle: int, n_site: int) -> Any:
+    """`process_gradient`, traced for sites like those of `sample`, which has sites first."""
+    pars, dtype, whole = objective.model.pars, objective.model.dtype, objective.places.P.whole
+
+    def like(*shape: int, dtype: str = dtype) -> Any:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=whole)
+
+    zeta = Zeta(like(len(pars.P), n_particle), like(len(pars.M), n_particle, n_site))
+    batch = sample.for_P.map(lambda a: like(*a.shape[1:], n_site, dtype=a.dtype))
+    compiled = objective.programs.jit(process_gradient, objective)
+    return compiled.trace(zeta, batch._replace(weight=like(n_site)), like(n_particle), None)
 
 
-def guarded_cotangent(
-    objective: Objective, given: Given, zeta: Zeta, sites: Sites, weights: Weights
-) -> tuple[Loss, Zeta]:
-    """Stage P's loss and the cotangent of `zeta`, or the error of any device."""
-    shares = finished(objective, _shares, objective, given, zeta, sites, weights)
-    return _summed(objective.places.P, *shares)
+def needs_guard(objective: Objective, sample: Batch) -> bool:
+    """Whether stage P must not run inside a program that spans its mesh.
+
+    `equinox.error_if` raises through a callback. Diffrax's loop counts even with `throw=False`,
+    because `shard_map` cannot differentiate it.
+    """
+    place = objective.places.P
+    if place.split is None or not objective.model.process.traceable:
+        return False
+    try:
+        traced = trace_gradient(objective, sample, 2 * len(place.devices), 2 * len(place.devices))
+    except Exception:  # an error that is not the mesh's comes again when each device runs alone
+        return True
+    return calls_python(traced.jaxpr)

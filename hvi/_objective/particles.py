@@ -1,17 +1,19 @@
 """The particles of a step: their chunks, weights and antithetic noise."""
 
-import functools
-from dataclasses import dataclass
-from typing import Any
+from __future__ import annotations
 
-import jax
+from dataclasses import dataclass
+
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Int, UInt32
 
-from hvi._data.arrays import namespace
-from hvi._devices.tuning import step_options
-from hvi._jax.noise import Stream, global_normals, normals, substream, threefry
-from hvi._objective.loss import ZETA_AXES, Objective, Zeta
+from hvi._guide.latents import Latent
+from hvi._guide.state import SITE, Role
+from hvi._jax.arrays import namespace
+from hvi._jax.random import Stream, derive, normals
+from hvi._objective.loss import Objective, ParticleWeights
+from hvi._types import Array, Arrays, Count, Seed
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,8 @@ class Particles:
     width: int
 
     @staticmethod
-    def of(objective: Objective, count: int, chunk: int | None = None) -> "Particles":
+    def of(objective: Objective, count: int, chunk: int | None = None) -> Particles:
+        count = count if objective.draws else 1
         width = objective.places.padded(min(chunk or count, count), "particles")
         return Particles(objective, count, width)
 
@@ -31,78 +34,55 @@ class Particles:
     def n_chunk(self) -> int:
         return -(-self.count // self.width)
 
-    def _numbers(self, chunk: Any) -> Any:
-        return np.arange(self.width, dtype=np.int32) + (
-            chunk * self.width if self.n_chunk > 1 else 0
-        )
+    def _numbers(self, chunk: Count) -> Int[Array, " particle"]:
+        first = chunk * self.width if self.n_chunk > 1 else 0
+        return np.arange(self.width, dtype=np.int32) + first
 
-    def weights(self, chunk: Any) -> Any:
+    def weights(self, chunk: Count) -> ParticleWeights:
         """What each particle of a chunk counts."""
         return (self._numbers(chunk) < self.count).astype(self.objective.model.dtype) / self.count
 
     @property
-    def _halved(self) -> bool:
-        """Whether each chunk holds whole pairs, so that half of its noise gives the rest."""
-        whole = self.count == self.width or (self.count % self.width, self.width % 2) == (0, 0)
-        return whole and self.objective.places.M.parts("particles") == 1
-
-    @property
     def site_bytes(self) -> int:
-        """The bytes of noise that a block holds for each step and site."""
-        model = self.objective.model
-        return (self.n_chunk == 1) * self.width * len(model.pars.M) * np.dtype(model.dtype).itemsize
+        """The bytes of a step's noise at one site, where that is made ahead; else 0."""
+        n_noise = sum(latent.n_noise for latent in self.objective.guide.latents if latent.plate)
+        unit = np.dtype(self.objective.model.dtype).itemsize
+        return (self.n_chunk == 1) * self.width * n_noise * unit
 
-    def _used(self, chunk: Any) -> Any:
-        numbers = self._numbers(chunk)
-        return namespace(numbers).minimum(numbers, self.count - 1)
-
-    def _unsigned(self, words: Any, step: Any, chunk: Any, site: Any) -> Zeta:
-        """The noise of the pairs that a chunk's particles belong to."""
-        model, words = self.objective.model, substream(words, Stream.TRAINING, step)
-        pairs = self._used(chunk)[:: 2 if self._halved else 1] // 2
+    def noise(self, seed: Seed, step: Count, chunk: Count, sites: Int[Array, " site"]) -> Arrays:
+        """A chunk's noise by latent. Particle 2k + 1 gets minus that of particle 2k."""
+        guide, dtype, numbers = (
+            self.objective.guide,
+            self.objective.model.dtype,
+            self._numbers(chunk),
+        )
+        numbers = namespace(numbers).minimum(numbers, self.count - 1)
+        whole = self.count == self.width or (self.count % self.width, self.width % 2) == (0, 0)
+        halved = whole and self.objective.places.M.parts("particles") == 1  # half gives the rest
+        pairs = numbers[:: 2 if halved else 1] // 2
         # Where each site has its own coupling, two pairs share their noise, with the globals'
         # turned round in the second. The site's noise then cancels in the coupling's gradient.
-        fours = bool(model.site_effects and model.approx.coupling and model.pars.P)
-        source = pairs // 2 if fours else pairs
-        eps_P = global_normals(words, len(model.pars.P), source, model.dtype)
-        if fours:
-            eps_P = eps_P * (1 - 2 * (pairs % 2)).astype(model.dtype)[None]
-        return Zeta(eps_P, normals(words, len(model.pars.M), source, site, model.dtype))
+        fours = any(slot.start.size for slot in guide.slots_on(SITE, Role.COUPLING))
 
-    def _signed(self, eps: Zeta, chunk: Any) -> Zeta:
-        """Give particle 2k its pair's noise, and particle 2k + 1 minus that."""
-        if self._halved:
-            eps = Zeta(*(jnp.repeat(e, 2, axis=1)[:, : self.width] for e in eps))
-        sign = (1 - 2 * (self._used(chunk) % 2)).astype(self.objective.model.dtype)
-        return Zeta(eps.P * sign[None], eps.M * sign[None, :, None])
+        def of(latent: Latent) -> Array:
+            own, at = (
+                derive(seed, Stream.TRAINING + latent.channel, step),
+                sites if latent.plate else None,
+            )
+            eps = normals(own, latent.n_noise, pairs // 2 if fours else pairs, at, dtype)
+            if fours and not latent.plate:
+                eps = eps * (1 - 2 * (pairs % 2)).astype(dtype)[None]
+            eps = jnp.repeat(eps, 2, axis=1)[:, : self.width] if halved else eps
+            sign = (1 - 2 * (numbers % 2)).astype(dtype)
+            return eps * sign.reshape(1, -1, *[1] * (eps.ndim - 2))
 
-    def noise(self, words: Any, step: Any, chunk: Any, site: Any) -> Zeta:
-        """A chunk's noise at some sites."""
-        model = self.objective.model
-        if self.objective.kind == "point":
-            shapes = (len(model.pars.P), self.width), (len(model.pars.M), self.width, len(site))
-            return Zeta(*(jnp.zeros(shape, model.dtype) for shape in shapes))
-        return self._signed(self._unsigned(words, step, chunk, site), chunk)
+        drawn = {latent.name: of(latent) for latent in guide.latents if latent.n_noise}
+        return guide.noise(self.width, len(sites), drawn)
 
-    def dropout_words(self, words: Any, step: Any, site: Any) -> Any:
-        """A key (2, site) for each site, or None where the network needs none."""
+    def dropout(
+        self, seed: Seed, step: Count, sites: Int[Array, " site"]
+    ) -> UInt32[Array, "2 site"] | None:
+        """A seed for each site, or None where the network needs none."""
         if not self.objective.model.network.stochastic:
             return None
-        return jnp.stack(threefry(substream(words, Stream.DROPOUT, step), 0, site))
-
-
-@functools.lru_cache(maxsize=64)
-def _compiled_noise(particles: Particles, small: bool) -> Any:
-    place = particles.objective.places.M
-
-    def noise(words: Any, first: Any, site: Any) -> Zeta:
-        steps = first + jnp.arange(len(site), dtype=first.dtype)
-        eps = jax.vmap(lambda step, site: particles.noise(words, step, 0, site))(steps, site)
-        return place.pin(eps, ZETA_AXES)
-
-    return jax.jit(noise, compiler_options=step_options(place, small))
-
-
-def block_noise(particles: Particles, words: Any, first: Any, site: Any) -> Zeta:
-    """The noise of a block's steps, from step `first` on. Made at once, it costs far less."""
-    return _compiled_noise(particles, len(site) > 1)(words, first, site)
+        return derive(derive(seed, Stream.DROPOUT, step), 0, sites)

@@ -1,4 +1,6 @@
-"""Stage P for prediction: parameters, outputs and replicated observations at draws of zeta."""
+"""Stage P for prediction: parameters, outputs and replicated observations, and their labels."""
+
+from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
@@ -9,148 +11,184 @@ import jax.numpy as jnp
 import numpy as np
 
 from hvi._data.arrays import streams_of
-from hvi._data.batch import cast, fill_gaps, sites_last
-from hvi._devices.place import BY_DRAW, BY_SITE, WHOLE, Axes
-from hvi._jax.noise import Stream, substream, threefry
-from hvi._jax.random import as_key
+from hvi._data.batch import BATCH_AXES, Batch, cast, fill_gaps, padded, take
+from hvi._data.lazy import LazyRows
+from hvi._devices.placement import BY_DRAW, BY_SITE, Axes
+from hvi._jax.arrays import full_precision
+from hvi._jax.random import Stream, derive, key_of
+from hvi._jax.static import program
 from hvi._jax.trailing import map_trailing
-from hvi._model.likelihood import can_draw, draw_observations, neg_logden_indep_normal
-from hvi._objective.loss import ZETA_AXES, Objective, Zeta, full_precision
-from hvi._objective.seam import host_result
-from hvi._predict.selection import Chunk
+from hvi._labelled import LabelledArray
+from hvi._model.parameters import ZETA_AXES, Zeta
+from hvi._model.process import Result
+from hvi._objective.loss import Objective
+from hvi._predict.evaluate import Visit
+from hvi._predict.selection import Chunk, Selection
 from hvi._problem.gaps import undetermined
-from hvi._problem.model import Given, Model
+from hvi._problem.model import Model, Outputs
 from hvi._problem.problem import HybridProblem
+from hvi._problem.results import Prediction
+from hvi._types import Array, Arrays, Seed
 
 _FIRST = Axes(particles=0, sites=1)
 
 
-class Outputs(NamedTuple):
-    """A chunk's results with stage P: `theta_P` is (draw, par), the rest (draw, site, ...)."""
+class Results(NamedTuple):
+    """A prediction without labels: `theta_P` is (draw, par), the rest (draw, site, ...)."""
 
     theta_P: Any
     theta_M: Any
-    y: Any
-    y_rep: Any
+    y: Result = None
+    y_rep: Result = None
 
 
-class _PerSite(NamedTuple):
-    number: Any
-    x: dict[str, Any]
-    unknown: dict[str, Any]
-    unc: dict[str, Any] | None
-
-
-def _replicate(model: Model, words: Any, y: Any, theta: Any, x: Any, unc: Any) -> dict[str, Any]:
-    """One draw of one site's observations, by stream."""
-    found = {}
-    for k, (name, py) in enumerate(model.py):
-        key, y_pred = (
-            as_key(jnp.stack(threefry(words, k, 0))),
-            jnp.atleast_1d(model.outputs(y)[name]),
+def require_drawable(prob: HybridProblem, what: str) -> None:
+    """Raise unless observations can be drawn from the problem's likelihood."""
+    if not prob.model.can_draw:
+        raise ValueError(
+            f"{what} needs a likelihood that can draw observations: the default one, an "
+            "hvi.Likelihood, or an hvi.JointLikelihood with sample=."
         )
-        own = unc.get(name)
+
+
+def _replicate(
+    model: Model, seed: Seed, theta: Arrays, x: Arrays, y: Outputs, unc: Arrays
+) -> Outputs:
+    """One draw of one site's observations."""
+    drawn: Arrays = {}
+    for k, (name, py) in enumerate(model.observations.items()):
+        y_pred, own = jnp.atleast_1d(y.by_name[name]), unc.get(name)
         if own is not None and own.shape in ((), (1,)):
             own = jnp.broadcast_to(own, y_pred.shape)
-        elif own is not None and py.value is neg_logden_indep_normal and len(own) != len(y_pred):
+        elif own is not None and py.needs_y_unc and len(own) != len(y_pred):
             raise ValueError(
                 f"noise=True needs one y_sd for each of the {len(y_pred)} predictions of {name!r} "
                 f"at a site, but the data have {len(own)}. Give y_sd that length, or one number."
             )
-        drawn = draw_observations(py.value, key, y_pred, own, theta, x)
-        found[name] = drawn.reshape(model.outputs(y)[name].shape)
-    return found
+        y_rep = py.draw(key_of(derive(seed, k)), y_pred, own, theta, x)
+        drawn[name] = y_rep.astype(y_pred.dtype).reshape(y.by_name[name].shape)
+    return Outputs(drawn, y.lone)
 
 
-@functools.lru_cache(maxsize=64)
-def compiled_outputs(objective: Objective, run: bool) -> Any:
-    """The jitted stage. With `run=False` it gives the parameters alone."""
-    model, place = objective.model, objective.places.P
-
-    def at_sites(given: Given, zeta: Zeta, sites: _PerSite, words: Any, y: Any) -> Any:
-        shape, theta = zeta.M.shape[1:], model.theta(zeta.P, zeta.M, given)
-        theta_M = jnp.stack([theta[name] for name in model.pars.names_M], axis=-1)
-        if not run:
-            return theta_M, None, None
-        x, y_rep = model.drivers(sites.x, given), None
-        y = model.run(theta, x, shape) if y is None else y
-        if sites.unc is not None:
-            unc = {name: a[..., None, :] for name, a in sites.unc.items()}
-            y_rep = map_trailing(
-                functools.partial(_replicate, model), shape, words, y, theta, x, unc, loss=False
-            )
-
-        def finished(outputs: dict[str, Any]) -> Any:
-            for name in set(outputs) & set(sites.unknown):
-                outputs[name] = jnp.where(sites.unknown[name][..., None, :], jnp.nan, outputs[name])
-            moved = {name: jnp.moveaxis(a, (-2, -1), (0, 1)) for name, a in outputs.items()}
-            return moved if isinstance(y, Mapping) else next(iter(moved.values()))
-
-        return theta_M, finished(model.outputs(y)), y_rep and finished(y_rep)
-
-    def outputs(given: Given, zeta: Zeta, sites: _PerSite, words: Any, y: Any) -> Outputs:
-        each = None
-        if sites.unc is not None:
-            draws = np.arange(zeta.M.shape[1], dtype=np.uint32)[:, None]
-            each = jnp.stack(
-                threefry(substream(words, Stream.OBSERVATIONS), draws, sites.number[None])
-            )
-        with full_precision():
-            found = place.spread(at_sites, (WHOLE, ZETA_AXES, BY_SITE, BY_DRAW, BY_DRAW), _FIRST)(
-                given, zeta, sites, each, y
-            )
-        theta_P = [p.transform(zeta.P[k]) for k, p in enumerate(model.pars.P)]
-        return Outputs(jnp.stack(theta_P, axis=1) if theta_P else zeta.P.T, *found)
-
-    return jax.jit(outputs, keep_unused=True)
+@program(keep_unused=True)
+def _parameters(objective: Objective, zeta: Zeta) -> Results:
+    pars = objective.model.pars
+    theta_M = objective.places.P.pin(pars.M.stacked(zeta.M), _FIRST)
+    return Results(pars.P.stacked(zeta.P), theta_M)
 
 
-def _noise_levels(prob: HybridProblem, chunk: Chunk) -> dict[str, np.ndarray]:
+@program(keep_unused=True)
+def _results(
+    objective: Objective, zeta: Zeta, batch: Batch, unknown: Arrays, seed: Seed | None, y: Result
+) -> Results:
+    """`unknown` masks the outputs that rest on missing drivers. Without `seed`, no `y_rep`."""
+    model, seeds = objective.model, None
+
+    def on_device(
+        zeta: Zeta, batch: Batch, unknown: Arrays, seeds: Array | None, y: Result
+    ) -> Result:
+        def finished(outputs: Outputs) -> Result:
+            masked = outputs.by_name | {
+                name: jnp.where(unknown[name][..., None, :], jnp.nan, outputs.by_name[name])
+                for name in set(outputs.by_name) & set(unknown)
+            }
+            moved = {name: jnp.moveaxis(a, (-2, -1), (0, 1)) for name, a in masked.items()}
+            return Outputs(moved, outputs.lone).result
+
+        run, y_rep = model.run(zeta, batch, y), None
+        if seeds is not None:
+            unc = {name: a[..., None, :] for name, a in batch.unc.items()}
+            one_site = functools.partial(_replicate, model)
+            y_rep = finished(map_trailing(one_site, zeta.M.shape[1:], seeds, *run, unc, loss=False))
+        return model.pars.M.stacked(zeta.M), finished(run.y), y_rep
+
+    if seed is not None:
+        draws = np.arange(zeta.M.shape[1], dtype=np.uint32)[:, None]
+        seeds = derive(derive(seed, Stream.OBSERVATIONS), draws, batch.number[None])
+    with full_precision():
+        axes = ZETA_AXES, BATCH_AXES, BY_SITE, BY_DRAW, BY_DRAW
+        by_site = objective.places.P.shard_map(on_device, axes, _FIRST)(
+            zeta, batch, unknown, seeds, y
+        )
+    return Results(model.pars.P.stacked(zeta.P), *by_site)
+
+
+def _noise_levels(prob: HybridProblem, chunk: Chunk) -> Arrays:
     """Each stream's `y_unc` with sites first: the data's, or else the training data's one value."""
-    given, found = streams_of(chunk.data.y_unc), {}
-    for name, py in prob.model.py:
-        if not can_draw(py.value):
-            raise ValueError(
-                "noise=True needs a likelihood that can draw observations: the default one, an "
-                "hvi.Likelihood, or an hvi.JointLikelihood with sample=."
-            )
-        own = given.get(
+    require_drawable(prob, "noise=True")
+    y_unc, levels = streams_of(chunk.data.y_unc), {}
+    for name, py in prob.model.observations.items():
+        own = y_unc.get(
             name,
-            given.get("y") if len(given) == 1 and not isinstance(chunk.data.y_unc, dict) else None,
+            y_unc.get("y") if len(y_unc) == 1 and not isinstance(chunk.data.y_unc, dict) else None,
         )
         if own is None and name in prob.schema.y_unc:
             own = np.array(prob.schema.y_unc[name])
-        if own is None and py.value is neg_logden_indep_normal:
+        if own is None and py.needs_y_unc:
             raise ValueError(
                 f"noise=True needs the noise of {name!r} at these sites, since it was not one "
                 "number in the training data. Give the data y_sd."
             )
         if own is not None:
             own = cast(np.asarray(own), prob.model.dtype)
-            own = own if own.ndim > 1 else np.broadcast_to(own, (chunk.count, *own.shape))
-            own = np.broadcast_to(own, (chunk.count, *own.shape[1:]))
+            own = own if own.ndim > 1 else np.broadcast_to(own, (chunk.n_site, *own.shape))
+            own = np.broadcast_to(own, (chunk.n_site, *own.shape[1:]))
             own = fill_gaps(own, np.isfinite(own))
             # One sd a site suits predictions of any length, whatever that of the unused y_o.
             level = chunk.data.y_sd is not None and own.ndim == 2 and (own == own[:, :1]).all()
-            found[name] = own[:, 0] if level else own
-    return found
+            levels[name] = own[:, 0] if level else own
+    return levels
 
 
-def outputs_at(
-    prob: HybridProblem,
-    objective: Objective,
-    chunk: Chunk,
-    zeta: Zeta,
-    run: bool = True,
-    noise_words: Any = None,
-) -> Outputs:
-    """Move `zeta` to stage P, and give its results. `noise_words` is the key for `y_rep`."""
-    place, padded = objective.places.P, np.minimum(np.arange(len(chunk.number)), chunk.count - 1)
-    zeta = place.put(zeta, ZETA_AXES)
-    unknown = undetermined(prob.model, prob.built.fixed, chunk.data) if run else {}
-    unc = None if noise_words is None else _noise_levels(prob, chunk)
-    per_site = sites_last(jax.tree.map(lambda a: a[padded], (unknown, unc)))
-    sites = place.put(_PerSite(chunk.number, chunk.sites.x if run else {}, *per_site), BY_SITE)
-    y = host_result(objective, chunk.given, zeta, chunk.sites.x) if run else None
-    given, words = place.put((chunk.given, noise_words))
-    return compiled_outputs(objective, run)(given, zeta, sites, words, y)
+def results_at(prob: HybridProblem, visit: Visit, run: bool, seed: Seed | None) -> Results:
+    """The parameters; if `run`, the outputs; and with a `seed`, replicated observations."""
+    if not run:
+        return _parameters(visit.objective, visit.zeta)
+    chunk, place = visit.chunk, visit.objective.places.P
+    index = padded(chunk.n_site, len(chunk.batch.number))
+    unknown = undetermined(prob.model, prob.built.fixed, chunk.data)
+    unc = {} if seed is None else _noise_levels(prob, chunk)
+    unknown, unc = place.put(jax.tree.map(lambda a: take(a, index), (unknown, unc)), BY_SITE)
+    batch = visit.batch._replace(unc=unc)
+    return _results(visit.objective, visit.zeta, batch, unknown, place.put(seed), visit.ahead())
+
+
+def _output(selection: Selection, name: str, values: Array, lead: tuple[str, ...]) -> LabelledArray:
+    n_own = values.ndim - len(lead) - 1
+    dims = (*lead, "site", *(f"obs_{k}" if k else "obs" for k in range(n_own)))
+    coords, extra, labels = {"site": selection.site_ids}, {}, selection.data.obs_labels
+    labels = labels.get(name) if isinstance(labels, Mapping) else labels
+    if labels is not None and n_own and labels.shape[-1] == values.shape[len(lead) + 1]:
+        if labels.ndim == 1:
+            coords["obs"] = labels
+        else:
+            lazy = isinstance(labels, LazyRows)
+            picked = labels.read(selection.positions) if lazy else labels[selection.positions]
+            extra["obs_label"] = (("site", "obs"), picked)
+    return LabelledArray(values, dims, coords, extra)
+
+
+def labelled(
+    selection: Selection,
+    results: Results,
+    entropy: Array | None = None,
+    lead: tuple[str, ...] = ("draw",),
+) -> Prediction:
+    """Label results for the selected sites. `lead` names the axes before the sites."""
+    model, pars = selection.prob.model, selection.prob.model.pars
+
+    def outputs(y: Result) -> Any:
+        if isinstance(y, Mapping):
+            return {name: _output(selection, name, a, lead) for name, a in y.items()}
+        return None if y is None else _output(selection, next(iter(model.observations)), y, lead)
+
+    site_coords = {"site": selection.site_ids, "par": pars.names_M}
+    return Prediction(
+        theta_P=LabelledArray(
+            results.theta_P, (*lead, "par"), {"par": np.array(pars.names_P, str)}
+        ),
+        theta_M=LabelledArray(results.theta_M, (*lead, "site", "par"), site_coords),
+        y=outputs(results.y),
+        entropy=entropy,
+        y_rep=outputs(results.y_rep),
+    )

@@ -12,12 +12,11 @@ import jax
 import numpy as np
 
 from hvi._data.stores.formats import Folder, Put, Variable, Writer, format_for, format_of
-from hvi._devices.hosts import Team
-from hvi._devices.place import fetch
+from hvi._devices.hosts import Hosts
+from hvi._devices.placement import fetch
 from hvi._files import PathLike, replacing
 from hvi._labelled import LabelledArray
-from hvi._predict.labels import labelled
-from hvi._predict.outputs import Outputs
+from hvi._predict.outputs import Results, labelled
 from hvi._predict.predict import Predictor
 from hvi._predict.selection import Selection
 
@@ -88,10 +87,10 @@ def _writing(path: Path, n_site: int, n_bytes: int) -> Iterator[_File]:
 
 
 def _arrays(
-    selection: Selection, outputs: Outputs, lead: str
+    selection: Selection, results: Results, lead: str
 ) -> Iterator[tuple[str, str, str, LabelledArray]]:
     """Each labelled result with its name in the file, its title, and the suffix of its own axes."""
-    result = labelled(selection, outputs, lead=(lead,))
+    result = labelled(selection, results, lead=(lead,))
     yield "theta_P", "theta_P", "_P", result.theta_P
     yield "theta_M", "theta_M", "_M", result.theta_M
     suffixes: dict[str, str] = {}
@@ -108,9 +107,9 @@ def _arrays(
             yield field + suffixes[name], f"{field}[{name!r}]", suffixes[name], array
 
 
-def _slabs(selection: Selection, outputs: Outputs, lead: str) -> Iterator[_Slab]:
+def _slabs(selection: Selection, results: Results, lead: str) -> Iterator[_Slab]:
     """The variables for one chunk's results, and their labels."""
-    for name, title, suffix, array in _arrays(selection, outputs, lead):
+    for name, title, suffix, array in _arrays(selection, results, lead):
         renamed = {dim: dim if dim in (lead, "site") else dim + suffix for dim in array.dims}
         attributes = {"long_name": title}
         for dim, labels in array.coords.items():
@@ -126,35 +125,35 @@ def _slabs(selection: Selection, outputs: Outputs, lead: str) -> Iterator[_Slab]
 def write_prediction(
     path: PathLike,
     predictor: Predictor,
-    summarised: Callable[[Outputs], Outputs],
+    summarised: Callable[[Results], Results],
     names: list[str],
     draws: bool,
 ) -> Path:
     """Write the summaries called `names`, and the draws if asked. Of several hosts, one writes."""
-    selection, team = predictor.selection, Team.of(predictor.objective.places)
+    selection, hosts = predictor.selection, Hosts.of(predictor.objective.places)
     target = Path(path).expanduser()
     size = predictor.draw_bytes * len(selection) * (len(names) + draws * predictor.n_draw)
 
-    def unpadded(outputs: Outputs, n_lead: int, count: int) -> Outputs:
-        outputs = jax.tree.map(lambda a: a[:n_lead], fetch(outputs))
-        return Outputs(outputs.theta_P, *jax.tree.map(lambda a: a[:, :count], outputs[1:]))
+    def unpadded(results: Results, n_lead: int, count: int) -> Results:
+        results = jax.tree.map(lambda a: a[:n_lead], fetch(results))
+        return Results(results.theta_P, *jax.tree.map(lambda a: a[:, :count], results[1:]))
 
     with ExitStack() as stack:
-        with team.together():
-            if team.leads:
+        with hosts.together():
+            if hosts.leads:
                 write = stack.enter_context(_writing(target, len(selection), size)).write
                 write([_Slab("site", ("site",), selection.site_ids)], slice(0, len(selection)))
-        for part, outputs in predictor.parts():
+        for part, results in predictor.parts():
             these = dataclasses.replace(selection, positions=selection.positions[part])
             slabs = [_Slab("stat", ("stat",), np.array(names))]
-            slabs += _slabs(these, unpadded(summarised(outputs), len(names), len(these)), "stat")
+            slabs += _slabs(these, unpadded(summarised(results), len(names), len(these)), "stat")
             if draws:
-                slabs += _slabs(these, unpadded(outputs, predictor.n_draw, len(these)), "draw")
-            with team.together():
-                if team.leads:
+                slabs += _slabs(these, unpadded(results, predictor.n_draw, len(these)), "draw")
+            with hosts.together():
+                if hosts.leads:
                     write(slabs, part)
-        with team.together():
-            if team.leads:
+        with hosts.together():
+            if hosts.leads:
                 write([_Slab("entropy", (), np.asarray(predictor.entropy))], slice(0))
             stack.close()
     return target

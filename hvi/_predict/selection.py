@@ -1,41 +1,39 @@
 """Which sites a prediction is for, and reading them a chunk at a time."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import numpy as np
+from jaxtyping import Int
 
 from hvi._data.arrays import as_positions
-from hvi._data.batch import Sites, sites_last
+from hvi._data.batch import Batch, padded, take
 from hvi._data.site_data import SiteData
 from hvi._errors import listing, require_choice
-from hvi._problem.build import require_dtype
-from hvi._problem.model import Given
+from hvi._problem.build import check_data
 from hvi._problem.problem import HybridProblem
+from hvi._problem.results import Fit, runnable
+from hvi._types import Indices
 
 
 class Chunk(NamedTuple):
-    """Some selected sites. Arrays have sites last, and repeat the last site as padding.
+    """Some selected sites.
 
     Attributes:
         part: Which of the selection's sites these are.
-        data: Those sites as given, in the fit's layout and without padding.
-        number: The number under which each site's noise is drawn.
-        rows: The sites' own fitted values, or None at new sites.
+        data: Those sites as given, in the fit's layout.
+        batch: The same with sites last, and the last one repeated as padding.
     """
 
     part: slice
     data: SiteData
-    number: np.ndarray
-    xM: np.ndarray
-    rows: dict[str, np.ndarray] | None
-    sites: Sites
-    given: Given
+    batch: Batch
 
     @property
-    def count(self) -> int:  # type: ignore[override]
+    def n_site(self) -> int:
         """The number of sites, without padding."""
         return self.part.stop - self.part.start
 
@@ -46,8 +44,8 @@ class Selection:
 
     prob: HybridProblem
     data: SiteData
-    positions: np.ndarray
-    fitted: np.ndarray | None
+    positions: Int[np.ndarray, " site"]
+    fitted: Int[np.ndarray, " site"] | None
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -65,51 +63,42 @@ class Selection:
             layout = {k: getattr(known, k) for k in ("xM", "covariates", "categories", "impute")}
             data = data.replace(**layout)
         data = self.prob.schema.match(data)
-        ready = self.prob.prepare(data, observed)
-        padded = np.minimum(np.arange(width), data.n_site - 1)
-        number = (self.positions if self.fitted is None else self.fitted)[part][padded]
-        rows = (
-            None if self.fitted is None else {k: a[number] for k, a in self.prob.state.rows.items()}
-        )
-        xM, sites = jax.tree.map(lambda a: a[padded], (ready.xM, ready.sites))
-        given = Given(self.prob.built.fixed, ready.shared)
-        xM, rows, sites = sites_last((xM, rows, sites))
-        return Chunk(part, data, number.astype(np.uint32), xM, rows, sites, given)
+        index = padded(data.n_site, width)
+        number = (self.positions if self.fitted is None else self.fitted)[part][index]
+        batch = self.prob.prepare(data, observed).take(index)
+        weight = (np.arange(width) < data.n_site).astype(self.prob.model.dtype)
+        if self.fitted is not None:
+            batch = batch._replace(
+                rows={k: take(a, number) for k, a in self.prob.state.rows.items()}
+            )
+        return Chunk(part, data, batch._replace(number=number.astype(np.uint32), weight=weight))
 
     def chunks(self, width: int, observed: bool = False) -> Iterator[Chunk]:
         """All sites, in chunks of that width."""
         return (self.chunk(start, width, observed) for start in range(0, len(self), width))
 
 
-def require_problem(prob: Any) -> HybridProblem:
-    """Return `prob`, or raise if it is not a problem that JAX can run right now."""
-    if not isinstance(prob, HybridProblem):
-        raise TypeError(
-            f"prob must be an hvi.HybridProblem, got {type(prob).__name__}. For a fit, pass "
-            "fit.probo. Where a function takes a key, that comes first."
-        )
-    require_dtype(prob.model.dtype)
-    return prob
-
-
 def _match_ids(known: np.ndarray, asked: np.ndarray) -> np.ndarray:
     if (known.dtype.kind in "iuf") != (asked.dtype.kind in "iuf"):
         known, asked = known.astype(str), asked.astype(str)
     order = np.argsort(known)
-    found = order[np.minimum(np.searchsorted(known, asked, sorter=order), len(known) - 1)]
-    if (absent := asked[known[found] != asked]).size:
+    at = order[np.minimum(np.searchsorted(known, asked, sorter=order), len(known) - 1)]
+    if (absent := asked[known[at] != asked]).size:
         raise ValueError(
             f"The site id(s) {listing(absent.tolist())} were not fitted. Use the ids of "
             'prob.site_ids, or predict these with sites="new".'
         )
-    return found
+    return at
 
 
 def select(
-    prob: HybridProblem, data: SiteData | None = None, sites: str = "new", i_sites: Any = None
+    prob: Fit | HybridProblem,
+    data: SiteData | None = None,
+    sites: str = "new",
+    i_sites: Indices | None = None,
 ) -> Selection:
     """The fitted sites; or those of `data`, as new ones or matched by id."""
-    require_problem(prob)
+    prob = runnable(prob)
     require_choice("sites", sites, ("new", "fitted"))
     if not (data is None or isinstance(data, SiteData)):
         raise TypeError(f"data must be an hvi.SiteData or None, got {type(data).__name__}.")
@@ -119,3 +108,19 @@ def select(
         return Selection(prob, source, positions, positions)
     fitted = _match_ids(prob.site_ids, data.site_ids[positions]) if sites == "fitted" else None
     return Selection(prob, data, positions, fitted)
+
+
+def observed_selection(
+    prob: Fit | HybridProblem,
+    data: SiteData | None,
+    sites: str = "new",
+    i_sites: Indices | None = None,
+) -> Selection:
+    """Like `select`, for sites whose observations will be used."""
+    selection = select(prob, data, sites, i_sites)
+    prob = selection.prob
+    if data is not None and data is not prob.train_data and data is not prob.test_data:
+        if data.y_o is None:
+            raise ValueError("These data have no observations to compare with. Give them y_o.")
+        check_data(prob.built, data, covariates=selection.fitted is None)
+    return selection

@@ -14,18 +14,17 @@ from hvi._data.arrays import streams_of
 from hvi._data.site_data import SiteData, write_sites
 from hvi._devices.memory import host_memory, require_room
 from hvi._devices.movers import GDevs
-from hvi._devices.place import fetch
+from hvi._devices.placement import fetch
 from hvi._errors import require_choice, require_count
 from hvi._files import PathLike
-from hvi._jax.static import Keyed
-from hvi._model.likelihood import can_draw
-from hvi._predict.labels import labelled
-from hvi._predict.outputs import Outputs
+from hvi._jax.static import Static
+from hvi._predict.evaluate import prior_sampler
+from hvi._predict.outputs import Results, labelled, require_drawable
 from hvi._predict.predict import Predictor
-from hvi._predict.prior_draws import PriorSampler
 from hvi._predict.selection import Selection, select
 from hvi._problem.problem import HybridProblem
-from hvi._problem.results import Prediction
+from hvi._problem.results import Fit, Prediction
+from hvi._types import Indices, Key, PyTree
 
 
 @jax.tree_util.register_dataclass
@@ -42,7 +41,7 @@ class Simulation(Prediction):
     """
 
     paths: tuple[str, ...] = field(metadata={"static": True})
-    _selection: Keyed = field(metadata={"static": True})
+    _selection: Static[Selection] = field(metadata={"static": True})
 
     @property
     def n_set(self) -> int:
@@ -50,13 +49,20 @@ class Simulation(Prediction):
         return self.theta_M.shape[0]
 
     def data(self, k: int = 0) -> SiteData:
-        """Set `k`: the given sites with simulated observations. A written one stays on disk."""
+        """One data set. A written one stays on disk.
+
+        Args:
+            k: The set's number.
+
+        Returns:
+            The given sites, with simulated observations (site, obs).
+        """
         if require_count("k", k, 0) >= self.n_set:
             raise IndexError(f"There is no data set {k}. Use 0 to {self.n_set - 1}.")
         if self.paths:
             return SiteData.open(self.paths[k])
         selection = self._selection.value
-        drawn = selection.prob.model.outputs(self.y_rep)
+        drawn = selection.prob.model.outputs(self.y_rep).by_name
         observed = {name: fetch(a.data[k]) for name, a in drawn.items()}
         return _observed(selection.prob, selection.chunk(0, len(selection)).data, observed)
 
@@ -65,19 +71,19 @@ class Simulation(Prediction):
         return f"Simulation({self.n_set} data set(s) of {self.theta_M.shape[1]:,} sites, {where})"
 
 
-def _by_stream(prob: HybridProblem, value: Any) -> dict[str, Any]:
+def _by_stream(prob: HybridProblem, value: PyTree) -> dict[str, Any]:
     """Observations or their noise by the problem's stream names. One array serves them all."""
     if value is None or isinstance(value, dict):
         return streams_of(value)
-    return {name: value for name, _ in prob.model.py}
+    return dict.fromkeys(prob.model.observations, value)
 
 
 def _observed(prob: HybridProblem, design: SiteData, drawn: dict[str, np.ndarray]) -> SiteData:
     """`design` with these observations, its own gaps, and the noise level that was used."""
-    given, unc, sd = (_by_stream(prob, a) for a in (design.y_o, design.y_unc, design.y_sd))
+    design_y, unc, sd = (_by_stream(prob, a) for a in (design.y_o, design.y_unc, design.y_sd))
     y_o = {name: a.reshape(len(a), -1) for name, a in drawn.items()}
     for name, y in y_o.items():
-        for known in (given.get(name), unc.get(name)):
+        for known in (design_y.get(name), unc.get(name)):
             if known is not None and known.shape in (y.shape, (len(y), 1)):
                 y_o[name] = np.where(np.isnan(known), np.nan, y_o[name])
     unc = {name: a for name, a in (prob.schema.y_unc | unc).items() if name in y_o}
@@ -99,7 +105,7 @@ def _paths(path: PathLike, n_set: int) -> tuple[str, ...]:
     return tuple(str(whole.with_name(whole.name.replace("{}", str(k)))) for k in range(n_set))
 
 
-def _written(predictor: Predictor, paths: tuple[str, ...]) -> Outputs:
+def _written(predictor: Predictor, paths: tuple[str, ...]) -> Results:
     """Write each set, and give the true parameters. Every chunk is simulated once."""
     selection, n_set = predictor.selection, len(paths)
     prob, pars = selection.prob, selection.prob.model.pars
@@ -111,16 +117,16 @@ def _written(predictor: Predictor, paths: tuple[str, ...]) -> Outputs:
         "Simulate fewer sets at a time, with another key for each call.",
     )
     theta_P, theta_M = (np.empty(s, prob.model.dtype) for s in ((n_set, len(pars.P)), shape))
-    streams, starts = [name for name, _ in prob.model.py], []
+    streams, starts = list(prob.model.observations), []
 
     def first(scratch: Path) -> Iterator[SiteData]:
         """The first set's chunks. The observations of the others wait in `scratch`."""
-        for chunk, found, _ in predictor:
-            found = fetch(found._replace(y=None))
-            theta_P[:] = found.theta_P[:n_set]
-            theta_M[:, chunk.part] = found.theta_M[:n_set, : chunk.count]
-            drawn = prob.model.outputs(found.y_rep)
-            drawn = {name: drawn[name][:n_set, : chunk.count] for name in streams}
+        for chunk, results in predictor:
+            results = fetch(results._replace(y=None))
+            theta_P[:] = results.theta_P[:n_set]
+            theta_M[:, chunk.part] = results.theta_M[:n_set, : chunk.n_site]
+            drawn = prob.model.outputs(results.y_rep).by_name
+            drawn = {name: drawn[name][:n_set, : chunk.n_site] for name in streams}
             starts.append(chunk.part.start)
             for j, name in enumerate(streams if n_set > 1 else ()):
                 np.save(scratch / f"{starts[-1]}.{j}.npy", drawn[name][1:])
@@ -139,27 +145,18 @@ def _written(predictor: Predictor, paths: tuple[str, ...]) -> Outputs:
     with tempfile.TemporaryDirectory(".partial", ".simulate.", beside) as scratch:
         for k, path in enumerate(paths):
             write_sites(path, later(Path(scratch), k) if k else first(Path(scratch)))
-    return Outputs(theta_P, theta_M, None, None)
-
-
-def require_drawable(prob: HybridProblem, what: str) -> None:
-    """Raise unless observations can be drawn from the problem's likelihood."""
-    if not all(can_draw(py.value) for _, py in prob.model.py):
-        raise ValueError(
-            f"{what} needs a likelihood that can draw observations: the default one, an "
-            "hvi.Likelihood, or an hvi.JointLikelihood with sample=."
-        )
+    return Results(theta_P, theta_M)
 
 
 def simulate(
-    key: Any,
-    prob: HybridProblem,
+    key: Key,
+    prob: Fit | HybridProblem,
     data: SiteData | None = None,
     *,
     source: str = "prior",
     n_set: int = 1,
     sites: str = "new",
-    i_sites: Any = None,
+    i_sites: Indices | None = None,
     path: PathLike | None = None,
     gdevs: GDevs | str | None = None,
     chunk_size: int | None = None,
@@ -171,7 +168,7 @@ def simulate(
 
     Args:
         key: An int seed or a JAX key.
-        prob: The problem.
+        prob: A problem, or a fit.
         data: The sites' covariates, drivers and noise levels; None means the training sites.
             Where they have observations, a missing one stays missing in the data sets.
         source: "prior" draws from the user's priors, whatever the covariates. "posterior" draws
@@ -184,6 +181,10 @@ def simulate(
         gdevs: The network runs on `gdev_M`, and all else on `gdev_P`, where the results stay.
         chunk_size: The sites computed at once.
 
+    Returns:
+        The sets' true parameters, `theta_P` (draw, par) and `theta_M` (draw, site, par), and their
+        `y` and `y_rep` (draw, site, obs). A draw is a set.
+
     Examples:
         >>> import hvi
         >>> prob = hvi.examples.double_mm.problem("sites20")
@@ -191,7 +192,8 @@ def simulate(
         (20, 8)
     """
     require_choice("source", source, ("prior", "posterior"))
-    selection: Selection = select(prob, data, sites, i_sites)
+    selection = select(prob, data, sites, i_sites)
+    prob = selection.prob
     paths = () if path is None else _paths(path, require_count("n_set", n_set))
     require_drawable(prob, "simulate")
     if source == "posterior" and prob.state.stage != "posterior":
@@ -205,10 +207,10 @@ def simulate(
     if paths and predictor.objective.places.P.spans_hosts:
         raise ValueError("One process writes a store. With path=, use its own devices as gdev_P.")
     if source == "prior":
-        predictor.sampler = PriorSampler(key, predictor.objective, n_set)
+        predictor.sampler = prior_sampler(key, predictor.objective, n_set)
     if not paths:
         predictor.require_room(
             n_set, "Pass path= to write to disk, or ask for fewer sets or sites."
         )
-    found = labelled(selection, _written(predictor, paths) if paths else predictor.whole()[0])
-    return Simulation(**vars(found), paths=paths, _selection=Keyed(selection))
+    results = labelled(selection, _written(predictor, paths) if paths else predictor.whole()[0])
+    return Simulation(**vars(results), paths=paths, _selection=Static(selection))

@@ -1,45 +1,47 @@
 """Building a problem's model and start values from its settings."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
 from hvi._data.arrays import SINGLE, as_array, streams_of
-from hvi._data.batch import Prepared, prepare
+from hvi._data.batch import Batch, parts, prepare
 from hvi._data.schema import Schema, covariate_moments, schema_of
 from hvi._data.site_data import SiteData
 from hvi._errors import listing, require_count
-from hvi._guide.approximations import Approximation, start_log_var
-from hvi._guide.families import count_correlations
-from hvi._guide.state import State
-from hvi._jax.static import Keyed
-from hvi._model.likelihood import JointLikelihood, Likelihood
+from hvi._guide.approximations import Approximation
+from hvi._guide.guide import Guide
+from hvi._guide.state import SITE, State
+from hvi._jax.static import Programs
+from hvi._model.likelihood import Observation, as_observation
 from hvi._model.mlp import MLP
-from hvi._model.network import split_network
-from hvi._model.parameters import Parameters, build_parameters
-from hvi._model.process import HostModel, PopulationModel
+from hvi._model.network import Regression, split_network
+from hvi._model.parameters import Parameter, Parameters, build_parameters
+from hvi._model.process import as_process
 from hvi._model.scaling import Scaling, build_scaling
 from hvi._problem.checks import check_network, check_process, check_weight_penalty
 from hvi._problem.gaps import check_gaps
 from hvi._problem.model import Model
-from hvi._problem.stamps import Stamp
+from hvi._types import Arrays, Key, PyTree
 
+Settings = Mapping[str, Any]  # the arguments of HybridProblem
 _SITES_PER_CHECK = 16_384
 
 
 class Assembled(NamedTuple):
     model: Model
-    weights: Any
-    frozen: Any
-    fixed: dict[str, Any]
+    weights: PyTree
+    frozen: PyTree
+    fixed: Arrays
     state: State
 
 
-def require_dtype(dtype: Any) -> str:
+def require_dtype(dtype: DTypeLike) -> str:
     """The name of a float type that JAX can use right now."""
     try:
         name = np.dtype(dtype).name
@@ -55,23 +57,20 @@ def require_dtype(dtype: Any) -> str:
     return name
 
 
-def parameters_of(settings: Mapping[str, Any]) -> Parameters:
-    """The estimated parameters that `settings` describe."""
-    groups = {name: settings[name] for name in ("theta_P", "theta_M", "theta_fix")}
-    return build_parameters(
-        groups, *(settings[k] for k in ("priors", "transforms", "cor_blocks", "pbm_covars"))
-    )
+def parameters_of(s: Settings, known: Iterable[Parameter] = ()) -> Parameters:
+    """The estimated parameters that the settings describe. `known` ones are not read again."""
+    groups = {name: s[name] for name in ("theta_P", "theta_M", "theta_fix")}
+    rest = s["priors"], s["transforms"], s["cor_blocks"], s["pbm_covars"]
+    return build_parameters(groups, *rest, {p.name: p for p in known})
 
 
-def _check_types(s: Mapping[str, Any], state: State) -> None:
+def _check_types(s: Settings, state: State) -> None:
     for name in ("train_data", "test_data"):
         may_lack = name == "test_data" or state.schema is not None
         if not (isinstance(s[name], SiteData) or (s[name] is None and may_lack)):
             raise TypeError(f"{name} must be an hvi.SiteData, got {type(s[name]).__name__}.")
         if s[name] is not None and not streams_of(s[name].y_o):
             raise ValueError(f"{name} has no observations. Give it y_o.")
-    if not (callable(s["f"]) or isinstance(s["f"], PopulationModel | HostModel)):
-        raise TypeError("f must be a function f(theta, x), a PopulationModel or a HostModel.")
     for name in ("penalty", "weight_penalty"):
         if not (s[name] is None or callable(s[name])):
             raise TypeError(f"{name} must be a function or None, got {s[name]!r}.")
@@ -83,42 +82,33 @@ def _check_types(s: Mapping[str, Any], state: State) -> None:
         require_count("n_batch", s["n_batch"])
 
 
-def _likelihoods(py: Any, streams: tuple[str, ...] | None) -> tuple[tuple[str, Keyed], ...]:
+def _observations(py: object, streams: tuple[str, ...] | None) -> dict[str, Observation]:
     names = streams or (SINGLE,)
     by_stream = py if isinstance(py, Mapping) else dict.fromkeys(names, py)
     if set(by_stream) != set(names):
         raise ValueError(f"py has {listing(by_stream)}. Give one for each of {listing(names)}.")
-    for one in by_stream.values():
-        if not (isinstance(one, Likelihood | JointLikelihood) or callable(one)):
-            raise TypeError("py must be a function, a Likelihood or a JointLikelihood.")
-    return tuple((name, Keyed(by_stream[name])) for name in names)
+    return {name: as_observation(by_stream[name]) for name in names}
 
 
-def _default_network(key: Any, n_in: int, n_out: int, scaling: Scaling, start: Any) -> MLP:
+def _default_network(key: Key, n_in: int, n_out: int, scaling: Scaling, start: np.ndarray) -> MLP:
     """Two tanh layers of 4 x inputs, whose outputs start near the start values."""
     hidden = [4 * n_in] * 2 if n_in else []
     last = "logistic" if scaling.needs_unit_outputs else "identity"
     g = MLP.create(key, [n_in, *hidden, n_out], last=last)
-    bias = np.pad(scaling.raw_start(np.array(start)), (0, n_out - len(start)))
+    bias = np.pad(scaling.raw_start(start), (0, n_out - len(start)))
     return eqx.tree_at(lambda net: net.biases[-1], g, bias)
 
 
 def _start_values(
-    model: Model, theta_P: Mapping[str, Any], state: State, n_site: int
-) -> tuple[dict[str, Any], dict[str, Any]]:
+    model: Model, theta_P: Mapping[str, float], state: State, n_site: int
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     """`q` and `rows`: what `state` has, and the start of the rest."""
-    pars = model.pars
-    q = {
-        "mu_P": np.zeros(len(pars.P)),
-        "log_var_P": start_log_var(pars.P),
-        "rho_P": np.zeros(count_correlations(pars.blocks_P)),
-        **model.approx.start_shared(pars),
-    }
+    q = {slot.name: slot.start for slot in model.guide.slots_on(None)}
     if "mu_P" not in state.q:
-        q["mu_P"] = np.array([p.unconstrain(theta_P[p.name]) for p in pars.P])
+        q["mu_P"] = model.pars.P.unconstrain(theta_P)
     rows = {
-        name: np.broadcast_to(row.astype(model.dtype), (n_site, *row.shape))
-        for name, row in model.approx.start_rows(pars).items()
+        slot.name: np.broadcast_to(slot.start.astype(model.dtype), (n_site, *slot.start.shape))
+        for slot in model.guide.slots_on(SITE)
     }
     for started, kept in ((q, state.q), (rows, state.rows)):
         for name, start in started.items():
@@ -131,9 +121,17 @@ def _start_values(
     return q, rows
 
 
-def _first_sites(built: Assembled, schema: Schema, data: SiteData) -> Prepared:
+def prepared(built: Assembled, data: SiteData, observed: bool = True) -> Batch:
+    """In-memory data in the problem's layout, as a batch with sites first."""
+    state = built.state
+    assert state.x_mean is not None and state.x_sd is not None
+    batch = prepare(data, state.x_mean, state.x_sd, built.model.dtype, observed)
+    return batch._replace(fixed=built.fixed)
+
+
+def _first_sites(built: Assembled, schema: Schema, data: SiteData) -> Batch:
     first = schema.match(data.load(slice(3)))
-    return prepare(first, built.state.x_mean, built.state.x_sd, built.model.dtype)
+    return prepared(built, first)
 
 
 def check_data(built: Assembled, data: SiteData, covariates: bool = True) -> None:
@@ -144,7 +142,7 @@ def check_data(built: Assembled, data: SiteData, covariates: bool = True) -> Non
     schema = built.state.schema
     assert schema is not None
     schema = schema if covariates else dataclasses.replace(schema, n_covariate=0)
-    check_process(built.model, built.fixed, _first_sites(built, schema, data), Stamp())
+    check_process(built.model, _first_sites(built, schema, data))
     _check_missing(built, schema, data)
 
 
@@ -154,16 +152,27 @@ def _check_missing(built: Assembled, schema: Schema, data: SiteData) -> None:
     if all(np.isnan(y).all() for y in streams_of(data.y_o).values()):
         raise ValueError("Every observation is missing (NaN). Check y_o.")
     if any(np.isnan(data.xP[name]).any() for name in schema.drivers):
-        for start in range(0, data.n_site, _SITES_PER_CHECK):
-            part = data.load(slice(start, start + _SITES_PER_CHECK))
-            check_gaps(built.model, built.fixed, schema.match(part))
+        for part in parts(data.n_site, _SITES_PER_CHECK):
+            check_gaps(built.model, built.fixed, schema.match(data.load(part)))
 
 
-def assemble(s: Mapping[str, Any], state: State) -> Assembled:
-    """Check the settings `s`, and complete `state` with start values."""
+def _structure(model: Model) -> tuple[object, ...]:
+    """What can differ between two models that were built from the same code."""
+    return model.pars, model.guide.g, model.guide.latents, tuple(model.observations)
+
+
+def assemble(
+    s: Settings, state: State, known: Iterable[Parameter] = (), previous: Model | None = None
+) -> Assembled:
+    """Check the settings `s`, and complete `state` with start values.
+
+    `previous` is a model with the very same code. It is kept, with all that is compiled for it,
+    if its structure is the same too.
+    """
     _check_types(s, state)
-    dtype, pars, data = require_dtype(s["dtype"]), parameters_of(s), s["train_data"]
-    start_M = [p.unconstrain(s["theta_M"][p.name]) for p in pars.M]
+    process, dtype = as_process(s["f"]), require_dtype(s["dtype"])
+    pars, data = parameters_of(s, known), s["train_data"]
+    start_M, latents = pars.M.unconstrain(s["theta_M"]), tuple(s["approx"].latents(pars))
     schema = state.schema or schema_of(data)
     x_mean, x_sd = state.x_mean, state.x_sd
     if x_mean is None or x_sd is None:
@@ -174,23 +183,16 @@ def assemble(s: Mapping[str, Any], state: State) -> Assembled:
             raise ValueError("Imputing covariates needs standardize=True. Or fill them yourself.")
     scaling = state.scaling or build_scaling(s["scaling"], pars.M)
     n_in = schema.n_covariate + len(pars.pbm_covars)
-    n_out = len(pars.M) + s["approx"].n_extra(pars)
+    n_out = sum(latent.n_output for latent in latents)
     g = _default_network(s["init_key"], n_in, n_out, scaling, start_M) if s["g"] is None else s["g"]
     network, weights, frozen = split_network(g, s["init_key"], n_in, n_out, dtype)
-    model = Model(
-        pars=pars,
-        network=network,
-        scaling=scaling,
-        approx=s["approx"],
-        f=Keyed(s["f"]),
-        py=_likelihoods(s["py"], schema.streams),
-        penalty=Keyed(s["penalty"]),
-        weight_penalty=Keyed(s["weight_penalty"]),
-        dtype=dtype,
-    )
+    guide = Guide(Programs(), latents, pars, Regression(network, scaling, pars.pbm_covars, dtype))
+    observations = _observations(s["py"], schema.streams)
+    model = Model(guide, process, observations, s["penalty"], s["weight_penalty"])
+    if previous is not None and _structure(previous) == _structure(model):
+        model = previous
     check_network(model, weights, frozen, n_in, n_out)
-    stamp = Stamp()
-    check_weight_penalty(model, weights, frozen, stamp)
+    check_weight_penalty(model, weights, frozen)
     fixed = {k: as_array(f"theta_fix[{k!r}]", v).astype(dtype) for k, v in s["theta_fix"].items()}
     if bad := [name for name, value in fixed.items() if np.isnan(value).any()]:
         raise ValueError(f"theta_fix has NaN for {listing(bad)}. Give each a value.")
@@ -199,10 +201,7 @@ def assemble(s: Mapping[str, Any], state: State) -> Assembled:
     q, rows = _start_values(model, s["theta_P"], state, len(site_ids))
     state = State(schema, site_ids, x_mean, x_sd, scaling, q, rows, state.spread, state.stage)
     built = Assembled(model, weights, frozen, fixed, state)
-    if data is not None:
-        check_process(model, fixed, _first_sites(built, schema, data), stamp)
-        built = built._replace(model=dataclasses.replace(model, stamp=str(stamp)))
-        _check_missing(built, schema, data)
-    if s["test_data"] is not None:
-        check_data(built, s["test_data"])
+    for some in (data, s["test_data"]):
+        if some is not None:
+            check_data(built, some)
     return built

@@ -1,38 +1,27 @@
 """Checks of the user's functions against the data, by shape, before any fit is compiled."""
 
-import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvi._data.batch import Prepared, sites_last
-from hvi._devices.place import host
+from hvi._data.batch import Batch
+from hvi._devices.placement import host
 from hvi._errors import listing
-from hvi._model.host import HostCall
-from hvi._model.likelihood import neg_log_likelihood, neg_logden_indep_normal
+from hvi._jax.arrays import UNTRACEABLE
 from hvi._model.mlp import MLP
-from hvi._model.process import HostModel, PopulationModel
-from hvi._problem.gaps import run_at, run_traced
-from hvi._problem.model import Given, Model
-from hvi._problem.stamps import Stamp
-
-_UNTRACEABLE = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-)
-_MANY_SITES = (
-    "This f gets every parameter as (site,) and drivers as (site, ...). To combine them, write "
-    'theta["name"][:, None].'
-)
+from hvi._model.network import Inputs
+from hvi._model.parameters import Zeta
+from hvi._problem.model import Model, Outputs
+from hvi._types import Array, PyTree
 
 
 @contextmanager
-def _explained(what: str, theta: Any, x: Any, layout: str = "") -> Iterator[None]:
+def _explained(
+    what: str, theta: Collection[str], x: Collection[str], hint: str = ""
+) -> Iterator[None]:
     """Turn the usual failures of users' functions into messages that name the remedy."""
     try:
         yield
@@ -47,28 +36,30 @@ def _explained(what: str, theta: Any, x: Any, layout: str = "") -> Iterator[None
         raise TypeError(
             f'{what} gets dicts: write theta["{error.name}"] or x["{error.name}"], without a dot.'
         ) from error
-    except _UNTRACEABLE as error:
+    except UNTRACEABLE as error:
         raise TypeError(
             f"JAX cannot trace {what}. Use jax.numpy in place of numpy or math, and jnp.where in "
             "place of if. A process model that must stay as it is can go in hvi.HostModel."
         ) from error
     except (TypeError, ValueError) as error:
-        if "broadcast" in str(error) and layout:
-            error.add_note(layout)
+        if "broadcast" in str(error) and hint:
+            error.add_note(hint)
         raise
 
 
-def check_network(model: Model, weights: Any, frozen: Any, n_in: int, n_out: int) -> None:
+def _apply(model: Model, weights: PyTree, frozen: PyTree, x: Inputs) -> Array:
+    return model.network.apply(weights, frozen, x, None)
+
+
+def check_network(model: Model, weights: PyTree, frozen: PyTree, n_in: int, n_out: int) -> None:
     """Raise unless the network maps `n_in` inputs to `n_out` outputs in the scaling's range."""
     inputs = f"{n_in - len(model.pars.pbm_covars)} covariate(s)"
     inputs += f" and {len(model.pars.pbm_covars)} pbm_covars" if model.pars.pbm_covars else ""
     x = (4 * np.random.default_rng(0).standard_t(3, (n_in, 257))).astype(model.dtype)
 
-    def apply(weights: Any, frozen: Any, x: Any) -> Any:
-        return model.network.apply(weights, frozen, x, None)
-
+    apply = model.programs.jit(_apply, model)
     try:
-        shape = jax.eval_shape(apply, weights, frozen, x).shape[:-1]
+        shape = apply.eval_shape(weights, frozen, x).shape[:-1]
     except Exception as error:
         raise ValueError(
             f"g fails on one site's input, a vector of {inputs}: {error}\nGive g {n_in} inputs, "
@@ -85,68 +76,59 @@ def check_network(model: Model, weights: Any, frozen: Any, n_in: int, n_out: int
     if module is not None and not (type(module) is MLP and module.activations[-1] == "logistic"):
         # Large weights expose an unbounded last layer whose outputs happen to be small.
         probes = [jax.tree.map(lambda w, k=k: k * w, weights) for k in (1, 3, -3)]
-        compiled = jax.jit(apply)
-        found = np.array([compiled(*host().put((w, frozen, x))) for w in probes])
-        if found.min() < 0 or found.max() > 1:
+        outputs = np.array([apply(*host().put((w, frozen, x))) for w in probes])
+        if outputs.min() < 0 or outputs.max() > 1:
             raise ValueError(
                 f'scaling="{model.scaling.kind}" needs a g whose outputs lie in (0, 1), and this '
                 'one leaves that range. End g with a sigmoid, or use scaling="prior".'
             )
 
 
-def check_weight_penalty(model: Model, weights: Any, frozen: Any, stamp: Stamp) -> None:
+def check_weight_penalty(model: Model, weights: PyTree, frozen: PyTree) -> None:
     """Raise unless any `weight_penalty` gives one number."""
-    if (penalty := model.weight_penalty.value) is None:
+    if (penalty := model.weight_penalty) is None:
         return
-    shape = stamp.shapes(
+    shape = jax.eval_shape(
         lambda *a: jnp.asarray(penalty(model.network.penalised(*a))), weights, frozen
     ).shape
     if shape != ():
         raise ValueError(f"weight_penalty must return one number, not shape {shape}. Sum it.")
 
 
-def output_shapes(model: Model, fixed: Any, sample: Prepared, stamp: Stamp | None = None) -> Any:
-    """The process model's result for one site, as shapes. With `stamp`, a host VJP is tried too."""
-    zeta_P = np.array([p.loc for p in model.pars.P], model.dtype)[:, None]
-    zeta_M = np.array([[[p.loc] * len(sample.xM)] for p in model.pars.M], model.dtype)
-    x, given = sites_last(sample.sites.x), Given(fixed, sample.shared)
-    args = zeta_P, zeta_M, x, given
-    names = (*model.pars.names_P, *model.pars.names_M, *fixed)
-    many = isinstance(model.f.value, PopulationModel | HostModel)
-    with _explained("f", names, x | sample.shared, _MANY_SITES if many else ""):
-        if model.on_host:
-            call = HostCall(model, *args)
-            y = call.y
-            if stamp and model.f.value.vjp is not None:
-                call.pull_back(jax.tree.map(np.ones_like, y))
-        elif stamp:
-            y = stamp.shapes(functools.partial(run_at, model), *args)
-        else:
-            y = run_traced.eval_shape(model, *args)  # traced once for each model and shape
-    return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[:-2], a.dtype), y)
+def output_shapes(model: Model, sample: Batch, gradient: bool = False) -> Outputs:
+    """The outputs for one site, as shapes. With `gradient`, a user's own is tried too."""
+    pars, process = model.pars, model.process
+    zeta_M = np.broadcast_to(pars.M.loc[:, None, None], (len(pars.M), 1, len(sample.xM)))
+    zeta = Zeta(pars.P.loc[:, None].astype(model.dtype), zeta_M.astype(model.dtype))
+    batch = Batch(x=sample.x, shared=sample.shared, fixed=sample.fixed).take()
+    names = (*pars.both.labels, *sample.fixed)
+    with _explained("f", names, sample.x | sample.shared, process.hint):
+        y, pull_back = process.run_ahead(pars, zeta, lambda: batch)
+        if gradient and process.own_gradient:
+            pull_back(zeta, jax.tree.map(np.ones_like, y))
+        outputs = model.trace(zeta, batch).out_info if y is None else model.outputs(y)
+    return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[:-2], a.dtype), outputs)
 
 
-def check_process(model: Model, fixed: Any, sample: Prepared, stamp: Stamp) -> None:
+def check_process(model: Model, sample: Batch) -> None:
     """Raise unless `f`, `py` and `penalty` fit each other and the observations in `sample`."""
-    y = output_shapes(model, fixed, sample, stamp)
-    streams = [name for name, _ in model.py]
-    if set(streams) != set(sample.sites.y):
+    y, streams = output_shapes(model, sample, gradient=True), list(model.observations)
+    if set(streams) != set(sample.y):
         raise ValueError(
-            f"The data observe {listing(sample.sites.y) or 'nothing'}, but the problem has the "
+            f"The data observe {listing(sample.y) or 'nothing'}, but the problem has the "
             f"stream(s) {listing(streams)}. Give y_o in the form of the training data."
         )
-    outputs = model.outputs(y)
+    outputs = y.by_name
     if not set(streams) <= set(outputs):
-        returned = listing(y) if isinstance(y, Mapping) else "one array"
+        returned = "one array" if y.lone else listing(outputs)
         raise ValueError(
             f"f returns {returned}, but the observed stream(s) are {listing(streams)}. Return a "
             "dict from f, and give y_o as a dict with the observed ones among its names."
         )
-    names = (*model.pars.names_P, *model.pars.names_M)
-    theta = fixed | {name: np.zeros((), model.dtype) for name in names}
-    site = jax.tree.map(lambda a: a[0], sample.sites)
+    theta = sample.fixed | {name: np.zeros((), model.dtype) for name in model.pars.both.labels}
+    site = sample.map(lambda a: a[0])
     x = site.x | sample.shared
-    for name, py in model.py:
+    for name, py in model.observations.items():
         wanted, got = site.y[name].shape, outputs[name].shape
         if got != wanted and (got, wanted) != ((), (1,)):
             raise ValueError(
@@ -154,16 +136,16 @@ def check_process(model: Model, fixed: Any, sample: Prepared, stamp: Stamp) -> N
                 f"site, shape {wanted}. Return one prediction per observation. If the data have "
                 "sites last, as in Julia, transpose them."
             )
-        if py.value is neg_logden_indep_normal and np.shape(site.unc.get(name)) != wanted:
+        if py.needs_y_unc and np.shape(site.unc.get(name)) != wanted:
             raise ValueError(
                 f"The default likelihood needs the noise of each observation of {name!r}. Give "
                 "the data y_sd (sd= for tables), or estimate the noise with hvi.Likelihood."
             )
         with _explained("py", theta, x):
-            args = site.y[name], site.y[name], site.unc.get(name), site.mask[name], theta, x
-            stamp.shapes(lambda *a, py=py.value: neg_log_likelihood(py, *a), *args)
-    if model.penalty.value is not None:
+            args = site.y[name], site.y[name], site.unc.get(name), theta, x, site.mask[name]
+            jax.eval_shape(lambda *a, py=py: py.score(*a), *args)
+    if (penalty := model.penalty) is not None:
         with _explained("penalty", theta, x):
-            shape = stamp.shapes(lambda *a: jnp.asarray(model.penalty.value(*a)), y, theta, x).shape
+            shape = jax.eval_shape(lambda *a: jnp.asarray(penalty(*a)), y.result, theta, x).shape
         if shape != ():
             raise ValueError(f"penalty must return one number a site, not shape {shape}. Sum it.")

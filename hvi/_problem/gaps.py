@@ -4,61 +4,44 @@ The model is run with the gaps filled in two ways. An output that changes rests 
 """
 
 import functools
-from typing import Any
 
-import jax
 import numpy as np
-from jax.extend import core
 
 from hvi._data.arrays import streams_of
-from hvi._data.batch import fill_gaps, neighbours, prepare_drivers, sites_last
+from hvi._data.batch import Batch, fill_gaps, neighbours, prepare_drivers
 from hvi._data.site_data import SiteData
-from hvi._devices.place import host
 from hvi._errors import listing
-from hvi._model.host import HostCall
-from hvi._problem.model import Given, Model
+from hvi._jax.jaxpr import operations
+from hvi._model.parameters import Zeta
+from hvi._problem.model import Model
+from hvi._types import Arrays
 
 # Longer padding moves an adaptive solver's last step, so there its effect is judged leniently.
 _ROUNDING, _SOLVER_ERROR = 1e-6, 5e-3
 
 
-def run_at(model: Model, zeta_P: Any, zeta_M: Any, x: Any, given: Given) -> Any:
-    """A JAX process model's result at draws of zeta."""
-    theta = model.theta(zeta_P, zeta_M, given)
-    return model.run(theta, model.drivers(x, given), zeta_M.shape[1:])
-
-
-def _arguments(model: Model, fixed: Any, drivers: dict[str, Any], n_site: int) -> Any:
+def _arguments(model: Model, fixed: Arrays, drivers: Arrays, n_site: int) -> tuple[Zeta, Batch]:
     """The model's inputs, at parameters that are typical but have no special value."""
     zeta_P, zeta_M = (
-        np.array([p.loc + 0.37 * min(p.scale, 1.0) for p in group], model.dtype)[:, None]
-        for group in (model.pars.P, model.pars.M)
+        (layout.loc + 0.37 * np.minimum(layout.scale, 1.0)).astype(model.dtype)[:, None]
+        for layout in (model.pars.P, model.pars.M)
     )
-    x, shared = prepare_drivers(drivers, model.dtype)
-    return zeta_P, np.repeat(zeta_M[:, :, None], n_site, 2), sites_last(x), Given(fixed, shared)
+    batch = prepare_drivers(drivers, model.dtype).take()._replace(fixed=fixed)
+    return Zeta(zeta_P, np.repeat(zeta_M[:, :, None], n_site, 2)), batch
 
 
-def _has_open_loop(jaxpr: Any) -> bool:
-    return any(eqn.primitive.name == "while" for eqn in jaxpr.eqns) or any(
-        map(_has_open_loop, core.subjaxprs(jaxpr))
-    )
-
-
-def _may_adapt(model: Model, args: Any) -> bool:
+def _may_adapt(model: Model, args: tuple[Zeta, Batch]) -> bool:
     """Whether the model may choose its own steps, as an adaptive solver does."""
-    return model.on_host or _has_open_loop(run_traced.trace(model, *host().put(args)).jaxpr)
+    return not model.process.traceable or "while" in operations(model.trace(*args).jaxpr)
 
 
-run_traced = jax.jit(run_at, static_argnums=0)
-
-
-def _run(model: Model, args: Any) -> dict[str, np.ndarray]:
+def _run(model: Model, args: tuple[Zeta, Batch]) -> dict[str, np.ndarray]:
     """Outputs with sites first."""
-    y = HostCall(model, *args).y if model.on_host else run_traced(model, *host().put(args))
-    return {k: np.moveaxis(np.asarray(a)[..., 0, :], -1, 0) for k, a in model.outputs(y).items()}
+    outputs = model.evaluate(*args).by_name
+    return {name: np.moveaxis(np.asarray(a)[..., 0, :], -1, 0) for name, a in outputs.items()}
 
 
-def _gaps(values: np.ndarray) -> dict[str, np.ndarray]:
+def _gaps(values: np.ndarray) -> Arrays:
     missing = np.isnan(values)
     trailing = neighbours(~missing)[1] < 0 if values.ndim > 1 else np.zeros_like(missing)
     return {"interior": missing & ~trailing, "trailing": trailing}
@@ -68,8 +51,8 @@ def _other_fill(values: np.ndarray, where: np.ndarray) -> np.ndarray:
     """Fill differently at `where`. A driver that never falls, such as time, still does not."""
     valid = ~np.isnan(values)
     usual = fill_gaps(values, valid)
-    spread = np.std(usual, axis=1, keepdims=True) if values.ndim > 1 else 0
-    other = usual + np.where(spread > 0, spread, np.where(usual == 0, 0.5, 0.25 * np.abs(usual)))
+    sd = np.std(usual, axis=1, keepdims=True) if values.ndim > 1 else 0
+    other = usual + np.where(sd > 0, sd, np.where(usual == 0, 0.5, 0.25 * np.abs(usual)))
     if values.ndim > 1:
         following = fill_gaps(values[:, ::-1], valid[:, ::-1])[:, ::-1]
         rising = (np.diff(usual, axis=1) >= 0).all(axis=1, keepdims=True)
@@ -79,14 +62,14 @@ def _other_fill(values: np.ndarray, where: np.ndarray) -> np.ndarray:
     return np.where(where, other, usual)
 
 
-def undetermined(model: Model, fixed: Any, data: SiteData) -> dict[str, np.ndarray]:
+def undetermined(model: Model, fixed: Arrays, data: SiteData) -> dict[str, np.ndarray]:
     """For each output, a sites-first mask of where it rests on a gap. Empty without gaps."""
     gaps = {k: _gaps(a) for k, a in data.xP.items() if a.dtype.kind == "f" and np.isnan(a).any()}
     if not gaps:
         return {}
     args = _arguments(model, fixed, data.xP, data.n_site)
     usual = _run(model, args)
-    found = {name: np.zeros(y.shape, bool) for name, y in usual.items()}
+    masks = {name: np.zeros(y.shape, bool) for name, y in usual.items()}
     for kind in ("interior", "trailing"):
         changed = {k: _other_fill(data.xP[k], g[kind]) for k, g in gaps.items() if g[kind].any()}
         if not changed:
@@ -97,8 +80,8 @@ def undetermined(model: Model, fixed: Any, data: SiteData) -> dict[str, np.ndarr
             size = np.where(np.isfinite(y), np.abs(y), 0)
             largest = size.max(axis=tuple(range(1, y.ndim)), keepdims=True, initial=0)
             bound = _SOLVER_ERROR * largest if lenient else _ROUNDING * size
-            found[name] |= ~np.isclose(other[name], y, rtol=0, atol=bound, equal_nan=True)
-    for mask in found.values():
+            masks[name] |= ~np.isclose(other[name], y, rtol=0, atol=bound, equal_nan=True)
+    for mask in masks.values():
         rows = [a for a in data.xP.values() if a.ndim > 1 and a.shape[1:2] == mask.shape[1:2]]
         rows = [np.isnan(a).all(axis=tuple(range(2, a.ndim))) for a in rows]
         if rows:  # rows in which every driver is missing are padding, whatever f makes of them
@@ -106,10 +89,10 @@ def undetermined(model: Model, fixed: Any, data: SiteData) -> dict[str, np.ndarr
             mask |= _gaps(np.where(padding, np.nan, 0))["trailing"][
                 (..., *[None] * (mask.ndim - 2))
             ]
-    return found
+    return masks
 
 
-def check_gaps(model: Model, fixed: Any, data: SiteData) -> None:
+def check_gaps(model: Model, fixed: Arrays, data: SiteData) -> None:
     """Raise if a missing driver reaches an observed value."""
     masks = undetermined(model, fixed, data)
     for name, y in streams_of(data.y_o).items() if masks else ():

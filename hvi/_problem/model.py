@@ -1,112 +1,109 @@
-"""The structure of a hybrid model, without its numbers: the key of all compiled code."""
+"""The structure of a hybrid model, without its numbers: the owner of its compiled code."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
-from hvi._data.arrays import SINGLE
-from hvi._errors import listing
-from hvi._guide.approximations import Approximation, Predicted, SiteEffectsApproximation
-from hvi._jax.static import Keyed
-from hvi._jax.trailing import map_trailing
+from hvi._data.batch import Batch
+from hvi._devices.placement import host
+from hvi._guide.guide import Guide
+from hvi._jax.arrays import full_precision
+from hvi._jax.static import Programs
+from hvi._model.likelihood import Observation
 from hvi._model.network import Network
-from hvi._model.parameters import Parameters
-from hvi._model.process import HostModel, PopulationModel
+from hvi._model.parameters import Parameters, Zeta
+from hvi._model.process import Process, Result, drivers
 from hvi._model.scaling import Scaling
+from hvi._types import Arrays, Scalar
 
 
-class Given(NamedTuple):
-    """What is the same at all sites and is not estimated: fixed parameters and shared drivers."""
-
-    fixed: dict[str, Any]
-    shared: dict[str, Any]
-
-
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
+class Outputs:
+    """The process model's outputs by name. `lone` says that it returned one plain array."""
+
+    by_name: Arrays
+    lone: bool = field(metadata={"static": True})
+
+    @property
+    def result(self) -> Result:
+        """In the form that the process model returned, as users get them."""
+        return next(iter(self.by_name.values())) if self.lone else self.by_name
+
+
+class Run(NamedTuple):
+    """The process model's arguments and outputs, ending in (particle, site) or in ones."""
+
+    theta: Arrays
+    x: Arrays
+    y: Outputs
+
+
+@dataclass(frozen=True, eq=False)
 class Model:
-    """Everything that compiled code depends on, apart from arrays. It can be hashed.
+    """Everything that compiled code depends on, apart from arrays. It equals only itself."""
 
-    In the methods, arrays end in (particle, site) or (site,).
-    """
-
-    pars: Parameters
-    network: Network
-    scaling: Scaling
-    approx: Approximation
-    f: Keyed
-    py: tuple[tuple[str, Keyed], ...]
-    penalty: Keyed
-    weight_penalty: Keyed
-    dtype: str
-    stamp: str = ""  # what the user's functions computed when the problem was built
+    guide: Guide
+    process: Process
+    observations: dict[str, Observation]
+    penalty: Callable[..., Scalar] | None
+    weight_penalty: Callable[..., Scalar] | None
 
     @property
-    def on_host(self) -> bool:
-        """Whether the process model runs outside JAX."""
-        return isinstance(self.f.value, HostModel)
+    def programs(self) -> Programs:
+        return self.guide.programs
 
     @property
-    def site_effects(self) -> SiteEffectsApproximation | None:
-        """The approximation, if it learns the sites' prior."""
-        return self.approx if isinstance(self.approx, SiteEffectsApproximation) else None
+    def pars(self) -> Parameters:
+        return self.guide.pars
 
-    def predict(self, weights: Any, frozen: Any, xM: Any, zeta_P: Any, keys: Any) -> Predicted:
-        """The network at covariates (covariate, site), for one value of the globals."""
-        if self.pars.pbm_covars:
-            extra = [jnp.broadcast_to(zeta_P[k], (1, xM.shape[1])) for k in self.pars.pbm_covars]
-            xM = jnp.concatenate([xM, *extra])
-        outputs = self.network.apply(weights, frozen, xM, keys)
-        return Predicted(*self.scaling(outputs.reshape(-1, xM.shape[1]).astype(self.dtype)))
+    @property
+    def network(self) -> Network:
+        return self.guide.g.network
 
-    def theta(self, zeta_P: Any, zeta_M: Any, given: Given) -> dict[str, Any]:
-        """All parameters by name. Axes that a parameter does not vary along have length 1."""
-        return (
-            {name: value[..., None, None] for name, value in given.fixed.items()}
-            | {p.name: p.transform(zeta_P[k])[:, None] for k, p in enumerate(self.pars.P)}
-            | {p.name: p.transform(zeta_M[j]) for j, p in enumerate(self.pars.M)}
-        )
+    @property
+    def scaling(self) -> Scaling:
+        return self.guide.g.scaling
 
-    def drivers(self, x: dict[str, Any], given: Given) -> dict[str, Any]:
-        """All drivers by name, with axes for particle and site."""
-        shared = {name: a[..., None, None] for name, a in given.shared.items()}
-        return shared | {name: a[..., None, :] for name, a in x.items()}
+    @property
+    def dtype(self) -> str:
+        return self.guide.g.dtype
 
-    def run(
-        self, theta: dict[str, Any], x: dict[str, Any], shape: tuple[int, int], loss: bool = False
-    ) -> Any:
-        """A JAX process model's result: an array or a dict, ending in `shape`."""
-        f = self.f.value
-        if not isinstance(f, PopulationModel):
-            return map_trailing(lambda t, d: self._typed(f(t, d)), shape, theta, x, loss=loss)
+    @property
+    def can_draw(self) -> bool:
+        """Whether observations can be drawn for every stream."""
+        return all(observation.can_draw for observation in self.observations.values())
 
-        def by_site(a: Any, n_particle: int) -> Any:
-            full = jnp.broadcast_to(a, (*a.shape[:-2], n_particle, shape[1]))
-            return jnp.moveaxis(full, (-2, -1), (0, 1))
-
-        drivers = {name: by_site(a, 1)[0] for name, a in x.items()}
-        y = jax.vmap(lambda t: self._typed(f.f(t, drivers)))(
-            {name: by_site(a, shape[0]) for name, a in theta.items()}
-        )
-        for leaf in jax.tree.leaves(y):
-            if leaf.shape[1:2] != shape[1:]:
-                raise ValueError(
-                    f"For {shape[1]} sites the PopulationModel returned shape {leaf.shape[1:]}. "
-                    "Return (site, obs), with sites first."
-                )
-        return jax.tree.map(lambda a: jnp.moveaxis(a, (0, 1), (-2, -1)), y)
-
-    def _typed(self, y: Any) -> Any:
+    def outputs(self, y: Result) -> Outputs:
+        """The process model's result by name. A lone array belongs to the first stream."""
         if isinstance(y, Mapping):
-            if nested := [name for name, a in y.items() if a is None or isinstance(a, Mapping)]:
-                raise TypeError(f"f's {listing(nested)} is not an array. Return one flat dict.")
-            return {name: jnp.asarray(a, self.dtype) for name, a in y.items()}
-        if y is None or isinstance(y, tuple):
-            raise TypeError(f"f returned {type(y).__name__}. Return an array, or a dict of them.")
-        return jnp.asarray(y, self.dtype)
+            return Outputs(dict(y), lone=False)
+        return Outputs({next(iter(self.observations)): y}, lone=True)
 
-    def outputs(self, y: Any) -> dict[str, Any]:
-        """The process model's result by name. A lone array belongs to the only stream."""
-        return dict(y) if isinstance(y, Mapping) else {self.py[0][0] if self.py else SINGLE: y}
+    def run(self, zeta: Zeta, batch: Batch, y: Result = None, loss: bool = False) -> Run:
+        """Run the process model in compiled code, unless its result `y` was made ahead."""
+        theta = {name: value[..., None, None] for name, value in batch.fixed.items()}
+        theta |= {name: value[:, None] for name, value in self.pars.P.constrain(zeta.P).items()}
+        theta |= self.pars.M.constrain(zeta.M)
+        x = drivers(batch)
+        if y is None:
+            y = self.process.run(theta, x, zeta.M[0].shape, self.dtype, loss)
+        return Run(theta, x, self.outputs(y))
+
+    def _outputs(self, zeta: Zeta, batch: Batch) -> Outputs:
+        with full_precision():
+            return self.run(zeta, batch).y
+
+    def trace(self, zeta: Zeta, batch: Batch) -> jax.stages.Traced:
+        """The program of a traceable process model."""
+        return self.programs.jit(Model._outputs, self).trace(*host().put((zeta, batch)))
+
+    def evaluate(self, zeta: Zeta, batch: Batch) -> Outputs:
+        """The outputs of any process model, computed on the host."""
+        if (y := self.process.run_ahead(self.pars, zeta, lambda: batch).y) is not None:
+            return self.outputs(y)
+        return self.programs.jit(Model._outputs, self)(*host().put((zeta, batch)))

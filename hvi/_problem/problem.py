@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeAlias
 
+import jax
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+from numpyro.distributions import Distribution
 
-from hvi._data.batch import Prepared, prepare
+from hvi._data.batch import Batch
 from hvi._data.schema import Schema
 from hvi._data.site_data import SiteData
 from hvi._errors import listing
 from hvi._guide.approximations import Approximation, MeanHVIApproximation
-from hvi._guide.state import State
-from hvi._model.likelihood import neg_logden_indep_normal
-from hvi._problem.build import Assembled, assemble
+from hvi._guide.guide import Fitted
+from hvi._guide.state import State, Values
+from hvi._model.likelihood import Observation, neg_logden_indep_normal
+from hvi._model.process import Process
+from hvi._problem.build import Assembled, Settings, assemble, prepared
 from hvi._problem.model import Model
-from hvi._problem.replace import carry_over
+from hvi._problem.replace import replaced
+from hvi._types import Key, PyTree
 
+ProcessModel: TypeAlias = Callable[..., Any] | Process
+Py: TypeAlias = Callable[..., Any] | Observation
 _NONE: Mapping[str, Any] = MappingProxyType({})
 _DEFAULT_APPROX = MeanHVIApproximation()
 _DICTS = ("theta_P", "theta_M", "theta_fix", "priors")
@@ -63,7 +72,7 @@ class HybridProblem:
         state: Fitted values to start from, as importers of saved fits pass them.
     """
 
-    f: Any
+    f: ProcessModel
     train_data: SiteData | None
     test_data: SiteData | None
     theta_M: dict[str, float]
@@ -72,45 +81,43 @@ class HybridProblem:
     priors: dict[str, Any]
     approx: Approximation
     n_batch: int | None
-    settings: Mapping[str, Any]
+    settings: Settings
     built: Assembled
 
     def __init__(
         self,
         *,
-        f: Any,
+        f: ProcessModel,
         train_data: SiteData | None,
         theta_M: Mapping[str, float],
-        priors: Mapping[str, Any],
+        priors: Mapping[str, Distribution],
         theta_P: Mapping[str, float] = _NONE,
-        theta_fix: Mapping[str, Any] = _NONE,
+        theta_fix: Mapping[str, ArrayLike] = _NONE,
         test_data: SiteData | None = None,
         n_batch: int | None = None,
-        g: Any = None,
-        init_key: Any = 0,
+        g: PyTree = None,
+        init_key: Key = 0,
         scaling: str = "prior",
         transforms: Mapping[str, Any] | None = None,
-        py: Any = neg_logden_indep_normal,
+        py: Py | Mapping[str, Py] = neg_logden_indep_normal,
         approx: Approximation = _DEFAULT_APPROX,
         cor_blocks: Sequence[Sequence[str]] | None = None,
         pbm_covars: Sequence[str] = (),
         penalty: Callable[..., Any] | None = None,
         weight_penalty: Callable[..., Any] | None = None,
         standardize: bool = True,
-        dtype: Any = "float32",
+        dtype: DTypeLike = "float32",
         state: State | None = None,
     ) -> None:
-        given = {k: v for k, v in locals().items() if k not in ("self", "state", "__class__")}
-        settings = _copied(given)
+        arguments = {k: v for k, v in locals().items() if k not in ("self", "state", "__class__")}
+        settings = _copied(arguments)
         self._adopt(settings, assemble(settings, state or State()))
 
-    def _adopt(self, settings: Mapping[str, Any], built: Assembled) -> HybridProblem:
+    def _adopt(self, settings: Settings, built: Assembled) -> HybridProblem:
         model, mu_P = built.model, built.state.q["mu_P"]
         current = dict(settings, dtype=model.dtype, scaling=model.scaling.kind)
         if built.state.stage != "start":
-            current["theta_P"] = {
-                p.name: float(p.transform.on_host(mu_P[k])) for k, p in enumerate(model.pars.P)
-            }
+            current["theta_P"] = {k: float(a) for k, a in model.pars.P.on_host(mu_P).items()}
         vars(self).update(settings=MappingProxyType(current), built=built)
         return self
 
@@ -120,7 +127,7 @@ class HybridProblem:
             raise AttributeError(f"A HybridProblem has no attribute {name!r}.")
         return _copied({name: settings[name]})[name]
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"A HybridProblem cannot be changed. Use prob.replace({name}=...).")
 
     def __dir__(self) -> list[str]:
@@ -135,21 +142,37 @@ class HybridProblem:
     def replace(self, **changes: Any) -> HybridProblem:
         """A copy with some arguments changed, keeping every fitted value that still applies.
 
-        A new `g` resets `scaling` to "prior" unless that is given too.
+        The copy shares this problem's compiled code, unless a function, the network, `priors`,
+        `transforms` or `approx` is named, or its structure differs.
+
+        Args:
+            changes: Arguments of `HybridProblem`. A new `g` resets `scaling` to "prior" unless
+                that is given too.
+
+        Returns:
+            The changed problem.
         """
         if unknown := [name for name in changes if name not in self.settings]:
             raise TypeError(f"replace has no {listing(unknown)}. Use {listing(self.settings, 30)}.")
-        settings, state, g = carry_over(self.built, self.settings, _copied(changes))
-        built = assemble(settings if g is None else {**settings, "g": g}, state)
-        return object.__new__(HybridProblem)._adopt(settings, built)
+        return object.__new__(HybridProblem)._adopt(
+            *replaced(self.built, self.settings, _copied(changes))
+        )
 
-    def with_values(self, weights: Any, state: State) -> HybridProblem:
-        """A copy with other fitted values of the same shapes. Nothing is checked."""
+    def with_values(self, weights: PyTree, state: State) -> HybridProblem:
+        """A copy with other fitted values. Nothing is checked.
+
+        Args:
+            weights: The network's trained arrays, shaped like `prob.built.weights`.
+            state: The other values, shaped like `prob.state`.
+
+        Returns:
+            The changed problem.
+        """
         built = self.built._replace(weights=weights, state=state)
         return object.__new__(HybridProblem)._adopt(self.settings, built)
 
     @property
-    def g(self) -> Any:
+    def g(self) -> PyTree:
         """The network with its current weights. A Linen module comes bound to them."""
         return self.model.network.module(self.built.weights, self.built.frozen)
 
@@ -194,12 +217,17 @@ class HybridProblem:
             )
         return self.train_data
 
-    def prepare(self, data: SiteData, observed: bool = True) -> Prepared:
-        """In-memory `data`, matched by name and scaled with the training sites' statistics."""
-        state = self.state
-        return prepare(
-            self.schema.match(data), state.x_mean, state.x_sd, self.model.dtype, observed
-        )
+    def prepare(self, data: SiteData, observed: bool = True) -> Batch:
+        """Sites as the model sees them: matched by name, and scaled like the training sites.
+
+        Args:
+            data: Sites in memory.
+            observed: Include their observations.
+
+        Returns:
+            Arrays without NaN, with sites first: `xM` is (site, covariate).
+        """
+        return prepared(self.built, self.schema.match(data), observed)
 
     def __repr__(self) -> str:
         pars = self.model.pars
@@ -209,26 +237,54 @@ class HybridProblem:
         )
 
 
+def rebuilt(prob: HybridProblem, state: State, **changes: Any) -> HybridProblem:
+    """A problem with the code of `prob`, some other settings, and only the values in `state`."""
+    settings = {**prob.settings, **changes}
+    built = assemble(settings, state, prob.model.pars.both, prob.model)
+    return object.__new__(HybridProblem)._adopt(settings, built)
+
+
+def values_of(prob: HybridProblem) -> Values:
+    """The shared values that drawing from the problem's guide needs."""
+    return Values(prob.built.weights, prob.built.frozen, prob.model.guide.q_of(prob.state))
+
+
+def fitted_of(prob: HybridProblem, data: SiteData | None = None) -> Fitted:
+    """The problem's guide and values, with the covariates of `data` or of its training sites."""
+
+    def covariates(positions: np.ndarray) -> np.ndarray:
+        source = prob.require_data() if data is None else data
+        return prob.prepare(source.load(positions), observed=False).xM
+
+    values = Values(prob.built.weights, prob.built.frozen, dict(prob.state.q))
+    return Fitted(prob.model.guide, values, prob.state, covariates)
+
+
+def precision_of(prob: HybridProblem) -> contextlib.AbstractContextManager[object]:
+    """A context in which `prob` can be read, also after 64-bit mode has been turned off."""
+    return jax.enable_x64() if prob.model.dtype == "float64" else contextlib.nullcontext()
+
+
 def batch_size_for(n_batch: int | None, n_site: int) -> int:
     """`n_batch`, or its default for so many sites, and at most their number."""
     return min(n_batch or min(max(n_site // 16, 64), 512), n_site)
 
 
-def _copied(settings: Mapping[str, Any]) -> dict[str, Any]:
+def _copied(settings: Settings) -> dict[str, Any]:
     """Copy the containers, so that the caller's later edits do not reach the problem."""
-    found = dict(settings)
+    copy = dict(settings)
     for name in (*_DICTS, "transforms"):
-        if name == "transforms" and found.get(name) is None:
+        if name == "transforms" and copy.get(name) is None:
             continue
-        if name in found:
-            if not isinstance(found[name], Mapping | None):
-                raise TypeError(f"{name} must be a dict by parameter name, got {found[name]!r}.")
-            found[name] = dict(found[name] or {})
-    if isinstance(found.get("py"), Mapping):
-        found["py"] = dict(found["py"])
-    if isinstance(found.get("cor_blocks"), list | tuple):
-        found["cor_blocks"] = [tuple(b) if isinstance(b, list) else b for b in found["cor_blocks"]]
-    if "pbm_covars" in found:
-        names = found["pbm_covars"] or ()
-        found["pbm_covars"] = (names,) if isinstance(names, str) else tuple(names)
-    return found
+        if name in copy:
+            if not isinstance(copy[name], Mapping | None):
+                raise TypeError(f"{name} must be a dict by parameter name, got {copy[name]!r}.")
+            copy[name] = dict(copy[name] or {})
+    if isinstance(copy.get("py"), Mapping):
+        copy["py"] = dict(copy["py"])
+    if isinstance(copy.get("cor_blocks"), list | tuple):
+        copy["cor_blocks"] = [tuple(b) if isinstance(b, list) else b for b in copy["cor_blocks"]]
+    if "pbm_covars" in copy:
+        names = copy["pbm_covars"] or ()
+        copy["pbm_covars"] = (names,) if isinstance(names, str) else tuple(names)
+    return copy

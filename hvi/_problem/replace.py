@@ -1,29 +1,23 @@
 """Which fitted values survive a change of a problem's settings."""
 
 import dataclasses
-import warnings
-from collections.abc import Mapping
-from typing import Any
 
 import jax
 import numpy as np
 
 from hvi._data.schema import Schema, schema_of
 from hvi._data.site_data import SiteData
-from hvi._guide.approximations import Approximation, start_log_var
-from hvi._guide.families import count_correlations
-from hvi._guide.state import State
+from hvi._errors import warn
+from hvi._guide.approximations import Approximation
+from hvi._guide.state import SITE, State
 from hvi._model.mlp import MLP
 from hvi._model.network import is_module
-from hvi._model.parameters import Blocks, Parameter, Parameters
-from hvi._problem.build import Assembled, parameters_of
+from hvi._model.parameters import Parameters
+from hvi._problem.build import Assembled, Settings, assemble, parameters_of
+from hvi._types import PyTree
 
-Settings = Mapping[str, Any]
-
-
-def _identities(group: tuple[Parameter, ...]) -> list[tuple[str, Any]]:
-    """Values on the unconstrained scale mean the same only under the same transform."""
-    return [(p.name, p.transform) for p in group]
+# Naming one of these says that it may compute something new, even if it is the same object.
+_CODE = frozenset({"f", "g", "py", "penalty", "weight_penalty", "priors", "transforms", "approx"})
 
 
 def _same_covariates(old: Schema, new: Schema) -> bool:
@@ -37,12 +31,12 @@ def _same_covariates(old: Schema, new: Schema) -> bool:
     return variables(old) == variables(new) and set(new.covariates) <= set(old.covariates)
 
 
-def _resized(g: Any, n_M: int, n_out: int) -> Any:
+def _resized(g: PyTree, n_M: int, n_out: int) -> MLP | None:
     """An MLP with fresh extra outputs and the same means, or None for another network."""
     if type(g) is not MLP:
         return None
 
-    def fit(a: Any) -> Any:
+    def fit(a: np.ndarray | None) -> np.ndarray | None:
         return None if a is None else np.pad(a[:n_M], [(0, n_out - n_M)] + [(0, 0)] * (a.ndim - 1))
 
     weights, biases = (*g.weights[:-1], fit(g.weights[-1])), (*g.biases[:-1], fit(g.biases[-1]))
@@ -51,70 +45,40 @@ def _resized(g: Any, n_M: int, n_out: int) -> Any:
 
 def _kept_network(
     built: Assembled, old: Settings, new: Settings, pars: Parameters, schema: Schema
-) -> Any:
+) -> PyTree:
     """The fitted network, if it still applies."""
     was = built.model.pars
     assert built.state.schema is not None
-    fed = [[_identities(p.P)[k] for k in p.pbm_covars] for p in (was, pars)]
+    fed = [[p.P.meanings[k] for k in p.pbm_covars] for p in (was, pars)]
     if (
-        _identities(was.M) != _identities(pars.M)
+        was.M.meanings != pars.M.meanings
         or fed[0] != fed[1]
         or not _same_covariates(built.state.schema, schema)
         or any(old[name] != new[name] for name in ("scaling", "standardize"))
     ):
         return None
     g = built.model.network.module(built.weights, built.frozen)
-    if old["approx"].n_extra(was) == new["approx"].n_extra(pars):
-        return g
-    return _resized(g, len(pars.M), len(pars.M) + new["approx"].n_extra(pars))
+    n_was, n_out = (
+        sum(latent.n_output for latent in latents)
+        for latents in (built.model.guide.latents, new["approx"].latents(pars))
+    )
+    return g if n_was == n_out else _resized(g, len(pars.M), n_out)
 
 
-def _correlations(
-    rho: np.ndarray, was: list[Any], now: list[Any], blocks: tuple[Blocks, Blocks]
-) -> Any:
-    """The correlations of blocks that are unchanged, and zeros for the rest."""
-    ends = np.cumsum([count_correlations((block,)) for block in blocks[0]], dtype=int)
-    names = [tuple(was[i] for i in block) for block in blocks[0]]
-    known = dict(zip(names, np.split(rho, ends, axis=-1), strict=False))
-    parts = [
-        known.get(tuple(now[i] for i in b), np.zeros((*rho.shape[:-1], count_correlations((b,)))))
-        for b in blocks[1]
-    ]
-    return np.concatenate([rho[..., :0], *parts], axis=-1)
-
-
-def _globals(q: Settings, was: Parameters, pars: Parameters, new: Settings, reset: bool) -> Any:
-    before, after = _identities(was.P), _identities(pars.P)
-    mean, log_var = np.zeros(len(after)), start_log_var(pars.P)
-    for k, p in enumerate(pars.P):
-        known = before.index(after[k]) if after[k] in before else None
-        use_start = reset or known is None
-        mean[k] = p.unconstrain(new["theta_P"][p.name]) if use_start else q["mu_P"][known]
-        log_var[k] = log_var[k] if known is None else q["log_var_P"][known]
-    rho = _correlations(q["rho_P"], before, after, (was.blocks_P, pars.blocks_P))
-    return {"mu_P": mean, "log_var_P": log_var, "rho_P": rho}
-
-
-def _site_values(values: Settings, was: Parameters, pars: Parameters) -> dict[str, Any]:
-    """Shared or per-site values of the site parameters, which are the same ones."""
-    names = _identities(pars.M)
-    kept = {name: a for name, a in values.items() if not name.endswith("_P")}
-    for name in [name for name in kept if name.startswith("rho")]:
-        kept[name] = _correlations(kept[name], names, names, (was.blocks_M, pars.blocks_M))
-    if _identities(was.P) != _identities(pars.P):
-        kept.pop("coupling", None)
-    if "slope_M" in kept:  # it is relative to the priors, which may have changed
-        (loc, scale), (new_loc, new_scale) = (
-            np.array([(p.loc, p.scale) for p in group.M]).T for group in (was, pars)
-        )
-        kept["log_var_M"] = kept["log_var_M"] + kept["slope_M"] * (new_loc - loc) / scale
-        kept["slope_M"] = kept["slope_M"] * (new_scale / scale)
-    return kept
+def _centre(built: Assembled, pars: Parameters, theta_P: Settings, reset: bool) -> np.ndarray:
+    """mu_P: as fitted where a global means what it did, and else at its start."""
+    known = [] if reset else built.model.pars.P.meanings
+    return np.array(
+        [
+            built.state.q["mu_P"][known.index(m)] if m in known else p.unconstrain(theta_P[p.name])
+            for p, m in zip(pars.P, pars.P.meanings, strict=True)
+        ]
+    )
 
 
 def _rows_by_site(
-    rows: Settings, ids: Any, old: SiteData | None, new: SiteData, start: Settings
-) -> dict[str, Any]:
+    rows: Settings, ids: np.ndarray, old: SiteData | None, new: SiteData, start: Settings
+) -> dict[str, np.ndarray]:
     """Keep the rows of sites with the same id, covariates and observations."""
     _, at_old, at_new = np.intersect1d(ids.astype(str), new.site_ids.astype(str), False, True)
     if old is not None and len(at_old) and not (old.on_disk or new.on_disk):
@@ -132,15 +96,25 @@ def _rows_by_site(
     return kept
 
 
-def carry_over(built: Assembled, old: Settings, changes: Settings) -> tuple[Settings, State, Any]:
-    """The settings after `changes`, and the fitted state and network that still apply."""
+def replaced(built: Assembled, old: Settings, changes: Settings) -> tuple[Settings, Assembled]:
+    """The settings after `changes`, and the problem with every fitted value that still applies."""
     new = {**old, **({"scaling": "prior"} if "g" in changes else {}), **changes}
-    state, was, data = built.state, built.model.pars, new["train_data"]
-    if not isinstance(new["approx"], Approximation) or not isinstance(data, SiteData | None):
-        return new, State(), None  # assembling says what is wrong
-    if data is not None and data.y_o is None:
-        return new, State(), None
-    pars = parameters_of(new)
+    data = new["train_data"]
+    usable = data is None or (isinstance(data, SiteData) and data.y_o is not None)
+    if not (usable and isinstance(new["approx"], Approximation)):
+        return new, assemble(new, State())  # which says what is wrong
+    reread = "priors" in changes or "transforms" in changes
+    pars = parameters_of(new, () if reread else built.model.pars.both)
+    state, g = _carry_over(built, old, new, changes, pars)
+    previous = built.model if _CODE.isdisjoint(changes) else None
+    return new, assemble(new if g is None else new | {"g": g}, state, pars.both, previous)
+
+
+def _carry_over(
+    built: Assembled, old: Settings, new: Settings, changes: Settings, pars: Parameters
+) -> tuple[State, PyTree]:
+    """The fitted state, and the fitted network or None."""
+    state, data = built.state, new["train_data"]
     assert state.schema is not None
     schema = state.schema if data is old["train_data"] or data is None else schema_of(data)
     g = None
@@ -151,10 +125,9 @@ def carry_over(built: Assembled, old: Settings, changes: Settings) -> tuple[Sett
     ):
         g = _kept_network(built, old, new, pars, schema)
         if g is None and "scaling" not in changes:
-            warnings.warn(
+            warn(
                 "The fitted network does not suit the new parameters or covariates, so it starts "
-                "afresh. Call solve again before predicting.",
-                stacklevel=3,
+                "afresh. Call solve again before predicting."
             )
     kept = State(schema=schema, site_ids=state.site_ids)
     if g is not None or (data is None and new["standardize"] == old["standardize"]):
@@ -165,21 +138,21 @@ def carry_over(built: Assembled, old: Settings, changes: Settings) -> tuple[Sett
             kept, site_ids=state.site_ids, x_mean=state.x_mean, x_sd=state.x_sd
         )
     if state.stage == "start":
-        return new, kept, None
-    q, rows = _globals(state.q, was, pars, new, "theta_P" in changes), {}
-    if _identities(was.M) == _identities(pars.M):
-        q |= _site_values(state.q, was, pars)
-        if type(new["approx"]) is type(old["approx"]):
-            rows = _site_values(state.rows, was, pars)
-        if rows and data is not None and data is not old["train_data"]:
-            start = new["approx"].start_rows(pars)
-            rows = _rows_by_site(rows, state.site_ids, old["train_data"], data, start)
+        return kept, None
+    q, rows = built.model.guide.carry_over(state, pars)
+    q["mu_P"] = _centre(built, pars, new["theta_P"], "theta_P" in changes)
     same_family = type(new["approx"]) is type(old["approx"])
-    stage = state.stage if same_family else "point"  # another family's spread is yet to be fitted
-    kept = dataclasses.replace(kept, q=q, rows=rows, stage="restart" if g is None else stage)
-    if g is not None:
-        spread = state.spread if same_family else None
-        if spread and _identities(was.P) != _identities(pars.P):
-            spread = spread._replace(factor=spread.factor[: spread.factor.shape[1]])
-        kept = dataclasses.replace(kept, scaling=state.scaling, spread=spread)
-    return new, kept, g
+    rows = rows if same_family else {}
+    if rows and data is not None and data is not old["train_data"]:
+        slots = [slot for latent in new["approx"].latents(pars) for slot in latent.slots()]
+        starts = {slot.name: slot.start for slot in slots if slot.plate == SITE}
+        assert state.site_ids is not None
+        rows = _rows_by_site(rows, state.site_ids, old["train_data"], data, starts)
+    if g is None:
+        return dataclasses.replace(kept, q=q, rows=rows, stage="restart"), None
+    spread = state.spread if same_family else None
+    if spread and built.model.pars.P.meanings != pars.P.meanings:
+        spread = spread.without_globals()
+    stage = state.stage if same_family else "point"  # another family's shape is yet to be fitted
+    fitted = {"q": q, "rows": rows, "scaling": state.scaling, "spread": spread, "stage": stage}
+    return dataclasses.replace(kept, **fitted), g  # type: ignore[arg-type]

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from hvi._labelled import LabelledArray
+from hvi._problem.build import require_dtype
 from hvi._problem.problem import HybridProblem
 
 
@@ -66,6 +67,24 @@ class Fit:
         from hvi._analysis.summary import summary
 
         return summary(self)._repr_html_()
+
+
+def problem_of(prob: Fit | HybridProblem) -> HybridProblem:
+    """The problem of a fit, or the problem itself."""
+    if isinstance(prob, Fit):
+        return prob.probo
+    if not isinstance(prob, HybridProblem):
+        raise TypeError(
+            f"Expected a Fit or a HybridProblem, got {type(prob).__name__}. Where a function "
+            "takes a key, that comes first."
+        )
+    return prob
+
+
+def runnable(prob: Fit | HybridProblem) -> HybridProblem:
+    """`problem_of`, if JAX can run it right now."""
+    require_dtype(problem_of(prob).model.dtype)
+    return problem_of(prob)
 
 
 @jax.tree_util.register_dataclass

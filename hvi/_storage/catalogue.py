@@ -132,7 +132,7 @@ def _record(value: Any) -> Any:
     return {"type": name} | {k: _record(getattr(value, k)) for k in _ENTRIES[name].arguments}
 
 
-def record_of(value: Any) -> Any:
+def record_of(value: object) -> Any:
     """The record of a prior, transform, approximation, likelihood or network; or `SUPPLIED`."""
     try:
         return _record(value)
@@ -140,11 +140,11 @@ def record_of(value: Any) -> Any:
         return SUPPLIED
 
 
-def is_supplied(record: Any) -> bool:
+def is_supplied(record: object) -> bool:
     return isinstance(record, dict) and record["type"] == SUPPLIED["type"]
 
 
-def build(record: Any) -> Any:
+def build(record: object) -> Any:
     """The reverse of `record_of`."""
     if isinstance(record, list):
         return [build(item) for item in record]

@@ -10,7 +10,7 @@ from hvi._errors import listing
 from hvi._files import PathLike
 from hvi._guide.state import State
 from hvi._problem.build import parameters_of, require_dtype
-from hvi._problem.problem import HybridProblem
+from hvi._problem.problem import HybridProblem, ProcessModel
 from hvi._problem.results import Fit, FitInfo
 from hvi._storage.archive import intact, read_archive
 from hvi._storage.catalogue import build, is_supplied
@@ -24,6 +24,7 @@ from hvi._storage.records import (
     with_arrays,
 )
 from hvi._storage.saving import parameter_record
+from hvi._types import PyTree
 
 PARTS = ("g", "py", "penalty", "weight_penalty", "priors", "transforms", "approx")
 _AS_SAVED = (
@@ -44,20 +45,20 @@ class _Joiner:
         self.missing: list[str] = []
         self.unused: list[str] = []
 
-    def one(self, title: str, record: Any, given: Any) -> Any:
+    def one(self, title: str, record: PyTree, supplied: object) -> Any:
         if is_supplied(record):
-            self.missing += [title] if given is None else []
-            return given
+            self.missing += [title] if supplied is None else []
+            return supplied
         saved = build(record)
         if title.startswith(("prior", "transform")):  # these are compared by their numbers later
-            return saved if given is None else given
-        self.unused += [title] if given is not None and given != saved else []
+            return saved if supplied is None else supplied
+        self.unused += [title] if supplied is not None and supplied != saved else []
         return saved
 
-    def several(self, title: str, records: Record | None, given: Any) -> Record | None:
+    def several(self, title: str, records: Record | None, supplied: PyTree) -> Record | None:
         if records is None:
-            return dict(given) if given else None
-        each = given if isinstance(given, Mapping) else dict.fromkeys(records, given)
+            return dict(supplied) if supplied else None
+        each = supplied if isinstance(supplied, Mapping) else dict.fromkeys(records, supplied)
         return {k: self.one(f"{title}[{k!r}]", one, each.get(k)) for k, one in records.items()}
 
 
@@ -79,22 +80,22 @@ def _settings(content: Record, parts: Record, joiner: _Joiner) -> Record:
     return s | {name: build_data(content[name]) for name in ("train_data", "test_data")}
 
 
-def _pin_transforms(s: Record, saved: Record, given: set[str]) -> list[str]:
-    """Keep each parameter's saved transform, and name the `given` ones that have changed."""
+def _pin_transforms(s: Record, saved: Record, named: set[str]) -> list[str]:
+    """Keep each parameter's saved transform, and name the `named` ones that have changed."""
     pars, changed = parameters_of(s), []
-    for p in pars.P + pars.M:
+    for p in pars.both:
         was, now = saved[p.name], parameter_record(p)
         widths = [now["loc"], now["scale"]], [was["loc"], was["scale"]]
         same = np.allclose(widths[0], widths[1], 1e-6, 1e-3 * was["scale"])
         same &= np.allclose(now["values"], was["values"], 1e-6, 1e-3 * np.ptp(was["values"]))
-        if p.name in given and not same:
+        if p.name in named and not same:
             changed.append(f"the prior or transform of {p.name}")
         elif not is_supplied(was["transform"]) and now["transform"] != was["transform"]:
             s["transforms"] = (s["transforms"] or {}) | {p.name: build(was["transform"])}
     return changed
 
 
-def _joined(s: Record, state: State, network: Record, g: Any) -> HybridProblem:
+def _joined(s: Record, state: State, network: Record, g: PyTree) -> HybridProblem:
     """The problem with the saved network in it, and with the network that it started from."""
     prob = HybridProblem(**s, state=state)
     if is_supplied(network["module"]):
@@ -102,13 +103,13 @@ def _joined(s: Record, state: State, network: Record, g: Any) -> HybridProblem:
     elif g is None:
         g, built = build(network["start"]), prob.built
     else:
-        given = HybridProblem(**s | {"g": g}, state=state)
-        built = with_arrays(given.built, network_arrays(prob.built))
+        users = HybridProblem(**s | {"g": g}, state=state)
+        built = with_arrays(users.built, network_arrays(prob.built))
     prob.__setstate__((dict(prob.settings, g=g), built))
     return prob
 
 
-def load(path: PathLike, *, f: Any, check: bool = True, **parts: Any) -> Any:
+def load(path: PathLike, *, f: ProcessModel, check: bool = True, **parts: Any) -> Any:
     """Read what `hvi.save` wrote: a `Fit` if a fit was saved, and else a `HybridProblem`.
 
     Nothing in the file is imported or executed. Its numbers come to the host, and can then be
@@ -123,6 +124,9 @@ def load(path: PathLike, *, f: Any, check: bool = True, **parts: Any) -> Any:
             `g` is a network other than `hvi.MLP`, as a module with any weights or as a factory.
             `py`, `penalty`, `weight_penalty` and `approx` are as in `HybridProblem`. `priors`
             and `transforms` are dicts of those that the format has no record for.
+
+    Returns:
+        The `Fit` or the `HybridProblem`.
     """
     if unknown := [name for name in parts if name not in PARTS]:
         raise TypeError(
@@ -135,7 +139,8 @@ def load(path: PathLike, *, f: Any, check: bool = True, **parts: Any) -> Any:
             raise TypeError(f"{name} must be a dict by parameter name, got {parts[name]!r}.")
     content, joiner, title = read_archive(Path(path).expanduser()), _Joiner(), repr(str(path))
     with intact(path):
-        s, state = _settings(content, parts, joiner) | {"f": f}, build_state(content["state"])
+        s: Record = _settings(content, parts, joiner) | {"f": f}
+        state = build_state(content["state"])
         network, probe, fit = content["network"], content["probe"], content["fit"]
         parameters = {name: content["parameters"][name] for name in s["theta_P"] | s["theta_M"]}
         fit = fit and (fit["losses"], FitInfo(**{k: fit["info"][k] for k in INFO_FIELDS}))

@@ -8,8 +8,10 @@ import numpy as np
 from hvi._data.schema import Schema
 from hvi._data.site_data import SiteData
 from hvi._guide.state import NetworkSpread, State
+from hvi._jax.random import is_key
 from hvi._model.scaling import Scaling
 from hvi._problem.build import Assembled
+from hvi._types import PyTree
 
 Record = dict[str, Any]
 
@@ -28,7 +30,7 @@ INFO_FIELDS = (
 )
 
 
-def fields_of(value: Any, names: tuple[str, ...]) -> Record:
+def fields_of(value: object, names: tuple[str, ...]) -> Record:
     return {name: getattr(value, name) for name in names}
 
 
@@ -38,7 +40,7 @@ def data_record(data: SiteData | None) -> Record | None:
     return fields_of(data, DATA_FIELDS) | ({} if data.y_sd is None else {"y_unc": None})
 
 
-def _compact(value: Any) -> Any:
+def _compact(value: PyTree) -> PyTree:
     """Undo broadcasting, which `SiteData` does again without a copy."""
     if isinstance(value, dict):
         return {name: _compact(a) for name, a in value.items()}
@@ -75,13 +77,12 @@ def build_state(record: Record) -> State:
     )
 
 
-def _is_random_state(name: str, leaf: Any) -> bool:
+def _is_random_state(name: str, leaf: object) -> bool:
     """hvi draws dropout's keys itself, so a module's own keys and counters do not matter."""
-    is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-    return is_key or ("rngs" in name and "count" in name)
+    return is_key(leaf) or ("rngs" in name and "count" in name)
 
 
-def _named(tree: Any) -> dict[int, tuple[str, Any]]:
+def _named(tree: PyTree) -> dict[int, tuple[str, Any]]:
     """The arrays worth keeping, with their names, by position among the leaves."""
     named = [(jax.tree_util.keystr(path), leaf) for path, leaf in jax.tree.leaves_with_path(tree)]
     return {k: pair for k, pair in enumerate(named) if not _is_random_state(*pair)}
@@ -95,7 +96,7 @@ def network_arrays(built: Assembled) -> Record:
     }
 
 
-def _filled(tree: Any, saved: list[Any]) -> Any:
+def _filled(tree: PyTree, saved: list[Any]) -> Any:
     (leaves, structure), named = jax.tree.flatten(tree), _named(tree)
     if len(named) != len(saved):
         raise ValueError(f"g has {len(named)} arrays, and the saved network has {len(saved)}.")

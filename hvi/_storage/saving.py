@@ -3,17 +3,15 @@
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from hvi._analysis.summary import precision_of
 from hvi._files import PathLike
-from hvi._jax.random import key_words
+from hvi._jax.random import seed_of
 from hvi._model.mlp import MLP
 from hvi._model.network import split_network
 from hvi._model.parameters import Parameter
-from hvi._problem.problem import HybridProblem
+from hvi._problem.problem import HybridProblem, precision_of
 from hvi._problem.results import Fit
 from hvi._storage.archive import write_archive
 from hvi._storage.catalogue import SUPPLIED, is_supplied, record_of
@@ -38,12 +36,12 @@ def parameter_record(p: Parameter) -> Record:
     }
 
 
-def _by_parameter(prob: HybridProblem, given: Mapping[str, Any] | None) -> Record | None:
+def _by_parameter(prob: HybridProblem, by_name: Mapping[str, object] | None) -> Record | None:
     """Priors or transforms. An unlisted one of a parameter that is not estimated is left out."""
-    if given is None:
+    if by_name is None:
         return None
-    estimated = prob.model.pars.names_P + prob.model.pars.names_M
-    records = {name: record_of(value) for name, value in given.items()}
+    estimated = prob.model.pars.both.labels
+    records = {name: record_of(value) for name, value in by_name.items()}
     return {k: record for k, record in records.items() if k in estimated or not is_supplied(record)}
 
 
@@ -70,7 +68,7 @@ def _settings_record(prob: HybridProblem) -> Record:
             for name, value in s["theta_fix"].items()
         },
         "n_batch": None if s["n_batch"] is None else int(s["n_batch"]),
-        "init_key": key_words(s["init_key"]).tolist(),
+        "init_key": seed_of(s["init_key"]).tolist(),
         "scaling": s["scaling"],
         "cor_blocks": None if s["cor_blocks"] is None else list(s["cor_blocks"]),
         "pbm_covars": s["pbm_covars"],
@@ -120,7 +118,7 @@ def save(path: PathLike, fit_or_problem: Fit | HybridProblem, data: bool = True)
         "written_with": {name: sys.modules[name].__version__ for name in ("hvi", "jax", "numpyro")},
         "fit": fit and {"losses": fit.losses, "info": fields_of(fit.info, INFO_FIELDS)},
         "settings": settings,
-        "parameters": {p.name: parameter_record(p) for p in pars.P + pars.M},
+        "parameters": {p.name: parameter_record(p) for p in pars.both},
         "network": network,
         "state": state_record(prob.state),
         "train_data": data_record(prob.train_data if data else None),

@@ -17,10 +17,11 @@ from hvi._guide.approximations import (
     MeanVarSepHVIApproximation,
     SiteEffectsApproximation,
 )
-from hvi._jax.random import key_words
+from hvi._jax.random import seed_of
 from hvi._model.priors import lognormal_from_mode
 from hvi._model.process import PopulationModel
 from hvi._problem.problem import HybridProblem
+from hvi._types import Array, Arrays, Key
 
 TYPICAL = {"r0": 0.3, "K2": 2.0, "r1": 0.5, "K1": 0.2}
 S1 = np.array([0.5, 0.5, 0.5, 0.5, 0.4, 0.3, 0.2, 0.1])
@@ -28,14 +29,30 @@ S2 = np.array([1.0, 3.0, 4.0, 5.0, 5.0, 5.0, 5.0, 5.0])
 NOISE_SD = 0.01
 
 
-def model(theta: Any, x: Any) -> Any:
-    """The process model of one site."""
+def model(theta: Arrays, x: Arrays) -> Array:
+    """The process model of one site.
+
+    Args:
+        theta: The numbers `r0`, `r1`, `K1` and `K2`.
+        x: The substrates `S1` and `S2`, each (obs,).
+
+    Returns:
+        The rate, (obs,).
+    """
     s1, s2 = x["S1"], x["S2"]
     return theta["r0"] + theta["r1"] * s1 / (theta["K1"] + s1) * s2 / (theta["K2"] + s2)
 
 
-def population_model(theta: Any, x: Any) -> Any:
-    """The same model for many sites at once, in JAX or NumPy."""
+def population_model(theta: Arrays, x: Arrays) -> Array:
+    """The same model for many sites at once, in JAX or NumPy.
+
+    Args:
+        theta: Each parameter as (site,).
+        x: Each substrate as (site, obs).
+
+    Returns:
+        The rate, (site, obs).
+    """
     return model({name: value[:, None] for name, value in theta.items()}, x)
 
 
@@ -44,11 +61,11 @@ class Synthetic(NamedTuple):
 
     data: SiteData
     theta: dict[str, np.ndarray]
-    y: np.ndarray
+    y: Array
 
 
 def synthetic(
-    key: Any = 0,
+    key: Key = 0,
     n_site: int = 800,
     *,
     site_pars: tuple[str, ...] = ("r1", "K1"),
@@ -61,8 +78,11 @@ def synthetic(
         n_site: The number of sites.
         site_pars: The parameters that vary by site, by about 10%.
         unexplained: The sd of a further variation of their logs, which no covariate explains.
+
+    Returns:
+        The `data`, each true `theta` (site,), and the noise-free `y` (site, obs).
     """
-    rng = np.random.default_rng(key_words(key))
+    rng = np.random.default_rng(seed_of(key))
     a, b = rng.uniform(-1, 1, (2, require_count("n_site", n_site)))
     xM = np.stack([a + 0.3 * b, b - 0.2 * a, a * b, np.sin(2 * a), (a - b) ** 2], axis=1)
     effects = {"r1": a + 0.6 * b**2 - 0.2, "K1": np.sin(2 * b) - 0.5 * a * b, "r0": b, "K2": a * b}
@@ -112,7 +132,7 @@ def _ragged(data: SiteData) -> SiteData:
     return data.replace(xP=xP, y_o=np.where(gone, np.nan, data.y_o))
 
 
-def problem(*scenarios: str, key: Any = 0, **changes: Any) -> HybridProblem:
+def problem(*scenarios: str, key: Key = 0, **changes: Any) -> HybridProblem:
     """The example as a problem: 800 training sites, 60 test sites, batches of 20.
 
     Its training sites are those of `synthetic(key)`, with the scenarios' settings.
@@ -133,6 +153,9 @@ def problem(*scenarios: str, key: Any = 0, **changes: Any) -> HybridProblem:
         key: The seed of the data.
         changes: Arguments of `HybridProblem` to set otherwise.
 
+    Returns:
+        The problem, not yet fitted.
+
     Examples:
         >>> import hvi
         >>> hvi.examples.double_mm.problem("omit_r0", "few_sites").theta_fix
@@ -151,7 +174,7 @@ def problem(*scenarios: str, key: Any = 0, **changes: Any) -> HybridProblem:
         SCENARIOS[name](s)
     options = {"site_pars": tuple(s["theta_M"]), "unexplained": s.pop("unexplained", 0.0)}
     train = synthetic(key, s.pop("n_site", 800), **options).data
-    test = synthetic(~key_words(key), 60, **options).data
+    test = synthetic(~seed_of(key), 60, **options).data
     if s.pop("ragged", False):
         train, test = _ragged(train), _ragged(test)
     s.update({"train_data": train, "test_data": test} | changes)

@@ -10,7 +10,7 @@ from hvi._data.schema import Schema
 from hvi._data.site_data import SiteData
 from hvi._files import PathLike, replacing
 from hvi._guide import approximations as ap
-from hvi._model.likelihood import neg_logden_indep_normal
+from hvi._model.likelihood import NORMAL
 from hvi._model.mlp import MLP
 from hvi._model.parameters import Parameter
 from hvi._problem.problem import HybridProblem
@@ -67,7 +67,7 @@ def _parameter_record(p: Parameter, start: Any, prior: Any, lacks: list[Record])
     if found["prior"] is None:
         lacks.append(lack("priors", f"a {_label(prior)} prior", p.name))
     if p.transform.kind == "custom":
-        lacks.append(lack("transforms", _label(p.transform.custom.transform), p.name))
+        lacks.append(lack("transforms", _label(p.transform.custom.value), p.name))
         return found
     kind, loc, scale = p.transform.kind, float(p.transform.loc), float(p.transform.scale)
     return found | {"transform": {"kind": kind, "loc": loc, "scale": scale}}
@@ -98,7 +98,7 @@ def problem_record(prob: HybridProblem, data: bool = True) -> Record:
         for name in ("penalty", "weight_penalty")
         if settings[name] is not None
     ]
-    if any(py.value is not neg_logden_indep_normal for _, py in model.py):
+    if any(py is not NORMAL for py in model.observations.values()):
         lacks.append(lack("py", f"the likelihood {_label(settings['py'])}"))
     groups = {
         key: [_parameter_record(p, settings[key][p.name], prob.priors[p.name], lacks) for p in ps]
@@ -106,8 +106,8 @@ def problem_record(prob: HybridProblem, data: bool = True) -> Record:
     }
     posterior = {name: np.asarray(a) for name, a in state.q.items()}
     if "slope_M" in posterior:
-        posterior["slope_origin"] = np.array([p.loc for p in model.pars.M])
-        posterior["slope_unit"] = np.array([p.scale for p in model.pars.M])
+        posterior["slope_origin"] = model.pars.M.loc
+        posterior["slope_unit"] = model.pars.M.scale
     scaling = model.scaling
     return {
         "dtype": model.dtype,

@@ -13,18 +13,17 @@ from hvi._data.batch import fill_gaps
 from hvi._data.site_data import SiteData
 from hvi._devices.memory import host_memory, require_room
 from hvi._devices.movers import GDevs, identity
-from hvi._devices.place import Place, places_of
+from hvi._devices.placement import Place, places_of
+from hvi._devices.threads import deferred_interrupt
 from hvi._errors import require_count
 from hvi._fit.callbacks import FitState
-from hvi._fit.interrupts import deferred_interrupt
 from hvi._fit.solvers import HybridPointSolver, HybridPosteriorSolver, Solver
-from hvi._jax.random import key_words
+from hvi._jax.random import seed_of
 from hvi._model.network import split_network
-from hvi._predict.labels import labelled
-from hvi._predict.outputs import Outputs
-from hvi._predict.selection import require_problem, select
+from hvi._predict.outputs import Results, labelled
+from hvi._predict.selection import select
 from hvi._problem.problem import HybridProblem
-from hvi._problem.results import Fit, FitInfo, Prediction
+from hvi._problem.results import Fit, FitInfo, Prediction, runnable
 from hvi.julia.describe import data_record, problem_record
 from hvi.julia.exchange import Record
 from hvi.julia.problems import julia_model, julia_problem, received, restricted, stack
@@ -40,7 +39,7 @@ _FIT = """
 
 
 def _seed(key: Any) -> int:
-    high, low = key_words(key).tolist()
+    high, low = seed_of(key).tolist()
     return (high << 32 | low) % 2**63
 
 
@@ -142,7 +141,7 @@ class _Reporter:
 
 
 def solve(
-    prob: HybridProblem,
+    prob: Fit | HybridProblem,
     solver: Solver,
     *,
     key: Any,
@@ -174,7 +173,8 @@ def solve(
     began, seed, devices = time.perf_counter(), _seed(key), julia_devices(gdevs)
     code, point = _optimiser_code(solver, alg), isinstance(solver, HybridPointSolver)
     require_count("epochs", epochs)
-    f, prob = julia_model(f or require_problem(prob).f), restricted(require_problem(prob), drop)
+    prob = runnable(prob)
+    f, prob = julia_model(f or prob.f), restricted(prob, drop)
     record, data = problem_record(prob, data=False), prob.require_data().load()
     if record["network"] is None or "g" in parts:
         raise ValueError("Julia's weights can come back only to an hvi.MLP. Use one for g.")
@@ -226,7 +226,7 @@ def solve(
 
 def predict_hvi(
     key: Any,
-    prob: HybridProblem,
+    prob: Fit | HybridProblem,
     data: SiteData | None = None,
     *,
     sites: str = "new",
@@ -243,7 +243,8 @@ def predict_hvi(
     The arguments are those of `hvi.predict_hvi` and `to_julia`. The entropy is HVI.jl's, which
     leaves the correlations out.
     """
-    f = julia_model(f or require_problem(prob).f)
+    prob = runnable(prob)
+    f = julia_model(f or prob.f)
     if drop and (prob.settings["penalty"] or prob.settings["weight_penalty"]):
         prob = prob.replace(penalty=None, weight_penalty=None)  # they play no part here
     prob = restricted(prob, drop)
@@ -271,4 +272,4 @@ def predict_hvi(
     )
     streams = prob.schema.streams
     y = {streams[0]: y} if streams and len(streams) == 1 else y
-    return labelled(selection, Outputs(theta_P, theta_M, y, None), entropy)
+    return labelled(selection, Results(theta_P, theta_M, y), entropy)

@@ -81,7 +81,7 @@ def posterior_values(record: Record, pars: Parameters) -> dict[str, np.ndarray]:
     q = dict(record["posterior"])
     if "slope_M" in q:
         origin, unit = q.pop("slope_origin"), q.pop("slope_unit")
-        loc, scale = np.array([(p.loc, p.scale) for p in pars.M]).T
+        loc, scale = pars.M.loc, pars.M.scale
         q["log_var_M"] = q["log_var_M"] + q["slope_M"] * ((loc - origin) / unit)
         q["slope_M"] = q["slope_M"] * (scale / unit)
     return q

@@ -128,7 +128,7 @@ def test_a_fit_too_rough_for_the_globals_sd_says_so(explained):
     q = probo.state.q | {"log_var_P": probo.state.q["log_var_P"] + 1}
     rough = with_state(probo, q=q)
     with pytest.warns(hvi.ConvergenceWarning, match="too rough.*default optimisers"):
-        internals.with_network_spread(rough, warn=True)
+        internals.with_network_spread(rough)
 
 
 def polynomial(theta, x):

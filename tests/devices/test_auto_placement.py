@@ -17,11 +17,6 @@ pytestmark = pytest.mark.usefixtures("x64")
 SOLVER = hvi.HybridPosteriorSolver(n_MC=5)
 
 
-@pytest.fixture(autouse=True)
-def _nothing_remembered(monkeypatch):
-    internals.patch(monkeypatch, "chosen_placements", {})
-
-
 def split():
     return hvi.GDevs(hvi.device_mesh(jax.devices("cpu")[:3]), jax.devices("cpu")[2])
 
@@ -49,8 +44,9 @@ def test_auto_times_once_and_takes_the_fastest(monkeypatch):
 
     internals.patch(monkeypatch, "available_placements", lambda _: [hvi.GDevs(), split()])
     internals.patch(monkeypatch, "trial_step", step)
+    prob = check.problem().replace(f=check.problem().f)  # it remembers no other test's times
     for _ in range(2):
-        fit = check.solve_quietly(check.problem(), SOLVER, gdevs="auto")
+        fit = check.solve_quietly(prob, SOLVER, gdevs="auto")
         assert fit.info.devices["M"].startswith("sites over") and len(set(seen)) == 2
 
 

@@ -21,26 +21,24 @@ NAMES = {
     "tail_shape": "hvi._analysis.pareto.tail_shape",
     "mixing": "hvi._chains.mixing.mixing",
     "warn_of_members": "hvi._chains.ensemble._warn",
-    "with_network_spread": "hvi._fit.laplace.with_network_spread",
-    "summarise_on_host": "hvi._predict.predict_summary.on_host",
-    "summarise_on_device": "hvi._predict.predict_summary.on_device",
+    "summarise_on_host": "hvi._predict.summaries.on_host",
+    "summarise_on_device": "hvi._predict.summaries.on_device",
     "build_from_record": "hvi._storage.catalogue.build",
     "record_of": "hvi._storage.catalogue.record_of",
     "CATALOGUE_PRIORS": "hvi._storage.catalogue._PRIORS",
     "ACTIVATIONS": "hvi._model.mlp.ACTIVATIONS",
     "NetworkSpread": "hvi._guide.state.NetworkSpread",
-    "shared_interrupt": "hvi._fit.interrupts.shared_interrupt",
+    "shared_interrupt": "hvi._devices.threads._shared_interrupt",
     # Replaced, so that a small input takes the way of a large one.
-    "CHUNK_BYTES": "hvi._predict.shares._CHUNK_BYTES",
+    "CHUNK_BYTES": "hvi._predict.evaluate._CHUNK_BYTES",
     "SCORED_AT_ONCE": "hvi._analysis.scores._NUMBERS_AT_ONCE",
     "SAVED_BLOCK_BYTES": "hvi._storage.archive._BLOCK_BYTES",
     "FEW_STEPS": "hvi._fit.feeds._FEW_STEPS",
     "MOST_STEPS": "hvi._fit.feeds._MOST_STEPS",
     "LEVEL_STEPS": "hvi._fit.schedule._LEVEL_STEPS",
     "still_falling": "hvi._fit.schedule.still_falling",
-    "host_memory": "hvi._devices.place.host_memory",
+    "host_memory": "hvi._devices.placement.host_memory",
     # Replaced, so that no test depends on a clock.
-    "chosen_placements": "hvi._fit.placements._chosen",
     "available_placements": "hvi._fit.placements.available_placements",
     "timed": "hvi._fit.placements._timed",
     "trial_step": "hvi._fit.placements._Trial.step",
@@ -66,43 +64,58 @@ def fan_in(prob, array):
 
 def covariance_factors(prob):
     """L of the globals, and of each fitted site."""
-    from hvi._guide.families import Gaussian
+    from hvi._problem.problem import fitted_of
 
-    built, pars, q = prob.built, prob.model.pars, prob.state.q
-    xM = prob.prepare(prob.train_data, observed=False).xM.T
-    means = prob.model.predict(built.weights, built.frozen, xM, q["mu_P"], None)
-    rows = {name: a.T for name, a in prob.state.rows.items()} or None
-    site = prob.approx.site_gaussian(pars, q, rows, means)
-    of_P = Gaussian(q["log_var_P"], q["rho_P"], pars.blocks_P)
-    return np.asarray(of_P.factor()), np.asarray(site.spread.factor())
+    fitted, n_P, n_M = fitted_of(prob), len(prob.theta_P), len(prob.theta_M)
+    ((_, batch),) = fitted.chunks(np.arange(prob.n_site), prob.n_site)
+    batch = batch._replace(rows=fitted.rows_at(batch.number))
+
+    def drawn(eps_P, eps_M):
+        noise = fitted.guide.noise(1, prob.n_site, {"P": eps_P[:, None], "M": eps_M[:, None]})
+        zeta = fitted.guide.draw(fitted.values, batch, noise)[0]
+        return zeta.P[:, 0], zeta.M[:, 0].T
+
+    zeros = (np.zeros(n, prob.dtype) for n in (n_P, n_M))
+    (L_P, _), (_, L_M) = jax.jit(jax.jacfwd(drawn, (0, 1)))(*zeros)
+    return np.asarray(L_P), np.asarray(L_M)
+
+
+def with_network_spread(prob):
+    """What follows a converged fit with site effects."""
+    from hvi._guide.site_effects.laplace import network_spread
+    from hvi._problem.problem import fitted_of
+
+    return network_spread(fitted_of(prob), prob.approx.weight_prior_sd, converged=True)
 
 
 # The steps of a fit.
 
 
 def _particles(prob, solver, gdevs):
-    from hvi._devices.place import places_of
-    from hvi._fit.fitter import particles_of
+    from hvi._devices.placement import places_of
+    from hvi._fit.solvers import particles_of
 
-    return particles_of(prob, solver, places_of(gdevs))
+    return particles_of(solver, prob.model, places_of(gdevs))
 
 
-def _words(key):
-    from hvi._jax.random import key_words
+def _seed(key):
+    from hvi._jax.random import seed_of
 
-    return key_words(key)
+    return seed_of(key)
 
 
 def has_guard_against_errors(prob):
-    """Whether steps on a mesh are preceded by a run that lets the model raise."""
-    from hvi._fit.probe import may_raise
+    """Whether each device of a mesh runs the model on its own, so that it can raise."""
+    from hvi._objective.gradient import needs_guard
 
-    return may_raise(prob, _particles(prob, hvi.HybridPosteriorSolver(), None).objective)
+    mesh = hvi.device_mesh(jax.devices("cpu")[:2])
+    objective = _particles(prob, hvi.HybridPosteriorSolver(), hvi.GDevs(mesh, mesh)).objective
+    return needs_guard(objective, prob.prepare(prob.train_data))
 
 
 def splits_stage_M(trial):
     """Whether a placement that is being timed has stage M on a mesh."""
-    return bool(trial._fitter.stepper.objective.places.M.split)
+    return bool(trial._fit.objective.places.M.split)
 
 
 class Steps:
@@ -110,41 +123,42 @@ class Steps:
 
     def __init__(self, prob, solver, gdevs=None):
         from hvi._fit.feeds import stored_feed
-        from hvi._fit.fitter import Fitter
-        from hvi._fit.schedule import NEVER
         from hvi._fit.step import Clock
+        from hvi._fit.trainer import Trainer
 
         particles = _particles(prob, solver, gdevs)
-        feed = stored_feed(prob, particles, _words(0))
-        self._fitter = Fitter(prob, solver, particles, _words(0), feed.shared)
-        self._engine, self._block = self._fitter.engine, self._fitter.with_noise(feed.block(0), 0)
-        self._clock = Clock(0, 0, 1, NEVER, 1, False)
+        feed = stored_feed(prob, particles, _seed(0))
+        self._fit = Trainer(prob, solver, particles, _seed(0), feed)
+        self._block, self._clock = self._fit.make_block(0), Clock(0, 0, 1)
 
     def run_one(self):
-        self._engine.run(self._block, self._clock, [])
+        fit = self._fit
+        fit.engine.run(fit.state, fit.constants, self._block, self._clock, lambda: None)
 
     def held(self):
         """The arrays that stage M and stage P of a staged fit hold."""
-        engine, block = self._engine, self._block
-        return (engine.carry, engine.constants, block.M), (engine.given, block.P)
+        return (self._fit.state.carry, self._fit.constants, self._block.M), self._block.P
 
-    def wrap_transfers(self, wrap):
-        """Replace each of the two functions that send arrays between the stages by `wrap(it)`."""
-        self._engine.to_P, self._engine.to_M = wrap(self._engine.to_P), wrap(self._engine.to_M)
+    def wrapped_transfers(self, wrap):
+        """A context in which arrays go between the stages by `wrap(send)`."""
+        from hvi._fit import engines
+
+        return mock.patch.object(engines, "send", wrap(engines.send))
 
     def noise(self):
         """The globals' noise, the first step's for the sites (par, particle, site), its weights."""
-        eps = self._block.M.eps
-        return eps.P, np.asarray(eps.M)[0], np.asarray(self._block.M.weight[0])
+        batch, noise, _ = self._block.M
+        return noise["P"], np.asarray(noise["M"])[0], np.asarray(batch.weight[0])
 
     def program(self):
         """The jitted run of fused steps, and its arguments."""
-        from hvi._fit.fused import Fused, compiled_steps
-
-        engine, times = self._engine, np.array(self._clock, np.int32)
-        assert isinstance(engine, Fused)
-        args = engine.carry, engine.constants, engine.given, self._block, times
-        return compiled_steps(self._fitter.stepper), args
+        fit, times = self._fit, np.array(self._clock, np.int32)
+        return fit.engine.compiled(small=False), (
+            fit.state.carry,
+            fit.constants,
+            self._block,
+            times,
+        )
 
 
 def first_reads(prob, solver, gdevs):
@@ -158,18 +172,18 @@ def first_reads(prob, solver, gdevs):
         return load(data, which)
 
     with mock.patch(NAMES["MOST_STEPS"], 1):
-        feed = stored_feed(prob, _particles(prob, solver, gdevs), _words(0))
+        feed = stored_feed(prob, _particles(prob, solver, gdevs), _seed(0))
         with mock.patch.object(hvi.SiteData, "load", noted):
             feed.block(0)
             feed.close()
-    return seen[0], feed.batches.sites(0, 1)[0].tolist()
+    return seen[0], feed.shuffle.sites(0, 1)[0].tolist()
 
 
 def online_batches(prob, solver, simulator, n_site, gdevs):
     """The simulated arrays that stage M and stage P get for the first block of steps."""
     from hvi._fit.online import OnlineFeed
 
-    block = OnlineFeed(prob, _particles(prob, solver, gdevs), _words(0), simulator, n_site).block(0)
+    block = OnlineFeed(prob, _particles(prob, solver, gdevs), _seed(0), simulator, n_site).block(0)
     return block.M, block.P
 
 
@@ -178,24 +192,17 @@ def online_batches(prob, solver, simulator, n_site, gdevs):
 
 def prediction_programs(predict):
     """The jitted functions that `predict()` calls, each with its arguments."""
-    from hvi._predict import draws, outputs
+    from hvi._jax.static import Programs
 
-    seen = []
+    seen, jit = [], Programs.jit
 
-    def watched(compile_stage):
-        def stage(*settings):
-            def call(*args):
-                seen.append((compile_stage(*settings), args))
-                return compile_stage(*settings)(*args)
+    def watched(programs, fn, *static, **options):
+        compiled = jit(programs, fn, *static, **options)
+        if fn.__name__ not in ("_posterior_draws", "_results"):
+            return compiled
+        return lambda *args: seen.append((compiled, args)) or compiled(*args)
 
-            return call
-
-        return stage
-
-    with (
-        mock.patch.object(draws, "compiled_draws", watched(draws.compiled_draws)),
-        mock.patch.object(outputs, "compiled_outputs", watched(outputs.compiled_outputs)),
-    ):
+    with mock.patch.object(Programs, "jit", watched):
         predict()
     assert len(seen) == 2
     return seen

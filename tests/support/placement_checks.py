@@ -146,16 +146,15 @@ def check_only_zeta_crosses(gdevs):
     assert [devices_of(held) for held in steps.held()] == [M, P]
 
     def watched(send):
-        def method(zeta):
+        def method(zeta, place):
             crossed.append(([a.shape for a in jax.tree.leaves(zeta)], devices_of(zeta)))
             with jax.transfer_guard_device_to_device("allow"):
-                return send(zeta)
+                return send(zeta, place)
 
         return method
 
     steps.run_one()
-    steps.wrap_transfers(watched)
-    with jax.transfer_guard_device_to_device("disallow_explicit"):
+    with steps.wrapped_transfers(watched), jax.transfer_guard_device_to_device("disallow_explicit"):
         steps.run_one()
     zeta = [(1, 5), (2, 5, 6)]
     assert crossed == [(zeta, M), (zeta, P)]  # where the draws and their cotangent were computed

@@ -19,8 +19,8 @@ from numpy.typing import DTypeLike
 
 from hvi._data.arrays import in_utc
 from hvi._data.readers.files import Table, fold
-from hvi._data.readers.variables import DataWarning, doubt_codes
-from hvi._errors import require_choice, warn
+from hvi._data.readers.variables import doubt_codes
+from hvi._errors import DataWarning, require_choice, warn
 
 PerRow: TypeAlias = Shaped[np.ndarray, " row"]  # numbers, dates or texts
 Numbers: TypeAlias = Float[np.ndarray, " row"]

@@ -15,7 +15,6 @@ from hvi._data.arrays import Ids
 from hvi._data.readers.cells import Column, Dialect, Numbers, PerRow, columns_of
 from hvi._data.readers.files import Table, TableSource, fold, read_table
 from hvi._data.readers.variables import (
-    DataWarning,
     PerSite,
     Request,
     as_days,
@@ -24,7 +23,7 @@ from hvi._data.readers.variables import (
     is_missing,
     named,
 )
-from hvi._errors import listing, require_choice, warn
+from hvi._errors import DataWarning, listing, require_choice, warn
 
 _WHOLE = re.compile(r"(0|-?[1-9]\d{0,17})([.,]0+)?", re.ASCII)
 _SPACED = re.compile(r"[1-9]\d{0,2}([ '\u2019\xa0\u2009\u202f]\d{3})+", re.ASCII)

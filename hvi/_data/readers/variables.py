@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Shaped
 
 from hvi._data.arrays import DEFAULT_ORIGIN, SINGLE, Ids, Origin, as_origin
-from hvi._errors import listing, require_choice, warn
+from hvi._errors import DataWarning, listing, require_choice, warn
 
 _USUAL_CODES = (-999, -999.9, -999.99, -6999, -9999, -9999.9, -9999.99, -99999, -999999)
 _MAX_LEVEL_CELLS = 250_000_000  # 2 GB of 0/1 columns
@@ -15,10 +15,6 @@ _MAX_LEVEL_CELLS = 250_000_000  # 2 GB of 0/1 columns
 Names: TypeAlias = str | Sequence[str] | Mapping[str, str] | None
 Noise: TypeAlias = str | float | Mapping[str, str | float] | None
 PerSite: TypeAlias = Shaped[np.ndarray, " site"]  # numbers, dates or texts
-
-
-class DataWarning(UserWarning):
-    """Sites were left out of the data, or a value may not mean what it says."""
 
 
 def doubt_codes(values: np.ndarray, where: Callable[[int], str], remedy: str) -> None:

@@ -1,17 +1,17 @@
-"""Independent jobs on several devices at once, each with its own key, under one Ctrl-C."""
+"""Putting Ctrl-C off, and running independent jobs on several threads under one Ctrl-C."""
 
 import contextlib
+import signal
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import TypeVar
 
 import jax
-import numpy as np
 
-from hvi._devices.movers import DeviceMover, MeshMover, device_mesh
-from hvi._fit.interrupts import deferred_interrupt, shared_interrupt
-from hvi._jax.random import key_words
-
+T = TypeVar("T")
+# Set where several fits run under one Ctrl-C, which reaches only the main thread.
+_shared_interrupt: ContextVar[threading.Event | None] = ContextVar("interrupt", default=None)
 # What `with` blocks set in JAX holds for one thread only.
 _SETTINGS = (
     jax.enable_x64,
@@ -23,37 +23,41 @@ _SETTINGS = (
 )
 
 
-def local_devices(devices: Any) -> tuple[Any, ...]:
-    """Check a list of devices or movers, one of them, or a mesh. None means all of this process."""
-    if isinstance(devices, MeshMover):
-        devices = devices.devices
-    if isinstance(devices, jax.Device | DeviceMover):
-        devices = [devices]
-    if not isinstance(devices, Sequence | np.ndarray | None):
-        raise TypeError(f"devices must be a list such as jax.local_devices(), got {devices!r}.")
-    found = device_mesh(jax.local_devices() if devices is None else list(devices)).devices
-    if any(device.process_index != jax.process_index() for device in found):
-        raise ValueError("devices must belong to this process. Use jax.local_devices().")
-    return found
+@contextlib.contextmanager
+def deferred_interrupt() -> Iterator[threading.Event]:
+    """Yield an event that the first Ctrl-C sets. A second one interrupts as usual.
+
+    The steps under way can then end, so that their state is whole.
+    """
+    pressed = _shared_interrupt.get() or threading.Event()
+    usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if not usual or threading.current_thread() is not threading.main_thread():
+        yield pressed
+        return
+
+    def note(*_: object) -> None:
+        if pressed.is_set():
+            raise KeyboardInterrupt
+        pressed.set()
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield pressed
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def member_words(key: Any, count: int) -> np.ndarray:
-    """Two independent keys for each job, (job, 2, 2). A job's keys do not depend on `count`."""
-    seeds = np.random.SeedSequence(key_words(key).tolist()).spawn(count)
-    return np.array([seed.generate_state(4).reshape(2, 2) for seed in seeds])
-
-
-def run_jobs(job: Callable[[int], Any], count: int, n_thread: int) -> dict[int, Any]:
+def run_jobs(job: Callable[[int], T], count: int, n_thread: int) -> dict[int, T | Exception]:
     """The result or the exception of `job(k)`, by k. Thread t takes the jobs t, t + n_thread, ...
 
     One thread means the calling one. Ctrl-C asks the fits under way to stop and starts no more;
     a second one returns without waiting for them. Jobs that did not end are absent.
     """
-    found: dict[int, Any] = {}
+    results: dict[int, T | Exception] = {}
     settings = [(setting, setting.value) for setting in _SETTINGS]
 
     def work(first: int, pressed: threading.Event, ended: threading.Event) -> None:
-        token = shared_interrupt.set(pressed)
+        token = _shared_interrupt.set(pressed)
         try:
             with contextlib.ExitStack() as stack:
                 for setting, value in settings:
@@ -63,13 +67,13 @@ def run_jobs(job: Callable[[int], Any], count: int, n_thread: int) -> dict[int, 
                     if pressed.is_set():
                         break
                     try:
-                        found[k] = job(k)
+                        results[k] = job(k)
                     except Exception as error:
-                        found[k] = error
+                        results[k] = error
         except KeyboardInterrupt:
             pressed.set()
         finally:
-            shared_interrupt.reset(token)
+            _shared_interrupt.reset(token)
             ended.set()
 
     ends = [threading.Event() for _ in range(n_thread)]
@@ -85,4 +89,4 @@ def run_jobs(job: Callable[[int], Any], count: int, n_thread: int) -> dict[int, 
         finally:
             if not all(ended.is_set() for ended in ends):
                 pressed.set()
-    return dict(sorted(found.copy().items()))
+    return dict(sorted(results.copy().items()))

@@ -1,14 +1,21 @@
 """Tables with a row for each estimated number: the globals, then each site parameter by site."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from hvi._model.parameters import Parameters
 
+if TYPE_CHECKING:
+    import pandas as pd
 
-def variable_table(pars: Parameters, site_ids: np.ndarray, columns: Mapping[str, Any]) -> Any:
+
+def variable_table(
+    pars: Parameters, site_ids: np.ndarray, columns: Mapping[str, np.ndarray]
+) -> pd.DataFrame:
     """A DataFrame that begins with the columns `par` and `site`. A global's site is None."""
     import pandas as pd
 

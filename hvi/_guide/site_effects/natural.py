@@ -10,33 +10,37 @@ speed the same for any correlation. With the loss's gradients written as d:
 Arrays have sites last.
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
-from hvi._fit.optimiser import step_unit
-from hvi._guide.families import Gaussian, correlated_pairs
+from hvi._guide.families import Gaussian, Normal, correlated_pairs
+from hvi._guide.state import step_unit
 from hvi._jax.packing import Packing
 from hvi._model.parameters import Blocks, Parameters
+from hvi._types import Array, Arrays, Scalar
 
 _MOMENTUM = 0.7  # Omega, the network and the globals all wait for the sites to follow
 _MOST_SHIFT, _MOST_STRETCH = 0.05, 0.15  # far from the optimum a step is cut to these
 
 
-def _times(a: Any, b: Any) -> Any:
+def _times(a: Float[Array, "i k site"], b: Float[Array, "k j site"]) -> Float[Array, "i j site"]:
     """Each site's matrix product, in a form that fuses."""
     return jnp.sum(a[:, :, None] * b[None], axis=1)
 
 
-def _within(step: Any, limit: Any, axes: Any) -> Any:
+def _within(step: Array, limit: Array, axes: int | tuple[int, ...]) -> Array:
     """`step`, shortened so that no entry passes `limit`, with its direction along `axes` kept."""
     return step / jnp.maximum(jnp.max(jnp.abs(step) / limit, axes, keepdims=True), 1)
 
 
-def _values_of(L: Any, blocks: Blocks) -> dict[str, Any]:
+def _values_of(L: Float[Array, "par par site"], blocks: Blocks) -> Arrays:
     rho = [L[j, i] / L[j, j] for j, i in correlated_pairs(blocks)]
     return {"log_var": jnp.log(jnp.sum(L * L, axis=1)), "rho": jnp.stack(rho) if rho else L[0, :0]}
 
@@ -44,10 +48,10 @@ def _values_of(L: Any, blocks: Blocks) -> dict[str, Any]:
 class _State(NamedTuple):
     """A site's last moves of its mean and of L, and mu_P then. `seen` is 0 before the first."""
 
-    shift: Any
-    stretch: Any
-    mu_P: Any
-    seen: Any
+    shift: Float[Array, "par site"]
+    stretch: Float[Array, "par par site"]
+    mu_P: Float[Array, "par_P site"]
+    seen: Float[Array, " site"]
 
 
 @dataclass(frozen=True)
@@ -63,12 +67,12 @@ class NaturalGradient:
     rate: float = 0.3
     digest: str = "natural gradient"
 
-    def init(self, packed: list[Any]) -> Any:
+    def init(self, packed: list[Array]) -> _State:
         """One site's state."""
         n_M, dtype = len(self.pars.M), packed[0].dtype
         return _State(*(jnp.zeros(s, dtype) for s in (n_M, (n_M, n_M), len(self.pars.P), ())))
 
-    def caught_up(self, packed: list[Any], state: _State, q: Any) -> list[Any]:
+    def current(self, packed: list[Array], state: _State, q: Arrays) -> list[Array]:
         """A batch's values, with the means moved along B as far as the globals have moved since.
 
         Sites that stayed behind would pull the globals back.
@@ -80,15 +84,22 @@ class NaturalGradient:
         own["mean"] = own["mean"] + jnp.sum(own["coupling"] * moved[None], axis=1)
         return self.packing.pack(own)
 
-    def update(self, packed: Any, state: Any, gradient: Any, factor: Any, caps: Any, q: Any) -> Any:
-        """A batch's new values and state. `caps` are `step_caps`, and `q` the shared values."""
-        own, slope, cap = map(self.packing.unpack, (packed, gradient, [caps[0][:, None]]))
-        blocks, n_M, n_P = self.pars.blocks_M, len(self.pars.M), len(self.pars.P)
+    def update(
+        self,
+        packed: list[Array],
+        state: _State,
+        gradient: list[Array],
+        factor: Scalar,
+        units: list[Array],
+        q: Arrays,
+    ) -> tuple[list[Array], _State]:
+        own, slope, cap = map(self.packing.unpack, (packed, gradient, [units[0][:, None]]))
+        blocks, n_M, n_P = self.pars.M.blocks, len(self.pars.M), len(self.pars.P)
         eye = jnp.eye(n_M, dtype=factor.dtype)[:, :, None]
-        rows = Gaussian(own["log_var"], own["rho"], blocks).scale(eye)
+        rows = Gaussian()(self.pars.M, own)(eye)
         L, room = jnp.stack(rows), jnp.sqrt(factor) + jnp.finfo(factor.dtype).eps
 
-        def shift(name: str, columns: Any, rate: float) -> Any:
+        def shift(name: str, columns: Array, rate: float) -> Array:
             unit = step_unit(own[name], cap[name]).reshape(columns.shape)
             step = -rate * factor * _times(L, _times(L.swapaxes(0, 1), columns))
             return _within(step, _MOST_SHIFT * room * unit, 0)
@@ -101,8 +112,8 @@ class NaturalGradient:
         if "coupling" in own:
             new["coupling"] = own["coupling"]
             if n_P:
-                spread = Gaussian(q["log_var_P"], q["rho_P"], self.pars.blocks_P)
-                columns = spread.slope(spread.whiten(slope["coupling"].swapaxes(0, 1)))
+                normal = Normal(q["log_var_P"], q["rho_P"], self.pars.P.blocks)
+                columns = normal.score(normal.whiten(slope["coupling"].swapaxes(0, 1)))
                 rate = 1 / (3 + n_P + len(blocks))
                 new["coupling"] += shift("coupling", jnp.stack(columns, axis=1), rate)
 

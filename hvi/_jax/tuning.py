@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from hvi._devices.place import Place, host
+from hvi._jax.jaxpr import Equation, Program
 
 # A step is some seventy tiny kernels. XLA's default order lets threads take them from each other,
 # which costs more than it gains; the order that saves memory chains them.
@@ -28,7 +28,8 @@ _IN_PLACE = ("dynamic_update_slice", "scatter", "sharding_constraint")
 @functools.cache
 def _accepted(options: tuple[tuple[str, Any], ...]) -> dict[str, Any]:
     """XLA's options come and go, and an unknown one is an error, so they are tried first."""
-    probe = jax.ShapeDtypeStruct((), np.float32, sharding=host().whole)
+    on_cpu = jax.sharding.make_single_device_sharding(jax.local_devices(backend="cpu")[0])
+    probe = jax.ShapeDtypeStruct((), np.float32, sharding=on_cpu)
     try:
         jax.jit(lambda x: x, compiler_options=dict(options)).lower(probe).compile()
     except jax.errors.JaxRuntimeError:
@@ -36,9 +37,10 @@ def _accepted(options: tuple[tuple[str, Any], ...]) -> dict[str, Any]:
     return dict(options)
 
 
-def _largest_kernel(program: Any) -> int:
+def _largest_kernel(program: Program | core.Jaxpr) -> int:
     """The most numbers that one operation makes. Matrix products count by their work."""
     largest = 0
+    eqn: Equation
     for eqn in program.eqns:
         name = eqn.primitive.name
         sizes = [math.prod(getattr(var.aval, "shape", ())) for var in eqn.outvars]
@@ -52,14 +54,13 @@ def _largest_kernel(program: Any) -> int:
     return largest
 
 
-@functools.lru_cache(maxsize=64)
-def is_small(program: Any) -> bool:
+def is_small(program: Program) -> bool:
     """Whether no operation of a traced program is worth sharing among threads."""
     return _largest_kernel(program) <= _SMALL_KERNEL
 
 
-def step_options(place: Place, small: bool = False) -> dict[str, Any]:
-    """The `compiler_options` for a training step, or its inputs, on `place`."""
-    if place.devices[0].platform != "cpu":
+def step_options(platform: str, small: bool = False) -> dict[str, Any]:
+    """The `compiler_options` for a training step, or its inputs, on that platform."""
+    if platform != "cpu":
         return {}
     return dict(_accepted(_ON_CPU + _ONE_THREAD * small))

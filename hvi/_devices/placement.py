@@ -1,4 +1,4 @@
-"""A mover resolved to what compiled code needs: shardings, and a way to split a function."""
+"""A mover resolved to what compiled code needs: shardings, memory, and splitting a function."""
 
 import math
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from hvi._devices.memory import host_memory
 from hvi._devices.movers import (
     AXIS,
+    Device,
     DeviceMover,
     GDevs,
     MeshMover,
@@ -21,6 +22,7 @@ from hvi._devices.movers import (
     cpu_device,
     local_gpus,
 )
+from hvi._types import Array, PyTree
 
 
 @dataclass(frozen=True)
@@ -31,14 +33,15 @@ class Axes:
     sites: int | None = None
 
 
-WHOLE, BY_SITE, BY_DRAW = Axes(), Axes(sites=-1), Axes(particles=-2, sites=-1)
+WHOLE, BY_SITE, BY_PARTICLE = Axes(), Axes(sites=-1), Axes(particles=-1)
+BY_DRAW = Axes(particles=-2, sites=-1)
 
 
 @dataclass(frozen=True)
 class Place:
     """The devices of one stage. `split` is None for a single device."""
 
-    devices: tuple[Any, ...]
+    devices: tuple[Device, ...]
     split: str | None = None
 
     @cached_property
@@ -63,9 +66,18 @@ class Place:
         return [k for k, d in enumerate(self.devices) if d.process_index == jax.process_index()]
 
     @property
+    def platform(self) -> str:
+        return self.devices[0].platform
+
+    @property
+    def one(self) -> "Place":
+        """The first of this process's devices, alone."""
+        return Place((self.devices[self.local[0]],))
+
+    @property
     def sharing(self) -> int:
         """How many of these devices draw on one `memory`, as virtual CPU devices do."""
-        return len(self.local) if self.devices[0].platform == "cpu" else 1
+        return len(self.local) if self.platform == "cpu" else 1
 
     def own_sites(self, width: int) -> np.ndarray:
         """Which of a batch's `width` sites this process's devices hold."""
@@ -78,10 +90,10 @@ class Place:
         """Into how many parts this place cuts "sites" or "particles"."""
         return len(self.devices) if self.split == what else 1
 
-    def _specs(self, axes: Any, tree: Any) -> Any:
+    def _specs(self, axes: PyTree, tree: PyTree) -> PyTree:
         """A partition spec for each array of `tree`, of which `axes` is a tree prefix."""
 
-        def spec(these: Axes, array: Any) -> PartitionSpec:
+        def spec(these: Axes, array: Array) -> PartitionSpec:
             axis = these.sites if self.split == "sites" else these.particles
             if axis is None:
                 return PartitionSpec()
@@ -89,13 +101,13 @@ class Place:
 
         return jax.tree.map(lambda a, part: jax.tree.map(partial(spec, a), part), axes, tree)
 
-    def shardings(self, axes: Any, tree: Any) -> Any:
+    def shardings(self, axes: PyTree, tree: PyTree) -> PyTree:
         """How `tree` lies here. `axes` is a tree prefix of `Axes`."""
         if self.split is None:
             return self.whole
         return jax.tree.map(partial(NamedSharding, self.mesh), self._specs(axes, tree))
 
-    def put(self, tree: Any, axes: Any = WHOLE) -> Any:
+    def put(self, tree: PyTree, axes: PyTree = WHOLE) -> PyTree:
         """Move `tree` here, split as `axes` says."""
         shardings = self.shardings(axes, tree)
         if jax.process_count() == 1:
@@ -104,7 +116,7 @@ class Place:
             shardings = jax.tree.map(lambda _: self.whole, tree)
         return jax.tree.map(_put_among_hosts, tree, shardings)
 
-    def put_own(self, tree: Any, width: int) -> Any:
+    def put_own(self, tree: PyTree, width: int) -> PyTree:
         """Move arrays here whose last axis holds only the `own_sites` of `width`."""
         if not self.spans_hosts:
             return self.put(tree, BY_SITE)
@@ -114,18 +126,20 @@ class Place:
             self.shardings(BY_SITE, tree),
         )
 
-    def pin(self, tree: Any, axes: Any = WHOLE) -> Any:
+    def pin(self, tree: PyTree, axes: PyTree = WHOLE) -> PyTree:
         """Inside compiled code, keep `tree` split as `axes` says."""
         if self.split is None:
             return tree
         return jax.lax.with_sharding_constraint(tree, self.shardings(axes, tree))
 
-    def spread(self, fn: Callable[..., Any], in_axes: Any, out_axes: Any) -> Callable[..., Any]:
+    def shard_map(
+        self, fn: Callable[..., Any], in_axes: PyTree, out_axes: PyTree
+    ) -> Callable[..., Any]:
         """Make `fn` run on each device's share of its arguments."""
         if self.split is None:
             return fn
 
-        def shared_out(*args: Any) -> Any:
+        def shared_out(*args: PyTree) -> PyTree:
             # The check of varying axes rejects ordinary models, such as a scan from a constant.
             return jax.shard_map(
                 fn,
@@ -139,7 +153,7 @@ class Place:
 
     def memory(self) -> int:
         """The bytes that one of these devices can still take, as far as is known."""
-        device = self.devices[self.local[0]]
+        (device,) = self.one.devices
         stats = device.memory_stats() if device.platform != "cpu" else None
         if stats and "bytes_limit" in stats:
             return int(stats["bytes_limit"] - stats.get("bytes_in_use", 0))
@@ -150,16 +164,15 @@ class Place:
         return names if self.split is None else f"{self.split} over {names}"
 
 
-def _unchanged(array: Any) -> Any:
+def _unchanged(array: Array) -> PyTree:
     return array
 
 
-def fetch(tree: Any) -> Any:
+def fetch(tree: PyTree) -> PyTree:
     """`tree` as NumPy arrays. Where hosts each hold a part of one, all of them must call this."""
 
-    def whole(a: Any) -> np.ndarray:
+    def whole(a: Array) -> np.ndarray:
         if isinstance(a, jax.Array) and not (a.is_fully_addressable or a.is_fully_replicated):
-            assert isinstance(a.sharding, NamedSharding)
             assert isinstance(a.sharding, NamedSharding)
             a = jax.jit(_unchanged, out_shardings=a.sharding.update(spec=PartitionSpec()))(a)
         return np.asarray(a)
@@ -167,7 +180,7 @@ def fetch(tree: Any) -> Any:
     return jax.tree.map(whole, tree)
 
 
-def _put_among_hosts(array: Any, to: Sharding) -> Any:
+def _put_among_hosts(array: Array, to: Sharding) -> PyTree:
     """Move an array that every process has, or that they hold between them."""
     if isinstance(array, jax.Array) and array.sharding.device_set == to.device_set:
         return jax.device_put(array, to)

@@ -1,6 +1,6 @@
-"""What a traced function computes, as digests that are equal where the computations are.
+"""The formula behind each result of a traced function, whatever the shapes of its arrays.
 
-They let equal optimisers share compiled code, and show whether one treats all numbers alike.
+Checkpoints know an optimiser by these, and they show whether one treats all numbers alike.
 """
 
 import hashlib
@@ -12,7 +12,9 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from hvi._jax.trailing import ELEMENTWISE
+from hvi._jax.jaxpr import ELEMENTWISE, Program
+from hvi._jax.random import is_key
+from hvi._types import Array, PyTree
 
 _MIXED = frozenset({"mixed"})
 
@@ -26,26 +28,26 @@ class Signature(NamedTuple):
 
 def digest_of(*parts: Any) -> str:
     """A digest of texts, numbers and arrays."""
-    found = hashlib.blake2b(digest_size=16)
+    digest = hashlib.blake2b(digest_size=16)
     for part in parts:
-        if isinstance(part, jax.Array) and jax.dtypes.issubdtype(part.dtype, jax.dtypes.prng_key):
+        if is_key(part):
             part = jax.random.key_data(part)
         if isinstance(part, np.ndarray | jax.Array):
             values = np.ascontiguousarray(part)
             values = values.astype(str) if values.dtype.kind in "OT" else values
-            found.update(f"{values.dtype}{part.shape}".encode())
-            found.update(values.reshape(-1).view(np.uint8).data)
+            digest.update(f"{values.dtype}{part.shape}".encode())
+            digest.update(values.reshape(-1).view(np.uint8).data)
         else:
-            found.update(repr(part).encode() + b";")
-    return found.hexdigest()
+            digest.update(repr(part).encode() + b";")
+    return digest.hexdigest()
 
 
-def _constant(value: Any) -> Signature:
+def _constant(value: Array) -> Signature:
     value = value if isinstance(value, jax.Array) else np.asarray(value)
     return Signature(digest_of(value), _MIXED if value.ndim else frozenset())
 
 
-def _describe(setting: Any) -> str:
+def _describe(setting: object) -> str:
     if isinstance(setting, core.ClosedJaxpr | core.Jaxpr):
         inputs = [Signature(str(k)) for k in range(len(_open(setting)[0].invars))]
         return digest_of(*(s.digest for s in _follow(setting, inputs)))
@@ -56,17 +58,16 @@ def _describe(setting: Any) -> str:
     return re.sub(r"0x[0-9a-f]+", "", repr(setting))
 
 
-def _open(program: Any) -> tuple[Any, Sequence[Any]]:
-    closed = isinstance(program, core.ClosedJaxpr)
-    return (program.jaxpr, program.consts) if closed else (program, ())
+def _open(program: Program | core.Jaxpr) -> tuple[Any, Sequence[Any]]:
+    return (program.jaxpr, program.consts) if isinstance(program, Program) else (program, ())
 
 
-def _follow(program: Any, inputs: Sequence[Signature]) -> list[Signature]:
+def _follow(program: Program | core.Jaxpr, inputs: Sequence[Signature]) -> list[Signature]:
     jaxpr, consts = _open(program)
     known = dict(zip(jaxpr.invars, inputs, strict=True))
     known.update(zip(jaxpr.constvars, map(_constant, consts), strict=False))
 
-    def read(atom: Any) -> Signature:
+    def read(atom: core.Var | core.Literal) -> Signature:
         return _constant(atom.val) if isinstance(atom, core.Literal) else known[atom]
 
     for eqn in jaxpr.eqns:
@@ -88,8 +89,34 @@ def _follow(program: Any, inputs: Sequence[Signature]) -> list[Signature]:
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def signatures(fn: Callable[..., Any], args: Any, labels: Sequence[Signature] | None = None) -> Any:
+def signatures(
+    fn: Callable[..., Any], args: PyTree, labels: Sequence[Signature] | None = None
+) -> list[Signature]:
     """The signature of each array that `fn(*args)` returns. `labels` name the arrays of `args`."""
     program = jax.make_jaxpr(fn)(*args)
     numbered = [Signature(f"{k}{a}") for k, a in enumerate(program.in_avals)]
     return _follow(program, numbered if labels is None else labels)
+
+
+def is_elementwise(fn: Callable[..., PyTree], joined: PyTree, apart: PyTree, n_array: int) -> bool:
+    """Whether `fn(*apart)` does to each of `n_array` arrays what `fn(*joined)` does to one vector.
+
+    The arguments are shapes. Where `joined` has a vector, `apart` has a pytree of those arrays.
+    """
+
+    def per_array(shapes: PyTree, values: list[Signature]) -> list[Signature]:
+        """Repeat what belongs to the vector for each array of the pytree."""
+        return [
+            value._replace(sources=frozenset({k})) if shape.ndim and value.sources else value
+            for shape, value in zip(jax.tree.leaves(shapes), values, strict=True)
+            for k in range(n_array if shape.ndim else 1)
+        ]
+
+    labels = [
+        Signature(str(k), frozenset({0} if a.ndim else ()))
+        for k, a in enumerate(jax.tree.leaves(joined))
+    ]
+    of_vector = signatures(fn, joined, labels)
+    expected = per_array(jax.eval_shape(fn, *joined), of_vector)
+    mixed = any(s.sources >= _MIXED for s in of_vector)
+    return not mixed and signatures(fn, apart, per_array(joined, labels)) == expected

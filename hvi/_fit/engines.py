@@ -1,0 +1,271 @@
+"""The ways to run steps: both stages in one compiled loop, or each stage on its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hvi._data.batch import BATCH_AXES, Batch
+from hvi._devices.placement import BY_PARTICLE, Place, fetch
+from hvi._fit.feeds import Block, Steps
+from hvi._fit.step import Active, Carry, Clock, Constants, Stepper, TrainState
+from hvi._jax.static import program
+from hvi._jax.tuning import is_small, step_options
+from hvi._model.parameters import ZETA_AXES, Zeta
+from hvi._model.process import Result
+from hvi._objective.gradient import cotangent, needs_guard, process_gradient, run_ahead
+from hvi._objective.loss import Loss, ParticleWeights, stage_P
+from hvi._types import Array, Count, PyTree, Scalar
+
+_STEPS_AHEAD = 32  # how far Python may run ahead of the devices
+
+
+class Engine(Protocol):
+    def run(
+        self,
+        state: TrainState,
+        constants: Constants,
+        block: Block,
+        clock: Clock,
+        meanwhile: Callable[[], object],
+    ) -> None:
+        """Advance `state` by the clock's steps. `meanwhile` may be called while devices work."""
+
+
+def engine_for(stepper: Stepper, sample: Batch) -> Engine:
+    """The fastest engine that can run steps on sites like those of `sample`."""
+    objective = stepper.objective
+    if needs_guard(objective, sample):
+        return Guarded(stepper)
+    together = objective.places.M == objective.places.P and objective.model.process.traceable
+    return Fused(stepper) if together else Staged(stepper)
+
+
+def _steps(
+    stepper: Stepper, carry: Carry, constants: Constants, block: Block, times: Array
+) -> tuple[Carry, Array]:
+    """The new carry, and a loss for each step of the block."""
+    clock, particles, objective = Clock(*times), stepper.particles, stepper.objective
+
+    def one_step(i: Array, so_far: tuple[Carry, Array]) -> tuple[Carry, Array]:
+        (for_M, noise), for_P, step = block.M.at(i), block.P.at(i)[0], clock.first + i
+        active = stepper.read(so_far[0], constants, for_M)[0]
+
+        @jax.value_and_grad
+        def of_chunk(active: Active, chunk: Count) -> Scalar:
+            zeta, loss = stepper.forward(active, constants, for_M, noise, step, chunk)
+            return loss.total + stage_P(objective, zeta, for_P, particles.weights(chunk)).total
+
+        if particles.n_chunk == 1:
+            loss, gradient = of_chunk(active, 0)
+        else:
+            loss, gradient = jax.lax.fori_loop(
+                np.int32(0),
+                np.int32(particles.n_chunk),
+                lambda chunk, sums: jax.tree.map(jnp.add, sums, of_chunk(active, chunk)),
+                (jnp.zeros((), objective.model.dtype), jax.tree.map(jnp.zeros_like, active)),
+            )
+        carry, loss = stepper.update(so_far[0], constants, for_M, clock, step, loss, gradient)
+        return carry, jax.lax.dynamic_update_index_in_dim(
+            so_far[1], loss, i, 0, allow_negative_indices=False
+        )
+
+    losses = jnp.zeros(len(block.M.batch.number), objective.model.dtype)
+    return objective.places.M.pin(
+        jax.lax.fori_loop(clock.start, clock.stop, one_step, (carry, losses))
+    )
+
+
+class Fused:
+    """Runs many steps in one compiled loop, where both stages share their devices."""
+
+    def __init__(self, stepper: Stepper) -> None:
+        self._stepper = stepper
+        self._steps: Any = None
+
+    def compiled(self, small: bool) -> Any:
+        """The jitted run of steps. Both ways of compiling share one trace."""
+        options = step_options(self._stepper.objective.places.M.platform, small)
+        return self._stepper.programs.jit(
+            _steps, self._stepper, donate_argnums=0, compiler_options=options
+        )
+
+    def run(
+        self,
+        state: TrainState,
+        constants: Constants,
+        block: Block,
+        clock: Clock,
+        meanwhile: Callable[[], object],
+    ) -> None:
+        args = state.carry, constants, block, np.array(clock, np.int32)
+        if self._steps is None:
+            self._steps = self.compiled(is_small(self.compiled(True).trace(*args).jaxpr))
+        state.carry, losses = self._steps(*args)
+        try:
+            meanwhile()
+        finally:
+            state.record(np.asarray(losses)[clock.start : clock.stop])
+
+
+# In the stages, `times` is a clock whose `start` is the step and `stop` the chunk of particles.
+
+
+def _stage_M(
+    stepper: Stepper, carry: Carry, constants: Constants, steps: Steps, times: Array
+) -> Any:
+    clock = Clock(*times)
+    batch, noise = steps.at(clock.start)
+
+    def of(active: Active) -> tuple[Zeta, Scalar]:
+        step = clock.first + clock.start
+        zeta, loss = stepper.forward(active, constants, batch, noise, step, clock.stop)
+        return stepper.objective.places.M.pin(zeta, ZETA_AXES), loss.total
+
+    return jax.vjp(of, stepper.read(carry, constants, batch)[0])
+
+
+def _forward(
+    stepper: Stepper, carry: Carry, constants: Constants, steps: Steps, times: Array
+) -> Zeta:
+    return _stage_M(stepper, carry, constants, steps, times)[0][0]
+
+
+def _inputs(stepper: Stepper, steps: Steps, times: Array) -> tuple[Batch, ParticleWeights]:
+    clock, place = Clock(*times), stepper.objective.places.P
+    inputs = steps.at(clock.start)[0], stepper.particles.weights(clock.stop)
+    return place.pin(inputs, (BATCH_AXES, BY_PARTICLE))
+
+
+def _poisoned(loss: Loss, zeta_bar: Zeta) -> tuple[Scalar, Zeta]:
+    """The cotangent is NaN if the loss is not finite, so that the loss need not cross."""
+    return loss.total, zeta_bar._replace(M=jnp.where(jnp.isfinite(loss.total), zeta_bar.M, jnp.nan))
+
+
+def _process(
+    stepper: Stepper, steps: Steps, times: Array, zeta: Zeta, y: Result
+) -> tuple[Scalar, Zeta, Result]:
+    inputs = _inputs(stepper, steps, times)
+    loss, zeta_bar, y_bar = process_gradient(stepper.objective, zeta, *inputs, y)
+    return *_poisoned(loss, zeta_bar), y_bar
+
+
+def _backward(
+    stepper: Stepper,
+    carry: Carry,
+    constants: Constants,
+    steps: Steps,
+    times: Array,
+    zeta_bar: Zeta,
+    sums: PyTree,
+) -> tuple[Scalar, Active]:
+    (_, loss), pull_back = _stage_M(stepper, carry, constants, steps, times)
+    own = loss, pull_back((zeta_bar, jnp.ones_like(loss)))[0]
+    return own if sums is None else jax.tree.map(jnp.add, sums, own)
+
+
+def _finish(
+    stepper: Stepper, carry: Carry, constants: Constants, steps: Steps, times: Array, *rest: PyTree
+) -> tuple[Carry, Scalar]:
+    clock, sums = Clock(*times), _backward(stepper, carry, constants, steps, times, *rest)
+    batch, step = steps.at(clock.start)[0], clock.first + clock.start
+    return stepper.update(carry, constants, batch, clock, step, *sums)
+
+
+def send(zeta: Zeta, place: Place) -> Zeta:
+    """`zeta` for a stage at `place`. One CPU takes NumPy arrays faster than `device_put` works."""
+    if place.split is None and place.platform == "cpu":
+        read = np.asarray if jax.process_count() == 1 else fetch
+        return Zeta(read(zeta.P), read(zeta.M))
+    return place.put(zeta, ZETA_AXES)
+
+
+class Staged:
+    """Runs M forward, P's value and gradient, and M backward, one after the other.
+
+    Each is compiled on its own, because a move to another device is ignored inside compiled code,
+    and a host model cannot be called there. Only zeta and its cotangent cross.
+    """
+
+    def __init__(self, stepper: Stepper) -> None:
+        self._stepper, self._places = stepper, stepper.objective.places
+
+        def compiled(fn: Callable[..., Any], place: Place, **options: int) -> Any:
+            tuned = step_options(place.platform)
+            return stepper.programs.jit(fn, stepper, compiler_options=tuned, **options)
+
+        self.forward = compiled(_forward, self._places.M)
+        self._process = compiled(_process, self._places.P)
+        self._backward = compiled(_backward, self._places.M)
+        self._finish = compiled(_finish, self._places.M, donate_argnums=0)
+
+    def process(self, steps: Steps, times: Array, zeta: Zeta) -> tuple[Scalar, Zeta]:
+        """Stage P's loss and cotangent."""
+
+        def on_host() -> Batch:
+            return steps.batch._replace(
+                x={k: np.asarray(a)[times[1]] for k, a in steps.batch.x.items()}
+            )
+
+        y, pull_back = run_ahead(self._stepper.objective, zeta, on_host)
+        loss, zeta_bar, y_bar = self._process(steps, times, zeta, y)
+        return loss, pull_back(zeta_bar, y_bar)
+
+    def backward(
+        self, state: TrainState, constants: Constants, steps: Steps, times: Array, *rest: PyTree
+    ) -> PyTree:
+        """Add a chunk's gradient to the sums. After the last chunk, update and give M's loss."""
+        if Clock(*times).stop + 1 < self._stepper.particles.n_chunk:
+            return self._backward(state.carry, constants, steps, times, *rest)
+        state.carry, loss = self._finish(state.carry, constants, steps, times, *rest)
+        return loss
+
+    def run(
+        self,
+        state: TrainState,
+        constants: Constants,
+        block: Block,
+        clock: Clock,
+        meanwhile: Callable[[], object],
+    ) -> None:
+        """The steps taken count also if a later one raises."""
+        pending: list[list[Any]] = []
+
+        def collect() -> None:
+            parts = np.array([[np.asarray(a) for a in step] for step in pending])
+            pending.clear()
+            state.record(parts.sum(axis=1))
+
+        try:
+            for i in range(clock.start, clock.stop):
+                sums, parts = None, []
+                for chunk in range(self._stepper.particles.n_chunk):
+                    times = np.array(clock._replace(start=i, stop=chunk), np.int32)
+                    zeta = send(
+                        self.forward(state.carry, constants, block.M, times), self._places.P
+                    )
+                    loss, zeta_bar = self.process(block.P, times, zeta)
+                    zeta_bar = send(zeta_bar, self._places.M)
+                    sums = self.backward(state, constants, block.M, times, zeta_bar, sums)
+                    parts.append(loss)
+                pending.append([*parts, sums])
+                if len(pending) == _STEPS_AHEAD:
+                    collect()
+        finally:
+            if pending:
+                collect()
+
+
+_compiled_inputs, _compiled_poisoned = program()(_inputs), jax.jit(_poisoned)
+
+
+class Guarded(Staged):
+    """For a process model on a mesh that can raise an error: each device runs it on its own."""
+
+    def process(self, steps: Steps, times: Array, zeta: Zeta) -> tuple[Scalar, Zeta]:
+        inputs = _compiled_inputs(self._stepper, steps, times)
+        return _compiled_poisoned(*cotangent(self._stepper.objective, zeta, *inputs))

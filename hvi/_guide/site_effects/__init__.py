@@ -1,0 +1,1 @@
+"""Site effects: sites that scatter around the network, with a population that is learned."""

@@ -1,0 +1,170 @@
+"""The one walk over chunks of sites, and the samplers that give it draws of zeta."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import UInt32
+
+from hvi._data.batch import BATCH_AXES, Batch, site_bytes
+from hvi._devices.placement import BY_SITE
+from hvi._guide.guide import Guide, LogTerms
+from hvi._guide.state import Values
+from hvi._jax.random import Stream, derive, normals, seed_of
+from hvi._jax.static import program
+from hvi._model.parameters import ZETA_AXES, Zeta
+from hvi._objective.gradient import run_ahead
+from hvi._objective.loss import Objective, Terms, site_terms
+from hvi._predict.selection import Chunk, Selection
+from hvi._problem.problem import HybridProblem
+from hvi._types import Array, Arrays, Key, Scalar, Seed
+
+_CHUNK_BYTES = 32 << 20
+
+
+class Drawn(NamedTuple):
+    """Draws for a chunk of sites. Only those from a guide have more than `zeta`.
+
+    Attributes:
+        noise: The standard normal noise behind them, by latent.
+        terms: Each site's learned prior and entropy, (draw, site).
+        entropy: That of the latents which belong to no site, and that of the chunk's sites.
+    """
+
+    zeta: Zeta
+    noise: Arrays = {}  # noqa: RUF012  it is never changed
+    terms: LogTerms | None = None
+    entropy: tuple[Scalar | float, Scalar | float] = (0.0, 0.0)
+
+
+Sampler = Callable[[Chunk], Drawn]  # all chunks share its draws of the globals
+
+
+class Visit(NamedTuple):
+    """A chunk and its draws. `zeta` and `batch` are on stage P's devices."""
+
+    objective: Objective
+    chunk: Chunk
+    drawn: Drawn
+    zeta: Zeta
+    batch: Batch
+
+    def ahead(self) -> object:
+        """The process model's result, if it must be made outside compiled code."""
+        return run_ahead(self.objective, self.zeta, lambda: self.chunk.batch).y
+
+    def terms(self) -> Terms:
+        """Stage P's terms for each (draw, site), padding included."""
+        compiled = self.objective.programs.jit(site_terms, self.objective)
+        return compiled(self.zeta, self.batch, self.ahead())
+
+
+def evaluate(
+    selection: Selection, objective: Objective, sampler: Sampler, width: int, observed: bool = True
+) -> Iterator[Visit]:
+    """Draw at each chunk of `width` sites, and bring it to stage P."""
+    place = objective.places.P
+    for chunk in selection.chunks(width, observed):
+        drawn = sampler(chunk)
+        zeta, batch = place.put((drawn.zeta, chunk.batch.for_P), (ZETA_AXES, BATCH_AXES))
+        yield Visit(objective, chunk, drawn, zeta, batch)
+
+
+def chunk_width(selection: Selection, objective: Objective, n_draw: int) -> int:
+    """A number of observed sites whose draws fit in a bounded amount of memory."""
+    sample = selection.prob.prepare(selection.chunk(0, 2).data)
+    most = max(_CHUNK_BYTES // (site_bytes(sample.by_site) * n_draw + 1), 1)
+    return even_width(selection, objective, most)
+
+
+def even_width(selection: Selection, objective: Objective, most: int) -> int:
+    """The width of equal chunks of about `most` sites, which the devices can share out."""
+    n_chunk = -(-len(selection) // most)
+    return objective.places.padded(-(-len(selection) // n_chunk), "sites")
+
+
+def _draw_numbers(objective: Objective, n_draw: int) -> UInt32[np.ndarray, " draw"]:
+    return np.arange(objective.places.padded(n_draw, "particles"), dtype=np.uint32)
+
+
+@program(3)
+def _posterior_draws(
+    objective: Objective, guide: Guide, n_draw: int, seed: Seed, values: Values, batch: Batch
+) -> Drawn:
+    place, dtype, draws = (
+        objective.places.M,
+        objective.model.dtype,
+        _draw_numbers(objective, n_draw),
+    )
+    at_sites = Stream.NEW_SITES if batch.rows is None else Stream.FITTED_SITES
+    streams = [(at_sites if one.plate else Stream.GLOBALS) + one.channel for one in guide.latents]
+    seeds = derive(seed, np.array(streams, np.uint32)).T  # one hash for all compiles faster
+    noise = {
+        one.name: normals(own, one.n_noise, draws, batch.number if one.plate else None, dtype)
+        for one, own in zip(guide.latents, seeds, strict=True)
+    }
+    noise = place.pin(noise, guide.noise_axes)
+    zeta, shared, by_site = guide.draw(values, batch, noise, place)
+
+    def mean(term: Array) -> Array:
+        return term[:n_draw].mean(axis=0) if jnp.ndim(term) else jnp.asarray(term, dtype)
+
+    entropy = mean(shared.entropy), jnp.sum(batch.weight * mean(by_site.entropy))
+    return Drawn(place.pin(zeta, ZETA_AXES), noise, by_site, entropy)
+
+
+def posterior_sampler(
+    key: Key,
+    prob: HybridProblem,
+    objective: Objective,
+    n_draw: int,
+    guide: Guide | None = None,
+    network: bool = False,
+) -> Sampler:
+    """Independent draws from `guide`, or the objective's. `network` lets its weights vary too."""
+    state = prob.state if network else dataclasses.replace(prob.state, spread=None)
+    guide, place = (guide or objective.guide).for_prediction(state), objective.places.M
+    values = Values(prob.built.weights, prob.built.frozen, guide.q_of(state))
+    shared = place.put((seed_of(key), values))
+    return lambda chunk: _posterior_draws(
+        objective, guide, n_draw, *shared, place.put(chunk.batch.for_M, BY_SITE)
+    )
+
+
+def evaluate_posterior(
+    key: Key, selection: Selection, objective: Objective, n_draw: int, guide: Guide | None = None
+) -> Iterator[Visit]:
+    """`evaluate` at observed sites and independent draws, with the network's weights as fitted."""
+    sampler = posterior_sampler(key, selection.prob, objective, n_draw, guide)
+    return evaluate(selection, objective, sampler, chunk_width(selection, objective, n_draw))
+
+
+@program(2)
+def _prior_draws(
+    objective: Objective, n_draw: int, seed: Seed, sites: UInt32[Array, " site"]
+) -> Zeta:
+    pars, dtype, draws = (
+        objective.model.pars,
+        objective.model.dtype,
+        _draw_numbers(objective, n_draw),
+    )
+    zeta = Zeta(
+        pars.P.draw_prior(derive(seed, Stream.GLOBALS), draws, np.zeros(1, np.uint32), dtype)[
+            ..., 0
+        ],
+        pars.M.draw_prior(derive(seed, Stream.NEW_SITES), draws, sites, dtype),
+    )
+    return objective.places.P.pin(zeta, ZETA_AXES)
+
+
+def prior_sampler(key: Key, objective: Objective, n_draw: int) -> Sampler:
+    """Draws from the user's priors, made on stage P's devices."""
+    place = objective.places.P
+    seed = place.put(seed_of(key))
+    return lambda chunk: Drawn(
+        _prior_draws(objective, n_draw, seed, place.put(chunk.batch.number, BY_SITE))
+    )
