@@ -11,10 +11,9 @@ import math
 import numpy as np
 from jaxtyping import Float
 
-from hvi._errors import require_count
 from hvi._fit.residuals import site_misfit
 from hvi._fit.trainer import Trainer
-from hvi._guide.training import NEVER, Hook, next_review
+from hvi._guide.training import Hook, next_review
 
 _LEVEL_STEPS = 2000, 30_000  # the least and the most
 _LEVEL_EPOCHS = 100, 2000  # the same, where sites have values that move once an epoch
@@ -43,19 +42,14 @@ def still_falling(losses: Float[np.ndarray, " step"], per_epoch: int, n_value: f
 class Schedule(Hook[Trainer]):
     """Sets when the rate decays and when the fit ends: from `epochs`, or else by the losses."""
 
-    def __init__(self, fit: Trainer, epochs: int | None) -> None:
+    def __init__(self, fit: Trainer) -> None:
         self._n_value = fit.feed.n_site * len(fit.prob.model.pars.M)
         self._least, self._most = (
             max(steps, n_epoch * fit.per_epoch * (fit.stepper.rows is not None))
             for steps, n_epoch in zip(_LEVEL_STEPS, _LEVEL_EPOCHS, strict=True)
         )
-        if epochs is not None:
-            fit.state.total = total = require_count("epochs", epochs, 0) * fit.per_epoch
-            if total >= NEVER:
-                raise ValueError(
-                    f"A fit can have at most {NEVER - 1:,} steps. Ask for fewer epochs."
-                )
-            fit.state.decay_from, fit.open_ended = total // (1 + _DECAY_PER_LEVEL), False
+        if fit.state.total is not None:
+            fit.state.decay_from = fit.state.total // (1 + _DECAY_PER_LEVEL)
 
     def next_stop(self, fit: Trainer) -> int:
         total = fit.state.total

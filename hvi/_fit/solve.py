@@ -10,7 +10,7 @@ from hvi._data.site_data import SiteData
 from hvi._devices.movers import GDevs
 from hvi._devices.placement import places_of
 from hvi._devices.threads import deferred_interrupt
-from hvi._errors import ConvergenceWarning, NonFiniteWarning, require_choice, warn
+from hvi._errors import ConvergenceWarning, NonFiniteWarning, require_choice, require_count, warn
 from hvi._files import PathLike
 from hvi._fit.callbacks import FitState, Progress, callback_hook
 from hvi._fit.checkpoint import Checkpoint
@@ -23,7 +23,7 @@ from hvi._fit.residuals import warn_of_site_variation
 from hvi._fit.schedule import Schedule
 from hvi._fit.solvers import HybridPosteriorSolver, Solver, particles_of
 from hvi._fit.trainer import Trainer
-from hvi._guide.training import Hook
+from hvi._guide.training import NEVER, Hook
 from hvi._jax.random import seed_of
 from hvi._problem.problem import HybridProblem, fitted_of, rebuilt
 from hvi._problem.results import Fit, FitInfo, runnable
@@ -115,13 +115,18 @@ def solve(
         raise TypeError("callback must be a function of one FitState, such as hvi.callback_loss().")
     places = places_for(prob, solver, gdevs) if simulator is None else places_of(gdevs)
     particles = particles_of(solver, prob.model, places)
-    stopping = [] if patience is None else [Patience(prob, patience)]
+    stopping: list[Hook[Trainer]] = [] if patience is None else [Patience(prob, patience)]
     if simulator is None and n_site is None:
         feed = stored_feed(prob, particles, seed)
     else:
         feed = OnlineFeed(prob, particles, seed, simulator, n_site)
-    fit, latents = Trainer(prob, solver, particles, seed, feed), prob.model.guide.latents
-    schedule = Schedule(fit, epochs)
+    per_epoch, latents = feed.shuffle.per_epoch, prob.model.guide.latents
+    total = None if epochs is None else require_count("epochs", epochs, 0) * per_epoch
+    if (total or 0) >= NEVER:
+        raise ValueError(f"A fit can have at most {NEVER - 1:,} steps. Ask for fewer epochs.")
+    stopping += [] if callback is None else [callback_hook(callback, per_epoch)]
+    fit = Trainer(prob, solver, particles, seed, feed, total)
+    schedule = Schedule(fit)
     hooks: list[Hook[Trainer]] = [
         SameFit(patience),
         *([] if checkpoint is None else [Checkpoint(checkpoint, fit, epochs, patience)]),
@@ -130,7 +135,6 @@ def solve(
         SkippedSteps(fit),
         *(hook for latent in latents for hook in latent.hooks()),
         *stopping,
-        *([] if callback is None else [callback_hook(callback, fit.per_epoch)]),
     ]
     reason = run(fit, hooks)
     with deferred_interrupt():  # a Ctrl-C that comes just too late must not lose the fit
@@ -185,6 +189,6 @@ def condition(
     solver = HybridPosteriorSolver(n_MC=n_MC)
     particles = particles_of(solver, new.model, places)
     fit = Trainer(new, solver, particles, seed, stored_feed(new, particles, seed), sites_only=True)
-    schedule = Schedule(fit, None)
+    schedule = Schedule(fit)
     reason = run(fit, [SameFit(None), Progress(progress), schedule, SkippedSteps(fit)])
     return _outcome(fit, schedule, reason, began).probo

@@ -45,7 +45,7 @@ class Trainer:
 
     Attributes:
         sites_only: Whether the shared values stay as they are.
-        open_ended: No number of epochs was given.
+        open_ended: No `total` number of steps was given.
         first_step_ended: The time at which compiling was over.
     """
 
@@ -56,12 +56,13 @@ class Trainer:
         particles: Particles,
         seed: Seed,
         feed: Feed,
+        total: int | None = None,
         sites_only: bool = False,
     ) -> None:
         self.prob, self.feed, self.seed, self.sites_only = prob, feed, seed, sites_only
         self.objective = objective = particles.objective
         self.hosts, self.per_epoch = Hosts.of(objective.places), feed.shuffle.per_epoch
-        self.open_ended, self.first_step_ended = True, math.nan
+        self.open_ended, self.first_step_ended = total is None, math.nan
         guide, place, dtype = prob.model.guide, objective.places.M, prob.model.dtype
         self._q = q = objective.start(dict(prob.state.q))
         slots = [slot for slot in guide.slots_on(None) if objective.fits(slot) and not sites_only]
@@ -90,7 +91,7 @@ class Trainer:
         )
         start = self.stepper.programs.jit(Stepper.start, self.stepper)
         carry = start(place.put(Active(packing.pack(shared), rows)))
-        self.state = TrainState(carry, place.put(inactive), np.zeros(0, dtype))
+        self.state = TrainState(carry, place.put(inactive), np.zeros(0, dtype), total=total)
         self._latest: tuple[int, Block] | None = None
 
     def _optimiser(self, alg: Alg, packing: Packing, default: tuple[float, ...]) -> Optimiser:

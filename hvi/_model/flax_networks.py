@@ -1,4 +1,7 @@
-"""Flax NNX and Flax Linen networks behind the `Network` interface."""
+"""Flax NNX and Flax Linen networks behind the `Network` interface.
+
+NNX is imported only where it is used: it breaks with a new JAX more often than Linen does.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import linen, nnx
+from flax import linen
 
 from hvi._errors import listing
 from hvi._jax.random import key_of, seed_of
@@ -22,7 +25,7 @@ from hvi._types import Array, Arrays, Key, PyTree, Seed
 _TRAINING_FLAGS = {"train": True, "training": True, "is_training": True, "deterministic": False}
 
 
-def _flags(g: nnx.Module | linen.Module) -> tuple[str, ...]:
+def _flags(g: PyTree) -> tuple[str, ...]:
     """The arguments by which a module's `__call__` is told that it is training."""
     return tuple(n for n in inspect.signature(type(g).__call__).parameters if n in _TRAINING_FLAGS)
 
@@ -40,6 +43,8 @@ class NNXNetwork:
     stochastic: bool
 
     def module(self, weights: PyTree, frozen: PyTree) -> Any:
+        from flax import nnx
+
         leaves = [jnp.asarray(w) for w in jax.tree.leaves(weights)]
         params = jax.tree.unflatten(self.weight_structure.value, leaves)
         return nnx.merge(self.graph.value, params, frozen, copy=True)
@@ -48,6 +53,8 @@ class NNXNetwork:
         return self.module(weights, frozen)
 
     def apply(self, weights: PyTree, frozen: PyTree, x: Inputs, keys: Keys) -> Array:
+        from flax import nnx
+
         def one_site(row: Array, key: Keys) -> Array:
             g = self.module(weights, frozen)
             options: dict[str, Any] = _mode(self.flags, key is not None)
@@ -64,7 +71,9 @@ class NNXNetwork:
         return math.prod(shape[:-1])
 
 
-def split_nnx(g: nnx.Module) -> SplitNetwork:
+def split_nnx(g: PyTree) -> SplitNetwork:
+    from flax import nnx
+
     parts: Any = nnx.split(nnx.clone(g), nnx.Param, nnx.BatchStat, ...)
     graph, params, statistics, frozen = parts
     if jax.tree.leaves(statistics):

@@ -47,9 +47,9 @@ def _scattered(centre: np.ndarray, layout: Layout, rng: np.random.Generator) -> 
 @program()
 def _network(model: Model, weights: PyTree, frozen: PyTree, x: Inputs) -> tuple[Array, Scalar]:
     with full_precision():
-        penalty = model.weight_penalty or (lambda g: 0.0)
+        penalty = model.weight_penalty or (lambda g: jnp.zeros(()))
         outputs = model.network.apply(weights, frozen, x, None)
-        return outputs, jnp.asarray(penalty(model.network.penalised(weights, frozen)))
+        return outputs, penalty(model.network.penalised(weights, frozen))
 
 
 def _of_network(prob: HybridProblem, probe: Record) -> Record:
