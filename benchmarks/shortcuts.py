@@ -23,9 +23,8 @@ WITHOUT = {
 
 def main() -> None:
     warnings.simplefilter("ignore")
-    print(
-        f"JAX {jax.__version__}\n| case | us a step | without {' | without '.join([*WITHOUT][1:])} |"
-    )
+    print(f"JAX {jax.__version__}")
+    print("| case | us a step | without " + " | without ".join([*WITHOUT][1:]) + " |")
     print("|---" * 4 + "|")
     for name in ("batch20", "batch200"):
         case, runs = CASES[name], []

@@ -104,7 +104,10 @@ class Fused:
     ) -> None:
         args = state.carry, constants, block, np.array(clock, np.int32)
         if self._steps is None:
-            self._steps = self.compiled(is_small(self.compiled(True).trace(*args).jaxpr))
+            traced = self.compiled(True).trace(*args).jaxpr
+            self._steps = self.compiled(
+                self._stepper.programs.get(traced, lambda: is_small(traced))
+            )
         state.carry, losses = self._steps(*args)
         try:
             meanwhile()

@@ -91,6 +91,7 @@ class _Users(_Optax):
     digest: str
     init: Traced
     step: Traced
+    by_name: bool
 
     rate = None
 
@@ -105,6 +106,7 @@ def users_optimiser(alg: Alg, packing: Packing, programs: Programs) -> Optimiser
     """`alg` as it computes now. It sees the values' names only if it may treat them differently."""
     assert alg is not None
     tree = packing.like
+    packed = programs.get(packing, lambda: jax.eval_shape(packing.pack, tree))
 
     def start(values: PyTree) -> PyTree:
         return jax.tree.map(lambda a: jnp.array(a, jnp.result_type(a)), alg.init(values))
@@ -115,6 +117,19 @@ def users_optimiser(alg: Alg, packing: Packing, programs: Programs) -> Optimiser
     def arguments(values: PyTree) -> tuple[PyTree, PyTree, PyTree]:
         return values, jax.eval_shape(lambda v: alg.init(v), values), values
 
+    def step_by_name(gradient: list[Array], state: PyTree, values: list[Array]) -> PyTree:
+        change, new = alg.update(packing.unpack(gradient), state, packing.unpack(values))
+        return packing.pack(change), new
+
+    def on_packed(digest: str, by_name: bool) -> _Users:
+        init = Traced(lambda values: start(packing.unpack(values) if by_name else values), packed)
+        step = Traced(step_by_name if by_name else alg.update, packed, init.shapes, packed)
+        return _Users(packing, digest, init, step, by_name)
+
+    # One vector is traced in a tenth of the time that its arrays take one by one.
+    last = programs.find((alg, packing))
+    if last is not None and not last.by_name and on_packed(last.digest, False) == last:
+        return last
     try:
         named = arguments(tree)
         traced = Traced(both, *named)
@@ -125,25 +140,15 @@ def users_optimiser(alg: Alg, packing: Packing, programs: Programs) -> Optimiser
         ) from error
 
     def make() -> Optimiser:
-        packed = jax.eval_shape(packing.pack, tree)
         try:
             alike = is_elementwise(both, arguments(packed[0]), named, len(packing.shapes))
         except Exception:  # masks and labels by name fail on a vector, each in its own way
             alike = False
-
-        def step_by_name(gradient: list[Array], state: PyTree, values: list[Array]) -> PyTree:
-            change, new = alg.update(packing.unpack(gradient), state, packing.unpack(values))
-            return packing.pack(change), new
-
-        init, step = lambda values: start(packing.unpack(values)), step_by_name
-        if alike and not calls_python(traced.program):
-            init, step = start, alg.update  # type: ignore[assignment]
         paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(named[1])]
         digest = digest_of(paths, *(s.digest for s in signatures(both, named)))
-        state = jax.eval_shape(init, packed)
-        return _Users(packing, digest, Traced(init, packed), Traced(step, packed, state, packed))
+        return on_packed(digest, not alike or calls_python(traced.program))
 
-    return programs.get((traced, packing), make)
+    return programs.put((alg, packing), programs.get((traced, packing), make))
 
 
 @dataclass(frozen=True)

@@ -99,8 +99,8 @@ class Traced:
 
     def __init__(self, fn: Callable[..., PyTree], *args: PyTree) -> None:
         # Under a new function object, so that JAX does not answer with an earlier trace.
-        self.program, results = jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*args)
-        self._results = jax.tree.structure(results)
+        self.program, self.shapes = jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*args)
+        self._results = jax.tree.structure(self.shapes)
         self._contents = jax.tree.structure(args), self._results, _contents(self.program)
         self._hash = hash(self._contents)
 

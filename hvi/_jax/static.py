@@ -53,6 +53,9 @@ class Programs:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Programs, ()
 
+    def find(self, key: Hashable) -> Any:
+        return self._made.get(key)
+
     def put(self, key: Hashable, value: T) -> T:
         with self._lock:
             self._made[key] = value
