@@ -21,7 +21,7 @@ import numpy as np
 from models import two_pool, wide_network
 
 import hvi
-from hvi._fit.placements import available_placements
+from hvi._fit.placement import available_placements
 from hvi.examples import double_mm
 
 SOLVER = hvi.HybridPosteriorSolver(n_MC=12)

@@ -15,9 +15,14 @@ from hvi._analysis.plots import (
     plot_pairs,
     plot_sd_vs_mean,
 )
-from hvi._analysis.population import explained_variance, site_correlation, site_effects_covariance
 from hvi._analysis.scores import Scores, StreamScores, score, score_prediction
-from hvi._analysis.summary import Summary, summary
+from hvi._analysis.summary import (
+    Summary,
+    explained_variance,
+    site_correlation,
+    site_effects_covariance,
+    summary,
+)
 from hvi._chains.ensemble import Ensemble, solve_ensemble
 from hvi._chains.hmc import HMCInfo, HMCResult, sample_hmc
 from hvi._data.site_data import SiteData, write_sites
@@ -31,7 +36,7 @@ from hvi._errors import (
     SiteVariationWarning,
 )
 from hvi._fit.callbacks import FitState, callback_loss
-from hvi._fit.placements import Placement, PlacementTimes, compare_placements
+from hvi._fit.placement import Placement, PlacementTimes, compare_placements
 from hvi._fit.solve import condition, solve
 from hvi._fit.solvers import HybridPointSolver, HybridPosteriorSolver
 from hvi._guide.approximations import (
@@ -47,7 +52,7 @@ from hvi._model.likelihood import (
     ar1_likelihood,
     neg_logden_indep_normal,
 )
-from hvi._model.mlp import MLP
+from hvi._model.network import MLP
 from hvi._model.priors import lognormal_from_mode
 from hvi._model.process import HostModel, PopulationModel
 from hvi._predict.predict import predict_hvi, predict_point_hvi, sample_posterior
@@ -55,8 +60,7 @@ from hvi._predict.simulate import Simulation, simulate
 from hvi._predict.summaries import predict_summary
 from hvi._problem.problem import HybridProblem
 from hvi._problem.results import Fit, FitInfo, Prediction
-from hvi._storage.loading import load
-from hvi._storage.saving import save
+from hvi._storage.files import load, save
 
 __version__ = "0.1.0"
 

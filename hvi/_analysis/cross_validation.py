@@ -13,8 +13,8 @@ from hvi._analysis.tables import Table, as_html, as_text
 from hvi._data.arrays import streams_of
 from hvi._data.site_data import SiteData
 from hvi._data.splits import k_fold
-from hvi._devices.memory import host_memory, require_room
 from hvi._devices.movers import GDevs
+from hvi._devices.placement import host_memory, require_room
 from hvi._errors import listing, require_count
 from hvi._fit.solve import solve
 from hvi._fit.solvers import HybridPointSolver, HybridPosteriorSolver, Solver

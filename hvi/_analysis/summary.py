@@ -1,4 +1,4 @@
-"""The table of a fit's parameters. It draws nothing, and reads a bounded number of sites."""
+"""A fit's parameters and population, read off its guide. Nothing is drawn."""
 
 import numbers
 from dataclasses import dataclass
@@ -12,16 +12,16 @@ from numpy.typing import ArrayLike
 from hvi._analysis.tables import Table, as_html, as_text
 from hvi._data.batch import Batch
 from hvi._devices.placement import host
-from hvi._guide.families import Gaussian
+from hvi._guide.families import Gaussian, Normal
 from hvi._guide.guide import Guide
 from hvi._guide.latents import Block, Globals
-from hvi._guide.site_effects.population import Omega, population
+from hvi._guide.site_effects.population import Omega, omega_values, population
 from hvi._guide.state import SITE, Role, Values
 from hvi._jax.static import program
 from hvi._labelled import LabelledArray
-from hvi._model.parameters import Layout, Parameter
+from hvi._model.parameters import Blocks, Layout, Parameter
 from hvi._problem.problem import HybridProblem, fitted_of, precision_of
-from hvi._problem.results import Fit, problem_of
+from hvi._problem.results import Fit, problem_of, runnable
 from hvi._types import Array, PyTree
 
 MOST_SITES = 2048
@@ -208,3 +208,64 @@ def summary(fit_or_problem: Fit | HybridProblem, *, level: float = 0.9) -> Summa
     if isinstance(fit_or_problem, Fit) and fit_or_problem.info.message:
         notes.append(fit_or_problem.info.message)
     return Summary(_heading(fit_or_problem, prob), theta_P, sites, effects, tuple(notes))
+
+
+@jax.jit(static_argnums=2)
+def _covariance(log_var: Array, rho: Array, blocks: Blocks) -> Array:
+    return Normal(log_var, rho, blocks).covariance()
+
+
+def _matrix(prob: HybridProblem, values: np.ndarray) -> LabelledArray:
+    names = prob.model.pars.names_M
+    return LabelledArray(values, ("par", "par_2"), {"par": names, "par_2": names})
+
+
+def site_correlation(prob: Fit | HybridProblem) -> LabelledArray:
+    """The posterior correlation of a site's parameters given the globals, unconstrained.
+
+    Args:
+        prob: A fit, or a fitted problem.
+
+    Returns:
+        (par, par_2). With site effects each site has its own, and this is their mean.
+    """
+    prob = runnable(prob)
+    state, layout = prob.state, prob.model.pars.M
+    rho = state.rows["rho"].T if "rho" in state.rows else state.q["rho_M"][:, None]
+    log_var = np.zeros((len(layout), rho.shape[1]), rho.dtype)
+    each = np.asarray(_covariance(*host().put((log_var, rho)), layout.blocks))
+    return _matrix(prob, each.mean(axis=0, dtype=np.float64))
+
+
+def site_effects_covariance(prob: Fit | HybridProblem) -> LabelledArray:
+    """Omega: how sites scatter around the network's prediction, on the unconstrained scale.
+
+    Args:
+        prob: A fit, or a problem, with site effects.
+
+    Returns:
+        The covariance, (par, par_2).
+    """
+    prob = runnable(prob)
+    if not prob.model.guide.find(Omega):
+        raise ValueError(
+            "This problem has no site effects. Fit it with approx=hvi.SiteEffectsApproximation()."
+        )
+    values = host().put(omega_values(dict(prob.state.q)))
+    omega = _covariance(values["log_var"], values["rho"], prob.model.pars.M.blocks)
+    return _matrix(prob, np.asarray(omega, np.float64))
+
+
+def explained_variance(prob: Fit | HybridProblem) -> LabelledArray:
+    """For each site parameter, the share of its variance among sites that covariates explain.
+
+    Args:
+        prob: A fit, or a problem, with site effects.
+
+    Returns:
+        `var(g(x)) / (var(g(x)) + Omega)` over the fitted sites on the unconstrained scale, (par,).
+    """
+    prob = problem_of(prob)
+    left = np.diag(np.asarray(site_effects_covariance(prob)))
+    explained = fitted_of(prob).means(np.arange(prob.n_site)).var(axis=0, dtype=np.float64)
+    return LabelledArray(explained / (explained + left), ("par",), {"par": prob.model.pars.names_M})

@@ -14,12 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvi._chains.variables import variable_table
+from hvi._chains.mixing import variable_table
 from hvi._data.batch import site_sample
 from hvi._data.site_data import SiteData
-from hvi._devices.memory import require_room
 from hvi._devices.movers import GDevs, Mover, identity, local_devices
-from hvi._devices.placement import places_of
+from hvi._devices.placement import places_of, require_room
 from hvi._devices.threads import run_jobs
 from hvi._errors import ConvergenceWarning, listing, require_count, warn
 from hvi._files import PathLike
@@ -27,7 +26,7 @@ from hvi._fit.solve import solve
 from hvi._fit.solvers import Solver
 from hvi._jax.random import member_seeds
 from hvi._labelled import LabelledArray
-from hvi._model.mlp import MLP
+from hvi._model.network import MLP
 from hvi._predict.predict import predict_hvi, predict_point_hvi, sample_posterior
 from hvi._problem.problem import HybridProblem, rebuilt
 from hvi._problem.results import Fit, Prediction, runnable

@@ -9,13 +9,10 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from hvi._chains.mixing import mixing
-from hvi._chains.nuts import Nuts, Transitions, run_chains
-from hvi._chains.variables import variable_table
-from hvi._chains.whitened import fitted_moments, target_of
-from hvi._devices.memory import host_memory, require_room
+from hvi._chains.mixing import mixing, variable_table
+from hvi._chains.nuts import Nuts, Transitions, fitted_moments, run_chains, target_of
 from hvi._devices.movers import GDevs, Mover, local_devices
-from hvi._devices.placement import Place, Places
+from hvi._devices.placement import Place, Places, host_memory, require_room
 from hvi._devices.threads import deferred_interrupt
 from hvi._errors import ConvergenceWarning, listing, require_choice, require_count, warn
 from hvi._jax.random import member_seeds

@@ -1,16 +1,18 @@
 """A mover resolved to what compiled code needs: shardings, memory, and splitting a function."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from hvi._devices.memory import host_memory
 from hvi._devices.movers import (
     AXIS,
     Device,
@@ -23,6 +25,26 @@ from hvi._devices.movers import (
     local_gpus,
 )
 from hvi._types import Array, PyTree
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def host_memory() -> int:
+    """The bytes of main memory that are free, within any limit of the container."""
+    free = [psutil.virtual_memory().available]
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            free.append(int(Path(path).read_text()))
+    return int(min(free))
+
+
+def require_room(what: str, needed: int, free: int, remedy: str) -> None:
+    """Raise if `what` needs more bytes than are free."""
+    if needed > free:
+        raise MemoryError(
+            f"{what} needs {needed / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB are free. "
+            + remedy
+        )
 
 
 @dataclass(frozen=True)

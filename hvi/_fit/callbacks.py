@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from hvi._errors import require_count
-from hvi._fit.trainer import Trainer
+from hvi._fit.loop import Trainer
 from hvi._guide.training import Hook
 from hvi._problem.problem import HybridProblem
 

@@ -13,7 +13,7 @@ import numpy as np
 from hvi._data.site_data import SiteData
 from hvi._errors import listing, warn
 from hvi._files import PathLike, replacing
-from hvi._fit.trainer import Trainer
+from hvi._fit.loop import Trainer
 from hvi._guide.training import Hook
 from hvi._jax.signatures import digest_of
 from hvi._types import PyTree

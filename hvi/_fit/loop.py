@@ -1,18 +1,182 @@
-"""The loop around the compiled steps: it cuts them into runs, and lets hooks act between those."""
+"""A fit under way, and the loop that cuts its steps into runs and lets hooks act between those."""
+
+from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
+from hvi._data.batch import take
+from hvi._devices.hosts import Hosts
 from hvi._devices.threads import deferred_interrupt
-from hvi._fit.trainer import Trainer
-from hvi._guide.training import Hook
+from hvi._fit.engines import engine_for
+from hvi._fit.feeds import Block, Feed
+from hvi._fit.optimiser import FOR_SHARED, FOR_SITES, Adam, PerSite, users_optimiser
+from hvi._fit.solvers import Alg, Solver
+from hvi._fit.step import Active, Carry, Clock, Constants, Stepper, TrainState
+from hvi._guide.guide import Fitted
+from hvi._guide.state import SITE, Slot, Values
+from hvi._guide.training import NEVER, Hook, Optimiser
+from hvi._jax.packing import Packing
+from hvi._jax.tuning import step_options
+from hvi._objective.particles import Particles
+from hvi._problem.problem import HybridProblem, fitted_of
+from hvi._types import Array, Arrays, PyTree, Seed
 
+_LARGEST_PACKED = 4096  # copying a larger array into the vector costs more than its own kernels
 _SECONDS_PER_RUN = 0.2  # how long Ctrl-C and the progress bar may have to wait
+
+
+def _by_slot(slots: list[Slot], value: Callable[[Slot], np.ndarray | float]) -> Arrays:
+    return {slot.name: np.broadcast_to(value(slot), slot.start.shape) for slot in slots}
+
+
+def _block_noise(particles: Particles, seed: Seed, first: Array, sites: Array) -> Arrays:
+    """The noise of a block's steps, from step `first` on. Made at once, it costs far less."""
+    steps, objective = first + jnp.arange(len(sites), dtype=first.dtype), particles.objective
+    noise = jax.vmap(lambda step, own: particles.noise(seed, step, 0, own))(steps, sites)
+    return objective.places.M.pin(noise, objective.guide.noise_axes)
+
+
+class Trainer:
+    """A fit under way: its state on the devices, with the feed and the engine that advance it.
+
+    Attributes:
+        sites_only: Whether the shared values stay as they are.
+        open_ended: No `total` number of steps was given.
+        first_step_ended: The time at which compiling was over.
+    """
+
+    def __init__(
+        self,
+        prob: HybridProblem,
+        solver: Solver,
+        particles: Particles,
+        seed: Seed,
+        feed: Feed,
+        total: int | None = None,
+        sites_only: bool = False,
+    ) -> None:
+        self.prob, self.feed, self.seed, self.sites_only = prob, feed, seed, sites_only
+        self.objective = objective = particles.objective
+        self.hosts, self.per_epoch = Hosts.of(objective.places), feed.shuffle.per_epoch
+        self.open_ended, self.first_step_ended = total is None, math.nan
+        guide, place, dtype = prob.model.guide, objective.places.M, prob.model.dtype
+        self._q = q = objective.start(dict(prob.state.q))
+        slots = [slot for slot in guide.slots_on(None) if objective.fits(slot) and not sites_only]
+        network = {} if sites_only else {"g": prob.built.weights}
+        shared = network | {"q": {slot.name: q[slot.name] for slot in slots}}
+        packing = Packing.of(shared, dtype, _LARGEST_PACKED)
+
+        def packed(value: Callable[[Slot], np.ndarray | float], other: float) -> list[Array]:
+            """A property of the slots, and `other` for the network's weights."""
+            weights = jax.tree.map(lambda a: np.broadcast_to(other, a.shape), network)
+            joined, *large = packing.pack(weights | {"q": _by_slot(slots, value)})
+            return [joined, *(np.array(other, dtype) for _ in large)]
+
+        rests = packed(lambda slot: slot.rest_epochs, 0)[0].astype(np.int64) * self.per_epoch
+        rests = np.minimum(rests, NEVER).astype(np.int32)
+        rows, by_row, row_units = self._rows(getattr(solver, "alg_sites", None))
+        self.stepper = Stepper(particles, self._optimiser(solver.alg, packing, FOR_SHARED), by_row)
+        self.engine = engine_for(self.stepper, feed.sample)
+        inactive = {name: a for name, a in q.items() if name not in shared["q"]}
+        for latent in () if sites_only else guide.latents:
+            inactive |= latent.inactive(q)
+        values = Values(prob.built.weights if sites_only else None, prob.built.frozen, {})
+        units = packed(lambda slot: slot.unit, 1)
+        self._constants = place.put(
+            Constants(seed, values, units, row_units, rests if rests.any() else None)
+        )
+        start = self.stepper.programs.jit(Stepper.start, self.stepper)
+        carry = start(place.put(Active(packing.pack(shared), rows)))
+        self.state = TrainState(carry, place.put(inactive), np.zeros(0, dtype), total=total)
+        self._latest: tuple[int, Block] | None = None
+
+    def _optimiser(self, alg: Alg, packing: Packing, default: tuple[float, ...]) -> Optimiser:
+        if alg is None:
+            return Adam(packing, *default)
+        return users_optimiser(alg, packing, self.objective.programs)
+
+    def _rows(self, alg: Alg) -> tuple[list[Array] | None, Optimiser | None, list[Array]]:
+        """The sites' own values packed, their optimiser and their units, if any are active."""
+        guide = self.prob.model.guide
+        if not any(map(self.objective.fits, slots := guide.slots_on(SITE))):
+            return None, None, []
+        rows = fitted_of(self.prob).started_rows(self.hosts)
+        packing = Packing.of({name: a[0] for name, a in rows.items()}, self.prob.model.dtype)
+        own = [latent.site_optimiser(packing) for latent in guide.latents if alg is None]
+        optimiser = next(filter(None, own), None) or PerSite(
+            self._optimiser(alg, packing, FOR_SITES)
+        )
+        units = packing.pack(_by_slot(slots, lambda slot: slot.unit))
+        return (
+            packing.pack({name: take(a, slice(None)) for name, a in rows.items()}),
+            optimiser,
+            units,
+        )
+
+    @property
+    def step(self) -> int:
+        return self.state.step
+
+    @property
+    def constants(self) -> Constants:
+        return self._constants._replace(
+            values=self._constants.values._replace(q=self.state.inactive)
+        )
+
+    def set_inactive(self, **values: PyTree) -> None:
+        self.state.inactive = self.state.inactive | self.objective.places.M.put(values)
+
+    def make_block(self, j: int) -> Block:
+        """Block `j`, with its noise made ahead where that is small."""
+        block, particles = self.feed.block(j), self.stepper.particles
+        if not particles.site_bytes:
+            return block
+        sites = block.M.batch.number
+        options = step_options(self.objective.places.M.platform, len(sites) > 1)
+        noise = self.stepper.programs.jit(_block_noise, particles, compiler_options=options)
+        first = np.int32(j * self.feed.length)
+        return block._replace(M=block.M._replace(noise=noise(self._constants.seed, first, sites)))
+
+    def _block(self, j: int) -> Block:
+        if self._latest is None or self._latest[0] != j:
+            self._latest = j, self.make_block(j)
+        return self._latest[1]
+
+    def advance(self, stop: int) -> None:
+        """Step up to `stop`, which must lie in the present block."""
+        state, (j, start) = self.state, divmod(self.step, self.feed.length)
+        first, decay_steps = self.step - start, max((state.total or 0) - state.decay_from, 1)
+        clock = Clock(first, start, stop - first, state.decay_from, decay_steps, self.open_ended)
+        goes_on = self.feed.looks_ahead and stop == first + self.feed.length != state.total
+        self.engine.run(
+            state, self.constants, self._block(j), clock, lambda: goes_on and self._block(j + 1)
+        )
+
+    def problem(self, carry: Carry | None = None) -> HybridProblem:
+        """The problem with the values of `carry`, or with the current ones."""
+        carry, stepper, prob = carry or self.state.carry, self.stepper, self.prob
+        start = Values(prob.built.weights, None, self._q)
+        weights, _, q = stepper.values([np.array(a) for a in carry.shared], start)
+        rows = prob.state.rows
+        if stepper.rows is not None:
+            packing = stepper.rows.packing
+            own = packing.unpack([np.asarray(carry.table)[:, : packing.size].T])
+            rows = {name: np.ascontiguousarray(np.moveaxis(a, -1, 0)) for name, a in own.items()}
+        spread = prob.state.spread if self.sites_only else None
+        changes: PyTree = {"q": q, "rows": rows, "spread": spread, "stage": self.objective.stage}
+        return prob.with_values(weights, dataclasses.replace(prob.state, **changes))
+
+    def fitted(self) -> Fitted:
+        return fitted_of(self.problem())
 
 
 def run(fit: Trainer, hooks: Sequence[Hook[Trainer]]) -> str:

@@ -14,15 +14,12 @@ from hvi._errors import ConvergenceWarning, NonFiniteWarning, require_choice, re
 from hvi._files import PathLike
 from hvi._fit.callbacks import FitState, Progress, callback_hook
 from hvi._fit.checkpoint import Checkpoint
-from hvi._fit.feeds import stored_feed
-from hvi._fit.hooks import Patience, SameFit, SkippedSteps
-from hvi._fit.loop import run
-from hvi._fit.online import OnlineFeed, Simulator
-from hvi._fit.placements import places_for
+from hvi._fit.feeds import OnlineFeed, Simulator, stored_feed
+from hvi._fit.hooks import Patience, SameFit, Schedule, SkippedSteps
+from hvi._fit.loop import Trainer, run
+from hvi._fit.placement import places_for
 from hvi._fit.residuals import warn_of_site_variation
-from hvi._fit.schedule import Schedule
 from hvi._fit.solvers import HybridPosteriorSolver, Solver, particles_of
-from hvi._fit.trainer import Trainer
 from hvi._guide.training import NEVER, Hook
 from hvi._jax.random import seed_of
 from hvi._problem.problem import HybridProblem, fitted_of, rebuilt

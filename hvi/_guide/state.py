@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from hvi._data.schema import Schema
-from hvi._model.scaling import Scaling
+from hvi._model.network import Scaling
 from hvi._types import Array, Arrays, PyTree
 
 SITE = "site"

@@ -1,11 +1,12 @@
-"""One interface over Equinox, Flax NNX and Flax Linen networks."""
+"""The network: the built-in one, the interface over users' own, and the scaling of its outputs."""
 
 from __future__ import annotations
 
 import inspect
+import itertools
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
 
@@ -13,16 +14,138 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import logit, ndtri
 from jaxtyping import Float
+from scipy import special
 
+from hvi._errors import require_choice
 from hvi._jax.random import key_of, seed_of
 from hvi._jax.static import Static
-from hvi._model.mlp import MLP
-from hvi._model.scaling import Scaling
+from hvi._model.parameters import Layout
+from hvi._model.priors import Z95
 from hvi._types import Array, Key, PyTree
 
+ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
+    "identity": lambda x: x,
+    "tanh": jnp.tanh,
+    "logistic": jax.nn.sigmoid,
+    "relu": jax.nn.relu,
+    "softplus": jax.nn.softplus,
+    "swish": jax.nn.silu,
+    "gelu": jax.nn.gelu,
+    "elu": jax.nn.elu,
+    "leakyrelu": jax.nn.leaky_relu,
+}
+KINDS = ("prior", "normal", "range", "none")
 Inputs: TypeAlias = Float[Array, "n_in site"]
 Keys: TypeAlias = jax.Array | None  # one for each site
+
+
+class MLP(eqx.Module):
+    """A dense network that hvi can save, load and exchange with Julia without the user's code.
+
+    Attributes:
+        weights: One (out, in) matrix per layer.
+        biases: One vector per layer, or None for a layer without.
+        activations: One name per layer: identity, tanh, logistic, relu, softplus, swish, gelu
+            (the tanh form), elu or leakyrelu.
+    """
+
+    weights: tuple[Any, ...] = eqx.field(converter=tuple)
+    biases: tuple[Any, ...] = eqx.field(converter=tuple)
+    activations: tuple[str, ...] = eqx.field(static=True, converter=tuple)
+
+    def __check_init__(self) -> None:
+        if not len(self.weights) == len(self.biases) == len(self.activations):
+            raise ValueError("An MLP needs one weight matrix, bias and activation per layer.")
+        for name in self.activations:
+            require_choice("An activation", name, tuple(ACTIVATIONS))
+
+    @staticmethod
+    def create(key: Key, sizes: Sequence[int], hidden: str = "tanh", last: str = "identity") -> MLP:
+        """A network whose outputs start near zero.
+
+        Args:
+            key: An int seed or a JAX key.
+            sizes: The number of inputs, and then the size of each layer.
+            hidden: The activation of all layers but the last.
+            last: The activation of the last layer.
+
+        Returns:
+            The network, with float32 weights (out, in) and biases (out,).
+
+        Examples:
+            >>> import hvi
+            >>> g = lambda key, n_in, n_out: hvi.MLP.create(key, [n_in, 64, n_out])
+            >>> [w.shape for w in g(0, 5, 2).weights]
+            [(64, 5), (2, 64)]
+        """
+        rng = np.random.default_rng(seed_of(key))
+        weights = [
+            rng.normal(size=(n_out, n_in)) / np.sqrt(max(n_in, 1))
+            for n_in, n_out in itertools.pairwise(sizes)
+        ]
+        weights[-1] *= 0.1
+        return MLP(
+            tuple(w.astype(np.float32) for w in weights),
+            tuple(np.zeros(n, np.float32) for n in sizes[1:]),
+            (hidden,) * (len(weights) - 1) + (last,),
+        )
+
+    def __call__(self, x: Float[Array, " n_in *site"]) -> Float[Array, " n_out *site"]:
+        """Map inputs (in,) to outputs (out,), or (in, site) to (out, site)."""
+        for w, b, name in zip(self.weights, self.biases, self.activations, strict=True):
+            x = jnp.matmul(w, x)
+            if b is not None:
+                x = x + (b if x.ndim == 1 else b[:, None])
+            x = ACTIVATIONS[name](x)
+        return x
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """`zeta = loc + scale * h(output)`: h is the normal quantile for "normal", else identity."""
+
+    kind: str
+    loc: tuple[float, ...]
+    scale: tuple[float, ...]
+
+    @property
+    def needs_unit_outputs(self) -> bool:
+        return self.kind in ("normal", "range")
+
+    def __call__(self, outputs: Float[Array, "out site"]) -> tuple[list[Array], list[Array]]:
+        """Split outputs into the site means and any real-valued extra outputs."""
+        means, extra = list(outputs[: len(self.loc)]), list(outputs[len(self.loc) :])
+        if self.kind == "normal":
+            means = [ndtri(_inside_unit(u)) for u in means]
+        if self.needs_unit_outputs:
+            extra = [logit(_inside_unit(u)) for u in extra]
+        return [a + b * h for a, b, h in zip(self.loc, self.scale, means, strict=True)], extra
+
+    def raw_start(self, zeta: np.ndarray) -> np.ndarray:
+        """The outputs, before any last logistic, that come nearest to `zeta`."""
+        h = (zeta - np.array(self.loc)) / np.array(self.scale)
+        if not self.needs_unit_outputs:
+            return h
+        return special.logit(np.clip(special.ndtr(h) if self.kind == "normal" else h, 0.05, 0.95))
+
+
+def _inside_unit(u: Array) -> Array:
+    """A logistic rounds to 0 or 1 for large inputs, where its quantile would be infinite."""
+    info = jnp.finfo(u.dtype)
+    return jnp.clip(u, float(info.eps) ** 2, 1 - float(info.eps))
+
+
+def build_scaling(kind: str, layout: Layout) -> Scaling:
+    """The scaling of that kind through the priors' 5% and 95% quantiles."""
+    require_choice("scaling", kind, KINDS)
+    loc, scale = layout.loc, layout.scale
+    if kind == "range":
+        loc, scale = loc - Z95 * scale, 2 * Z95 * scale
+    elif kind == "none":
+        loc, scale = np.zeros_like(loc), np.ones_like(scale)
+    return Scaling(kind, tuple(loc.tolist()), tuple(scale.tolist()))
 
 
 class Network(Protocol):

@@ -12,9 +12,8 @@ import numpy as np
 
 from hvi._data.arrays import streams_of
 from hvi._data.site_data import SiteData, write_sites
-from hvi._devices.memory import host_memory, require_room
 from hvi._devices.movers import GDevs
-from hvi._devices.placement import fetch
+from hvi._devices.placement import fetch, host_memory, require_room
 from hvi._errors import require_choice, require_count
 from hvi._files import PathLike
 from hvi._jax.static import Static

@@ -19,11 +19,9 @@ from hvi._guide.guide import Guide
 from hvi._guide.state import SITE, State
 from hvi._jax.static import Programs
 from hvi._model.likelihood import Observation, as_observation
-from hvi._model.mlp import MLP
-from hvi._model.network import Regression, split_network
+from hvi._model.network import MLP, Regression, Scaling, build_scaling, split_network
 from hvi._model.parameters import Parameter, Parameters, build_parameters
 from hvi._model.process import as_process
-from hvi._model.scaling import Scaling, build_scaling
 from hvi._problem.checks import check_network, check_process, check_weight_penalty
 from hvi._problem.gaps import check_gaps
 from hvi._problem.model import Model

@@ -11,8 +11,7 @@ from hvi._data.batch import Batch
 from hvi._devices.placement import host
 from hvi._errors import listing
 from hvi._jax.arrays import UNTRACEABLE
-from hvi._model.mlp import MLP
-from hvi._model.network import Inputs
+from hvi._model.network import MLP, Inputs
 from hvi._model.parameters import Zeta
 from hvi._problem.model import Model, Outputs
 from hvi._types import Array, PyTree

@@ -14,10 +14,9 @@ from hvi._guide.guide import Guide
 from hvi._jax.arrays import full_precision
 from hvi._jax.static import Programs
 from hvi._model.likelihood import Observation
-from hvi._model.network import Network
+from hvi._model.network import Network, Scaling
 from hvi._model.parameters import Parameters, Zeta
 from hvi._model.process import Process, Result, drivers
-from hvi._model.scaling import Scaling
 from hvi._types import Arrays, Scalar
 
 

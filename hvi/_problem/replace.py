@@ -10,8 +10,7 @@ from hvi._data.site_data import SiteData
 from hvi._errors import warn
 from hvi._guide.approximations import Approximation
 from hvi._guide.state import SITE, State
-from hvi._model.mlp import MLP
-from hvi._model.network import is_module
+from hvi._model.network import MLP, is_module
 from hvi._model.parameters import Parameters
 from hvi._problem.build import Assembled, Settings, assemble, parameters_of
 from hvi._types import PyTree

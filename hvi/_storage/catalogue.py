@@ -15,7 +15,7 @@ from numpyro.distributions import transforms as nt
 
 from hvi._guide import approximations
 from hvi._model.likelihood import JointLikelihood, ar1_likelihood, neg_logden_indep_normal
-from hvi._model.mlp import MLP
+from hvi._model.network import MLP
 from hvi._model.transforms import Transform
 
 SUPPLIED = {"type": "supplied"}  # stands for an object that the caller of `load` must give

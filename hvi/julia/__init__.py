@@ -5,12 +5,11 @@ it, through juliacall, when they are first called.
 """
 
 from hvi.julia.arrays import from_component_array, to_component_array
-from hvi.julia.describe import save_exchange
 from hvi.julia.jld2_problem import load_jld2, read_weights
 from hvi.julia.live import predict_hvi, solve
 from hvi.julia.problems import from_julia, to_julia
 from hvi.julia.process import host_model
-from hvi.julia.restore import load_exchange
+from hvi.julia.records import load_exchange, save_exchange
 from hvi.julia.runtime import JuliaError, evaluate
 
 __all__ = [

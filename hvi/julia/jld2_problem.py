@@ -13,7 +13,6 @@ from hvi._errors import listing
 from hvi._files import PathLike
 from hvi._model.transforms import Transform, as_transform
 from hvi._problem.problem import HybridProblem
-from hvi.julia import jld2_network as networks
 from hvi.julia.exchange import Record, lack, named
 from hvi.julia.jld2 import Jld2File, Struct, open_jld2
 from hvi.julia.jld2_values import (
@@ -22,13 +21,17 @@ from hvi.julia.jld2_values import (
     UnknownValueError,
     as_numbers,
     components,
+    dense_layers,
+    flat_weights,
     is_a,
     layout_of,
     prior_of,
+    scaling_record,
     transform_of,
     type_name,
+    unwrap,
 )
-from hvi.julia.restore import build_problem
+from hvi.julia.records import build_problem
 
 # Julia's own spellings. Python would change some of these letters in an identifier.
 _PHI_G, _PHI_Q = "\u03d5g", "\u03d5q"
@@ -208,10 +211,10 @@ def _data(batch: list[Any], layout: Layout) -> Record | None:
 
 def _network(prob: Struct, n_covariate: int, n_out: int, lacks: list[Record]) -> Record:
     n_in = n_covariate + len(prob["pbm_covars"])
-    wrappers, layers = networks.unwrap(prob["g"], n_out), None
+    wrappers, layers = unwrap(prob["g"], n_out), None
     try:
-        weights = networks.flat_weights(prob[_PHI_G])
-        layers, dropout = networks.dense_layers(wrappers.inner, weights, n_in)
+        weights = flat_weights(prob[_PHI_G])
+        layers, dropout = dense_layers(wrappers.inner, weights, n_in)
     except UnknownValueError as error:
         lacks.append(lack("g", f"{error} (hvi.julia.read_weights gives the weights)"))
     else:
@@ -223,7 +226,7 @@ def _network(prob: Struct, n_covariate: int, n_out: int, lacks: list[Record]) ->
             )
     return {
         "network": layers,
-        "scaling": networks.scaling_record(wrappers, layers),
+        "scaling": scaling_record(wrappers, layers),
         "standardize": wrappers.x_mean is not None,
         "x_mean": None if wrappers.x_mean is None else wrappers.x_mean[:n_covariate],
         "x_sd": None if wrappers.x_sd is None else wrappers.x_sd[:n_covariate],
@@ -301,4 +304,4 @@ def load_jld2(
 def read_weights(path: PathLike, name: str | None = None) -> np.ndarray:
     """The flat weights of a problem in a JLD2 file, to fill a network of your own with."""
     with _saved_problem(path, name) as prob:
-        return networks.flat_weights(prob[_PHI_G])
+        return flat_weights(prob[_PHI_G])

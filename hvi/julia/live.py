@@ -11,9 +11,8 @@ import optax
 
 from hvi._data.batch import fill_gaps
 from hvi._data.site_data import SiteData
-from hvi._devices.memory import host_memory, require_room
 from hvi._devices.movers import GDevs, identity
-from hvi._devices.placement import Place, places_of
+from hvi._devices.placement import Place, host_memory, places_of, require_room
 from hvi._devices.threads import deferred_interrupt
 from hvi._errors import require_count
 from hvi._fit.callbacks import FitState
@@ -24,10 +23,9 @@ from hvi._predict.outputs import Results, labelled
 from hvi._predict.selection import select
 from hvi._problem.problem import HybridProblem
 from hvi._problem.results import Fit, FitInfo, Prediction, runnable
-from hvi.julia.describe import data_record, problem_record
 from hvi.julia.exchange import Record
 from hvi.julia.problems import julia_model, julia_problem, received, restricted, stack
-from hvi.julia.restore import build_network, posterior_values
+from hvi.julia.records import build_network, data_record, posterior_values, problem_record
 from hvi.julia.runtime import call, definition, evaluate
 
 _DEFAULT_RATE = 0.02  # that of HVI.jl's tutorial

@@ -9,10 +9,9 @@ import numpy as np
 from hvi._errors import require_choice
 from hvi._model.process import HostModel
 from hvi._problem.problem import HybridProblem
-from hvi.julia.describe import as_problem, problem_record
 from hvi.julia.exchange import Record, decode, encode
 from hvi.julia.process import JuliaFunction, host_model
-from hvi.julia.restore import build_problem
+from hvi.julia.records import as_problem, build_problem, problem_record
 from hvi.julia.runtime import bridge, call, definition, evaluate
 
 _NOTING = """

@@ -16,9 +16,9 @@ from support import internals
 
 import hvi
 from hvi.examples.double_mm import model as double_mm
-from hvi.julia.families import build_prior, prior_record
 from hvi.julia.jld2 import open_jld2
 from hvi.julia.jld2_values import prior_of
+from hvi.julia.records import build_prior, prior_record
 
 FILE = FIXTURES / "problems.jld2"
 REFERENCE_FITS = ["basic_cpu_results", "flux", "lux", "lux_pbm_covars", "simplechains_meanvarsep"]

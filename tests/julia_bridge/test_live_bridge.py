@@ -26,10 +26,10 @@ from support import internals
 
 import hvi
 from hvi.julia import JuliaError, evaluate, host_model
-from hvi.julia.families import build_prior, prior_record
 from hvi.julia.jld2 import open_jld2
 from hvi.julia.jld2_values import prior_of
 from hvi.julia.problems import received, stack
+from hvi.julia.records import build_prior, prior_record
 from hvi.julia.runtime import call, definition
 
 pytestmark = [pytest.mark.julia, pytest.mark.filterwarnings("ignore::hvi.ConvergenceWarning")]

@@ -26,7 +26,7 @@ NAMES = {
     "build_from_record": "hvi._storage.catalogue.build",
     "record_of": "hvi._storage.catalogue.record_of",
     "CATALOGUE_PRIORS": "hvi._storage.catalogue._PRIORS",
-    "ACTIVATIONS": "hvi._model.mlp.ACTIVATIONS",
+    "ACTIVATIONS": "hvi._model.network.ACTIVATIONS",
     "NetworkSpread": "hvi._guide.state.NetworkSpread",
     "shared_interrupt": "hvi._devices.threads._shared_interrupt",
     # Replaced, so that a small input takes the way of a large one.
@@ -35,13 +35,13 @@ NAMES = {
     "SAVED_BLOCK_BYTES": "hvi._storage.archive._BLOCK_BYTES",
     "FEW_STEPS": "hvi._fit.feeds._FEW_STEPS",
     "MOST_STEPS": "hvi._fit.feeds._MOST_STEPS",
-    "LEVEL_STEPS": "hvi._fit.schedule._LEVEL_STEPS",
-    "still_falling": "hvi._fit.schedule.still_falling",
+    "LEVEL_STEPS": "hvi._fit.hooks._LEVEL_STEPS",
+    "still_falling": "hvi._fit.hooks.still_falling",
     "host_memory": "hvi._devices.placement.host_memory",
     # Replaced, so that no test depends on a clock.
-    "available_placements": "hvi._fit.placements.available_placements",
-    "timed": "hvi._fit.placements._timed",
-    "trial_step": "hvi._fit.placements._Trial.step",
+    "available_placements": "hvi._fit.placement.available_placements",
+    "timed": "hvi._fit.placement._timed",
+    "trial_step": "hvi._fit.placement._Trial.step",
 }
 
 
@@ -123,8 +123,8 @@ class Steps:
 
     def __init__(self, prob, solver, gdevs=None):
         from hvi._fit.feeds import stored_feed
+        from hvi._fit.loop import Trainer
         from hvi._fit.step import Clock
-        from hvi._fit.trainer import Trainer
 
         particles = _particles(prob, solver, gdevs)
         feed = stored_feed(prob, particles, _seed(0))
@@ -181,7 +181,7 @@ def first_reads(prob, solver, gdevs):
 
 def online_batches(prob, solver, simulator, n_site, gdevs):
     """The simulated arrays that stage M and stage P get for the first block of steps."""
-    from hvi._fit.online import OnlineFeed
+    from hvi._fit.feeds import OnlineFeed
 
     block = OnlineFeed(prob, _particles(prob, solver, gdevs), _seed(0), simulator, n_site).block(0)
     return block.M, block.P
@@ -210,7 +210,7 @@ def prediction_programs(predict):
 
 def hmc_potentials(prob, count=5):
     """Some zeta (draw, variable), and the potential at each."""
-    from hvi._chains.whitened import Whitened, target_of
+    from hvi._chains.nuts import Whitened, target_of
 
     objective = _particles(prob, hvi.HybridPosteriorSolver(), None).objective
 

@@ -15,9 +15,9 @@ from hvi._devices.movers import GDevs, device_mesh, identity, local_gpus
 from hvi._devices.placement import Places, places_of
 from hvi._fit.engines import Staged, send
 from hvi._fit.feeds import stored_feed
+from hvi._fit.loop import Trainer
 from hvi._fit.solvers import Solver, particles_of
 from hvi._fit.step import Clock
-from hvi._fit.trainer import Trainer
 from hvi._jax.random import seed_of
 from hvi._problem.problem import HybridProblem
 from hvi._problem.results import Fit, runnable

@@ -1,0 +1,351 @@
+"""Between problems and the records of the exchange format, in both directions."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+from numpyro.distributions import transforms as nt
+
+from hvi._data.schema import Schema
+from hvi._data.site_data import SiteData
+from hvi._files import PathLike, replacing
+from hvi._guide import approximations as ap
+from hvi._guide.state import NetworkSpread, State
+from hvi._model.likelihood import NORMAL
+from hvi._model.network import MLP, Scaling, is_module
+from hvi._model.parameters import Parameter, Parameters
+from hvi._model.priors import default_transform, normal_form
+from hvi._model.transforms import Transform
+from hvi._problem.build import parameters_of
+from hvi._problem.problem import HybridProblem
+from hvi.julia.exchange import Record, by_name, decode, encode, lack, named
+
+_PLAIN = {
+    "Beta": ("concentration1", "concentration0"),
+    "Cauchy": ("loc", "scale"),
+    "Exponential": ("rate",),
+    "Gamma": ("concentration", "rate"),
+    "Gumbel": ("loc", "scale"),
+    "HalfCauchy": ("scale",),
+    "HalfNormal": ("scale",),
+    "InverseGamma": ("concentration", "rate"),
+    "Laplace": ("loc", "scale"),
+    "Logistic": ("loc", "scale"),
+    "LogNormal": ("loc", "scale"),
+    "Normal": ("loc", "scale"),
+    "StudentT": ("df", "loc", "scale"),
+    "Uniform": ("low", "high"),
+    "Weibull": ("scale", "concentration"),
+}
+_TRUNCATED = (
+    dist.LeftTruncatedDistribution,
+    dist.RightTruncatedDistribution,
+    dist.TwoSidedTruncatedDistribution,
+)
+APPROXIMATIONS: dict[str, Any] = {
+    "mean": ap.MeanHVIApproximation,
+    "mean_var_sep": ap.MeanVarSepHVIApproximation,
+    "mean_scaling": ap.MeanScalingHVIApproximation,
+    "site_effects": ap.SiteEffectsApproximation,
+}
+# These leave the meaning of the fitted values alone. Any other part goes through `replace`.
+_NEUTRAL = ("py", "penalty", "weight_penalty", "dtype", "n_batch", "test_data")
+_BY_PARAMETER = ("priors", "transforms", "theta_fix")
+
+
+def prior_record(prior: Any) -> Record | None:
+    """The family and parameters of a NumPyro prior, or None for another family."""
+    family = type(prior).__name__
+    if family in _PLAIN and type(prior) is getattr(dist, family):
+        return {"family": family} | {k: float(getattr(prior, k)) for k in _PLAIN[family]}
+    if type(prior) in _TRUNCATED and type(prior.base_dist) in (dist.Normal, dist.Cauchy):
+        return {
+            "family": "Truncated" + type(prior.base_dist).__name__,
+            "loc": float(prior.base_dist.loc),
+            "scale": float(prior.base_dist.scale),
+            "low": float(getattr(prior, "low", -math.inf)),
+            "high": float(getattr(prior, "high", math.inf)),
+        }
+    normal = normal_form("a parameter", prior)
+    if normal is not None and normal[0] == Transform("logistic"):
+        return {"family": "LogitNormal", "loc": normal[1], "scale": normal[2]}
+    return None
+
+
+def build_prior(record: Record) -> Any:
+    """The reverse of `prior_record`."""
+    family = record["family"]
+    values: dict[str, Any] = {k: np.float64(v) for k, v in record.items() if k != "family"}
+    if family == "LogitNormal":
+        return dist.TransformedDistribution(dist.Normal(**values), nt.SigmoidTransform())
+    if family in ("TruncatedNormal", "TruncatedCauchy"):
+        values = {name: value for name, value in values.items() if np.isfinite(value)}
+    elif family not in _PLAIN:
+        raise ValueError(f"The prior family {family!r} is unknown. Update hvi.")
+    return getattr(dist, family)(**values, validate_args=False)
+
+
+def as_problem(given: Any) -> HybridProblem:
+    """A problem, or the fitted problem of a fit."""
+    prob = given if isinstance(given, HybridProblem) else getattr(given, "probo", None)
+    if not isinstance(prob, HybridProblem):
+        raise TypeError(f"Give an hvi.HybridProblem or a fit, not {type(given).__name__}.")
+    return prob
+
+
+def _on_host(value: Any) -> Any:
+    """Arrays as NumPy's, and dicts of them as named lists."""
+    if isinstance(value, dict):
+        return named({name: np.asarray(a) for name, a in value.items()})
+    return None if value is None else np.asarray(value)
+
+
+def data_record(data: SiteData | None) -> Record | None:
+    """The record of some sites, which are read into memory for it."""
+    if data is None:
+        return None
+    data = data.load() if data.on_disk else data
+    arrays = ("xM", "xP", "y_o", "y_sd", "y_unc", "site_ids", "obs_labels")
+    return {name: _on_host(getattr(data, name)) for name in arrays} | {
+        "covariates": data.covariates,
+        "categories": named(data.categories),
+        "date_origins": named(data.date_origins),
+        "impute": data.impute,
+    }
+
+
+def _schema_record(schema: Schema) -> Record:
+    return {name: named(value) for name, value in vars(schema).items()}
+
+
+def _label(value: Any) -> str:
+    return getattr(value, "__name__", type(value).__name__)
+
+
+def _parameter_record(p: Parameter, start: Any, prior: Any, lacks: list[Record]) -> Record:
+    found = {"name": p.name, "start": float(start), "prior": prior_record(prior)}
+    if found["prior"] is None:
+        lacks.append(lack("priors", f"a {_label(prior)} prior", p.name))
+    if p.transform.kind == "custom":
+        lacks.append(lack("transforms", _label(p.transform.custom.value), p.name))
+        return found
+    kind, loc, scale = p.transform.kind, float(p.transform.loc), float(p.transform.scale)
+    return found | {"transform": {"kind": kind, "loc": loc, "scale": scale}}
+
+
+def _network_record(g: Any, lacks: list[Record]) -> list[Record] | None:
+    if type(g) is not MLP:
+        lacks.append(lack("g", f"a network of type {_label(g)}, not hvi.MLP"))
+        return None
+    return [
+        {"weight": np.asarray(w).T, "bias": _on_host(b), "activation": activation}
+        for w, b, activation in zip(g.weights, g.biases, g.activations, strict=True)
+    ]
+
+
+def _approximation_record(prob: HybridProblem) -> Record:
+    kinds = {cls: kind for kind, cls in APPROXIMATIONS.items()}
+    if type(prob.approx) not in kinds:
+        raise TypeError(f"The exchange format has no {_label(prob.approx)}. Use a built-in approx.")
+    return {"kind": kinds[type(prob.approx)], **dataclasses.asdict(prob.approx)}
+
+
+def problem_record(prob: HybridProblem, data: bool = True) -> Record:
+    """Everything about `prob` but its functions, which `lacks` lists, apart from `f`."""
+    model, state, settings = prob.model, prob.state, prob.settings
+    lacks = [
+        lack(name, f"the function {_label(settings[name])}")
+        for name in ("penalty", "weight_penalty")
+        if settings[name] is not None
+    ]
+    if any(py is not NORMAL for py in model.observations.values()):
+        lacks.append(lack("py", f"the likelihood {_label(settings['py'])}"))
+    groups = {
+        key: [_parameter_record(p, settings[key][p.name], prob.priors[p.name], lacks) for p in ps]
+        for key, ps in (("theta_P", model.pars.P), ("theta_M", model.pars.M))
+    }
+    posterior = {name: np.asarray(a) for name, a in state.q.items()}
+    if "slope_M" in posterior:
+        posterior["slope_origin"] = model.pars.M.loc
+        posterior["slope_unit"] = model.pars.M.scale
+    scaling = model.scaling
+    return {
+        "dtype": model.dtype,
+        "stage": state.stage,
+        "n_batch": prob.n_batch,
+        "batch_size": prob.batch_size,
+        **groups,
+        "theta_fix": _on_host(prob.theta_fix),
+        "pbm_covars": settings["pbm_covars"],
+        "cor_blocks": settings["cor_blocks"],
+        "network": _network_record(prob.g, lacks),
+        "scaling": {"kind": scaling.kind, "loc": scaling.loc, "scale": scaling.scale},
+        "standardize": bool(settings["standardize"]),
+        "x_mean": _on_host(state.x_mean),
+        "x_sd": _on_host(state.x_sd),
+        "approximation": _approximation_record(prob),
+        "posterior": posterior,
+        "rows": {name: np.asarray(a) for name, a in state.rows.items()},
+        "spread": state.spread and jax.tree.map(np.asarray, state.spread._asdict()),
+        "schema": _schema_record(prob.schema),
+        "site_ids": prob.site_ids,
+        "train_data": data_record(prob.train_data) if data else None,
+        "test_data": data_record(prob.test_data) if data else None,
+        "lacks": lacks,
+    }
+
+
+def save_exchange(path: PathLike, prob: Any) -> None:
+    """Write a problem, or a fit's problem, in the format that the Julia package HVIBridge reads.
+
+    The file holds the data, priors and every fitted value. Functions, and a network other than
+    `hvi.MLP`, are noted by name only; whoever reads the file is asked for them.
+    """
+    content = encode(problem_record(as_problem(prob)))
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+
+
+def require_parts(lacks: list[Record], parts: Mapping[str, Any], source: str) -> None:
+    """Raise unless `parts` supplies everything that the record could not hold."""
+    lines = []
+    for entry in lacks:
+        argument, name = entry["argument"], entry.get("parameter")
+        if name is None and argument not in parts:
+            lines.append(f"{entry['what']}: pass {argument}=...")
+        elif name is not None and name not in (parts.get(argument) or {}):
+            lines.append(f"{entry['what']} for {name!r}: pass {argument}={{{name!r}: ...}}")
+    if lines:
+        raise ValueError(
+            f"{source} refers to what hvi cannot rebuild from it:\n- " + "\n- ".join(lines)
+        )
+
+
+def _data(record: Record | None) -> SiteData | None:
+    if record is None:
+        return None
+    given: Record = {"xM": None} | {
+        k: v if k == "covariates" else by_name(v) for k, v in record.items()
+    }
+    if given.get("y_sd") is not None:
+        given.pop("y_unc", None)
+    return SiteData(**given)
+
+
+def _schema(record: Record | None) -> Schema | None:
+    if record is None:
+        return None
+    names: Record = {
+        k: tuple(record[k]) if record.get(k) else None for k in ("covariates", "streams")
+    }
+    return Schema(
+        n_covariate=record["n_covariate"],
+        categories={name: tuple(ks) for name, ks in by_name(record["categories"]).items()},
+        **names,
+        **{k: by_name(record[k]) for k in ("drivers", "date_origins", "y_unc")},
+    )
+
+
+def build_network(layers: list[Record]) -> MLP:
+    """The dense network of a record."""
+    return MLP(
+        tuple(layer["weight"].T for layer in layers),
+        tuple(layer.get("bias") for layer in layers),
+        tuple(layer["activation"] for layer in layers),
+    )
+
+
+def posterior_values(record: Record, pars: Parameters) -> dict[str, np.ndarray]:
+    """The shared values, with the variances' slope made relative to the priors of `pars`."""
+    q = dict(record["posterior"])
+    if "slope_M" in q:
+        origin, unit = q.pop("slope_origin"), q.pop("slope_unit")
+        loc, scale = pars.M.loc, pars.M.scale
+        q["log_var_M"] = q["log_var_M"] + q["slope_M"] * ((loc - origin) / unit)
+        q["slope_M"] = q["slope_M"] * (scale / unit)
+    return q
+
+
+def _settings(record: Record) -> dict[str, Any]:
+    estimated = record["theta_P"] + record["theta_M"]
+    approx = dict(record["approximation"])
+    blocks = record.get("cor_blocks")
+    return {
+        **{k: {p["name"]: p["start"] for p in record[k]} for k in ("theta_P", "theta_M")},
+        "theta_fix": {
+            k: a if a.ndim else a.item() for k, a in by_name(record["theta_fix"]).items()
+        },
+        "priors": {p["name"]: build_prior(p["prior"]) for p in estimated if p.get("prior")},
+        "transforms": {
+            p["name"]: Transform(**p["transform"]) for p in estimated if p.get("transform")
+        },
+        "g": record.get("network") and build_network(record["network"]),
+        "approx": APPROXIMATIONS[approx.pop("kind")](**approx),
+        "cor_blocks": blocks and [tuple(block) for block in blocks],
+        "n_batch": record.get("n_batch"),
+        **{k: record[k] for k in ("pbm_covars", "standardize", "dtype")},
+        **{k: _data(record.get(k)) for k in ("train_data", "test_data")},
+    }
+
+
+def _state(record: Record, pars: Parameters, stage: str) -> State:
+    scaling, spread = record["scaling"], record.get("spread")
+    return State(
+        schema=_schema(record.get("schema")),
+        site_ids=record.get("site_ids"),
+        x_mean=record.get("x_mean"),
+        x_sd=record.get("x_sd"),
+        scaling=Scaling(scaling["kind"], tuple(scaling["loc"]), tuple(scaling["scale"])),
+        q=posterior_values(record, pars),
+        rows=record["rows"],
+        spread=NetworkSpread(**spread) if spread else None,
+        stage=stage,
+    )
+
+
+def build_problem(record: Record, source: str, f: Any, parts: Mapping[str, Any]) -> HybridProblem:
+    """The problem of a record, completed or changed by `parts`."""
+    require_parts(record["lacks"], parts, source)
+    settings, later, stage = _settings(record), dict(parts), record["stage"]
+    stored = settings["transforms"]
+    for name in _BY_PARAMETER:
+        settings[name] = {**settings[name], **(later.pop(name, None) or {})}
+    settings |= {name: later.pop(name) for name in _NEUTRAL if name in later}
+    if settings["g"] is None:
+        settings["g"] = later.pop("g")
+        if not is_module(settings["g"]) and stage != "start":
+            stage = "restart"  # a factory cannot know the fitted weights
+    if settings["transforms"] | stored != settings["transforms"]:
+        later["transforms"] = settings["transforms"]
+        settings["transforms"] = settings["transforms"] | stored
+    state = _state(record, parameters_of(settings), stage)
+    settings["transforms"] = {
+        name: transform
+        for name, transform in settings["transforms"].items()
+        if name not in stored or transform != default_transform(name, settings["priors"][name])
+    } or None
+    prob = HybridProblem(f=f, scaling=record["scaling"]["kind"], state=state, **settings)
+    return prob.replace(**later) if later else prob
+
+
+def load_exchange(path: PathLike, *, f: Any, **parts: Any) -> HybridProblem:
+    """Read a problem that `save_exchange`, or HVIBridge in Julia, wrote.
+
+    Args:
+        path: The file.
+        f: The process model, as for `HybridProblem`.
+        parts: Other arguments of `HybridProblem`. They supply what the file could not hold, or
+            take the place of what it does. `priors`, `transforms` and `theta_fix` need only
+            the names concerned.
+    """
+    source = repr(str(path))
+    record = decode(Path(path).read_bytes(), source)
+    try:
+        return build_problem(record, source, f, parts)
+    except KeyError as error:
+        raise ValueError(f"{source} has no entry {error}. Write it from a problem.") from error
