@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -24,16 +24,18 @@ from hvi._types import Array, Count, PyTree, Scalar
 _STEPS_AHEAD = 32  # how far Python may run ahead of the devices
 
 
+class Run(NamedTuple):
+    """Some steps of one block. `meanwhile` may be called while the devices work."""
+
+    constants: Constants
+    block: Block
+    clock: Clock
+    meanwhile: Callable[[], object] = lambda: None
+
+
 class Engine(Protocol):
-    def run(
-        self,
-        state: TrainState,
-        constants: Constants,
-        block: Block,
-        clock: Clock,
-        meanwhile: Callable[[], object],
-    ) -> None:
-        """Advance `state` by the clock's steps. `meanwhile` may be called while devices work."""
+    def run(self, state: TrainState, run: Run) -> None:
+        """Advance `state` by the run's steps."""
 
 
 def engine_for(stepper: Stepper, sample: Batch) -> Engine:
@@ -94,15 +96,8 @@ class Fused:
             _steps, self._stepper, donate_argnums=0, compiler_options=options
         )
 
-    def run(
-        self,
-        state: TrainState,
-        constants: Constants,
-        block: Block,
-        clock: Clock,
-        meanwhile: Callable[[], object],
-    ) -> None:
-        args = state.carry, constants, block, np.array(clock, np.int32)
+    def run(self, state: TrainState, run: Run) -> None:
+        args = state.carry, run.constants, run.block, np.array(run.clock, np.int32)
         if self._steps is None:
             traced = self.compiled(True).trace(*args).jaxpr
             self._steps = self.compiled(
@@ -110,9 +105,9 @@ class Fused:
             )
         state.carry, losses = self._steps(*args)
         try:
-            meanwhile()
+            run.meanwhile()
         finally:
-            state.record(np.asarray(losses)[clock.start : clock.stop])
+            state.record(np.asarray(losses)[run.clock.start : run.clock.stop])
 
 
 # In the stages, `times` is a clock whose `start` is the step and `stop` the chunk of particles.
@@ -227,16 +222,9 @@ class Staged:
         state.carry, loss = self._finish(state.carry, constants, steps, times, *rest)
         return loss
 
-    def run(
-        self,
-        state: TrainState,
-        constants: Constants,
-        block: Block,
-        clock: Clock,
-        meanwhile: Callable[[], object],
-    ) -> None:
+    def run(self, state: TrainState, run: Run) -> None:
         """The steps taken count also if a later one raises."""
-        pending: list[list[Any]] = []
+        (constants, block, clock, _), pending = run, list[list[Any]]()
 
         def collect() -> None:
             parts = np.array([[np.asarray(a) for a in step] for step in pending])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 import threading
 import time
@@ -16,7 +17,7 @@ import numpy as np
 from hvi._data.batch import take
 from hvi._devices.hosts import Hosts
 from hvi._devices.threads import deferred_interrupt
-from hvi._fit.engines import engine_for
+from hvi._fit.engines import Run, engine_for
 from hvi._fit.feeds import Block, Feed
 from hvi._fit.optimiser import FOR_SHARED, FOR_SITES, Adam, PerSite, users_optimiser
 from hvi._fit.solvers import Alg, Solver
@@ -157,9 +158,8 @@ class Trainer:
         first, decay_steps = self.step - start, max((state.total or 0) - state.decay_from, 1)
         clock = Clock(first, start, stop - first, state.decay_from, decay_steps, self.open_ended)
         goes_on = self.feed.looks_ahead and stop == first + self.feed.length != state.total
-        self.engine.run(
-            state, self.constants, self._block(j), clock, lambda: goes_on and self._block(j + 1)
-        )
+        ahead = functools.partial(self._block, j + 1) if goes_on else lambda: None
+        self.engine.run(state, Run(self.constants, self._block(j), clock, ahead))
 
     def problem(self, carry: Carry | None = None) -> HybridProblem:
         """The problem with the values of `carry`, or with the current ones."""

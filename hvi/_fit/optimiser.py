@@ -13,12 +13,12 @@ import optax
 
 from hvi._fit.solvers import Alg
 from hvi._guide.state import step_unit
-from hvi._guide.training import Optimiser
+from hvi._guide.training import Optimiser, Push
 from hvi._jax.jaxpr import Traced, calls_python
 from hvi._jax.packing import Packing
 from hvi._jax.signatures import digest_of, is_elementwise, signatures
 from hvi._jax.static import Programs
-from hvi._types import Array, Arrays, PyTree, Scalar
+from hvi._types import Array, Arrays, PyTree
 
 # The rate, b1 and b2. Short memories, because gradients fall by orders of magnitude in the first
 # steps. A site's values get only one step an epoch, so theirs are shorter still.
@@ -40,24 +40,16 @@ class _Optax(ABC):
 
     @abstractmethod
     def _change(
-        self, packed: list[Array], state: PyTree, gradient: list[Array], units: list[Array]
+        self, packed: list[Array], state: PyTree, push: Push
     ) -> tuple[list[Array], PyTree]: ...
 
     def current(self, packed: list[Array], state: PyTree, q: Arrays) -> list[Array]:
         return packed
 
-    def update(
-        self,
-        packed: list[Array],
-        state: PyTree,
-        gradient: list[Array],
-        factor: Scalar,
-        units: list[Array],
-        q: Arrays,
-    ) -> tuple[list[Array], PyTree]:
+    def update(self, packed: list[Array], state: PyTree, push: Push) -> tuple[list[Array], PyTree]:
         with _lenient():
-            change, new = self._change(packed, state, gradient, units)
-        moved = [p + (factor * u).astype(p.dtype) for p, u in zip(packed, change, strict=True)]
+            change, new = self._change(packed, state, push)
+        moved = [p + (push.factor * u).astype(p.dtype) for p, u in zip(packed, change, strict=True)]
         return moved, jax.tree.map(lambda a, b: jnp.asarray(a, b.dtype), new, state)
 
 
@@ -76,11 +68,9 @@ class Adam(_Optax):
     def init(self, packed: list[Array]) -> PyTree:
         return optax.scale_by_adam(self.b1, self.b2).init(packed)
 
-    def _change(
-        self, packed: list[Array], state: PyTree, gradient: list[Array], units: list[Array]
-    ) -> tuple[list[Array], PyTree]:
-        directions, new = optax.scale_by_adam(self.b1, self.b2).update(gradient, state)
-        each = zip(directions, packed, units, strict=True)  # type: ignore[arg-type]
+    def _change(self, packed: list[Array], state: PyTree, push: Push) -> tuple[list[Array], PyTree]:
+        directions, new = optax.scale_by_adam(self.b1, self.b2).update(push.gradient, state)
+        each = zip(directions, packed, push.units, strict=True)  # type: ignore[arg-type]
         return [-self.rate * u * step_unit(p, unit) for u, p, unit in each], new
 
 
@@ -95,10 +85,8 @@ class _Users(_Optax):
 
     rate = None
 
-    def _change(
-        self, packed: list[Array], state: PyTree, gradient: list[Array], units: list[Array]
-    ) -> tuple[list[Array], PyTree]:
-        return self.step(gradient, state, packed)
+    def _change(self, packed: list[Array], state: PyTree, push: Push) -> tuple[list[Array], PyTree]:
+        return self.step(push.gradient, state, packed)
 
 
 @_lenient()
@@ -175,14 +163,6 @@ class PerSite:
     def current(self, packed: list[Array], state: PyTree, q: Arrays) -> list[Array]:
         return packed
 
-    def update(
-        self,
-        packed: list[Array],
-        state: PyTree,
-        gradient: list[Array],
-        factor: Scalar,
-        units: list[Array],
-        q: Arrays,
-    ) -> tuple[list[Array], PyTree]:
-        mapped = jax.vmap(self.one.update, (-1, -1, -1, None, None, None), -1)
-        return mapped(packed, state, gradient, factor, units, q)
+    def update(self, packed: list[Array], state: PyTree, push: Push) -> tuple[list[Array], PyTree]:
+        axes: PyTree = -1, -1, Push(-1, None, None, None)  # type: ignore[arg-type]
+        return jax.vmap(self.one.update, axes, -1)(packed, state, push)

@@ -13,7 +13,7 @@ import numpy as np
 from hvi._devices.hosts import Hosts
 from hvi._devices.movers import GDevs, device_mesh, identity, local_gpus
 from hvi._devices.placement import Places, places_of
-from hvi._fit.engines import Staged, send
+from hvi._fit.engines import Run, Staged, send
 from hvi._fit.feeds import stored_feed
 from hvi._fit.loop import Trainer
 from hvi._fit.solvers import Solver, particles_of
@@ -139,7 +139,7 @@ class _Trial:
 
     def _run(self, count: int) -> None:
         fit = self._fit
-        fit.engine.run(fit.state, fit.constants, self._block, Clock(0, 0, count), lambda: None)
+        fit.engine.run(fit.state, Run(fit.constants, self._block, Clock(0, 0, count)))
 
     def step(self) -> float:
         """The seconds of a step, with its share of gathering the batches."""

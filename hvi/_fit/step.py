@@ -14,7 +14,7 @@ from jaxtyping import Float, Int
 
 from hvi._data.batch import Batch
 from hvi._guide.state import Values
-from hvi._guide.training import NEVER, Optimiser
+from hvi._guide.training import NEVER, Optimiser, Push
 from hvi._jax.packing import Packing
 from hvi._jax.static import Programs
 from hvi._model.parameters import Zeta
@@ -212,9 +212,8 @@ class Stepper:
         def factor_of(optimiser: Optimiser) -> Scalar:
             return jnp.where(clock.open_ended, factor, 1) if optimiser.rate is None else factor
 
-        shared, state = self.shared.update(
-            carry.shared, carry.state, gradient.shared, factor_of(self.shared), constants.units, q
-        )
+        push = Push(gradient.shared, factor_of(self.shared), constants.units, q)
+        shared, state = self.shared.update(carry.shared, carry.state, push)
         if constants.rests is not None:
             resting = clock.resting(step, constants.rests)
             resting &= (self.shared.rate is not None) | (clock.open_ended > 0)
@@ -222,9 +221,8 @@ class Stepper:
         watched = list(zip(gradient.shared, shared, strict=True))
         if self.rows is not None:
             own = [gradient.rows[0] / jnp.where(batch.weight > 0, batch.weight, 1)[None]]
-            rows = self.rows.update(
-                active.rows, row_state, own, factor_of(self.rows), constants.row_units, q
-            )
+            push = Push(own, factor_of(self.rows), constants.row_units, q)
+            rows = self.rows.update(active.rows, row_state, push)
             watched.append((own[0], rows[0][0]))
         # Squares count too: one that overflowed would stay in Adam's state for good.
         good = jnp.isfinite(loss + sum(jnp.sum(g * g + new) for g, new in watched))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar
 
 from hvi._jax.packing import Packing
 from hvi._types import Array, Arrays, PyTree, Scalar
@@ -72,6 +72,15 @@ def next_review(step: int, first: int, per_epoch: int) -> int:
         review += max(review // 4, 1)
 
 
+class Push(NamedTuple):
+    """With the gradient: the schedule's `factor`, the slots' `units`, the shared `q`."""
+
+    gradient: list[Array]
+    factor: Scalar
+    units: list[Array]
+    q: Arrays
+
+
 class Optimiser(Protocol):
     """Steps packed values. It can be hashed, and equal ones share compiled code.
 
@@ -94,13 +103,5 @@ class Optimiser(Protocol):
     def current(self, packed: list[Array], state: PyTree, q: Arrays) -> list[Array]:
         """Stored values, as a step must use them now that the shared ones are `q`."""
 
-    def update(
-        self,
-        packed: list[Array],
-        state: PyTree,
-        gradient: list[Array],
-        factor: Scalar,
-        units: list[Array],
-        q: Arrays,
-    ) -> tuple[list[Array], PyTree]:
-        """New values and state. `factor` is the schedule's, and `units` are the slots'."""
+    def update(self, packed: list[Array], state: PyTree, push: Push) -> tuple[list[Array], PyTree]:
+        """New values and state."""

@@ -83,6 +83,11 @@ def problem_of(prob: Fit | HybridProblem) -> HybridProblem:
 
 def runnable(prob: Fit | HybridProblem) -> HybridProblem:
     """`problem_of`, if JAX can run it right now."""
+    if not isinstance(prob, Fit | HybridProblem):
+        raise TypeError(
+            f"prob must be an hvi.HybridProblem, got {type(prob).__name__}. A Fit will do too. "
+            "Where a function takes a key, that comes first."
+        )
     require_dtype(problem_of(prob).model.dtype)
     return problem_of(prob)
 

@@ -132,8 +132,9 @@ class Steps:
         self._block, self._clock = self._fit.make_block(0), Clock(0, 0, 1)
 
     def run_one(self):
-        fit = self._fit
-        fit.engine.run(fit.state, fit.constants, self._block, self._clock, lambda: None)
+        from hvi._fit.engines import Run
+
+        self._fit.engine.run(self._fit.state, Run(self._fit.constants, self._block, self._clock))
 
     def held(self):
         """The arrays that stage M and stage P of a staged fit hold."""

@@ -22,9 +22,10 @@ from jaxtyping import Float
 
 from hvi._guide.families import Gaussian, Normal, correlated_pairs
 from hvi._guide.state import step_unit
+from hvi._guide.training import Push
 from hvi._jax.packing import Packing
 from hvi._model.parameters import Blocks, Parameters
-from hvi._types import Array, Arrays, Scalar
+from hvi._types import Array, Arrays
 
 _MOMENTUM = 0.7  # Omega, the network and the globals all wait for the sites to follow
 _MOST_SHIFT, _MOST_STRETCH = 0.05, 0.15  # far from the optimum a step is cut to these
@@ -84,23 +85,16 @@ class NaturalGradient:
         own["mean"] = own["mean"] + jnp.sum(own["coupling"] * moved[None], axis=1)
         return self.packing.pack(own)
 
-    def update(
-        self,
-        packed: list[Array],
-        state: _State,
-        gradient: list[Array],
-        factor: Scalar,
-        units: list[Array],
-        q: Arrays,
-    ) -> tuple[list[Array], _State]:
-        own, slope, cap = map(self.packing.unpack, (packed, gradient, [units[0][:, None]]))
+    def update(self, packed: list[Array], state: _State, push: Push) -> tuple[list[Array], _State]:
+        gradient, factor, units, q = push
+        own, slope, unit_of = map(self.packing.unpack, (packed, gradient, [units[0][:, None]]))
         blocks, n_M, n_P = self.pars.M.blocks, len(self.pars.M), len(self.pars.P)
         eye = jnp.eye(n_M, dtype=factor.dtype)[:, :, None]
         rows = Gaussian()(self.pars.M, own)(eye)
         L, room = jnp.stack(rows), jnp.sqrt(factor) + jnp.finfo(factor.dtype).eps
 
         def shift(name: str, columns: Array, rate: float) -> Array:
-            unit = step_unit(own[name], cap[name]).reshape(columns.shape)
+            unit = step_unit(own[name], unit_of[name]).reshape(columns.shape)
             step = -rate * factor * _times(L, _times(L.swapaxes(0, 1), columns))
             return _within(step, _MOST_SHIFT * room * unit, 0)
 
