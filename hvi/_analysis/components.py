@@ -153,25 +153,20 @@ def elbo_components(
         slopes = stage(*args, places.M.put(zeta_bar, ZETA_AXES)) if gradient else (None, None)
         parts = fetch(((stage(*args, None)[1], of_P.terms), *slopes))
         terms, by_shared, by_row = jax.tree.map(lambda a: np.asarray(a, np.float64), parts)
-        return (
-            Terms(*np.add(*terms)),
-            by_shared,
-            jax.tree.map(lambda a: a[..., : visit.chunk.n_site], by_row),
-        )
+        by_row = jax.tree.map(lambda a: np.moveaxis(a, -1, 0)[: visit.chunk.n_site], by_row or {})
+        return Terms(*np.add(*terms)), by_shared, by_row
+
+    def sampler(chunk: Chunk) -> Drawn:
+        return Drawn(stage(*inputs(chunk), None)[0])
 
     width, shares = chunk_width(selection, loss, particles.width), []
-    for visit in evaluate(
-        selection, loss, lambda chunk: Drawn(stage(*inputs(chunk), None)[0]), width
-    ):
+    for visit in evaluate(selection, loss, sampler, width):
         shares.append(share(visit))
     terms, slopes = jax.tree.map(lambda *a: sum(a), *(part[:2] for part in shares))
     if len(shares) > 1:  # every chunk holds the terms that belong to no site
         once = share(visit, counts=False)[:2]
         terms, slopes = jax.tree.map(lambda a, b: a - (len(shares) - 1) * b, (terms, slopes), once)
     if gradient:
-        by_row = (part[2] for part in shares)
-        slopes["rows"] = (
-            jax.tree.map(lambda *a: np.moveaxis(np.concatenate(a, -1), -1, 0), *by_row) or {}
-        )
+        slopes["rows"] = jax.tree.map(lambda *a: np.concatenate(a), *(part[2] for part in shares))
     numbers = {name: float(term) for name, term in terms._asdict().items()}
     return Components(**numbers, total=float(terms.total), gradient=slopes)

@@ -91,10 +91,8 @@ def pareto_k(
     if problem.state.stage == "point":
         raise ValueError("A point fit has no posterior to check. Use HybridPosteriorSolver.")
     selection = observed_selection(problem, data, sites, i_sites)
-    objective, guide = (
-        Objective(problem.model, places_of(gdevs)),
-        problem.model.guide.centred(keep=SITE),
-    )
+    objective = Objective(problem.model, places_of(gdevs))
+    guide = problem.model.guide.centred(keep=SITE)
     shapes = []
     for visit in evaluate_posterior(key, selection, objective, n_draw, guide):
         noise = [visit.drawn.noise[latent.name] for latent in guide.latents if latent.plate]

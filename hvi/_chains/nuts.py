@@ -49,7 +49,7 @@ class Target(NamedTuple):
 
 def target_of(prob: HybridProblem) -> Target:
     fitted, batch = fitted_of(prob), select(prob).chunk(0, prob.n_site, observed=True).batch
-    rows = {name: take(a, slice(None)) for name, a in fitted.started_rows(Hosts(1, 0)).items()}
+    rows = {name: take(a) for name, a in fitted.started_rows(Hosts(1, 0)).items()}
     return Target(fitted.values, batch._replace(rows=rows))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -17,6 +17,7 @@ from hvi._devices.placement import BY_SITE, WHOLE
 from hvi._jax.arrays import namespace
 from hvi._types import Array, Arrays, PyTree
 
+Index: TypeAlias = Int[Array, "*step site"] | slice
 _SITES_PER_SHUFFLE = 1 << 15
 
 
@@ -66,7 +67,7 @@ class Batch(NamedTuple):
         """With `fn` applied to each array that has a site axis."""
         return jax.tree.map(fn, self.by_site)._replace(shared=self.shared, fixed=self.fixed)
 
-    def take(self, index: Int[Array, "*step site"] | slice = slice(None)) -> Batch:
+    def take(self, index: Index = slice(None)) -> Batch:
         """Of a batch with sites first, those at `index`, as (*step, ..., site)."""
         return self.map(lambda a: take(a, index))
 
@@ -74,7 +75,7 @@ class Batch(NamedTuple):
 BATCH_AXES = Batch(*[BY_SITE] * len(Batch._fields))._replace(shared=WHOLE, fixed=WHOLE)
 
 
-def take(values: Shaped[Array, "all ..."], index: Int[Array, "*step site"] | slice) -> Array:
+def take(values: Shaped[Array, "all ..."], index: Index = slice(None)) -> Array:
     """The rows at `index`, as (*step, ..., site)."""
     xp = namespace(values)
     rows = values[index] if xp is np else values.at[index].get(mode="promise_in_bounds")  # type: ignore[union-attr]

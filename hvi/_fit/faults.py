@@ -68,10 +68,8 @@ def explain(prob: HybridProblem, objective: Objective, suspects: np.ndarray) -> 
     particles, every = Particles.of(objective, _DRAWS), pars.both.labels
     sites, rows, names, example = [], [], set(), ""
     for visit in evaluate_posterior(0, selection, objective, particles.count):
-        chunk, zeta_bar = (
-            visit.chunk,
-            cotangent(objective, visit.zeta, visit.batch, particles.weights(0))[1],
-        )
+        chunk = visit.chunk
+        zeta_bar = cotangent(objective, visit.zeta, visit.batch, particles.weights(0))[1]
         zeta, zeta_bar, terms = jax.device_get((visit.zeta, zeta_bar, visit.terms()))
         by_par = _not_finite(zeta_bar.M, 1)
         bad = np.flatnonzero(

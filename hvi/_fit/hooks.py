@@ -25,7 +25,7 @@ from hvi._problem.problem import HybridProblem
 _LEVEL_STEPS = 2000, 30_000  # the least and the most
 _LEVEL_EPOCHS = 100, 2000  # the same, where sites have values that move once an epoch
 _DECAY_PER_LEVEL = 2
-_DRAWS = 128
+_PATIENCE_DRAWS = 128
 _IN_A_ROW, _IN_A_ROW_AT_A_SITE = 50, 20
 
 
@@ -66,18 +66,13 @@ class Schedule(Hook[Trainer]):
 
     def act(self, fit: Trainer) -> None:
         """Start the decay if the loss has levelled off, or if it never seems to."""
-        state = fit.state
-        if state.total is not None or fit.step != next_review(
-            fit.step - 1, self._least, fit.per_epoch
-        ):
+        state, review = fit.state, next_review(fit.step - 1, self._least, fit.per_epoch)
+        if state.total is not None or fit.step != review:
             return
         falling = still_falling(state.losses, fit.per_epoch, self._n_value)
+        checked = falling and fit.feed.repeats_sites
         # Sites that the covariates do not explain, with a misfit above 1, leave more to memorise.
-        if (
-            falling
-            and fit.feed.repeats_sites
-            and (misfit := site_misfit(fit.problem(), fit.objective)).size
-        ):
+        if checked and len(misfit := site_misfit(fit.problem(), fit.objective)):
             excess = max(float(np.mean(np.where(np.isfinite(misfit), misfit, 0))) - 1, 0)
             falling = still_falling(state.losses, fit.per_epoch, self._n_value * (1 + 2 * excess))
         if not falling or fit.step >= self._most:
@@ -115,7 +110,7 @@ class Patience(Hook[Trainer]):
     def act(self, fit: Trainer) -> None:
         if fit.step % fit.per_epoch:
             return
-        state, n_draw, score = fit.state, _DRAWS if fit.objective.draws else 1, 0.0
+        state, n_draw, score = fit.state, _PATIENCE_DRAWS if fit.objective.draws else 1, 0.0
         prob = fit.problem(carry := jax.tree.map(np.array, state.carry))
         for visit in evaluate_posterior(0, select(prob, prob.test_data), fit.objective, n_draw):
             nLy = np.asarray(fetch(visit.terms().nLy), np.float64)[:n_draw, : visit.chunk.n_site]
@@ -169,6 +164,7 @@ class SameFit(Hook[Trainer]):
         if fit.hosts.size == 1:
             return
         shuffle, state = fit.feed.shuffle, fit.state
+        start = jax.tree.leaves((state.carry.shared, state.inactive))
         numbers = {
             "key": hash(shuffle.seed) % 2**32,
             "number of sites": shuffle.n_site,
@@ -177,12 +173,7 @@ class SameFit(Hook[Trainer]):
             "n_MC": fit.stepper.particles.count,
             "epochs": -1 if state.total is None else state.total,
             "patience": self.patience or 0,
-            "start values": float(
-                sum(
-                    np.abs(np.asarray(a)).sum()
-                    for a in jax.tree.leaves((state.carry.shared, state.inactive))
-                )
-            ),
+            "start values": float(sum(np.abs(np.asarray(a)).sum() for a in start)),
         }
         if differing := fit.hosts.differing(numbers):
             raise ValueError(

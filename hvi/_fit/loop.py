@@ -35,8 +35,14 @@ _LARGEST_PACKED = 4096  # copying a larger array into the vector costs more than
 _SECONDS_PER_RUN = 0.2  # how long Ctrl-C and the progress bar may have to wait
 
 
-def _by_slot(slots: list[Slot], value: Callable[[Slot], np.ndarray | float]) -> Arrays:
-    return {slot.name: np.broadcast_to(value(slot), slot.start.shape) for slot in slots}
+def _per_value(
+    packing: Packing, slots: list[Slot], of: Callable[[Slot], np.ndarray | float], other: float
+) -> list[Array]:
+    """A property of each slot, packed. The network's arrays, and large ones, get `other`."""
+    tree = jax.tree.map(lambda a: np.broadcast_to(other, a.shape), packing.like)
+    tree.get("q", tree).update({s.name: np.broadcast_to(of(s), s.start.shape) for s in slots})
+    joined, *large = packing.pack(tree)
+    return [joined, *(np.array(other, packing.dtype) for _ in large)]
 
 
 def _block_noise(particles: Particles, seed: Seed, first: Array, sites: Array) -> Arrays:
@@ -72,29 +78,22 @@ class Trainer:
         guide, place, dtype = prob.model.guide, objective.places.M, prob.model.dtype
         self._q = q = objective.start(dict(prob.state.q))
         slots = [slot for slot in guide.slots_on(None) if objective.fits(slot) and not sites_only]
-        network = {} if sites_only else {"g": prob.built.weights}
-        shared = network | {"q": {slot.name: q[slot.name] for slot in slots}}
+        shared: PyTree = {"q": {slot.name: q[slot.name] for slot in slots}}
+        shared |= {} if sites_only else {"g": prob.built.weights}
         packing = Packing.of(shared, dtype, _LARGEST_PACKED)
-
-        def packed(value: Callable[[Slot], np.ndarray | float], other: float) -> list[Array]:
-            """A property of the slots, and `other` for the network's weights."""
-            weights = jax.tree.map(lambda a: np.broadcast_to(other, a.shape), network)
-            joined, *large = packing.pack(weights | {"q": _by_slot(slots, value)})
-            return [joined, *(np.array(other, dtype) for _ in large)]
-
-        rests = packed(lambda slot: slot.rest_epochs, 0)[0].astype(np.int64) * self.per_epoch
-        rests = np.minimum(rests, NEVER).astype(np.int32)
         rows, by_row, row_units = self._rows(getattr(solver, "alg_sites", None))
         self.stepper = Stepper(particles, self._optimiser(solver.alg, packing, FOR_SHARED), by_row)
         self.engine = engine_for(self.stepper, feed.sample)
+
         inactive = {name: a for name, a in q.items() if name not in shared["q"]}
         for latent in () if sites_only else guide.latents:
             inactive |= latent.inactive(q)
         values = Values(prob.built.weights if sites_only else None, prob.built.frozen, {})
-        units = packed(lambda slot: slot.unit, 1)
-        self._constants = place.put(
-            Constants(seed, values, units, row_units, rests if rests.any() else None)
-        )
+        units = _per_value(packing, slots, lambda slot: slot.unit, 1)
+        epochs = _per_value(packing, slots, lambda slot: slot.rest_epochs, 0)[0].astype(np.int64)
+        steps = np.minimum(epochs * self.per_epoch, NEVER).astype(np.int32)
+        rests = steps if steps.any() else None
+        self._constants = place.put(Constants(seed, values, units, row_units, rests))
         start = self.stepper.programs.jit(Stepper.start, self.stepper)
         carry = start(place.put(Active(packing.pack(shared), rows)))
         self.state = TrainState(carry, place.put(inactive), np.zeros(0, dtype), total=total)
@@ -112,16 +111,10 @@ class Trainer:
             return None, None, []
         rows = fitted_of(self.prob).started_rows(self.hosts)
         packing = Packing.of({name: a[0] for name, a in rows.items()}, self.prob.model.dtype)
-        own = [latent.site_optimiser(packing) for latent in guide.latents if alg is None]
-        optimiser = next(filter(None, own), None) or PerSite(
-            self._optimiser(alg, packing, FOR_SITES)
-        )
-        units = packing.pack(_by_slot(slots, lambda slot: slot.unit))
-        return (
-            packing.pack({name: take(a, slice(None)) for name, a in rows.items()}),
-            optimiser,
-            units,
-        )
+        own = [o for one in guide.latents if alg is None and (o := one.site_optimiser(packing))]
+        optimiser = own[0] if own else PerSite(self._optimiser(alg, packing, FOR_SITES))
+        packed = packing.pack({name: take(a) for name, a in rows.items()})
+        return packed, optimiser, _per_value(packing, slots, lambda slot: slot.unit, 1)
 
     @property
     def step(self) -> int:
@@ -129,9 +122,8 @@ class Trainer:
 
     @property
     def constants(self) -> Constants:
-        return self._constants._replace(
-            values=self._constants.values._replace(q=self.state.inactive)
-        )
+        values = self._constants.values._replace(q=self.state.inactive)
+        return self._constants._replace(values=values)
 
     def set_inactive(self, **values: PyTree) -> None:
         self.state.inactive = self.state.inactive | self.objective.places.M.put(values)

@@ -47,10 +47,8 @@ def site_misfit(prob: HybridProblem, objective: Objective) -> Float[np.ndarray, 
     if guide.locates_sites or not objective.is_bound:
         return np.zeros(0)
     objective = dataclasses.replace(objective, places=places_of(None))
-    selection, values = (
-        select(prob, i_sites=site_sample(prob.n_site, _MOST_SITES)),
-        host().put(values_of(prob)),
-    )
+    selection = select(prob, i_sites=site_sample(prob.n_site, _MOST_SITES))
+    values = host().put(values_of(prob))
 
     def sampler(chunk: Chunk) -> Drawn:
         return Drawn(_sigma_points(guide, values, host().put(chunk.batch.for_M)))

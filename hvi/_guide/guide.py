@@ -150,9 +150,8 @@ class Guide:
             trace = self.trace_at(Trace(self, values, noise, dict(draws)), batch, keys)
             terms, shape = self._pass(trace, SITE, training), noise[SITES].shape[1:]
             full = [jnp.broadcast_to(jnp.asarray(term, self.g.dtype), shape) for term in terms]
-            return jnp.stack([jnp.broadcast_to(z, shape) for z in trace.draws[SITES]]), LogTerms(
-                *full
-            )
+            zeta_M = jnp.stack([jnp.broadcast_to(z, shape) for z in trace.draws[SITES]])
+            return zeta_M, LogTerms(*full)
 
         axes = WHOLE, self.noise_axes, BY_PARTICLE, BATCH_AXES, BY_SITE
         with full_precision():

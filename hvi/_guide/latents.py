@@ -201,10 +201,8 @@ class Globals(Block):
         return self.family.variances(self.pars.P, self._values(q))
 
     def draw(self, trace: Trace) -> Draw:
-        eps, deviation = (
-            trace.noise[GLOBALS],
-            self.family(self.pars.P, self._values(trace.values.q)),
-        )
+        eps = trace.noise[GLOBALS]
+        deviation = self.family(self.pars.P, self._values(trace.values.q))
         if not self.pars.P:
             return Draw(eps)
         return Draw(trace.values.mu_P[:, None] + jnp.stack(deviation(eps)), deviation.entropy(eps))

@@ -102,6 +102,9 @@ class _Normal(_Density):
 
     needs_y_unc = can_draw = True
 
+    def __reduce__(self) -> str:
+        return "NORMAL"  # so that a copy of a problem has the same one
+
     def draw(self, key: jax.Array, y_pred: Series, y_unc: Unc, theta: Arrays, x: Arrays) -> Series:
         return y_pred + jnp.exp(0.5 * y_unc) * jax.random.normal(key, y_pred.shape, y_pred.dtype)
 

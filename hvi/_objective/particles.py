@@ -51,11 +51,8 @@ class Particles:
 
     def noise(self, seed: Seed, step: Count, chunk: Count, sites: Int[Array, " site"]) -> Arrays:
         """A chunk's noise by latent. Particle 2k + 1 gets minus that of particle 2k."""
-        guide, dtype, numbers = (
-            self.objective.guide,
-            self.objective.model.dtype,
-            self._numbers(chunk),
-        )
+        guide, dtype = self.objective.guide, self.objective.model.dtype
+        numbers = self._numbers(chunk)
         numbers = namespace(numbers).minimum(numbers, self.count - 1)
         whole = self.count == self.width or (self.count % self.width, self.width % 2) == (0, 0)
         halved = whole and self.objective.places.M.parts("particles") == 1  # half gives the rest
@@ -65,10 +62,8 @@ class Particles:
         fours = any(slot.start.size for slot in guide.slots_on(SITE, Role.COUPLING))
 
         def of(latent: Latent) -> Array:
-            own, at = (
-                derive(seed, Stream.TRAINING + latent.channel, step),
-                sites if latent.plate else None,
-            )
+            own = derive(seed, Stream.TRAINING + latent.channel, step)
+            at = sites if latent.plate else None
             eps = normals(own, latent.n_noise, pairs // 2 if fours else pairs, at, dtype)
             if fours and not latent.plate:
                 eps = eps * (1 - 2 * (pairs % 2)).astype(dtype)[None]

@@ -95,11 +95,8 @@ def _draw_numbers(objective: Objective, n_draw: int) -> UInt32[np.ndarray, " dra
 def _posterior_draws(
     objective: Objective, guide: Guide, n_draw: int, seed: Seed, values: Values, batch: Batch
 ) -> Drawn:
-    place, dtype, draws = (
-        objective.places.M,
-        objective.model.dtype,
-        _draw_numbers(objective, n_draw),
-    )
+    place, dtype = objective.places.M, objective.model.dtype
+    draws = _draw_numbers(objective, n_draw)
     at_sites = Stream.NEW_SITES if batch.rows is None else Stream.FITTED_SITES
     streams = [(at_sites if one.plate else Stream.GLOBALS) + one.channel for one in guide.latents]
     seeds = derive(seed, np.array(streams, np.uint32)).T  # one hash for all compiles faster
@@ -147,18 +144,11 @@ def evaluate_posterior(
 def _prior_draws(
     objective: Objective, n_draw: int, seed: Seed, sites: UInt32[Array, " site"]
 ) -> Zeta:
-    pars, dtype, draws = (
-        objective.model.pars,
-        objective.model.dtype,
-        _draw_numbers(objective, n_draw),
-    )
-    zeta = Zeta(
-        pars.P.draw_prior(derive(seed, Stream.GLOBALS), draws, np.zeros(1, np.uint32), dtype)[
-            ..., 0
-        ],
-        pars.M.draw_prior(derive(seed, Stream.NEW_SITES), draws, sites, dtype),
-    )
-    return objective.places.P.pin(zeta, ZETA_AXES)
+    pars, dtype = objective.model.pars, objective.model.dtype
+    draws = _draw_numbers(objective, n_draw)
+    zeta_P = pars.P.draw_prior(derive(seed, Stream.GLOBALS), draws, np.zeros(1, np.uint32), dtype)
+    zeta_M = pars.M.draw_prior(derive(seed, Stream.NEW_SITES), draws, sites, dtype)
+    return objective.places.P.pin(Zeta(zeta_P[..., 0], zeta_M), ZETA_AXES)
 
 
 def prior_sampler(key: Key, objective: Objective, n_draw: int) -> Sampler:

@@ -282,10 +282,8 @@ def predict_summary(  # type: ignore[misc]
     predictor = posterior_predictor(
         key, selection, n_sample_pred, gdevs, noise=noise, chunk_size=chunk_size
     )
-    place, names = (
-        predictor.objective.places.P,
-        ["mean", "sd", *(f"q{100 * q:.10g}" for q in levels)],
-    )
+    place = predictor.objective.places.P
+    names = ["mean", "sd", *(f"q{100 * q:.10g}" for q in levels)]
     reduce = on_host if place.platform == "cpu" else on_device
 
     def summarised(results: Results) -> Results:
