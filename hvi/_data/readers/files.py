@@ -33,6 +33,7 @@ _HEADER_ROWS = 200  # how far down the header is looked for
 # Tables of codes and symbols pass charset_normalizer's default limit on "mess", 0.2. UTF-16 that
 # is read a byte at a time scores 4.
 _MOST_MESS = 3.0
+_CODECS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252"]
 _OTHER_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an old or encrypted Excel file",
     b"PAR1": "a Parquet file",
@@ -171,15 +172,12 @@ def _decode(content: bytes, label: str, encoding: str | None) -> str:
         if content.startswith(magic):
             raise ValueError(f"{label} is {kind}. Save it as CSV or xlsx, or pass a DataFrame.")
     if not encoding:
-        # On a short table the library can rank cp1252 or unmarked UTF-16 above correct UTF-8. So
-        # cp1252 is ruled out by any UTF-8 sequence, and unmarked UTF-16 by too few zero bytes.
-        allowed, start = ["utf_8", "utf_16", "utf_32"], content[:2000].rstrip(b"\0")
-        allowed += ["cp1252"] * content.decode("utf-8", "ignore").isascii()
-        allowed += ["utf_16_le", "utf_16_be"] * (4 * start.count(0) > len(start))
-        best = charset_normalizer.from_bytes(
-            content, cp_isolation=allowed, threshold=_MOST_MESS
-        ).best()
-        encoding = best.encoding if best else "utf-8"  # which then places the fault
+        matches = charset_normalizer.from_bytes(content, cp_isolation=_CODECS, threshold=_MOST_MESS)
+        tables = [m.encoding for m in matches if m.bom or re.search("[\r\n]", str(m))]
+        # On a short table the library's own ranking can put a wrong reading first.
+        encoding = min(tables, key=lambda e: (e != "utf_8", e != "cp1252"), default="utf-8")
+        if encoding == "cp1252" and not content.decode("utf-8", "ignore").isascii():
+            encoding = "utf-8"  # a file that mixes the two is refused
     try:
         return content.decode(encoding)
     except UnicodeDecodeError as error:
