@@ -4,10 +4,9 @@ import contextlib
 import inspect
 import warnings
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, SupportsIndex
 
-_PASSED_OVER = (str(Path(__file__).parent / "_"), contextlib.__file__)
+_PASSED_OVER = (__file__.removesuffix("_errors.py"), contextlib.__file__)
 
 
 class DataWarning(UserWarning):
