@@ -11,7 +11,7 @@ import platform
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,9 +22,10 @@ import optax
 import hvi
 from hvi._predict.selection import select
 from hvi._problem.problem import values_of
+from hvi._types import Key
 from hvi.examples import double_mm
 from hvi.julia.problems import stack
-from hvi.julia.runtime import call, definition
+from hvi.julia.runtime import JuliaValue, call, definition
 
 NOISE_LIMIT = 1e-9  # relative, in float64
 SCATTER_LIMIT = 5.0  # in sds of hvi's own results from key to key
@@ -35,11 +36,11 @@ PACKAGES = ("HybridVariationalInference", "Lux", "SimpleChains", "Zygote", "Pyth
 
 
 class Row(NamedTuple):
-    cells: tuple[Any, ...]
+    cells: tuple[str, ...]
     agrees: bool = True
 
 
-def reference() -> Any:
+def reference() -> JuliaValue:
     stack("Lux", "SimpleChains")
     return definition(f'include(raw"{Path(__file__).resolve().with_name("reference.jl")}")')
 
@@ -51,40 +52,47 @@ def julia_model() -> hvi.HostModel:
     return hvi.julia.host_model(code, form="population")
 
 
-def tutorial_network(key: Any, n_in: int, n_out: int) -> hvi.MLP:
+def tutorial_network(key: Key, n_in: int, n_out: int) -> hvi.MLP:
     g = hvi.MLP.create(key, [n_in, 4 * n_in, 4 * n_in, n_out], last="logistic")
     return hvi.MLP(g.weights, [*g.biases[:-1], None], g.activations)
 
 
-def tutorial(**changes: Any) -> hvi.HybridProblem:
+def tutorial(**changes: object) -> hvi.HybridProblem:
     """HVI.jl's tutorial problem: 800 sites in batches of 20, its network and its scaling."""
     settings = {"g": tutorial_network, "scaling": "normal", "standardize": False}
     return double_mm.problem("omit_r0", **settings | changes)
 
 
-def fitted(solve: Any, prob: Any, key: int, stages: Any, **options: Any) -> hvi.HybridProblem:
+def fitted(
+    solve: Callable[..., hvi.Fit],
+    prob: hvi.HybridProblem,
+    key: int,
+    stages: Sequence[tuple[float, int]],
+    **options: object,
+) -> hvi.HybridProblem:
     for k, (rate, epochs) in enumerate(stages):
         solver = hvi.HybridPosteriorSolver(optax.adam(rate), n_MC=3, objective="julia")
         prob = solve(prob, solver, key=key * len(stages) + k, epochs=epochs, **options).probo
     return prob
 
 
-def ours_under_noise(prob: hvi.HybridProblem, eps_P: Any, eps_M: Any) -> dict[str, Any]:
+def ours_under_noise(
+    prob: hvi.HybridProblem, eps_P: np.ndarray, eps_M: np.ndarray
+) -> dict[str, Any]:
     """hvi's values on the first sites, with the gradient in HVI.jl's parameters and order."""
     model, batch = prob.model, slice(eps_M.shape[1])
-    found = hvi.elbo_components(
+    elbo = hvi.elbo_components(
         0, prob, i_sites=batch, objective="julia", eps=(eps_P, eps_M), gradient=True
     )
     sites = select(prob, i_sites=batch).chunk(0, eps_M.shape[1]).batch
-    zeta = model.guide.draw(values_of(prob), sites, {"P": eps_P.T, "M": np.moveaxis(eps_M, 2, 0)})[
-        0
-    ]
+    noise = {"P": eps_P.T, "M": np.moveaxis(eps_M, 2, 0)}
+    zeta = model.guide.draw(values_of(prob), sites, noise)[0]
     (zeta_P, zeta_M), y = zeta, model.evaluate(zeta, sites).result
 
-    g, q = found.gradient["g"], found.gradient["q"]
+    g, q = elbo.gradient["g"], elbo.gradient["q"]
     if prob.state.rows:
         variances = np.zeros_like(prob.state.rows["log_var"])
-        variances[batch] = found.gradient["rows"]["log_var"]
+        variances[batch] = elbo.gradient["rows"]["log_var"]
     else:
         loc, scale = model.pars.M.loc, model.pars.M.scale
         variances = np.stack([q["log_var_M"], loc * q["log_var_M"] + scale * q["slope_M"]], 1)
@@ -95,7 +103,7 @@ def ours_under_noise(prob: hvi.HybridProblem, eps_P: Any, eps_M: Any) -> dict[st
         "zeta_P": zeta_P,
         "zeta_M": zeta_M,
         "y": y,
-        **{name: getattr(found, name) for name in TERMS},
+        **{name: getattr(elbo, name) for name in TERMS},
         "gradient_g": np.concatenate(layers, axis=None),
         "gradient_q": np.concatenate(
             [q["log_var_P"], variances, q["rho_P"], q["rho_M"], q["mu_P"]], axis=None
@@ -113,13 +121,13 @@ def differences(prob: hvi.HybridProblem, f: hvi.HostModel) -> dict[str, float]:
     theirs = call(
         reference().under_noise, hvi.julia.to_julia(prob, f=f), eps_P, eps_M.reshape(3, -1)
     )
-    found = {}
+    shares = {}
     for name, ours in ours_under_noise(prob, eps_P, eps_M).items():
         other = np.array(theirs[name])
         if np.shape(ours) != other.shape:
             raise ValueError(f"{name} has shape {np.shape(ours)}, and {other.shape} in Julia.")
-        found[name] = float(np.abs(ours - other).max() / np.abs(other).max())
-    return found
+        shares[name] = float(np.abs(ours - other).max() / np.abs(other).max())
+    return shares
 
 
 def noise_part() -> Iterator[Row]:
@@ -141,12 +149,12 @@ def moments(pred: hvi.Prediction) -> dict[str, float]:
     """Posterior moments of the logs. Those of site parameters are averaged over the sites."""
     K2, zeta = np.log(np.float64(pred.theta_P))[:, 0], np.log(np.float64(pred.theta_M))
     mean, sd = zeta.mean(axis=0), zeta.std(axis=0)
-    found = {"mean log K2": K2.mean(), "sd log K2": K2.std()}
+    by_name = {"mean log K2": K2.mean(), "sd log K2": K2.std()}
     for j, name in enumerate(pred.theta_M.coords["par"]):
-        found[f"mean log {name}"] = mean[:, j].mean()
-        found[f"sd log {name}"] = sd[:, j].mean()
-        found[f"log {name} between sites"] = mean[:, j].std()
-    return found
+        by_name[f"mean log {name}"] = mean[:, j].mean()
+        by_name[f"sd log {name}"] = sd[:, j].mean()
+        by_name[f"log {name} between sites"] = mean[:, j].std()
+    return by_name
 
 
 def moments_part() -> Iterator[Row]:
@@ -161,13 +169,13 @@ def moments_part() -> Iterator[Row]:
         ("moment", "HVI.jl", f"hvi, mean of {N_KEYS} keys", "sd over keys", "difference / sd")
     )
     for name, value in theirs.items():
-        each = np.array([found[name] for found in ours])
+        each = np.array([of_key[name] for of_key in ours])
         mean, sd = each.mean(), each.std(ddof=1)
         cells = name, f"{value:.5f}", f"{mean:.5f}", f"{sd:.1e}", f"{(value - mean) / sd:+.1f}"
         yield Row(cells, abs(value - mean) <= SCATTER_LIMIT * sd)
 
 
-def timed(run: Callable[[], Any]) -> np.ndarray:
+def timed(run: Callable[[], object]) -> np.ndarray:
     """Wall and CPU seconds."""
     start = time.perf_counter(), time.process_time()
     jax.block_until_ready(run())
@@ -180,13 +188,13 @@ def seconds_part() -> Iterator[Row]:
     theirs = hvi.julia.to_julia(prob, f=julia_model(), engine="SimpleChains")
     per_epoch, module = prob.n_site // prob.batch_size, reference()
 
-    def solving(in_julia: int, in_python: int) -> list[Callable[[], Any]]:
+    def solving(in_julia: int, in_python: int) -> list[Callable[[], object]]:
         return [
             lambda: call(module.tutorial_solve, theirs, in_julia),
             lambda: hvi.solve(prob, solver, key=0, epochs=in_python, progress=False).losses,
         ]
 
-    def warm(pair: list[Callable[[], Any]]) -> np.ndarray:
+    def warm(pair: list[Callable[[], object]]) -> np.ndarray:
         return np.median([[timed(run) for run in pair] for _ in range(6)][1:], axis=0)
 
     predicting = [

@@ -1,24 +1,26 @@
 """Between `LabelledArray` and Julia's ComponentArray. Axes keep their order and their indices."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from hvi._errors import listing
 from hvi._labelled import LabelledArray
-from hvi.julia.runtime import bridge, call
+from hvi.julia.runtime import JuliaValue, bridge, call
 
 _MOST_NAMES = 1000
 
 
-def to_component_array(array: LabelledArray, named: Sequence[str] | None = None) -> Any:
+def to_component_array(array: LabelledArray, named: Sequence[str] | None = None) -> JuliaValue:
     """Copy `array` to Julia, with the same order of axes.
 
     Args:
         array: The array, on any device.
         named: The axes whose labels become components. The default is those with text labels.
             Julia compiles the names into the type, so an axis can have 1,000 at the most.
+
+    Returns:
+        A ComponentArray of the same shape.
     """
     if not isinstance(array, LabelledArray) or not array.ndim:
         raise TypeError(f"Give a LabelledArray with at least one axis, not {array!r}.")
@@ -36,7 +38,7 @@ def to_component_array(array: LabelledArray, named: Sequence[str] | None = None)
     return call(bridge("ComponentArrays", "Zygote").component_array, np.array(array), by_axis)
 
 
-def from_component_array(array: Any, dims: Sequence[str]) -> LabelledArray:
+def from_component_array(array: JuliaValue, dims: Sequence[str]) -> LabelledArray:
     """Copy a Julia array to the host, with the same order of axes.
 
     Args:
@@ -44,7 +46,10 @@ def from_component_array(array: Any, dims: Sequence[str]) -> LabelledArray:
             as "a.b" and elements as "a[1]".
         dims: A name for each axis, which Julia does not keep: `("site", "par", "draw")` for
             HVI.jl's draws of the site parameters.
+
+    Returns:
+        An array of the same shape.
     """
     values, labels = call(bridge("ComponentArrays", "Zygote").axis_labels, array)
-    found = zip(dims, ([str(label) for label in axis] for axis in labels), strict=False)
-    return LabelledArray(np.array(values), dims, {dim: names for dim, names in found if names})
+    by_dim = zip(dims, ([str(label) for label in axis] for axis in labels), strict=False)
+    return LabelledArray(np.array(values), dims, {dim: names for dim, names in by_dim if names})

@@ -8,18 +8,19 @@ import json
 import math
 import re
 import tomllib
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-Record = dict[str, Any]
+Entry: TypeAlias = Any  # a value in a record, whose type depends on its name
+Record: TypeAlias = dict[str, Entry]
 VERSION = 1
 _FIRST_LINE = re.compile(rb"HVIX (\d+) (\d+) (\d+)\n")
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _NUMBERS = ("bool", "float16", "float32", "float64", *_INTEGERS)
 
 
-def _toml(value: Any, payload: bytearray) -> str:
+def _toml(value: Entry, payload: bytearray) -> str:
     if isinstance(value, np.ndarray):
         return _toml(_stored(value, payload), payload)
     if isinstance(value, dict):
@@ -51,7 +52,7 @@ def encode(record: Record) -> bytes:
     return b"".join([f"HVIX {VERSION} {len(header)} {len(payload)}\n".encode(), header, payload])
 
 
-def _loaded(value: Any, payload: memoryview) -> Any:
+def _loaded(value: Entry, payload: memoryview) -> Entry:
     if isinstance(value, list):
         return [_loaded(entry, payload) for entry in value]
     if not isinstance(value, dict):
@@ -89,14 +90,14 @@ def decode(content: bytes, source: str) -> Record:
         raise ValueError(f"{source} is damaged ({error}). Write or copy it again.") from error
 
 
-def named(entries: Any) -> Any:
+def named(entries: Entry) -> Entry:
     """A dict as a list of names and values, which keeps its order in Julia. Else unchanged."""
     if not isinstance(entries, dict):
         return entries
     return [{"name": name, "value": value} for name, value in entries.items()]
 
 
-def by_name(entries: Any) -> Any:
+def by_name(entries: Entry) -> Entry:
     """The reverse of `named`."""
     if not isinstance(entries, list):
         return entries

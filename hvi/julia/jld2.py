@@ -17,17 +17,21 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO
+from functools import partial
+from typing import Any, BinaryIO, TypeAlias
 
 import h5py
 import numpy as np
-from h5py import h5a, h5s, h5t
+from h5py import h5a, h5d, h5s, h5t
 
 from hvi._files import PathLike
 
+Stored: TypeAlias = Any  # a value read from a file, of any of the kinds that `Jld2File` lists
+Members: TypeAlias = dict[str, tuple[h5t.TypeID, bytes]]  # the layout and bytes of each field
 _DATATYPE, _LAYOUT, _FILTERS = 0x03, 0x08, 0x0B
 _DEFLATE, _SHUFFLE = 1, 2
 _CHUNKED_V4, _SINGLE_CHUNK = b"\x04\x02", 1
+_NUMERIC = (h5t.INTEGER, h5t.FLOAT, h5t.BITFIELD)
 _SIGNATURES = (b"HDF5-based Julia Data Format", b"Julia data file (HDF5)")
 
 
@@ -38,12 +42,12 @@ def _messages(file: BinaryIO, position: int) -> dict[int, tuple[int, bytes]]:
     if start[:5] != b"OHDR\x02":
         return {}
     size = int.from_bytes(file.read(1 << (start[5] & 3)), "little")
-    header, at, found = file.read(min(size, 1 << 20)), 0, {}
+    header, at, messages = file.read(min(size, 1 << 20)), 0, {}
     while at + 4 <= len(header):
         kind, length, flags = struct.unpack_from("<BHB", header, at)
-        found[kind] = flags, header[at + 4 : at + 4 + length]
+        messages[kind] = flags, header[at + 4 : at + 4 + length]
         at += 4 + length
-    return found
+    return messages
 
 
 def _dtype(flags: int, body: bytes) -> np.dtype:
@@ -72,17 +76,17 @@ def _undo_filters(body: bytes, data: bytes, itemsize: int) -> bytes:
 def compressed_array(file: BinaryIO, base: int, address: int) -> np.ndarray | None:
     """The array whose header is at `base + address`, or None if it is not a compressed one."""
     try:
-        found = _messages(file, base + address)
-        if not {_DATATYPE, _LAYOUT, _FILTERS} <= set(found):
+        messages = _messages(file, base + address)
+        if not {_DATATYPE, _LAYOUT, _FILTERS} <= set(messages):
             return None
-        layout, dtype = found[_LAYOUT][1], _dtype(*found[_DATATYPE])
+        layout, dtype = messages[_LAYOUT][1], _dtype(*messages[_DATATYPE])
         if layout[:2] != _CHUNKED_V4 or layout[4] != 8:
             return None
         *shape, _, index, size, _, start = struct.unpack_from(f"<{layout[3]}QBQIQ", layout, 5)
         if index != _SINGLE_CHUNK:
             return None
         file.seek(base + start)
-        data = _undo_filters(found[_FILTERS][1], file.read(size), dtype.itemsize)
+        data = _undo_filters(messages[_FILTERS][1], file.read(size), dtype.itemsize)
         return np.frombuffer(data, dtype).reshape(shape).copy()
     except (struct.error, zlib.error, IndexError, ValueError) as error:
         raise OSError(f"a compressed array is damaged ({error})") from error
@@ -93,10 +97,10 @@ class JuliaType:
     """A type, by its name with the module's in front, such as `Base.UnitRange`."""
 
     name: str
-    _parameters: Callable[[], list[Any]] = field(repr=False)
+    _parameters: Callable[[], list[Stored]] = field(repr=False)
 
     @property
-    def parameters(self) -> list[Any]:
+    def parameters(self) -> list[Stored]:
         return self._parameters()
 
     @property
@@ -117,25 +121,25 @@ class Struct:
     """An instance of a struct. One that holds no data has no fields: its type says it all."""
 
     type: JuliaType
-    _fields: dict[str, Callable[[], Any]] = field(default_factory=dict, repr=False)
+    _fields: dict[str, Callable[[], Stored]] = field(default_factory=dict, repr=False)
 
     def __contains__(self, name: str) -> bool:
         return name in self._fields
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> Stored:
         if name not in self._fields:
             raise KeyError(f"{self.type} has no field {name!r}")
         return self._fields[name]()
 
-    def values(self) -> list[Any]:
+    def values(self) -> list[Stored]:
         return [read() for read in self._fields.values()]
 
-    def field_or_parameter(self, name: str, position: int) -> Any:
+    def field_or_parameter(self, name: str, position: int) -> Stored:
         """A field, which is stored only as a type parameter when the struct holds no data."""
         return self[name] if name in self else singleton(self.type.parameters[position])
 
 
-def singleton(kind: JuliaType) -> Any:
+def singleton(kind: JuliaType) -> Stored:
     """The one instance of a type that holds no data."""
     if kind.short == "NTuple":
         count, element = kind.parameters
@@ -157,15 +161,15 @@ def _addresses(sequence: bytes) -> list[int]:
     return np.frombuffer(ctypes.string_at(address, 8 * count), np.uint64).tolist() if count else []
 
 
-def _members(layout: Any, raw: bytes) -> dict[str, tuple[Any, bytes]]:
-    found = {}
+def _members(layout: h5t.TypeID, raw: bytes) -> Members:
+    members = {}
     for i in range(layout.get_nmembers()):
         member, start = layout.get_member_type(i), layout.get_member_offset(i)
-        found[layout.get_member_name(i).decode()] = member, raw[start : start + member.get_size()]
-    return found
+        members[layout.get_member_name(i).decode()] = member, raw[start : start + member.get_size()]
+    return members
 
 
-def _attribute(owner: Any, name: bytes) -> tuple[Any, list[bytes]]:
+def _attribute(owner: h5t.TypeID | h5d.DatasetID, name: bytes) -> tuple[h5t.TypeID, list[bytes]]:
     attribute = h5a.open(owner, name)
     layout = attribute.get_type()
     raw = np.zeros(attribute.shape, f"V{layout.get_size()}")
@@ -197,7 +201,7 @@ class Jld2File:
 
         return list(below(self._file, ""))
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> Stored:
         return self._follow(self._file.id.links.get_info(name.encode()).u)
 
     def type_of(self, name: str) -> JuliaType | None:
@@ -208,34 +212,34 @@ class Jld2File:
         layout = entry.id.get_type()
         return self._type_of(layout) if layout.committed() else None
 
-    def _open(self, address: int) -> Any:
+    def _open(self, address: int) -> h5t.TypeID | h5d.DatasetID:
         self._cell.id.write(h5s.ALL, h5s.ALL, np.array(address, np.uint64), mtype=h5t.STD_REF_OBJ)
         return h5py.h5r.dereference(self._cell[()], self._file.id)
 
-    def _follow(self, address: int) -> Any:
+    def _follow(self, address: int) -> Stored:
         if not address:
             return None
         try:
-            found = self._open(address)
+            node = self._open(address)
         except KeyError:
             if (array := compressed_array(self._raw, self._file.userblock_size, address)) is None:
                 raise
             return array
-        return self._type_of(found) if isinstance(found, h5t.TypeID) else self._dataset(found)
+        return self._type_of(node) if isinstance(node, h5t.TypeID) else self._dataset(node)
 
-    def _described(self, layout: Any, raw: bytes) -> JuliaType:
+    def _described(self, layout: h5t.TypeID, raw: bytes) -> JuliaType:
         parts = _members(layout, raw)
         addresses = _addresses(parts["parameters"][1])
         return JuliaType(_text(parts["name"][1]), lambda: [self._follow(a) for a in addresses])
 
-    def _type_of(self, committed: Any) -> JuliaType:
+    def _type_of(self, committed: h5t.TypeID) -> JuliaType:
         layout, (raw,) = _attribute(committed, b"julia_type")
         return self._described(layout, raw)
 
-    def _dataset(self, dataset: Any) -> Any:
+    def _dataset(self, dataset: h5d.DatasetID) -> Stored:
         layout = dataset.get_type()
         committed = layout if layout.committed() else None
-        numeric = layout.get_class() in (h5t.INTEGER, h5t.FLOAT, h5t.BITFIELD) and not committed
+        numeric = layout.get_class() in _NUMERIC and not committed
         if dataset.shape is None:
             if not h5a.exists(dataset, b"dimensions"):
                 return singleton(self._type_of(committed))
@@ -248,12 +252,12 @@ class Jld2File:
             dataset.read(h5s.ALL, h5s.ALL, values, mtype=layout)
         if numeric:
             return values if values.ndim else values.item()
-        found = [self._value(layout, committed, entry.tobytes()) for entry in values.ravel()]
-        return found if values.ndim else found[0]
+        entries = [self._value(layout, committed, entry.tobytes()) for entry in values.ravel()]
+        return entries if values.ndim else entries[0]
 
-    def _value(self, layout: Any, committed: Any, raw: bytes) -> Any:
+    def _value(self, layout: h5t.TypeID, committed: h5t.TypeID | None, raw: bytes) -> Stored:
         kind = layout.get_class()
-        if kind in (h5t.INTEGER, h5t.FLOAT, h5t.BITFIELD):
+        if kind in _NUMERIC:
             return np.frombuffer(raw, layout.dtype).item()
         if kind == h5t.STRING:
             return _text(raw) if layout.is_variable_str() else raw.rstrip(b"\0").decode()
@@ -268,26 +272,23 @@ class Jld2File:
             return self._described(layout, raw)
         return _simplified(Struct(own, self._fields(committed, _members(layout, raw))))
 
-    def _fields(self, committed: Any, members: dict[str, Any]) -> dict[str, Callable[[], Any]]:
+    def _fields(self, committed: h5t.TypeID, members: Members) -> dict[str, Callable[[], Stored]]:
         types = dict.fromkeys(members, 0)
         if h5a.exists(committed, b"field_types"):
             names = map(_text, _attribute(committed, b"field_names")[1])
             addresses = np.frombuffer(b"".join(_attribute(committed, b"field_types")[1]), np.uint64)
             types = dict(zip(names, addresses.tolist(), strict=True))
 
-        def reader(name: str) -> Callable[[], Any]:
-            def read() -> Any:
-                own = self._open(types[name]) if types[name] else None
-                if name not in members:
-                    return singleton(self._type_of(own))
-                return self._value(members[name][0], own, members[name][1])
+        def read(name: str) -> Stored:
+            own = self._open(types[name]) if types[name] else None
+            if name not in members:
+                return singleton(self._type_of(own))
+            return self._value(members[name][0], own, members[name][1])
 
-            return read
-
-        return {name: reader(name) for name in types}
+        return {name: partial(read, name) for name in types}
 
 
-def _simplified(value: Struct) -> Any:
+def _simplified(value: Struct) -> Stored:
     kind = value.type
     if kind.short in ("Tuple", "NTuple"):
         return tuple(value.values())

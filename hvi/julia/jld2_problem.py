@@ -2,19 +2,18 @@
 
 import itertools
 import math
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from hvi._errors import listing
+from hvi._errors import listing, warn
 from hvi._files import PathLike
 from hvi._model.transforms import Transform, as_transform
-from hvi._problem.problem import HybridProblem
+from hvi._problem.problem import HybridProblem, ProcessModel
 from hvi.julia.exchange import Record, lack, named
-from hvi.julia.jld2 import Jld2File, Struct, open_jld2
+from hvi.julia.jld2 import Jld2File, Stored, Struct, open_jld2
 from hvi.julia.jld2_values import (
     HVI,
     Layout,
@@ -22,6 +21,7 @@ from hvi.julia.jld2_values import (
     as_numbers,
     components,
     dense_layers,
+    entries_of,
     flat_weights,
     is_a,
     layout_of,
@@ -33,6 +33,7 @@ from hvi.julia.jld2_values import (
 )
 from hvi.julia.records import build_problem
 
+DriverShapes = Mapping[str, int | Sequence[int]]
 # Julia's own spellings. Python would change some of these letters in an identifier.
 _PHI_G, _PHI_Q = "\u03d5g", "\u03d5q"
 _THETA_M, _THETA_FIX, _MU_P = "\u03b8M", "\u03b8Fix", "\u03bcP"
@@ -42,14 +43,14 @@ _MEAN_APPROXIMATIONS = ("MeanHVIApproximation", "MeanHVIApproximationMat")
 
 def _problems(file: Jld2File) -> dict[str, Struct]:
     """The saved problems, also those in a named tuple such as the result of `solve`."""
-    found = {}
+    saved = {}
     for name in file.names():
         kind = file.type_of(name)
         if kind is not None and kind.short == "HybridProblem":
-            found[name] = file[name]
+            saved[name] = file[name]
         elif kind is not None and kind.short == "NamedTuple":
-            found |= {f"{name}.{inner}": value for inner, value in file[name].items()}
-    return {name: value for name, value in found.items() if is_a(value, HVI, "HybridProblem")}
+            saved |= {f"{name}.{inner}": value for inner, value in file[name].items()}
+    return {name: value for name, value in saved.items() if is_a(value, HVI, "HybridProblem")}
 
 
 @contextmanager
@@ -98,12 +99,12 @@ def _scalars(layout: Layout) -> list[str]:
 
 
 def _parameters(
-    prob: Struct, names: list[str], stacked: Struct, starts: Any, lacks: list[Record]
+    prob: Struct, names: list[str], stacked: Struct, starts: np.ndarray, lacks: list[Record]
 ) -> list[Record]:
-    bijectors: dict[int, Any] = {}
+    bijectors: dict[int, Stored] = {}
     for bijector, positions in zip(stacked["bs"], stacked["ranges_in"], strict=True):
         bijectors |= dict.fromkeys(positions, bijector)
-    found, priors = [], prob["priors"]
+    records, priors = [], prob["priors"]
     for k, name in enumerate(names):
         entry: Record = {"name": name, "start": float(starts[k])}
         for key, read, value in (
@@ -115,8 +116,8 @@ def _parameters(
             except UnknownValueError as error:
                 what = f"no {key}" if value is None else f"the {key} {error}"
                 lacks.append(lack(key + "s", what, name))
-        found.append(entry)
-    return found
+        records.append(entry)
+    return records
 
 
 def _correlations(rho: np.ndarray, ends: list[int], names: list[str]) -> np.ndarray:
@@ -126,15 +127,14 @@ def _correlations(rho: np.ndarray, ends: list[int], names: list[str]) -> np.ndar
         return rho
     used = [rho[start:stop] for start, stop in itertools.pairwise([0, *counts])]
     works = [len(part) for part in used] == counts
-    warnings.warn(
+    warn(
         f"HVI.jl misindexes the correlation blocks cor_ends={ends} of {listing(names)}. "
         + (
             "Later blocks reuse the values of an earlier one. They are imported as Julia uses "
             "them, and are free of each other in a further fit."
             if works
             else "It cannot sample with them. They are imported as stored."
-        ),
-        stacklevel=5,
+        )
     )
     return np.concatenate(used) if works else rho
 
@@ -161,7 +161,7 @@ def _posterior(prob: Struct, names: Mapping[str, list[str]], i_sites: np.ndarray
     return {"approximation": {"kind": kind}, "posterior": q, "rows": rows, "cor_blocks": blocks}
 
 
-def _process_parts(app: Any, xP: Any) -> tuple[dict[str, Any], Layout]:
+def _process_parts(app: Stored, xP: Stored) -> tuple[dict[str, np.ndarray], Layout]:
     """The fixed parameters and the drivers' layout, as far as the file tells."""
     if is_a(app, HVI, "PBMPopulationApplicator"):
         matrix = app[_THETA_FIX + "m"]
@@ -177,24 +177,16 @@ def _process_parts(app: Any, xP: Any) -> tuple[dict[str, Any], Layout]:
     return fixed, layout_of(axes[0])
 
 
-def _given_layout(drivers: Mapping[str, Any], n_row: int) -> Layout:
+def _driver_layout(drivers: DriverShapes, n_row: int) -> Layout:
     shapes = {name: tuple(np.atleast_1d(shape).astype(int)) for name, shape in drivers.items()}
     ends = np.cumsum([0, *map(math.prod, shapes.values())])
     if ends[-1] != n_row:
         raise ValueError(f"drivers covers {ends[-1]} rows, but xP has {n_row}. Name them all.")
-    return {
-        name: np.arange(start, stop).reshape(shape, order="F")
-        for (name, shape), (start, stop) in zip(
-            shapes.items(), itertools.pairwise(ends), strict=True
-        )
-    }
+    rows = zip(shapes.items(), np.split(np.arange(n_row), ends[1:]), strict=False)
+    return {name: positions.reshape(shape, order="F") for (name, shape), positions in rows}
 
 
-def _batch(data: Any) -> list[Any]:
-    return list(data.values() if isinstance(data, dict) else data)
-
-
-def _data(batch: list[Any], layout: Layout) -> Record | None:
+def _data(batch: list[Stored], layout: Layout) -> Record | None:
     if len(batch) < 4 or not as_numbers(batch[2]).size:
         return None
     xM, xP, y_o, y_unc = (np.moveaxis(as_numbers(a), -1, 0) for a in batch[:4])
@@ -219,10 +211,9 @@ def _network(prob: Struct, n_covariate: int, n_out: int, lacks: list[Record]) ->
         lacks.append(lack("g", f"{error} (hvi.julia.read_weights gives the weights)"))
     else:
         if dropout:
-            warnings.warn(
+            warn(
                 "The network's dropout layers are left out. Predictions are the same, but a "
-                "further fit runs without dropout. To keep it, pass your own g.",
-                stacklevel=4,
+                "further fit runs without dropout. To keep it, pass your own g."
             )
     return {
         "network": layers,
@@ -233,7 +224,7 @@ def _network(prob: Struct, n_covariate: int, n_out: int, lacks: list[Record]) ->
     }
 
 
-def _record(prob: Struct, drivers: Mapping[str, Any] | None, transforms: Any) -> Record:
+def _record(prob: Struct, drivers: DriverShapes | None, transforms: Mapping[str, object]) -> Record:
     lacks: list[Record] = []
     phi_q = prob[_PHI_Q]
     mu_axis = phi_q["axes"][0].type.parameters[0][_MU_P]
@@ -252,11 +243,11 @@ def _record(prob: Struct, drivers: Mapping[str, Any] | None, transforms: Any) ->
             p["start"] = float(as_transform(p["name"], transforms[p["name"]]).on_host(p["start"]))
     if not is_a(prob["py"], HVI, "neg_logden_indep_normal"):
         lacks.append(lack("py", f"the likelihood {type_name(prob['py'])}"))
-    train, test = _batch(prob["train_dataloader"]["data"]), _batch(prob["test_data"])
+    train, test = entries_of(prob["train_dataloader"]["data"]), entries_of(prob["test_data"])
     fixed, layout = _process_parts(prob["f_batch"], train[1])
     n_row = len(as_numbers(train[1]))
     if drivers is not None:
-        layout = _given_layout(drivers, n_row)
+        layout = _driver_layout(drivers, n_row)
     elif n_row and not layout:
         what = f"{type_name(prob['f_batch'])}, which does not name the {n_row} rows of xP"
         lacks.append(lack("drivers", what))
@@ -279,9 +270,9 @@ def _record(prob: Struct, drivers: Mapping[str, Any] | None, transforms: Any) ->
 def load_jld2(
     path: PathLike,
     *,
-    f: Any,
+    f: ProcessModel,
     name: str | None = None,
-    drivers: Mapping[str, Any] | None = None,
+    drivers: DriverShapes | None = None,
     **parts: Any,
 ) -> HybridProblem:
     """Read a `HybridProblem` that HVI.jl saved with JLD2. Julia is not needed.
@@ -295,6 +286,9 @@ def load_jld2(
         parts: Other arguments of `HybridProblem`. They supply what hvi cannot rebuild, which
             the error lists, or take the place of what the file holds. `priors`, `transforms`
             and `theta_fix` need only the names concerned.
+
+    Returns:
+        The problem, with the file's data and fitted values.
     """
     with _saved_problem(path, name) as prob:
         record = _record(prob, drivers, parts.get("transforms") or {})
@@ -302,6 +296,14 @@ def load_jld2(
 
 
 def read_weights(path: PathLike, name: str | None = None) -> np.ndarray:
-    """The flat weights of a problem in a JLD2 file, to fill a network of your own with."""
+    """Read the network's weights from a JLD2 file, to fill a network of your own with.
+
+    Args:
+        path: The file.
+        name: As in `load_jld2`.
+
+    Returns:
+        One vector (weight,), in Julia's order.
+    """
     with _saved_problem(path, name) as prob:
         return flat_weights(prob[_PHI_G])

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from hvi.julia.exchange import Record
-from hvi.julia.jld2 import Struct
+from hvi.julia.jld2 import Stored, Struct
+from hvi.julia.records import LOC_SCALE
 
 HVI = "HybridVariationalInference"
 Layout = dict[str, np.ndarray]
@@ -29,12 +30,12 @@ class UnknownValueError(ValueError):
     """A Julia value for which hvi has no counterpart. The message is its type."""
 
 
-def type_name(value: Any) -> str:
+def type_name(value: Stored) -> str:
     """What to call a value in a message."""
     return str(value.type) if isinstance(value, Struct) else type(value).__name__
 
 
-def is_a(value: Any, package: str, *names: str) -> bool:
+def is_a(value: Stored, package: str, *names: str) -> bool:
     """Whether `value` has one of these types, from `package` or an extension of it."""
     if not isinstance(value, Struct) or value.type.short not in names:
         return False
@@ -42,7 +43,12 @@ def is_a(value: Any, package: str, *names: str) -> bool:
     return own == package or (own.startswith(package) and own.endswith("Ext"))
 
 
-def as_numbers(value: Any) -> np.ndarray:
+def entries_of(collection: Stored) -> list[Stored]:
+    """The values of a tuple, a named tuple or a vector."""
+    return list(collection.values() if isinstance(collection, dict) else collection)
+
+
+def as_numbers(value: Stored) -> np.ndarray:
     """An array of numbers, or a wrapper of one, with its axes in Julia's order."""
     if isinstance(value, np.ndarray):
         return value.T
@@ -65,34 +71,33 @@ def as_numbers(value: Any) -> np.ndarray:
         return np.full([len(axis) for axis in value["axes"]], value["value"])
     elif is_a(value, "StaticArraysCore", "SArray", "MArray"):
         size = value.type.parameters[0]
-        shape = (
-            size.parameters if size.short == "Tuple" else size.parameters[1:] * size.parameters[0]
-        )
+        sizes = size.parameters
+        shape = sizes if size.short == "Tuple" else sizes[1:] * sizes[0]
         return as_numbers(value["data"]).reshape(shape, order="F")
     raise UnknownValueError(type_name(value))
 
 
-def _viewed(parent: np.ndarray, indices: tuple[Any, ...]) -> np.ndarray:
-    found = parent.ravel(order="F") if len(indices) == 1 else parent
+def _viewed(parent: np.ndarray, indices: tuple[Stored, ...]) -> np.ndarray:
+    view = parent.ravel(order="F") if len(indices) == 1 else parent
     for axis in reversed(range(len(indices))):
-        found = np.take(found, as_numbers(indices[axis]).astype(int) - 1, axis)
-    return found
+        view = np.take(view, as_numbers(indices[axis]).astype(int) - 1, axis)
+    return view
 
 
 def layout_of(axis: Struct) -> Layout:
     """The positions of each component along an axis of a ComponentArray, in its own shape."""
     if axis.type.short != "Axis":
         return {}
-    found = {}
+    layout = {}
     for name, index in axis.type.parameters[0].items():
         if not isinstance(index, Struct) or index.type.short != "ViewAxis":
-            found[name] = as_numbers(index).astype(int) - 1
+            layout[name] = as_numbers(index).astype(int) - 1
             continue
         positions, _, inner = index.type.parameters
-        found[name] = as_numbers(positions).astype(int) - 1
+        layout[name] = as_numbers(positions).astype(int) - 1
         if inner.short == "ShapedAxis":
-            found[name] = found[name].reshape(inner.parameters[0], order="F")
-    return found
+            layout[name] = layout[name].reshape(inner.parameters[0], order="F")
+    return layout
 
 
 def components(vector: Struct) -> dict[str, np.ndarray]:
@@ -101,23 +106,12 @@ def components(vector: Struct) -> dict[str, np.ndarray]:
     return {name: np.asarray(as_numbers(vector)[at]) for name, at in layout.items()}
 
 
-def prior_of(prior: Any) -> Record:
+def prior_of(prior: Stored) -> Record:
     """The record of a prior from Distributions.jl."""
     if not isinstance(prior, Struct) or prior.type.package != "Distributions":
         raise UnknownValueError(type_name(prior))
     match prior.type.short, prior.values():
-        case (
-            (
-                "Normal"
-                | "LogNormal"
-                | "LogitNormal"
-                | "Cauchy"
-                | "Laplace"
-                | "Logistic"
-                | "Gumbel"
-            ) as family,
-            [loc, scale],
-        ):
+        case family, [loc, scale] if family in (*LOC_SCALE, "LogitNormal"):
             return {"family": family, "loc": loc, "scale": scale}
         case "Uniform", [low, high]:
             return {"family": "Uniform", "low": low, "high": high}
@@ -144,10 +138,10 @@ def prior_of(prior: Any) -> Record:
     raise UnknownValueError(type_name(prior))
 
 
-def _steps(b: Any) -> list[Record]:
+def _steps(b: Stored) -> list[Record]:
     """A bijector as a list of `loc + scale * kind(x)`, in the order in which they apply."""
 
-    def step(kind: str, loc: Any = 0.0, scale: Any = 1.0) -> list[Record]:
+    def step(kind: str, loc: Stored = 0.0, scale: Stored = 1.0) -> list[Record]:
         if not (isinstance(loc, int | float) and isinstance(scale, int | float)):
             raise UnknownValueError(f"{type_name(b)} with a vector of values")
         return [{"kind": kind, "loc": float(loc), "scale": float(scale)}]
@@ -174,19 +168,19 @@ def _steps(b: Any) -> list[Record]:
     raise UnknownValueError(type_name(b))
 
 
-def transform_of(bijector: Any) -> Record:
+def transform_of(bijector: Stored) -> Record:
     """The record of a bijector from the unconstrained scale."""
-    found: Record = {"kind": "identity", "loc": 0.0, "scale": 1.0}
-    plain = dict(found)
+    record: Record = {"kind": "identity", "loc": 0.0, "scale": 1.0}
+    plain = dict(record)
     for step in _steps(bijector):
-        if step["kind"] != "identity" and found != plain:
+        if step["kind"] != "identity" and record != plain:
             raise UnknownValueError(type_name(bijector))
-        found = {
-            "kind": found["kind"] if step["kind"] == "identity" else step["kind"],
-            "loc": step["loc"] + step["scale"] * found["loc"],
-            "scale": step["scale"] * found["scale"],
+        record = {
+            "kind": record["kind"] if step["kind"] == "identity" else step["kind"],
+            "loc": step["loc"] + step["scale"] * record["loc"],
+            "scale": step["scale"] * record["scale"],
         }
-    return found
+    return record
 
 
 class Dense(NamedTuple):
@@ -207,7 +201,7 @@ Layer = Dense | Dropout | str  # a string is an activation on its own
 class Unwrapped(NamedTuple):
     """An applicator without the wrappers that hvi knows, and what those do."""
 
-    inner: Any
+    inner: Stored
     normal: bool
     loc: np.ndarray
     scale: np.ndarray
@@ -215,30 +209,30 @@ class Unwrapped(NamedTuple):
     x_sd: np.ndarray | None = None
 
 
-def unwrap(app: Any, n_out: int) -> Unwrapped:
+def unwrap(app: Stored, n_out: int) -> Unwrapped:
     """Gather the scalings around a network into `loc + scale * h(output)`."""
-    found = Unwrapped(app, False, np.zeros(n_out), np.ones(n_out))
+    outer = Unwrapped(app, False, np.zeros(n_out), np.ones(n_out))
     while True:
-        app = found.inner
-        if is_a(app, "HVIBridge", "StandardizingApplicator") and found.x_mean is None:
+        app = outer.inner
+        if is_a(app, "HVIBridge", "StandardizingApplicator") and outer.x_mean is None:
             mean, sd = as_numbers(app["mean"]), as_numbers(app["sd"])
-            found = found._replace(inner=app["app"], x_mean=mean, x_sd=sd)
+            outer = outer._replace(inner=app["app"], x_mean=mean, x_sd=sd)
             continue
-        if found.normal:
-            return found
+        if outer.normal:
+            return outer
         if is_a(app, HVI, "NormalScalingModelApplicator"):
             _, loc, scale = app.values()
-            found = found._replace(normal=True)
+            outer = outer._replace(normal=True)
         elif is_a(app, HVI, "RangeScalingModelApplicator"):
             loc, scale = app["offset"], app["width"]
         elif is_a(app, HVI, "MagnitudeModelApplicator"):
             loc, scale = 0.0, app["multiplier"]
         else:
-            return found
-        found = found._replace(
+            return outer
+        outer = outer._replace(
             inner=app["app"],
-            loc=found.loc + found.scale * as_numbers(loc).ravel(),
-            scale=found.scale * as_numbers(scale).ravel(),
+            loc=outer.loc + outer.scale * as_numbers(loc).ravel(),
+            scale=outer.scale * as_numbers(scale).ravel(),
         )
 
 
@@ -249,17 +243,13 @@ def _activation(function: Struct) -> str:
     return known[function.type.short]
 
 
-def _entries(layers: Any) -> Any:
-    return layers.values() if isinstance(layers, dict) else layers
-
-
-def _layers(layer: Any) -> Iterator[Layer]:
+def _layers(layer: Stored) -> Iterator[Layer]:
     """The layers of a chain, from any of the three engines."""
     if is_a(layer, "SimpleChains", "SimpleChain"):
         for entry in layer.field_or_parameter("layers", 1):
             yield from _layers(entry)
     elif is_a(layer, "Lux", "Chain") or is_a(layer, "Flux", "Chain"):
-        for entry in _entries(layer["layers"]):
+        for entry in entries_of(layer["layers"]):
             yield from _layers(entry)
     elif is_a(layer, "SimpleChains", "TurboDense"):
         width = layer.field_or_parameter("outputdim", 1)
@@ -282,7 +272,7 @@ def _layers(layer: Any) -> Iterator[Layer]:
         raise UnknownValueError(f"the layer {type_name(layer)}")
 
 
-def _chain(app: Any) -> Any:
+def _chain(app: Stored) -> Stored:
     if is_a(app, HVI, "SimpleChainsApplicator"):
         return app.field_or_parameter("m", 0)
     if is_a(app, HVI, "LuxApplicator"):
@@ -292,27 +282,27 @@ def _chain(app: Any) -> Any:
     raise UnknownValueError(f"the applicator {type_name(app)}")
 
 
-def flat_weights(stored: Any) -> np.ndarray:
+def flat_weights(stored: Stored) -> np.ndarray:
     """The network's weights as one vector. Those fresh from SimpleChains sit in a buffer."""
     if is_a(stored, "StrideArraysCore", "StrideArray", "StaticStrideArray"):
         stored = stored["data"]
     return as_numbers(stored)
 
 
-def dense_layers(app: Any, weights: np.ndarray, n_in: int) -> tuple[list[Record], bool]:
+def dense_layers(app: Stored, weights: np.ndarray, n_in: int) -> tuple[list[Record], bool]:
     """The records of the layers, and whether there was dropout between them.
 
     All three engines store each weight matrix column by column, followed by its bias.
     """
-    found: list[Record] = []
+    layers: list[Record] = []
     used, factor, dropout = 0, 1.0, False
     for layer in _layers(_chain(app)):
         if isinstance(layer, Dropout):
             factor, dropout = factor * layer.factor, True
         elif isinstance(layer, str):
-            if not found or found[-1]["activation"] != "identity" or factor != 1:
+            if not layers or layers[-1]["activation"] != "identity" or factor != 1:
                 raise UnknownValueError("an activation that does not follow a linear layer")
-            found[-1]["activation"] = layer
+            layers[-1]["activation"] = layer
         else:
             middle = used + n_in * layer.n_out
             end = middle + layer.bias * layer.n_out
@@ -320,11 +310,11 @@ def dense_layers(app: Any, weights: np.ndarray, n_in: int) -> tuple[list[Record]
                 raise UnknownValueError(f"a chain with more than its {len(weights)} weights")
             weight = factor * weights[used:middle].reshape(n_in, layer.n_out)
             bias = weights[middle:end] if layer.bias else None
-            found.append({"weight": weight, "bias": bias, "activation": layer.activation})
+            layers.append({"weight": weight, "bias": bias, "activation": layer.activation})
             used, n_in, factor = end, layer.n_out, 1.0
-    if used != len(weights) or factor != 1 or not found:
+    if used != len(weights) or factor != 1 or not layers:
         raise UnknownValueError("a chain whose dense layers do not account for its output")
-    return found, dropout
+    return layers, dropout
 
 
 def scaling_record(wrappers: Unwrapped, layers: list[Record] | None) -> Record:

@@ -3,7 +3,7 @@
 import dataclasses
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from threading import Event
 
 import jax
 import numpy as np
@@ -11,7 +11,7 @@ import optax
 
 from hvi._data.batch import fill_gaps
 from hvi._data.site_data import SiteData
-from hvi._devices.movers import GDevs, identity
+from hvi._devices.movers import GDevs, Mover, identity
 from hvi._devices.placement import Place, host_memory, places_of, require_room
 from hvi._devices.threads import deferred_interrupt
 from hvi._errors import require_count
@@ -23,11 +23,13 @@ from hvi._predict.outputs import Results, labelled
 from hvi._predict.selection import select
 from hvi._problem.problem import HybridProblem
 from hvi._problem.results import Fit, FitInfo, Prediction, runnable
+from hvi._types import Array, Indices, Key
 from hvi.julia.exchange import Record
-from hvi.julia.problems import julia_model, julia_problem, received, restricted, stack
+from hvi.julia.problems import JuliaModel, julia_model, julia_problem, received, restricted, stack
 from hvi.julia.records import build_network, data_record, posterior_values, problem_record
-from hvi.julia.runtime import call, definition, evaluate
+from hvi.julia.runtime import JuliaValue, call, definition, evaluate
 
+Callback = Callable[[FitState], object]
 _DEFAULT_RATE = 0.02  # that of HVI.jl's tutorial
 _TO_PREDICT = ("g", "transforms", "priors")
 _FIT = """
@@ -36,12 +38,12 @@ _FIT = """
 """
 
 
-def _seed(key: Any) -> int:
+def _seed(key: Key) -> int:
     high, low = seed_of(key).tolist()
     return (high << 32 | low) % 2**63
 
 
-def _device(mover: Any, place: Place) -> str:
+def _device(mover: Mover, place: Place) -> str:
     """Julia code for the mover that stands for `mover`."""
     if len(place.devices) > 1:
         raise ValueError("HVI.jl runs on one device, not a mesh. Use hvi.solve for a mesh.")
@@ -58,27 +60,27 @@ def julia_devices(gdevs: GDevs | None) -> dict[str, str]:
     return {"M": _device(gdevs.gdev_M, places.M), "P": _device(gdevs.gdev_P, places.P)}
 
 
-def _movers(devices: dict[str, str]) -> Any:
+def _movers(devices: dict[str, str]) -> JuliaValue:
     stack("MLDataDevices")
     return definition("({M}, {P})".format(**devices))
 
 
-def adam_rate(alg: Any) -> float | None:
+def adam_rate(alg: optax.GradientTransformation) -> float | None:
     """The learning rate if `alg` is `optax.adam(rate)`. Optax keeps no settings, so it is tried."""
     start = np.zeros(3, np.float32)
     gradients = np.array([[1, -1e3, 1e-7], [-0.3, 1e-2, 3e-7], [0, 5, -1e-7]] * 3, np.float32)
 
-    def updates(optimiser: Any) -> Any:
-        def step(state: Any, gradient: Any) -> Any:
+    def updates(optimiser: optax.GradientTransformation) -> np.ndarray:
+        def step(state: optax.OptState, gradient: Array) -> tuple[optax.OptState, optax.Updates]:
             return optimiser.update(gradient, state, start + 1)[::-1]
 
         return np.asarray(jax.lax.scan(step, optimiser.init(start), gradients)[1])
 
     if len({jax.tree.structure(one.init(start)) for one in (alg, optax.adam(1.0))}) > 1:
         return None
-    found, unit = updates(alg), updates(optax.adam(1.0))
-    rate = float(f"{found[0, 0] / unit[0, 0]:.6g}")
-    return rate if rate > 0 and np.allclose(found, rate * unit, rtol=2e-5, atol=0) else None
+    steps, unit = updates(alg), updates(optax.adam(1.0))
+    rate = float(f"{steps[0, 0] / unit[0, 0]:.6g}")
+    return rate if rate > 0 and np.allclose(steps, rate * unit, rtol=2e-5, atol=0) else None
 
 
 def _optimiser_code(solver: Solver, alg: str | None) -> str:
@@ -110,15 +112,18 @@ def _with_values(prob: HybridProblem, values: Record, point: bool) -> HybridProb
 class _Reporter:
     """Keeps the losses, and runs the user's callback. No exception passes through Julia."""
 
-    def __init__(self, callback: Any, per_epoch: int, rebuild: Any, interrupted: Any) -> None:
-        self._callback, self._per_epoch = callback, per_epoch
-        self._rebuild, self._interrupted = rebuild, interrupted
-        self._every = require_count("callback.every", getattr(callback, "every", per_epoch))
+    def __init__(
+        self, callback: Callback | None, prob: HybridProblem, point: bool, interrupted: Event
+    ) -> None:
+        self._callback, self._interrupted = callback, interrupted
+        self._rebuild = lambda values: _with_values(prob, values, point)
+        self.per_epoch = prob.n_site // prob.batch_size
+        self._every = require_count("callback.every", getattr(callback, "every", self.per_epoch))
         self.losses: list[float] = []
         self.reason, self.first_step_ended = "epochs", np.nan
         self.error: BaseException | None = None
 
-    def __call__(self, loss: float, values: Any) -> bool:
+    def __call__(self, loss: float, values: JuliaValue) -> bool:
         self.losses.append(loss)
         step = len(self.losses)
         if step == 1:
@@ -130,7 +135,7 @@ class _Reporter:
                 self.reason = "non_finite"
             elif self._callback is not None and step % self._every == 0:
                 now = received(call(values))
-                state = FitState(step, step // self._per_epoch, loss, lambda: self._rebuild(now))
+                state = FitState(step, step // self.per_epoch, loss, lambda: self._rebuild(now))
                 self.reason = "callback" if self._callback(state) else self.reason
         except BaseException as error:
             self.reason, self.error = "callback", error
@@ -142,20 +147,20 @@ def solve(
     prob: Fit | HybridProblem,
     solver: Solver,
     *,
-    key: Any,
+    key: Key,
     epochs: int,
     gdevs: GDevs | None = None,
-    callback: Callable[[FitState], Any] | None = None,
-    f: Any = None,
+    callback: Callback | None = None,
+    f: JuliaModel | None = None,
     alg: str | None = None,
     drop: Sequence[str] = (),
     engine: str = "Lux",
-    **parts: Any,
+    **parts: str | JuliaValue,
 ) -> Fit:
-    """Fit a problem with HVI.jl's `solve`, and so with its loss, and return an ordinary fit.
+    """Fit a problem with HVI.jl's `solve`, and so with its loss.
 
     Args:
-        prob: The problem, whose network must be an `hvi.MLP`.
+        prob: The problem, or a fit. Its network must be an `hvi.MLP`.
         solver: Its `n_MC` and `omit_priors` are used, and its `alg` if that is a plain
             `optax.adam(rate)`. None stands for a rate of 0.02.
         key: An int seed or a JAX key, for Julia's own generator.
@@ -167,6 +172,9 @@ def solve(
         drop: As in `to_julia`. The fitted problem lacks what was dropped.
         engine: As in `to_julia`.
         parts: As in `to_julia`, apart from `g`.
+
+    Returns:
+        An ordinary fit, with `losses` (step,).
     """
     began, seed, devices = time.perf_counter(), _seed(key), julia_devices(gdevs)
     code, point = _optimiser_code(solver, alg), isinstance(solver, HybridPointSolver)
@@ -181,25 +189,16 @@ def solve(
     record["train_data"] = data_record(data.replace(xP=filled))
     theirs = julia_problem(record, f, (), engine, parts)
     optimiser = evaluate(f"using OptimizationOptimisers; {code}")
-    per_epoch = prob.n_site // prob.batch_size
     options = {
+        "epochs": int(epochs),
+        "seed": seed,
         "n_MC": None if isinstance(solver, HybridPointSolver) else int(solver.n_MC),
         "omit_priors": bool(solver.omit_priors),
         "gdevs": _movers(devices),
     }
     with deferred_interrupt() as pressed:
-        report = _Reporter(callback, per_epoch, lambda v: _with_values(prob, v, point), pressed)
-        values = received(
-            call(
-                definition(_FIT),
-                theirs,
-                optimiser,
-                report,
-                epochs=int(epochs),
-                seed=seed,
-                **options,
-            )
-        )
+        report = _Reporter(callback, prob, point, pressed)
+        values = received(call(definition(_FIT), theirs, optimiser, report, **options))
     steps, ended = len(report.losses), time.perf_counter()
     if report.error is not None:
         raise report.error
@@ -213,7 +212,7 @@ def solve(
         converged=False,
         steps=steps,
         skipped_steps=0,
-        epochs=steps // per_epoch,
+        epochs=steps // report.per_epoch,
         devices=devices,
         compile_seconds=report.first_step_ended - began,
         run_seconds=ended - report.first_step_ended,
@@ -223,23 +222,37 @@ def solve(
 
 
 def predict_hvi(
-    key: Any,
+    key: Key,
     prob: Fit | HybridProblem,
     data: SiteData | None = None,
     *,
     sites: str = "new",
-    i_sites: Any = None,
+    i_sites: Indices | None = None,
     n_sample_pred: int = 200,
     gdevs: GDevs | None = None,
-    f: Any = None,
+    f: JuliaModel | None = None,
     drop: Sequence[str] = (),
     engine: str = "Lux",
-    **parts: Any,
+    **parts: str | JuliaValue,
 ) -> Prediction:
-    """Predict with HVI.jl's `predict_hvi`, and return an ordinary prediction.
+    """Predict with HVI.jl's `predict_hvi`.
 
-    The arguments are those of `hvi.predict_hvi` and `to_julia`. The entropy is HVI.jl's, which
-    leaves the correlations out.
+    Args:
+        key: An int seed or a JAX key, for Julia's own generator.
+        prob: A fit, or a fitted problem.
+        data: The sites to predict. None means the fitted sites.
+        sites: Whether the sites in `data` are "new", or "fitted" ones, matched by id.
+        i_sites: Positions, a mask or a slice, to predict only some of those sites.
+        n_sample_pred: The number of draws.
+        gdevs: Where the network and the process model run, as MLDataDevices' devices.
+        f: As in `to_julia`.
+        drop: As in `to_julia`.
+        engine: As in `to_julia`.
+        parts: As in `to_julia`.
+
+    Returns:
+        `theta_P` (draw, par), `theta_M` (draw, site, par), `y` (draw, site, obs), and HVI.jl's
+        entropy, which leaves the correlations out.
     """
     prob = runnable(prob)
     f = julia_model(f or prob.f)
@@ -264,9 +277,9 @@ def predict_hvi(
         median = np.tile(np.median(own, axis=0), (len(selection), 1))
         record["rows"] = {"log_var": median if selection.fitted is None else own[selection.fitted]}
     theirs = julia_problem(record, f, (), engine, parts)
-    found = call(stack().predict, theirs, n_sample_pred=n_draw, seed=seed, gdevs=_movers(devices))
+    draws = call(stack().predict, theirs, n_sample_pred=n_draw, seed=seed, gdevs=_movers(devices))
     theta_P, theta_M, y, entropy = places_of(gdevs).P.put(
-        [np.array(a, prob.model.dtype).T for a in found]
+        [np.array(a, prob.model.dtype).T for a in draws]
     )
     streams = prob.schema.streams
     y = {streams[0]: y} if streams and len(streams) == 1 else y

@@ -1,19 +1,20 @@
 """Between hvi's `HybridProblem` and HVI.jl's, within one process."""
 
-import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from hvi._errors import require_choice
+from hvi._errors import require_choice, warn
 from hvi._model.process import HostModel
-from hvi._problem.problem import HybridProblem
+from hvi._problem.problem import HybridProblem, ProcessModel
+from hvi._problem.results import Fit
 from hvi.julia.exchange import Record, decode, encode
 from hvi.julia.process import JuliaFunction, host_model
 from hvi.julia.records import as_problem, build_problem, problem_record
-from hvi.julia.runtime import bridge, call, definition, evaluate
+from hvi.julia.runtime import JuliaValue, bridge, call, definition, evaluate
 
+JuliaModel: TypeAlias = HostModel | str | JuliaValue  # from `host_model`, or what that takes
 _NOTING = """
 (args...; kwargs...) -> begin
     notes = String[]
@@ -28,13 +29,13 @@ _RESTRICT = "HVIBridge.encode(HVIBridge.restrict(record(only(args)); warn, kwarg
 _JULIA_PARTS = ("py", "g", "priors", "transforms")
 
 
-def stack(*more: str) -> Any:
+def stack(*more: str) -> JuliaValue:
     """HVIBridge, with HVI.jl loaded."""
     definition('get!(ENV, "MLDATADEVICES_SILENCE_WARN_NO_GPU", "1")')
     return bridge("HybridVariationalInference", *more)
 
 
-def received(content: Any) -> Record:
+def received(content: JuliaValue) -> Record:
     """The record in a Julia vector of bytes."""
     return decode(np.array(content).tobytes(), "What Julia sent")
 
@@ -47,15 +48,15 @@ def _names(drop: Sequence[str]) -> tuple[str, ...]:
     return (drop,) if isinstance(drop, str) else tuple(drop)
 
 
-def _noting(code: str, argument: Any, depth: int, **options: Any) -> Any:
-    """Run `code`, and turn its notes into warnings for the caller `depth` frames up."""
+def _noting(code: str, argument: JuliaValue, **options: object) -> JuliaValue:
+    """Run `code`, and turn its notes into warnings."""
     result, notes = call(definition(_NOTING.format(code)), argument, **options)
     for note in notes:
-        warnings.warn(str(note), stacklevel=2 + depth)
+        warn(str(note))
     return result
 
 
-def julia_model(f: Any) -> HostModel:
+def julia_model(f: JuliaModel) -> HostModel:
     """`f` if it is from `host_model`, or the site model that Julia code or a function gives."""
     if isinstance(f, str) or type(f).__module__.startswith("juliacall"):
         f = host_model(f)
@@ -67,16 +68,18 @@ def julia_model(f: Any) -> HostModel:
     return f
 
 
-def julia_problem(record: Record, f: Any, drop: Sequence[str], engine: str, parts: Any) -> Any:
+def julia_problem(
+    record: Record, f: JuliaModel, drop: Sequence[str], engine: str, parts: Mapping[str, JuliaValue]
+) -> JuliaValue:
     """HVI.jl's problem for a record. `parts` holds Julia values, or Julia code for them."""
     require_choice("engine", engine, ("Lux", "SimpleChains"))
     for name in parts:
         require_choice("A part for Julia", name, _JULIA_PARTS)
     model: Any = julia_model(f).f
     stack(engine)
-    given = {k: evaluate(v) if isinstance(v, str) else v for k, v in parts.items()}
+    evaluated = {k: evaluate(v) if isinstance(v, str) else v for k, v in parts.items()}
     options = {"f": model.function, "form": model.form, "drop": _names(drop), "engine": engine}
-    return _noting(_TO_PROBLEM, _sent(record), 2, **options, **given)
+    return _noting(_TO_PROBLEM, _sent(record), **options, **evaluated)
 
 
 def restricted(prob: HybridProblem, drop: Sequence[str]) -> HybridProblem:
@@ -84,15 +87,20 @@ def restricted(prob: HybridProblem, drop: Sequence[str]) -> HybridProblem:
     if not drop:
         return prob
     stack()
-    record = received(_noting(_RESTRICT, _sent(problem_record(prob)), 2, drop=_names(drop)))
+    record = received(_noting(_RESTRICT, _sent(problem_record(prob)), drop=_names(drop)))
     needed = {entry["argument"]: getattr(prob, entry["argument"]) for entry in record["lacks"]}
     return build_problem(record, "The problem", prob.f, needed)
 
 
 def to_julia(
-    prob: Any, *, f: Any = None, drop: Sequence[str] = (), engine: str = "Lux", **parts: Any
-) -> Any:
-    """HVI.jl's `HybridProblem` for a problem or a fit, as a juliacall object.
+    prob: Fit | HybridProblem,
+    *,
+    f: JuliaModel | None = None,
+    drop: Sequence[str] = (),
+    engine: str = "Lux",
+    **parts: str | JuliaValue,
+) -> JuliaValue:
+    """Copy a problem to Julia.
 
     Args:
         prob: The problem, or a fit.
@@ -103,17 +111,29 @@ def to_julia(
         engine: "Lux" or "SimpleChains".
         parts: `py`, `g`, `priors` or `transforms`, as Julia values or code, where the problem's
             own cannot be carried over. They are as for `HVIBridge.load_problem`.
+
+    Returns:
+        HVI.jl's `HybridProblem`, as a juliacall object.
     """
     prob = as_problem(prob)
     return julia_problem(problem_record(prob), f or prob.f, drop, engine, parts)
 
 
-def from_julia(prob: Any, *, f: Any, drivers: Any = None, **parts: Any) -> HybridProblem:
-    """hvi's problem for a `HybridProblem` of HVI.jl that lives in this process.
+def from_julia(
+    prob: JuliaValue, *, f: ProcessModel, drivers: JuliaValue = None, **parts: object
+) -> HybridProblem:
+    """Copy a problem from the Julia that runs in this process.
 
-    `f` and `parts` are as for `load_jld2`. `drivers` is a Julia ComponentVector shaped like one
-    column of `xP`, where the problem does not name those rows.
+    Args:
+        prob: HVI.jl's `HybridProblem`.
+        f: The process model, as for `hvi.HybridProblem`.
+        drivers: A Julia ComponentVector shaped like one column of `xP`, where the problem does
+            not name those rows.
+        parts: As in `load_jld2`.
+
+    Returns:
+        hvi's problem, with Julia's data and fitted values.
     """
     stack()
-    content = _noting(_FROM_PROBLEM, prob, 1, drivers=drivers)
+    content = _noting(_FROM_PROBLEM, prob, drivers=drivers)
     return build_problem(received(content), "The Julia problem", f, parts)

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import NoReturn
 
 import numpy as np
 
 from hvi._errors import listing, require_choice
 from hvi._model.process import HostModel
-from hvi.julia.runtime import bridge, call, definition, require_main_thread
+from hvi.julia.runtime import JuliaValue, bridge, call, definition, require_main_thread
 
 FORMS = ("site", "population", "population_global")
 _CALLABLE = "f -> !isempty(methods(f))"
@@ -16,11 +16,11 @@ Arrays = Mapping[str, np.ndarray]
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 
 # Julia objects stay here for good, since Python's collector may run on any thread.
-_FUNCTIONS: list[Any] = []
-_BOUND: dict[tuple[Any, ...], Any] = {}
+_FUNCTIONS: list[JuliaValue] = []
+_BOUND: dict[tuple[int, Shapes, Shapes], JuliaValue] = {}
 
 
-def _bridge() -> Any:
+def _bridge() -> JuliaValue:
     return bridge("ComponentArrays", "Zygote")
 
 
@@ -38,25 +38,27 @@ def _columns(arrays: Arrays, shapes: Shapes, n_row: int) -> np.ndarray:
 class JuliaFunction:
     """A Julia process model with the signature of a `HostModel`'s `f`."""
 
-    def __init__(self, function: Any, form: str, reverse: bool, by_site: tuple[str, ...]) -> None:
+    def __init__(
+        self, function: JuliaValue, form: str, reverse: bool, by_site: tuple[str, ...]
+    ) -> None:
         self._index, self.form = len(_FUNCTIONS), form
         self._reverse, self._by_site = reverse, by_site
         _FUNCTIONS.append(function)
 
     @property
-    def function(self) -> Any:
+    def function(self) -> JuliaValue:
         """The Julia function itself."""
         return _FUNCTIONS[self._index]
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise TypeError("A Julia model cannot be pickled. Call host_model in each process.")
 
-    def _arguments(self, theta: Arrays, x: Arrays) -> tuple[Any, np.ndarray, np.ndarray]:
+    def _arguments(self, theta: Arrays, x: Arrays) -> tuple[JuliaValue, np.ndarray, np.ndarray]:
         require_main_thread()
         if absent := [name for name in self._by_site if name not in theta]:
             raise ValueError(f"theta_M names {listing(absent)}; parameters are {listing(theta)}.")
         shapes = _shapes(theta, self._by_site), _shapes(x)
-        if (key := (self._index, shapes)) not in _BOUND:
+        if (key := (self._index, *shapes)) not in _BOUND:
             settings = self.function, self.form, self._reverse
             _BOUND[key] = call(_bridge().bind_model, *settings, *shapes, len(self._by_site))
         n_row = len(next(iter(theta.values())))
@@ -68,14 +70,14 @@ class JuliaFunction:
     def vjp(self, theta: Arrays, x: Arrays, y_bar: np.ndarray) -> dict[str, np.ndarray]:
         """The gradient of `sum(y_bar * f(theta, x))` for each parameter that is one number."""
         columns = np.asarray(y_bar, np.float64).T
-        found = np.array(call(_bridge().model_pullback, *self._arguments(theta, x), columns))
+        slopes = np.array(call(_bridge().model_pullback, *self._arguments(theta, x), columns))
         shapes = _shapes(theta, self._by_site)
         starts = np.cumsum([0, *(math.prod(shape) for _, shape in shapes)])
-        return {name: found[at] for (name, s), at in zip(shapes, starts, strict=False) if not s}
+        return {name: slopes[at] for (name, s), at in zip(shapes, starts, strict=False) if not s}
 
 
 def host_model(
-    f: Any, *, form: str = "site", ad: str = "zygote", theta_M: Sequence[str] = ()
+    f: str | JuliaValue, *, form: str = "site", ad: str = "zygote", theta_M: Sequence[str] = ()
 ) -> HostModel:
     """A process model written for HVI.jl, to use as `f` in a `HybridProblem`.
 
@@ -90,6 +92,9 @@ def host_model(
             `PBMPopulationGlobalApplicator`.
         ad: "zygote", as in HVI.jl, or "forwarddiff" for a model that changes arrays in place.
         theta_M: For "population_global", the names of the site parameters.
+
+    Returns:
+        The model, with its gradient.
     """
     require_choice("form", form, FORMS)
     require_choice("ad", ad, ("zygote", "forwarddiff"))

@@ -22,22 +22,18 @@ from hvi._model.parameters import Parameter, Parameters
 from hvi._model.priors import default_transform, normal_form
 from hvi._model.transforms import Transform
 from hvi._problem.build import parameters_of
-from hvi._problem.problem import HybridProblem
-from hvi.julia.exchange import Record, by_name, decode, encode, lack, named
+from hvi._problem.problem import HybridProblem, ProcessModel
+from hvi._problem.results import Fit
+from hvi._types import Array, Arrays, PyTree
+from hvi.julia.exchange import Entry, Record, by_name, decode, encode, lack, named
 
+LOC_SCALE = ("Cauchy", "Gumbel", "Laplace", "Logistic", "LogNormal", "Normal")
 _PLAIN = {
+    **dict.fromkeys(LOC_SCALE, ("loc", "scale")),
+    **dict.fromkeys(("Gamma", "InverseGamma"), ("concentration", "rate")),
+    **dict.fromkeys(("HalfCauchy", "HalfNormal"), ("scale",)),
     "Beta": ("concentration1", "concentration0"),
-    "Cauchy": ("loc", "scale"),
     "Exponential": ("rate",),
-    "Gamma": ("concentration", "rate"),
-    "Gumbel": ("loc", "scale"),
-    "HalfCauchy": ("scale",),
-    "HalfNormal": ("scale",),
-    "InverseGamma": ("concentration", "rate"),
-    "Laplace": ("loc", "scale"),
-    "Logistic": ("loc", "scale"),
-    "LogNormal": ("loc", "scale"),
-    "Normal": ("loc", "scale"),
     "StudentT": ("df", "loc", "scale"),
     "Uniform": ("low", "high"),
     "Weibull": ("scale", "concentration"),
@@ -47,7 +43,7 @@ _TRUNCATED = (
     dist.RightTruncatedDistribution,
     dist.TwoSidedTruncatedDistribution,
 )
-APPROXIMATIONS: dict[str, Any] = {
+_APPROXIMATIONS: dict[str, Any] = {
     "mean": ap.MeanHVIApproximation,
     "mean_var_sep": ap.MeanVarSepHVIApproximation,
     "mean_scaling": ap.MeanScalingHVIApproximation,
@@ -58,7 +54,7 @@ _NEUTRAL = ("py", "penalty", "weight_penalty", "dtype", "n_batch", "test_data")
 _BY_PARAMETER = ("priors", "transforms", "theta_fix")
 
 
-def prior_record(prior: Any) -> Record | None:
+def prior_record(prior: dist.Distribution) -> Record | None:
     """The family and parameters of a NumPyro prior, or None for another family."""
     family = type(prior).__name__
     if family in _PLAIN and type(prior) is getattr(dist, family):
@@ -77,7 +73,7 @@ def prior_record(prior: Any) -> Record | None:
     return None
 
 
-def build_prior(record: Record) -> Any:
+def build_prior(record: Record) -> dist.Distribution:
     """The reverse of `prior_record`."""
     family = record["family"]
     values: dict[str, Any] = {k: np.float64(v) for k, v in record.items() if k != "family"}
@@ -90,15 +86,15 @@ def build_prior(record: Record) -> Any:
     return getattr(dist, family)(**values, validate_args=False)
 
 
-def as_problem(given: Any) -> HybridProblem:
-    """A problem, or the fitted problem of a fit."""
-    prob = given if isinstance(given, HybridProblem) else getattr(given, "probo", None)
-    if not isinstance(prob, HybridProblem):
-        raise TypeError(f"Give an hvi.HybridProblem or a fit, not {type(given).__name__}.")
-    return prob
+def as_problem(prob: Fit | HybridProblem) -> HybridProblem:
+    """A problem, or the fitted problem of a fit or of a callback's `FitState`."""
+    probo = getattr(prob, "probo", prob)
+    if not isinstance(probo, HybridProblem):
+        raise TypeError(f"Give an hvi.HybridProblem or a fit, not {type(prob).__name__}.")
+    return probo
 
 
-def _on_host(value: Any) -> Any:
+def _on_host(value: Array | Arrays | None) -> Entry:
     """Arrays as NumPy's, and dicts of them as named lists."""
     if isinstance(value, dict):
         return named({name: np.asarray(a) for name, a in value.items()})
@@ -119,26 +115,24 @@ def data_record(data: SiteData | None) -> Record | None:
     }
 
 
-def _schema_record(schema: Schema) -> Record:
-    return {name: named(value) for name, value in vars(schema).items()}
-
-
-def _label(value: Any) -> str:
+def _label(value: object) -> str:
     return getattr(value, "__name__", type(value).__name__)
 
 
-def _parameter_record(p: Parameter, start: Any, prior: Any, lacks: list[Record]) -> Record:
-    found = {"name": p.name, "start": float(start), "prior": prior_record(prior)}
-    if found["prior"] is None:
+def _parameter_record(
+    p: Parameter, start: float, prior: dist.Distribution, lacks: list[Record]
+) -> Record:
+    record = {"name": p.name, "start": float(start), "prior": prior_record(prior)}
+    if record["prior"] is None:
         lacks.append(lack("priors", f"a {_label(prior)} prior", p.name))
     if p.transform.kind == "custom":
         lacks.append(lack("transforms", _label(p.transform.custom.value), p.name))
-        return found
+        return record
     kind, loc, scale = p.transform.kind, float(p.transform.loc), float(p.transform.scale)
-    return found | {"transform": {"kind": kind, "loc": loc, "scale": scale}}
+    return record | {"transform": {"kind": kind, "loc": loc, "scale": scale}}
 
 
-def _network_record(g: Any, lacks: list[Record]) -> list[Record] | None:
+def _network_record(g: PyTree, lacks: list[Record]) -> list[Record] | None:
     if type(g) is not MLP:
         lacks.append(lack("g", f"a network of type {_label(g)}, not hvi.MLP"))
         return None
@@ -149,7 +143,7 @@ def _network_record(g: Any, lacks: list[Record]) -> list[Record] | None:
 
 
 def _approximation_record(prob: HybridProblem) -> Record:
-    kinds = {cls: kind for kind, cls in APPROXIMATIONS.items()}
+    kinds = {cls: kind for kind, cls in _APPROXIMATIONS.items()}
     if type(prob.approx) not in kinds:
         raise TypeError(f"The exchange format has no {_label(prob.approx)}. Use a built-in approx.")
     return {"kind": kinds[type(prob.approx)], **dataclasses.asdict(prob.approx)}
@@ -171,9 +165,7 @@ def problem_record(prob: HybridProblem, data: bool = True) -> Record:
     }
     posterior = {name: np.asarray(a) for name, a in state.q.items()}
     if "slope_M" in posterior:
-        posterior["slope_origin"] = model.pars.M.loc
-        posterior["slope_unit"] = model.pars.M.scale
-    scaling = model.scaling
+        posterior |= {"slope_origin": model.pars.M.loc, "slope_unit": model.pars.M.scale}
     return {
         "dtype": model.dtype,
         "stage": state.stage,
@@ -184,7 +176,7 @@ def problem_record(prob: HybridProblem, data: bool = True) -> Record:
         "pbm_covars": settings["pbm_covars"],
         "cor_blocks": settings["cor_blocks"],
         "network": _network_record(prob.g, lacks),
-        "scaling": {"kind": scaling.kind, "loc": scaling.loc, "scale": scaling.scale},
+        "scaling": {name: getattr(model.scaling, name) for name in ("kind", "loc", "scale")},
         "standardize": bool(settings["standardize"]),
         "x_mean": _on_host(state.x_mean),
         "x_sd": _on_host(state.x_sd),
@@ -192,7 +184,7 @@ def problem_record(prob: HybridProblem, data: bool = True) -> Record:
         "posterior": posterior,
         "rows": {name: np.asarray(a) for name, a in state.rows.items()},
         "spread": state.spread and jax.tree.map(np.asarray, state.spread._asdict()),
-        "schema": _schema_record(prob.schema),
+        "schema": {name: named(value) for name, value in vars(prob.schema).items()},
         "site_ids": prob.site_ids,
         "train_data": data_record(prob.train_data) if data else None,
         "test_data": data_record(prob.test_data) if data else None,
@@ -200,18 +192,22 @@ def problem_record(prob: HybridProblem, data: bool = True) -> Record:
     }
 
 
-def save_exchange(path: PathLike, prob: Any) -> None:
-    """Write a problem, or a fit's problem, in the format that the Julia package HVIBridge reads.
+def save_exchange(path: PathLike, prob: Fit | HybridProblem) -> None:
+    """Write a problem in the format that the Julia package HVIBridge reads.
 
     The file holds the data, priors and every fitted value. Functions, and a network other than
     `hvi.MLP`, are noted by name only; whoever reads the file is asked for them.
+
+    Args:
+        path: The file.
+        prob: The problem, or a fit.
     """
     content = encode(problem_record(as_problem(prob)))
     with replacing(path) as partial:
         partial.write_bytes(content)
 
 
-def require_parts(lacks: list[Record], parts: Mapping[str, Any], source: str) -> None:
+def _require_parts(lacks: list[Record], parts: Mapping[str, Any], source: str) -> None:
     """Raise unless `parts` supplies everything that the record could not hold."""
     lines = []
     for entry in lacks:
@@ -229,12 +225,10 @@ def require_parts(lacks: list[Record], parts: Mapping[str, Any], source: str) ->
 def _data(record: Record | None) -> SiteData | None:
     if record is None:
         return None
-    given: Record = {"xM": None} | {
-        k: v if k == "covariates" else by_name(v) for k, v in record.items()
-    }
-    if given.get("y_sd") is not None:
-        given.pop("y_unc", None)
-    return SiteData(**given)
+    fields = {k: v if k == "covariates" else by_name(v) for k, v in record.items()}
+    if fields.get("y_sd") is not None:
+        fields.pop("y_unc", None)
+    return SiteData(fields.pop("xM", None), **fields)
 
 
 def _schema(record: Record | None) -> Schema | None:
@@ -285,7 +279,7 @@ def _settings(record: Record) -> dict[str, Any]:
             p["name"]: Transform(**p["transform"]) for p in estimated if p.get("transform")
         },
         "g": record.get("network") and build_network(record["network"]),
-        "approx": APPROXIMATIONS[approx.pop("kind")](**approx),
+        "approx": _APPROXIMATIONS[approx.pop("kind")](**approx),
         "cor_blocks": blocks and [tuple(block) for block in blocks],
         "n_batch": record.get("n_batch"),
         **{k: record[k] for k in ("pbm_covars", "standardize", "dtype")},
@@ -308,9 +302,11 @@ def _state(record: Record, pars: Parameters, stage: str) -> State:
     )
 
 
-def build_problem(record: Record, source: str, f: Any, parts: Mapping[str, Any]) -> HybridProblem:
+def build_problem(
+    record: Record, source: str, f: ProcessModel, parts: Mapping[str, Any]
+) -> HybridProblem:
     """The problem of a record, completed or changed by `parts`."""
-    require_parts(record["lacks"], parts, source)
+    _require_parts(record["lacks"], parts, source)
     settings, later, stage = _settings(record), dict(parts), record["stage"]
     stored = settings["transforms"]
     for name in _BY_PARAMETER:
@@ -333,7 +329,7 @@ def build_problem(record: Record, source: str, f: Any, parts: Mapping[str, Any])
     return prob.replace(**later) if later else prob
 
 
-def load_exchange(path: PathLike, *, f: Any, **parts: Any) -> HybridProblem:
+def load_exchange(path: PathLike, *, f: ProcessModel, **parts: object) -> HybridProblem:
     """Read a problem that `save_exchange`, or HVIBridge in Julia, wrote.
 
     Args:
@@ -342,6 +338,9 @@ def load_exchange(path: PathLike, *, f: Any, **parts: Any) -> HybridProblem:
         parts: Other arguments of `HybridProblem`. They supply what the file could not hold, or
             take the place of what it does. `priors`, `transforms` and `theta_fix` need only
             the names concerned.
+
+    Returns:
+        The problem, with the file's data and fitted values.
     """
     source = repr(str(path))
     record = decode(Path(path).read_bytes(), source)

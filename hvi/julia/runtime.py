@@ -9,8 +9,10 @@ import functools
 import sys
 import threading
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeAlias
 
+JuliaValue: TypeAlias = Any  # an object of juliacall, which need not be installed
 _HERE = Path(__file__).parent
 _MOST_CHARACTERS = 2000
 _INSTALL = (
@@ -46,14 +48,8 @@ class JuliaError(RuntimeError):
         self.kind, self.stacktrace = kind, stacktrace
 
 
-def package_folder() -> Path:
-    """The Julia package HVIBridge: inside an installed hvi, or beside it in a clone."""
-    installed = _HERE / "HVIBridge"
-    return installed if installed.is_dir() else _HERE.parents[1] / "julia"
-
-
 @functools.cache
-def _juliacall() -> Any:
+def _juliacall() -> ModuleType:
     try:
         import juliacall
     except ImportError as error:
@@ -61,8 +57,11 @@ def _juliacall() -> Any:
     except Exception as error:
         hint = f" If it mentions OPENSSL: {_OPENSSL}" if sys.platform == "linux" else ""
         raise RuntimeError(f"Julia did not start ({error}). See its own message.{hint}") from error
+    # The Julia package is inside an installed hvi, and beside it in a clone.
+    installed = _HERE / "HVIBridge"
+    folder = installed if installed.is_dir() else _HERE.parents[1] / "julia"
     # Last in the load path, it changes nothing else in the user's environment.
-    juliacall.Base.push_b(juliacall.Base.LOAD_PATH, str(package_folder()))
+    juliacall.Base.push_b(juliacall.Base.LOAD_PATH, str(folder))
     return juliacall
 
 
@@ -75,14 +74,8 @@ def require_main_thread() -> None:
         )
 
 
-def main_module() -> Any:
-    """Julia's `Main`. The first call starts Julia."""
-    require_main_thread()
-    return _juliacall().Main
-
-
-def _translated(error: Any) -> JuliaError:
-    kind, message, stack = map(str, _explainer()(error.exception, error.backtrace))
+def _translated(error: JuliaValue) -> JuliaError:
+    kind, message, stack = map(str, definition(_EXPLAIN)(error.exception, error.backtrace))
     if len(message) > _MOST_CHARACTERS:
         message = message[:_MOST_CHARACTERS] + " ..."
     if "OPENSSL_" in message:
@@ -96,12 +89,7 @@ def _translated(error: Any) -> JuliaError:
     return JuliaError(f"Julia raised {kind}: {message.removeprefix(kind + ': ')}{top}", kind, stack)
 
 
-@functools.cache
-def _explainer() -> Any:
-    return main_module().seval(_EXPLAIN)
-
-
-def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+def call(function: JuliaValue, *args: object, **kwargs: object) -> JuliaValue:
     """Call a Julia function, and raise its errors as `JuliaError`."""
     require_main_thread()
     try:
@@ -111,18 +99,26 @@ def call(function: Any, *args: Any, **kwargs: Any) -> Any:
     raise translated  # outside the handler, so that it holds no Julia object
 
 
-def evaluate(code: str) -> Any:
-    """Run Julia code in `Main`, and return its last value. The first call starts Julia."""
-    return call(main_module().seval, code)
+def evaluate(code: str) -> JuliaValue:
+    """Run Julia code in `Main`. The first call starts Julia.
+
+    Args:
+        code: One or more expressions.
+
+    Returns:
+        The last one's value, as juliacall gives it.
+    """
+    require_main_thread()
+    return call(_juliacall().Main.seval, code)
 
 
 @functools.cache
-def definition(code: str) -> Any:
+def definition(code: str) -> JuliaValue:
     """The value of Julia code, which is run once. The value is never freed."""
     return evaluate(code)
 
 
-def bridge(*packages: str) -> Any:
+def bridge(*packages: str) -> JuliaValue:
     """The module HVIBridge, with the extensions that `packages` switch on."""
     require_main_thread()
     return definition(f"import {', '.join(('HVIBridge', *packages))}; HVIBridge")

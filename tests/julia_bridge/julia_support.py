@@ -38,7 +38,7 @@ def sites(n=12, seed=0, **changes):
     rng = np.random.default_rng(seed)
     y_o = rng.uniform(0.5, 1.5, (n, 4))
     y_o[1, 3] = np.nan
-    given = {
+    fields = {
         "xM": rng.normal([100, 0], [20, 0.01], (n, 2)),
         "xP": {
             "t": np.array([[0.2, 0.5, 1.0, 3.0]]),
@@ -51,7 +51,7 @@ def sites(n=12, seed=0, **changes):
         "covariates": ["height", "slope"],
         "obs_labels": np.arange("2020-01-01", "2020-01-05", dtype="datetime64[D]"),
     }
-    return hvi.SiteData(**given | changes)
+    return hvi.SiteData(**fields | changes)
 
 
 def problem(**changes):

@@ -73,8 +73,8 @@ def prob(julia):
 
 
 def point_in_julia(theirs):
-    code = """prob -> let found = HybridVariationalInference.predict_point_hvi(nothing, prob)
-        found.θMs_tr, found.y_pred
+    code = """prob -> let point = HybridVariationalInference.predict_point_hvi(nothing, prob)
+        point.θMs_tr, point.y_pred
     end"""
     theta_M, y = call(definition(code), theirs)
     return hvi.julia.from_component_array(theta_M, ("site", "par")), np.array(y).T
@@ -155,8 +155,8 @@ def test_custom_parts_are_asked_for_in_both_directions(native):
     ours = problem(priors=problem().priors | {"b": dist.Pareto(0.1, 2.0)})
     with pytest.raises(JuliaError, match="Pareto prior for b: pass priors"):
         hvi.julia.to_julia(ours, f=SATURATION)
-    given = "Dict(:b => HybridVariationalInference.Pareto(2f0, 0.1f0))"
-    assert "Pareto" in str(hvi.julia.to_julia(ours, f=SATURATION, priors=given).priors)
+    priors = "Dict(:b => HybridVariationalInference.Pareto(2f0, 0.1f0))"
+    assert "Pareto" in str(hvi.julia.to_julia(ours, f=SATURATION, priors=priors).priors)
 
 
 def test_each_prior_family_goes_to_julia_and_back(x64):
