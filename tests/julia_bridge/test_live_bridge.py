@@ -177,8 +177,9 @@ def test_what_julia_cannot_hold_is_refused_or_dropped(prob):
     with pytest.raises(JuliaError, match="cannot hold the coupling B"):
         hvi.julia.predict_hvi(0, coupled)
     effects = as_if_fitted(prob.replace(approx=hvi.SiteEffectsApproximation()))
-    with pytest.warns(UserWarning, match="Dropped site effects"):
+    with pytest.warns(UserWarning, match="Dropped site effects") as warned:
         theirs = hvi.julia.predict_hvi(0, effects, n_sample_pred=4000, drop="site_effects")
+    assert warned[0].filename == __file__
     assert_same_moments(theirs, hvi.predict_hvi(0, effects, sites(), n_sample_pred=4000))
     scaled = as_if_fitted(prob.replace(approx=hvi.MeanScalingHVIApproximation()))
     with pytest.warns(UserWarning, match="Dropped MeanScaling"):
@@ -220,6 +221,9 @@ def test_julia_solves_and_the_fit_is_an_ordinary_one(prob):
     )
     assert before > early > after
     assert fit.probo.site_ids is prob.site_ids
+    assert hvi.julia.to_julia(fit).n_site == 12
+    assert hvi.julia.predict_hvi(0, fit, n_sample_pred=5).y.shape == (5, 12, 4)
+    assert hvi.julia.solve(fit, solver, key=0, epochs=1, gdevs=gdevs).losses[0] < fit.losses[0]
     stopped = hvi.julia.solve(prob, solver, key=0, epochs=30, callback=lambda state: True)
     assert stopped.info.reason == "callback"
     np.testing.assert_array_equal(stopped.losses, fit.losses[:3])
