@@ -27,7 +27,7 @@ _DRAWS = 16
 
 def _not_finite(values: Array, axis: int) -> np.ndarray:
     with np.errstate(over="ignore", invalid="ignore"):
-        return ~np.isfinite(np.square(values)).all(axis=axis)
+        return np.asarray(~np.isfinite(np.square(values)).all(axis=axis))
 
 
 @program()
