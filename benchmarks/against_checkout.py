@@ -13,7 +13,7 @@ import time
 import warnings
 from pathlib import Path
 
-TURNS = 25
+TURNS = 15
 
 
 def serve(name: str) -> None:
