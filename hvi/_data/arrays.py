@@ -2,6 +2,7 @@
 
 import datetime as dt
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import jax
@@ -18,6 +19,7 @@ from hvi._types import Array, Indices, PyTree
 SINGLE = "y"  # the stream's name where y_o is one array
 # Near the present, so that float32 days stay finer than a minute and a half from 1956 to 2043.
 DEFAULT_ORIGIN = "2000-01-01"
+_MISSING = ("NoneType", "NAType", "MaskedConstant")
 
 SiteArray: TypeAlias = Shaped[Array | LazyRows, "site ..."]
 SiteMatrix: TypeAlias = Shaped[Array | LazyRows, "site column"]
@@ -27,20 +29,56 @@ Ids: TypeAlias = Shaped[np.ndarray, " site"]
 Origin: TypeAlias = str | dt.date | np.datetime64 | None
 
 
-def as_array(name: str, value: Any) -> Any:
-    """A read-only numeric copy of `value`. Traced and on-disk arrays are left where they are."""
+def is_frame(value: object) -> bool:
+    """Whether `value` is a DataFrame, of any library."""
+    return hasattr(type(value), "columns")
+
+
+def with_names(xM: ArrayLike | None) -> tuple[Any, tuple[str, ...] | None]:
+    """Covariates, and the names of their columns if they are a DataFrame."""
+    if not is_frame(xM):
+        return xM, None
+    from hvi._data.readers.frames import as_pandas
+
+    frame = as_pandas(xM)
+    return frame, tuple(map(str, frame.columns))
+
+
+def _meant(name: str, value: Any, keep_integers: bool = False) -> Any:
+    """`value` as its own library means it: unpacked, and with NaN where it is masked."""
+    if isinstance(value, np.ma.MaskedArray):
+        missing, numeric = np.ma.getmaskarray(value), value.dtype.kind in "biuf"
+        return np.where(missing, np.nan, value.data.astype(float if numeric else object))
+    if is_frame(value):
+        return with_names(value)[0]
+    library = type(value).__module__.partition(".")[0]
+    if library in ("xarray", "netCDF4", "h5netcdf", "h5py", "zarr") and hasattr(value, "shape"):
+        from hvi._data.readers.netcdf import VALUES_OF
+
+        return VALUES_OF[library](name, value, keep_integers)
+    return value
+
+
+def as_array(name: str, value: Any, keep_integers: bool = False) -> Any:
+    """A read-only numeric copy of `value`. Traced and on-disk arrays are left where they are.
+
+    A file's integers become floats so that they can be missing, unless `keep_integers` is set.
+    """
+    value = _meant(name, value, keep_integers)
     if isinstance(value, LazyRows | jax.core.Tracer):
         return value
-    if isinstance(value, list | tuple) and namespace(*jax.tree.leaves(value)) is jnp:
-        return jnp.asarray(value)
+    if isinstance(value, list | tuple):
+        kinds = {type(leaf): leaf for leaf in jax.tree.leaves(value)}
+        if any(kind is not np.ndarray and not np.isscalar(a) for kind, a in kinds.items()):
+            value = jax.tree.map(partial(_meant, name), value)
+        if namespace(*kinds.values()) is jnp:
+            return jnp.asarray(value)
     if is_on_disk(value) and value.shape and value.shape[0] > 1:
         return LazyRows(value)
-    if isinstance(value, np.ma.MaskedArray):
-        value = np.ma.filled(value.astype(float), np.nan)
     try:
         array = np.array(value)
         if array.dtype.kind == "O":
-            missing = [x is None or type(x).__name__ == "NAType" for x in array.flat]
+            missing = [type(x).__name__ in _MISSING for x in array.flat]
             array = np.where(np.reshape(missing, array.shape), np.nan, array).astype(float)
         elif array.dtype.name == "bfloat16":
             array = array.astype(np.float32)
@@ -140,6 +178,9 @@ def as_ids(site_ids: ArrayLike) -> Ids:
     """Site ids as an array of distinct numbers or texts."""
     if isinstance(site_ids, jax.core.Tracer):
         raise TypeError("site_ids cannot be traced. Leave them out inside jit, or pass constants.")
+    if np.ma.is_masked(site_ids):
+        position = np.ma.getmaskarray(site_ids).argmax()
+        raise ValueError(f"site_ids is masked at position {position}. Give it an id.")
     ids = np.array(site_ids)
     if ids.dtype.kind == "O":
         ids = np.array(ids.tolist())
@@ -207,11 +248,25 @@ def covariate_names(names: Sequence[str] | None, xM: SiteMatrix | None) -> tuple
     return columns
 
 
+def _labels(value: Any) -> Shaped[np.ndarray, "*shape"]:
+    """A copy of labels, with NaT, "" or NaN for the masked ones."""
+    nested = isinstance(value, list | tuple) and any(map(np.ma.isMaskedArray, value))
+    labels = np.ma.stack(value) if nested else value
+    if not np.ma.is_masked(labels):
+        return np.array(value)
+    blanks: dict[str, Any] = {
+        "M": np.datetime64("NaT", "D"),
+        "m": np.timedelta64("NaT", "D"),
+        "U": "",
+    }
+    return np.where(labels.mask, blanks.get(labels.dtype.kind, np.nan), labels.data)
+
+
 def checked_labels(labels: StreamsLike, y_o: Streams, n_site: int) -> Streams:
     """Labels of the obs axis: a dict by stream if `y_o` is one, and else as given."""
 
     def checked(suffix: str, value: ArrayLike) -> SiteArray:
-        array = value if isinstance(value, LazyRows) else np.array(value)
+        array = value if isinstance(value, LazyRows) else _labels(value)
         if array.ndim not in (1, 2) or (array.ndim == 2 and array.shape[0] != n_site):
             raise ValueError(f"obs_labels{suffix} must be (obs,) or (site, obs): {array.shape}.")
         return array

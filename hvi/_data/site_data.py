@@ -29,7 +29,9 @@ from hvi._data.arrays import (
     refuse_sites,
     streams_of,
     uncertainty,
+    with_names,
 )
+from hvi._data.dates import doubt_dates, doubt_pairing
 from hvi._data.lazy import LazyRows, Positions
 from hvi._data.readers.variables import Names, Noise, Request
 from hvi._data.stores.store import open_store, write_store
@@ -39,9 +41,8 @@ from hvi._jax.static import Static
 from hvi._types import Indices
 
 if TYPE_CHECKING:
-    import xarray as xr
-
-    from hvi._data.readers.files import TableSource
+    from hvi._data.readers.assembly import DatasetSource
+    from hvi._data.readers.files import SkipRows, TableSource
 
 
 _ARRAYS = ("xM", "xP", "y_o", "y_sd", "y_unc")
@@ -106,12 +107,48 @@ class SiteData:
         date_origins: Mapping[str, str] | None = None,
         impute: bool = False,
     ) -> None:
+        self._set(
+            xM,
+            xP,
+            y_o,
+            y_sd,
+            y_unc,
+            site_ids,
+            covariates,
+            categories,
+            obs_labels,
+            date_origins,
+            impute,
+        )
+        self._doubt_labels(obs_labels)
+        doubt_pairing({"xP": xP, "y_o": y_o, "y_sd": y_sd, "y_unc": y_unc})
+
+    @classmethod
+    def _restore(cls, **arguments: Any) -> Self:
+        """The constructor, for data whose dates have been pointed out before."""
+        self = object.__new__(cls)
+        self._set(**arguments)
+        return self
+
+    def _set(
+        self,
+        xM: ArrayLike | None,
+        xP: Mapping[str, ArrayLike],
+        y_o: StreamsLike = None,
+        y_sd: StreamsLike = None,
+        y_unc: StreamsLike = None,
+        site_ids: ArrayLike | None = None,
+        covariates: Sequence[str] | None = None,
+        categories: Mapping[str, Sequence[str]] | None = None,
+        obs_labels: StreamsLike = None,
+        date_origins: Mapping[str, str] | None = None,
+        impute: bool = False,
+    ) -> None:
         if not isinstance(xP, Mapping):
             raise TypeError('xP must map names to arrays, such as {"rain": rain}; use {} for none.')
-        if covariates is None and type(xM).__name__ == "DataFrame":
-            covariates = list(xM.columns)  # type: ignore[union-attr]
+        xM, columns = with_names(xM)
         matrix = None if xM is None else as_matrix("xM", xM, "(site, covariate)")
-        drivers = {name: as_array(f"xP[{name!r}]", a) for name, a in xP.items()}
+        drivers = {name: as_array(f"xP[{name!r}]", a, keep_integers=True) for name, a in xP.items()}
         drivers = {name: a if a.ndim else a[None] for name, a in drivers.items()}
         observed = per_stream(y_o, lambda name, y: as_matrix(f"y_o{name}", y, "(site, obs)"))
         ids = None if site_ids is None else as_ids(site_ids)
@@ -122,7 +159,7 @@ class SiteData:
             per_site["y_o"] = observed
         n_site = count_sites(per_site, drivers, None if ids is None else len(ids))
         y_sd, y_unc = uncertainty(observed, y_sd, y_unc, n_site)
-        names = covariate_names(covariates, matrix)
+        names = covariate_names(columns if covariates is None else covariates, matrix)
         vars(self).update(
             xM=matrix,
             xP=drivers,
@@ -138,10 +175,17 @@ class SiteData:
         )
         self._check_values()
 
+    def _doubt_labels(self, given: StreamsLike) -> None:
+        """Point out faults in dates that label the obs axis, once where streams share them."""
+        by_stream = streams_of(self.obs_labels)
+        for name in by_stream if isinstance(given, Mapping) else list(by_stream)[:1]:
+            suffix = f"[{name!r}]" if isinstance(given, Mapping) else ""
+            doubt_dates(f"obs_labels{suffix}", by_stream[name], self.site_ids)
+
     @classmethod
     def from_tables(
         cls,
-        observations: TableSource,
+        observations: TableSource | Sequence[TableSource],
         sites: TableSource | None = None,
         *,
         site: str,
@@ -164,6 +208,8 @@ class SiteData:
         sheet: str | None = None,
         sites_sheet: str | None = None,
         max_padding_bytes: float = 1e9,
+        skiprows: SkipRows = None,
+        sites_skiprows: SkipRows = None,
     ) -> Self:
         """Read long tables, with one row for each site and time.
 
@@ -172,9 +218,11 @@ class SiteData:
         Wherever several columns are named, a dict `{name: column}` renames them.
 
         Args:
-            observations: A DataFrame, or the path of a delimited text or xlsx file.
-            sites: Likewise, a table with one row a site.
-            site: The column of site ids, in both tables.
+            observations: A DataFrame of any library, the path of a delimited text or xlsx file,
+                or several as a list or a pattern such as "gauges/*.csv".
+            sites: A DataFrame or a path: a table with one row a site.
+            site: The column of site ids, in both tables. Several files that lack it take their
+                ids from their names.
             covariates: Columns of either table that are constant within a site, or None.
             drivers: Columns of the observations, (site, obs), or of the sites table, (site,).
             observed: A column, a list or dict of columns for streams, or None.
@@ -195,6 +243,9 @@ class SiteData:
             sheet: The observations' worksheet, where several would fit.
             sites_sheet: Likewise for the sites table.
             max_padding_bytes: The most memory that padding may take.
+            skiprows: Lines of the observations' files to skip, as in pandas: a number of lines
+                at the top, or a list of line numbers that count from 0.
+            sites_skiprows: Likewise for the sites table.
 
         Returns:
             The sites in memory: `xM` is (site, covariate), and each stream is (site, obs).
@@ -208,6 +259,8 @@ class SiteData:
         """
         # Imported here, so that `import hvi` loads neither pandas nor xarray.
         from hvi._data.readers.cells import make_dialect
+        from hvi._data.readers.files import Reading
+        from hvi._data.readers.sources import SitesTable
         from hvi._data.readers.tables import read_tables
 
         dialect = make_dialect(decimal, date_format, na_values, keep_default_na)
@@ -222,14 +275,16 @@ class SiteData:
             impute,
             date_origin,
         )
-        unmatched, sheets = (unlisted_sites, unobserved_sites), (sheet, sites_sheet)
-        options = dialect, unmatched, encoding, sheets, max_padding_bytes
-        return cls(**read_tables(observations, sites, str(site), request, *options))
+        reading = Reading("sites", encoding, sites_sheet, sites_skiprows)
+        table = SitesTable(sites, reading, unlisted_sites, unobserved_sites)
+        reading = Reading("observations", encoding, sheet, skiprows)
+        options = str(site), request, dialect, max_padding_bytes
+        return cls._restore(**read_tables(observations, reading, table, *options))
 
     @classmethod
     def from_xarray(
         cls,
-        dataset: xr.Dataset | PathLike,
+        dataset: DatasetSource,
         *,
         site: str = "site",
         covariates: Names,
@@ -242,12 +297,24 @@ class SiteData:
         impute: bool = False,
         date_origin: Origin = None,
         lazy: bool = False,
+        sites: TableSource | None = None,
+        unlisted_sites: str = "error",
+        unobserved_sites: str = "drop",
+        date_format: str | Mapping[str, str] | None = None,
+        decimal: str | None = None,
+        na_values: str | float | Iterable[str | float] | None = (),
+        keep_default_na: bool = True,
+        encoding: str | None = None,
+        sites_sheet: str | None = None,
+        sites_skiprows: SkipRows = None,
     ) -> Self:
         """Read an xarray Dataset. A dict `{name: variable}` in place of a list renames variables.
 
         Args:
-            dataset: A Dataset, or the path of a NetCDF file or Zarr store.
+            dataset: A Dataset, the path of a NetCDF file or Zarr store, or several as a list or
+                a pattern such as "gauges/*.nc".
             site: The dimension of sites, or a variable of ids along it. It may be any axis.
+                Several files that lack it take their ids from their names.
             covariates: Variables along `site`. A second dimension gives one covariate for each
                 of its labels, unless drivers or observations have it too.
             drivers: Variables or coordinates. One without `site` is shared by all sites.
@@ -261,6 +328,17 @@ class SiteData:
             date_origin: Date drivers count days from this date. The default is 2000-01-01.
             lazy: Leave drivers and observations in the dataset, and read them as needed.
                 Covariates stay there too if they are one numeric (site, covariate) variable.
+            sites: A DataFrame or a file with one row a site, matched by its column `site`. It
+                may hold covariates, drivers and `sd`.
+            unlisted_sites: For sites that `sites` lacks: "error", or "drop" and warn.
+            unobserved_sites: For sites that the dataset lacks: "drop" and warn, or "error".
+            date_format: For `sites`, as in `from_tables`.
+            decimal: Likewise.
+            na_values: Likewise.
+            keep_default_na: Likewise.
+            encoding: Likewise.
+            sites_sheet: Likewise.
+            sites_skiprows: Likewise.
 
         Returns:
             The sites: `xM` is (site, covariate), and each stream is (site, obs).
@@ -270,7 +348,11 @@ class SiteData:
             >>> dataset = xr.Dataset({"y": (("t", "site"), np.ones((4, 3)))}, {"t": [0, 1, 2, 3]})
             >>> data = hvi.SiteData.from_xarray(dataset, covariates=None, drivers="t", observed="y")
         """
+        from hvi._data.readers.assembly import assemble
+        from hvi._data.readers.cells import make_dialect
         from hvi._data.readers.datasets import read_dataset
+        from hvi._data.readers.files import Reading
+        from hvi._data.readers.sources import SitesTable
 
         request = Request(
             covariates,
@@ -283,7 +365,11 @@ class SiteData:
             impute,
             date_origin,
         )
-        return cls(**read_dataset(dataset, site, request, lazy))
+        dialect = make_dialect(decimal, date_format, na_values, keep_default_na)
+        reading = Reading("sites", encoding, sites_sheet, sites_skiprows)
+        table = SitesTable(sites, reading, unlisted_sites, unobserved_sites)
+        whole = assemble(dataset, table, site, request, dialect, lazy)
+        return cls._restore(**read_dataset(whole, site, request, lazy))
 
     @classmethod
     def open(cls, path: PathLike) -> Self:
@@ -295,7 +381,7 @@ class SiteData:
         Returns:
             The sites, whose arrays are read from disk as they are needed.
         """
-        return cls(**open_store(path))
+        return cls._restore(**open_store(path))
 
     def _check_values(self) -> None:
         """Refuse impossible values in arrays that are in memory."""
@@ -392,16 +478,20 @@ class SiteData:
         elif "y_o" in changes:
             kept.update({name: per_stream(kept[name], compact) for name in ("y_sd", "y_unc")})
         if "xM" in changes:
-            xM = changes["xM"]
-            if type(xM).__name__ == "DataFrame":
-                kept["covariates"] = tuple(map(str, xM.columns))
-            elif xM is None or (np.shape(xM)[1:] or (1,)) != (self.n_covariate,):
+            xM, columns = with_names(changes["xM"])
+            changes["xM"] = xM = None if xM is None else as_matrix("xM", xM, "(site, covariate)")
+            if columns is not None:
+                kept["covariates"] = columns
+            elif xM is None or xM.shape[1] != self.n_covariate:
                 kept["covariates"] = None
         if tuple(changes.get("covariates", kept["covariates"]) or ()) != self.covariates:
             kept["categories"] = None
         drivers = changes.get("xP", self.xP)
         kept["date_origins"] = {k: v for k, v in self.date_origins.items() if k in drivers}
-        return SiteData(**(kept | changes))
+        data = SiteData._restore(**(kept | changes))
+        if "obs_labels" in changes:
+            data._doubt_labels(changes["obs_labels"])
+        return data
 
     def subset(self, indices: Indices) -> SiteData:
         """Pick sites by position. Arrays on disk stay there.

@@ -33,7 +33,8 @@ def read(long=LONG, short=SHORT, **options):
 
 
 def test_ragged_sites_keep_their_order_and_spin_up_rows():
-    data = read(sd="err", obs_labels="date")
+    with pytest.warns(DataWarning, match="out of order"):
+        data = read(sd="err", obs_labels="date")
     assert data.site_ids.tolist() == ["b", "a"]
     assert data.covariates == ("soil=loam", "soil=sand", "slope")
     assert data.categories == {"soil": ("loam", "sand")}
@@ -61,12 +62,16 @@ def test_sites_table_may_be_indexed_by_site():
 
 
 def test_dates_count_days_from_a_fixed_origin():
-    data = read(drivers="date")
+    def dated(long=LONG, **options):
+        with pytest.warns(DataWarning, match="out of order"):
+            return read(long, drivers="date", **options)
+
+    data = dated()
     np.testing.assert_array_equal(data.xP["date"], [[2, 1, 4], [31, NAN, NAN]])
     assert data.date_origins == {"date": "2000-01-01"}
-    assert read(drivers="date", date_origin="2000-01-02T12:00").xP["date"][0, 0] == 0.5
+    assert dated(date_origin="2000-01-02T12:00").xP["date"][0, 0] == 0.5
     zoned = LONG.assign(date=LONG["date"].dt.tz_localize("Etc/GMT-6"))
-    assert read(zoned, drivers="date").xP["date"][0, 0] == 1.75
+    assert dated(zoned).xP["date"][0, 0] == 1.75
 
 
 def test_dates_too_fine_for_float32_are_pointed_out():

@@ -1,6 +1,9 @@
 """SiteData from xarray datasets, in memory and left on disk."""
 
+import io
+
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 
@@ -101,3 +104,63 @@ def test_undeclared_fill_values_are_pointed_out(code):
         SiteData.from_xarray(dataset, **names)
     mended = SiteData.from_xarray(dataset.where(dataset != float(f"{code:g}")), **names)
     np.testing.assert_array_equal(mended.y_o, [[1, 3], [2, np.nan]])
+
+
+SITES = "plot;clay;cover;depth\nb;3,5;crop;30\n007;1,5;wood;10\n7;2,5;crop;20\n"
+
+
+@pytest.mark.filterwarnings("error::hvi.DataWarning")
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_sites_table_is_matched_by_id(lazy):
+    names = dict(covariates=["clay", "cover", "pool"], drivers="depth", sd="depth", lazy=lazy)
+    data = read(sites=io.StringIO(SITES), **names).load()
+    assert data.covariates == ("clay", "cover=crop", "cover=wood", "pool")
+    assert data.xM.tolist() == [[1.5, 0, 1, 1], [2.5, 1, 0, 2], [3.5, 1, 0, 3]]
+    assert data.xP["depth"].tolist() == data.y_sd[:, 0].tolist() == [10, 20, 30]
+    sites = pd.DataFrame({"plot": ["b", "007"], "clay": [3, 1], "pool": [3, 9]})
+    with pytest.raises(ValueError, match="'7' have no row in the sites table"):
+        read(sites=sites, covariates="clay")
+    with pytest.warns(DataWarning, match="'7' have no row"):
+        data = read(sites=sites, covariates="clay", drivers=None, unlisted_sites="drop", lazy=lazy)
+    np.testing.assert_array_equal(data.load().y_o, FLUX.T[[0, 2]])
+    assert data.xM.tolist() == [[1], [3]]
+    with pytest.warns(DataWarning, match="'pool' differs"):
+        assert read(DATASET.isel(plot=[0, 2]), sites=sites, covariates="pool").xM[0] == 9
+
+
+@pytest.mark.filterwarnings("error::hvi.DataWarning")
+@pytest.mark.parametrize("ids_in", ["dimension", "scalar", "attribute", "name"])
+def test_a_file_for_each_site_is_paired_by_date(tmp_path, ids_in):
+    for i, plot in enumerate(DATASET["plot"].values):
+        part = DATASET.isel(plot=[i] if ids_in == "dimension" else i, time=slice(i == 1, None))
+        if ids_in in ("attribute", "name"):
+            part = part.drop_vars("plot").assign_attrs({"plot": plot} if ids_in != "name" else {})
+        packing = {"dtype": "i2", "scale_factor": 0.5**i, "_FillValue": -1}
+        name = f"flux_{plot}_v2.nc" if ids_in == "name" else f"{i}.nc"
+        part.to_netcdf(tmp_path / name, encoding={"flux": packing})
+    names = dict(
+        covariates=["soil", "texture", "clay_pct"],
+        sites=pd.DataFrame({"plot": ["b", "7", "007"], "clay_pct": [3, 2, 1]}),
+    )
+    data, flux = read(tmp_path / "*.nc", **names), FLUX.T.copy()
+    flux[1, 0] = np.nan
+    assert data.site_ids.tolist() == ["007", "7", "b"]
+    assert data.xM.tolist() == [[0, 1, 1, 4, 1], [1, 0, 2, 5, 2], [0, 1, 3, 6, 3]]
+    np.testing.assert_array_equal(data.y_o, flux)
+    assert data.xP["time"].tolist() == [[1, 2, 3, 4]]
+
+
+def test_a_faulty_dataset_among_several_is_named():
+    first, second = DATASET.isel(plot=0), DATASET.isel(plot=1)
+    with pytest.raises(ValueError, match="no variable 'rain' in dataset 1"):
+        read([first, second.drop_vars("rain")])
+    with pytest.raises(ValueError, match="dataset 1 has repeated values of 'time'"):
+        read([first, second.isel(time=[0, 0, 1])])
+    with pytest.warns(DataWarning, match="out of order.*'7'"):
+        data = read([first, second.isel(time=[3, 2, 1, 0])])
+    np.testing.assert_array_equal(data.y_o, FLUX.T[:2])
+
+
+def test_nearly_equal_levels_are_pointed_out():
+    with pytest.warns(DataWarning, match="'Sand.' is read as another level than 'sand'"):
+        read(DATASET.assign(soil=("plot", ["sand", "loam", "Sand."])))

@@ -18,7 +18,8 @@ from jaxtyping import Float, Int, Shaped
 from numpy.typing import DTypeLike
 
 from hvi._data.arrays import in_utc
-from hvi._data.readers.files import Table, fold
+from hvi._data.readers.files import Table
+from hvi._data.readers.spellings import doubt_levels, fold
 from hvi._data.readers.variables import doubt_codes
 from hvi._errors import DataWarning, require_choice, warn
 
@@ -225,6 +226,18 @@ def _tidy(text: str) -> str:
     return unicodedata.normalize("NFC", re.sub("[\ufeff\u200b]", "", text)).strip()
 
 
+def rows_of_words(table: Table, dialect: Dialect) -> int:
+    """How many rows at the top, three at most, have words in a column of numbers or dates."""
+    count = 0
+    for cells in table.columns.values():
+        texts = ["" if pd.isna(cell) else as_text(cell) for cell in cells.iloc[:50]]
+        known = {i: text for i, text in enumerate(texts) if text.casefold() not in dialect.na_texts}
+        words = [i for i, t in known.items() if readings(t) == (None, None) and not _DATE.match(t)]
+        if words and words[-1] < min(3, max(known)):
+            count = max(count, words[-1] + 1)
+    return count
+
+
 def columns_of(table: Table, site: str, dialect: Dialect) -> dict[str, "Column"]:
     """The table's columns, which settle each other's decimal mark."""
     others: list[Column] = []
@@ -247,7 +260,7 @@ class Column:
 
     def where(self, row: int | np.integer) -> str:
         """The file, row and column of the cell at position `row`."""
-        return f"{self.table.label}, row {self.table.rows[row]}, column {self.name!r}"
+        return f"{self.table.where(row)}, column {self.name!r}"
 
     def _refuse_cell(self, i: int, cause: str) -> NoReturn:
         codes, cells = self._distinct
@@ -441,22 +454,26 @@ class Column:
         levels = {i: as_text(c) for i, c in self._present.items() if self._readings[i][0] not in na}
         return self._by_row(levels, "", object)
 
-    def _numeric_share(self) -> float:
+    def numeric_share(self) -> float:
+        """The share of numbers among the distinct cells that are not missing."""
         if self._plain is not None or not self._present:
             return 1.0
         return sum(r != (None, None) for r in self._readings.values()) / len(self._present)
 
     def labels(self) -> PerRow:
         """Dates or numbers if the whole column is, and texts otherwise."""
-        if self.holds_dates() or self._numeric_share() == 1:
+        if self.holds_dates() or self.numeric_share() == 1:
             return self.quantities()
         return self.levels().astype(str)
 
     def covariate(self, categorical: bool) -> PerRow:
         """Numbers or dates, or else the levels of a column that is categorical beyond doubt."""
-        if categorical or isinstance(self.cells.dtype, pd.CategoricalDtype):
+        if categorical:
             return self.levels()
-        if self.holds_dates() or self._numeric_share() == 1:
+        if isinstance(self.cells.dtype, pd.CategoricalDtype):
+            self._doubt_levels(map(as_text, self._present.values()))
+            return self.levels()
+        if self.holds_dates() or self.numeric_share() == 1:
             return self.quantities()
         remedy = f"Correct it, or pass categorical=[{self.name!r}] if these are categories."
         na = self.dialect.na_numbers
@@ -472,11 +489,11 @@ class Column:
         return self._one_spelling(texts)
 
     def _one_spelling(self, texts: Mapping[int, str]) -> PerRow:
-        """Levels, with those that differ in case, spacing or a final stop in the commonest form."""
+        """Levels, with those that differ in case, spacing or a final mark in the commonest form."""
         counts, levels = np.bincount(self._distinct[0]), {}
         usual: dict[str, str] = {}
         for i in sorted(texts, key=lambda i: (-counts[i], texts[i])):
-            levels[i] = usual.setdefault(fold(texts[i]).rstrip("."), texts[i])
+            levels[i] = usual.setdefault(fold(texts[i]).rstrip(".,;: "), texts[i])
         if changed := [i for i in texts if levels[i] != texts[i]]:
             i = changed[0]
             warn(
@@ -485,4 +502,8 @@ class Column:
                 f"pass categorical=[{self.name!r}].",
                 DataWarning,
             )
+        self._doubt_levels(usual.values())
         return self._by_row(levels, "", object)
+
+    def _doubt_levels(self, levels: Iterable[str]) -> None:
+        doubt_levels(f"{self.table.label}, column {self.name!r}", self.name, levels)

@@ -1,19 +1,22 @@
 """From an xarray Dataset to the arguments of `SiteData`."""
 
-import os
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from hvi._data.arrays import SiteArray
+from hvi._data.arrays import Ids, SiteArray
+from hvi._data.dates import as_ticks, doubt_dates, doubt_positions, first_sites, time_driver
 from hvi._data.lazy import LazyRows, converted
+from hvi._data.readers.axes import DateAxis, Move, pair_by_date
 from hvi._data.readers.cells import as_text
+from hvi._data.readers.netcdf import Validity, unpacked
+from hvi._data.readers.spellings import doubt_levels
 from hvi._data.readers.variables import (
     PerSite,
     Request,
@@ -24,7 +27,6 @@ from hvi._data.readers.variables import (
     is_missing,
 )
 from hvi._errors import listing
-from hvi._files import PathLike
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,23 +59,18 @@ class _Variable:
 
 
 class _Reader:
-    """Gives a dataset's variables with sites first."""
+    """Gives a dataset's variables with sites first, and on the dates that `moves` say."""
 
-    def __init__(self, dataset: xr.Dataset | PathLike, site: str, lazy: bool) -> None:
-        if isinstance(dataset, str | os.PathLike):
-            engine = "zarr" if Path(dataset).is_dir() else None
-            dataset = xr.open_dataset(dataset, engine=engine, cache=False)
-        if not isinstance(dataset, xr.Dataset):
-            raise TypeError(f"Pass an xarray Dataset or a path, not {type(dataset).__name__}.")
-        if site not in (*dataset.dims, *dataset.variables) or dataset[site].ndim != 1:
-            raise ValueError(
-                f"site={site!r} must name the dimension of sites, or ids along it. The dataset's "
-                f"dimensions are {listing(dataset.dims)}; stack several into one if needed."
-            )
+    def __init__(self, dataset: xr.Dataset, site: str, lazy: bool) -> None:
         self.dataset, self.dim, self.lazy = dataset, str(dataset[site].dims[0]), lazy
         ids = dataset[site].values
         self.ids = _texts(ids).astype(str) if ids.dtype.kind in "OS" else ids
         self.rows: np.ndarray | None = None
+        self.moves: dict[Hashable, Move] = {}  # by the dimension that is left
+
+    @property
+    def kept_ids(self) -> Ids:
+        return self.ids if self.rows is None else self.ids[self.rows]
 
     def variable(self, name: Hashable) -> xr.Variable:
         if name not in self.dataset.variables:
@@ -86,23 +83,51 @@ class _Reader:
     def other_dims(self, name: Hashable) -> list[Hashable]:
         return [dim for dim in self.variable(name).dims if dim != self.dim]
 
-    def array(self, name: Hashable, lazy: bool = True) -> Any:
+    def array(self, name: Hashable, lazy: bool = True, keep_integers: bool = False) -> Any:
         """A variable for the kept sites. One without the site dimension gets one shared row."""
-        variable = self.variable(name)
+        variable = unpacked(self.variable(name))
+        validity = Validity(name, variable)
         if self.dim not in variable.dims:
-            return variable.values[None]
+            return validity.mask(variable.values[None])
         source = _Variable(variable, self.dim)
         if lazy and self.lazy and variable.dtype.kind in "biufMm" and len(self.ids) > 1:
-            return LazyRows(source, self.rows)
-        values = source[:] if self.rows is None else source[:][self.rows]
+            return validity.lazily(LazyRows(source, self.rows), keep_integers)
+        values = validity.mask(source[:] if self.rows is None else source[:][self.rows])
         if values.dtype.kind in "if":
-            ids = self.ids if self.rows is None else self.ids[self.rows]
+            ids = self.kept_ids
             doubt_codes(
                 values,
                 lambda i: f"Variable {name!r}, site {listing(ids[[i // values[0].size]].tolist())}",
                 "pass dataset.where(dataset != {})",
             )
         return values
+
+    def moved(self, values: SiteArray, dims: Sequence[Hashable]) -> Any:
+        """`values`, whose axes after the first are `dims`, on the dates that they are used on."""
+        for axis, dim in enumerate(dims, 1):
+            if dim in self.moves:
+                values = self.moves[dim].apply(values, axis)
+        return values
+
+    def dates(self, dim: Hashable, preferred: Sequence[Hashable]) -> tuple[Hashable, Any] | None:
+        """The variable that dates a dimension, and its dates (site, obs), if there is one."""
+        on_dim = [k for k in (*preferred, dim, *self.dataset.coords) if k in self.dataset.variables]
+        dated = {}
+        for name in (k for k in dict.fromkeys(on_dim) if self.other_dims(k) == [dim]):
+            variable = self.variable(name)
+            if " since " in str(variable.attrs.get("units")) and variable.ndim == 1:
+                with suppress(ValueError):  # units that xarray has no dates for, such as months
+                    raw = xr.Dataset({"dates": variable.to_base_variable()})
+                    variable = xr.decode_cf(raw).variables["dates"]
+            if variable.dtype.kind in "MOU":
+                dates = variable.values[None] if variable.ndim == 1 else self.array(name)
+                if as_ticks((dates := first_sites(dates))[:1, :1]) is not None:
+                    dated[name] = dates
+        for name in (*preferred[:1], dim):
+            if name in dated:
+                return name, dated[name]
+        found = time_driver({str(k): a for k, a in dated.items() if a.dtype.kind == "M"})
+        return None if found is None else (found, dated[found])
 
     def covariate(self, name: str, variable: str, along: Sequence[Hashable]) -> dict[str, PerSite]:
         """The columns that one variable gives. It must be constant on the dimensions `along`."""
@@ -144,9 +169,24 @@ def _texts(values: np.ndarray) -> np.ndarray:
     return np.array([*map(as_text, distinct), ""], object)[codes].reshape(values.shape)
 
 
-def read_dataset(
-    dataset: xr.Dataset | PathLike, site: str, request: Request, lazy: bool
-) -> dict[str, Any]:
+def _date_axes(reader: _Reader, request: Request) -> dict[Hashable, DateAxis]:
+    """The axes of dates that all sites share. The dates of every axis in use are checked."""
+    series = [*request.drivers.values(), *request.streams.values()]
+    series += [sd for sd in request.sds.values() if isinstance(sd, str)]
+    axes, by_name = {}, {}
+    for dim in dict.fromkeys(dim for name in series for dim in reader.other_dims(name)):
+        if found := reader.dates(dim, [request.obs_labels, *request.drivers.values()]):
+            name, dates = found
+            by_name[str(name)] = dates
+            doubt_dates(f"Variable {name!r}", dates, reader.kept_ids)
+            if reader.variable(name).ndim == 1 and as_ticks(dates) is not None:
+                axes[dim] = DateAxis(dim, str(name), dates[0])
+    if len(axes) < len(by_name) and not {*by_name} <= {*request.drivers.values()}:
+        doubt_positions(by_name)  # sites with dates of their own have no axis to be moved to
+    return axes
+
+
+def read_dataset(dataset: xr.Dataset, site: str, request: Request, lazy: bool) -> dict[str, Any]:
     """The arguments of `SiteData` for a dataset. `SiteData.from_xarray` has the options."""
     drivers, streams, origin = request.drivers, request.streams, request.origin
     obs_labels = request.obs_labels
@@ -159,15 +199,19 @@ def read_dataset(
             )
     along = [dim for v in (*streams.values(), *drivers.values()) for dim in reader.other_dims(v)]
     arguments = _covariates(reader, request, along)
+    axes = _date_axes(reader, request)
+    forced, observed = ({k: reader.other_dims(k) for k in v.values()} for v in (drivers, streams))
+    reader.moves = pair_by_date(forced, observed, axes)
 
     xP, origins = {}, {}
     for name, variable in drivers.items():
-        values = xP[name] = reader.array(variable)
+        values = reader.array(variable, keep_integers=True)
         if values.dtype.kind not in "biufMm":
             raise ValueError(
                 f"Driver {variable!r} holds neither numbers nor standard dates. Convert it; "
                 'for a model calendar, dataset.convert_calendar("standard") does that.'
             )
+        values = xP[name] = reader.moved(values, reader.other_dims(variable))
         if values.dtype.kind in "Mm":
             xP[name] = converted(values, partial(as_days, origin=origin), np.float64)
         if values.dtype.kind == "M":
@@ -176,7 +220,10 @@ def read_dataset(
             check_resolution(name, xP[name].read(np.arange(1)) if on_disk else xP[name])
 
     y_o = {k: reader.array(v, bool(reader.other_dims(v))) for k, v in streams.items()}
-    y_sd = {name: _sd(reader, value, streams.get(name)) for name, value in request.sds.items()}
+    y_o = {k: reader.moved(y, reader.other_dims(streams[k])) for k, y in y_o.items()}
+    y_sd = {
+        name: _sd(reader, value, streams.get(name), axes) for name, value in request.sds.items()
+    }
     labels = {k: _labels(reader, obs_labels, reader.other_dims(v)) for k, v in streams.items()}
     labels = {name: array for name, array in labels.items() if array is not None}
     labels = request.shaped(labels)
@@ -190,7 +237,7 @@ def read_dataset(
         "y_o": request.shaped(y_o),
         "y_sd": request.shaped(y_sd),
         "obs_labels": labels,
-        "site_ids": reader.ids if reader.rows is None else reader.ids[reader.rows],
+        "site_ids": reader.kept_ids,
         "date_origins": origins,
         "impute": request.impute,
     }
@@ -211,29 +258,47 @@ def _covariates(reader: _Reader, request: Request, along: Sequence[Hashable]) ->
         for column, values in reader.covariate(name, variable, along).items():
             if column in columns:
                 raise ValueError(f"Two covariates are called {column!r}. Rename one.")
-            columns[column] = _texts(values) if {name, variable} & {*categorical} else values
+            declared = {name, variable} & {*categorical}
+            if values.dtype.kind == "O" and not declared:
+                doubt_levels(f"Variable {variable!r}", name, pd.unique(values))
+            columns[column] = _texts(values) if declared else values
     keep = request.sites_to_keep(columns, reader.ids)
     reader.rows = None if keep.all() else np.flatnonzero(keep)
     return encode({name: values[keep] for name, values in columns.items()})
 
 
-def _sd(reader: _Reader, sd: str | float, observed: str | None) -> float | SiteArray:
+def _sd(
+    reader: _Reader, sd: str | float, observed: str | None, axes: dict[Hashable, DateAxis]
+) -> float | SiteArray:
     if not isinstance(sd, str):
         return sd
-    dims = reader.other_dims(sd)
-    if observed is not None and dims not in ([], reader.other_dims(observed)):
-        raise ValueError(f"sd={sd!r} has a dimension that {observed!r} lacks: {listing(dims)}.")
-    return reader.array(sd) if dims else reader.array(sd, lazy=False)[:, None]
+    if not (dims := reader.other_dims(sd)):
+        return reader.array(sd, lazy=False)[:, None]
+    values, wanted = reader.array(sd), dims if observed is None else reader.other_dims(observed)
+    if dims != wanted:
+        own, target = (axes.get(d[0]) if len(d) == 1 else None for d in (dims, wanted))
+        if target and target.dim in reader.moves:
+            target = reader.moves[target.dim].target
+        if not own or not target or (positions := own.positions(target)) is None:
+            raise ValueError(
+                f"sd={sd!r} has a dimension that {observed!r} lacks: {listing(dims)}. Put both on "
+                "one dimension, or on dimensions with the same dates."
+            )
+        return Move(target, positions).apply(values, 1)
+    return reader.moved(values, dims)
 
 
 def _labels(reader: _Reader, name: Hashable | None, dims: Sequence[Hashable]) -> Any:
     """The variable `name` if it lies along a stream's dimension, or else that one's coordinate."""
     if not dims:
         return None
+    if dims[0] in reader.moves:
+        target = reader.moves[dims[0]].target
+        name, dims = target.name, [target.dim]
     if name is None or reader.other_dims(name) != dims:
         if dims[0] not in reader.dataset.variables:
             return None
         name = dims[0]
-    values = reader.array(name)
+    values = reader.array(name, keep_integers=True)
     values = _texts(values).astype(str) if values.dtype.kind in "OST" else values
     return values if reader.dim in reader.variable(name).dims else values[0]

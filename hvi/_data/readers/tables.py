@@ -1,19 +1,23 @@
 """From long tables to the arguments of `SiteData`: joining them by site, and padding."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
-import pandas as pd
-from jaxtyping import Bool, Float, Int, Shaped
+from jaxtyping import Bool, Float, Shaped
 
 from hvi._data.arrays import Ids
+from hvi._data.dates import doubt_dates, time_driver
 from hvi._data.readers.cells import Column, Dialect, Numbers, PerRow, columns_of
-from hvi._data.readers.files import Table, TableSource, fold, read_table
+from hvi._data.readers.events import COLUMNS, Events
+from hvi._data.readers.files import Reading, Table, TableSource
+from hvi._data.readers.ids import Codes, doubt_ids, site_codes, site_rows, typed_ids
+from hvi._data.readers.pasted import doubt_copies
+from hvi._data.readers.sources import SitesTable, listed_ids, naming_skiprows, read_observations
+from hvi._data.readers.spellings import fold
 from hvi._data.readers.variables import (
     PerSite,
     Request,
@@ -23,105 +27,10 @@ from hvi._data.readers.variables import (
     is_missing,
     named,
 )
-from hvi._errors import DataWarning, listing, require_choice, warn
-
-_WHOLE = re.compile(r"(0|-?[1-9]\d{0,17})([.,]0+)?", re.ASCII)
-_SPACED = re.compile(r"[1-9]\d{0,2}([ '\u2019\xa0\u2009\u202f]\d{3})+", re.ASCII)
-_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[.,]000", re.ASCII)
-_ROUNDED = re.compile(r"\d([.,]\d+)?[eE]\+\d+")
-_SUMMARY = re.compile(r"((grand|sub) ?)?(totals?|sum|summe|gesamt|mean|average):?")
-
-_Codes: TypeAlias = Int[np.ndarray, " row"]  # the position of each row's site among the ids
+from hvi._errors import DataWarning, listing, warn
 
 
-def _site_codes(column: Column) -> tuple[_Codes, list[str]]:
-    """Each row's site, and the ids as text in the order in which they first appear."""
-    codes, distinct = pd.factorize(column.texts())
-    ids = distinct.tolist()
-    if "" in ids:
-        column.refuse(
-            np.argmax(codes == ids.index("")),
-            "the site id is empty. Give every row its id, or remove the row if it is not data.",
-        )
-    whole = [_WHOLE.fullmatch(re.sub(r"\D", "", t) if _SPACED.fullmatch(t) else t) for t in ids]
-    # After 999, 1.000 is a thousand and not site 1 again.
-    doubtful = any(map(_THOUSANDS.fullmatch, ids)) and not all(m and m[2] for m in whole)
-    if doubtful or not all(whole):
-        return codes, ids
-    merged, distinct = pd.factorize(np.array([match[1] for match in whole if match], object))
-    return merged[codes], distinct.tolist()
-
-
-def _typed_ids(ids: list[str]) -> Ids:
-    """Ids as ints if every one is written as an int, and as text otherwise."""
-    clean = all((match := _WHOLE.fullmatch(text)) and not match[2] for text in ids)
-    return np.array([int(text) for text in ids] if clean else ids)
-
-
-def _doubt_ids(column: Column, codes: _Codes, ids: list[str]) -> None:
-    """Point out ids that may be no sites, where no sites table confirms them."""
-    if _SUMMARY.fullmatch(fold(ids[-1])) and (codes == codes[-1]).sum() == 1 < len(ids):
-        column.refuse(
-            np.argmax(codes == len(ids) - 1),
-            f"{ids[-1]!r} looks like a summary row. Remove it, or list it in a sites table.",
-        )
-    seen: dict[str, str] = {}
-    for i, text in enumerate(ids):
-        if text.casefold() in column.dialect.na_texts:
-            doubt = "is read as a site, not as a missing id"
-        elif _ROUNDED.fullmatch(text):
-            doubt = "is read as one site, but a spreadsheet may have rounded several ids to it"
-        elif re.search("[\x00-\x1f]", text):
-            doubt = "is read as a site, control characters included"
-        elif (first := seen.setdefault(fold(text), text)) != text:
-            doubt = f"is read as another site than {first!r}"
-        else:
-            continue
-        warn(
-            f"{column.where(np.argmax(codes == i))}: {text!r} {doubt}. Correct it if it is not.",
-            DataWarning,
-        )
-        return
-
-
-def _site_rows(
-    observed: Column, codes: _Codes, ids: list[str], listed: Column, unlisted: str, unseen: str
-) -> Int[np.ndarray, " site"]:
-    """Each observed site's row in the sites table, or -1 where it has none and is dropped."""
-    listed_codes, listed_ids = _site_codes(listed)
-    if len(listed_ids) < len(listed_codes):
-        row = np.argmax(listed_codes != np.arange(len(listed_codes)))
-        listed.refuse(
-            row,
-            f"site {listed_ids[listed_codes[row]]!r} is also in row "
-            f"{listed.table.rows[listed_codes[row]]}. Keep one row for each site.",
-        )
-    rows = np.asarray(pd.Index(listed_ids).get_indexer(pd.Index(ids)))
-    unused = np.setdiff1d(np.arange(len(listed_ids)), rows)
-    if len(absent := np.flatnonzero(rows < 0)):
-        cause = (
-            f"{observed.where(np.argmax(codes == absent[0]))}: site(s) "
-            f"{listing(ids[i] for i in absent)} have no row in {listed.table.label}."
-        )
-        if unlisted == "error" or len(absent) == len(ids):
-            spare = f" Its unused ids are {listing(listed_ids[i] for i in unused)}."
-            raise ValueError(
-                f"{cause}{spare if len(unused) else ''} Correct the ids, add the rows, or pass "
-                'unlisted_sites="drop".'
-            )
-        warn(f"{cause} They are left out.", DataWarning)
-    if len(unused):
-        cause = (
-            f"{listed.where(unused[0])}: site(s) {listing(listed_ids[i] for i in unused)} have no "
-            f"rows in {observed.table.label}."
-        )
-        if unseen == "error":
-            raise ValueError(f'{cause} Add their rows, or pass unobserved_sites="drop".')
-        warn(f"{cause} They are left out.", DataWarning)
-    return rows
-
-
-def _one_per_site(column: Column, values: PerRow, codes: _Codes, ids: list[str]) -> PerSite:
+def _one_per_site(column: Column, values: PerRow, codes: Codes, ids: list[str]) -> PerSite:
     """Each site's value of a column that is constant within sites, apart from empty cells."""
     first = np.unique(codes, return_index=True)[1]
     filled = np.flatnonzero(~is_missing(values))
@@ -142,7 +51,7 @@ def _one_per_site(column: Column, values: PerRow, codes: _Codes, ids: list[str])
 class _Grid:
     """Lays rows out as (site, obs). `codes` gives each row's site, and `keep` masks the sites."""
 
-    codes: _Codes
+    codes: Codes
     keep: Bool[np.ndarray, " site"]
 
     @cached_property
@@ -186,7 +95,7 @@ class _Joined:
         wanted: Sequence[str],
         site: str,
         dialect: Dialect,
-        unmatched: tuple[str, str],
+        sites: SitesTable,
     ) -> None:
         tables = [long] if short is None else [long, short]
         for name in wanted:
@@ -194,13 +103,14 @@ class _Joined:
                 _refuse_absent(name, tables)
         self.long = columns_of(long, site, dialect)
         self.short = {} if short is None else columns_of(short, site, dialect)
-        self.codes, self.ids = _site_codes(self.long[site])
+        self.site = self.long[site]
+        self.codes, self.ids = site_codes(self.site)
         if short is None:
-            _doubt_ids(self.long[site], self.codes, self.ids)
+            doubt_ids(self.site, self.codes, self.ids)
             self.rows = np.unique(self.codes, return_index=True)[1]
         else:
-            self.rows = _site_rows(
-                self.long[site], self.codes, self.ids, self.short[site], *unmatched
+            self.rows = site_rows(
+                self.site, self.codes, self.ids, self.short[site], sites.unlisted, sites.unobserved
             )
 
     def by_row(self, name: str, parse: Callable[[Column], PerRow]) -> PerRow:
@@ -264,7 +174,7 @@ def _covariates(joined: _Joined, request: Request) -> tuple[dict[str, Any], np.n
         if not where and (gap := is_missing(values)).any():
             where = f" (first in {joined.where_site(column, listed[gap.argmax()])})"
         columns[name] = values
-    ids = _typed_ids(joined.ids)[listed]
+    ids = typed_ids(joined.ids)[listed]
     complete = request.sites_to_keep(columns, ids, where)
     keep = np.zeros(len(joined.ids), bool)
     keep[listed[complete]] = True
@@ -272,21 +182,16 @@ def _covariates(joined: _Joined, request: Request) -> tuple[dict[str, Any], np.n
 
 
 def read_tables(
-    observations: TableSource,
-    sites: TableSource | None,
+    observations: TableSource | Sequence[TableSource],
+    reading: Reading,
+    sites: SitesTable,
     site: str,
     request: Request,
     dialect: Dialect,
-    unmatched: tuple[str, str],
-    encoding: str | None,
-    sheets: tuple[str | None, str | None],
     max_padding_bytes: float,
 ) -> dict[str, Any]:
     """The arguments of `SiteData` for a pair of tables. `SiteData.from_tables` has the options."""
     drivers, streams, sds = request.drivers, request.streams, request.sds
-    require_choice("unlisted_sites", unmatched[0], ("error", "drop"))
-    require_choice("unobserved_sites", unmatched[1], ("error", "drop"))
-
     long_only = [*streams.values(), *named("obs_labels", request.obs_labels)]
     by_row = [*drivers.values(), *(sd for sd in sds.values() if isinstance(sd, str))]
     by_site = list(request.covariates.values())
@@ -297,35 +202,48 @@ def read_tables(
             f"date_format names {listing(unused)}, but the columns in use are "
             f"{listing(dict.fromkeys(wanted), 30)}. Name one of these."
         )
-    long = read_table(
-        observations, "observations", site, wanted, long_only + by_row, encoding, sheets[0]
-    )
+    short = sites.read(site, by_row + by_site, by_site)
+    names = [site, *wanted, *(k for k in COLUMNS if fold(k) not in map(fold, wanted))]
+    listed = listed_ids(short, site, dialect)
+    long = read_observations(observations, reading, names, long_only + by_row, listed)
     for name in long_only:
         if name not in long.columns:
             _refuse_absent(name, [long])
-    short = None
-    if sites is not None:
-        short = read_table(sites, "sites", site, by_row + by_site, by_site, encoding, sheets[1])
-    joined = _Joined(long, short, wanted, site, dialect, unmatched)
+    with naming_skiprows(long, reading, dialect), naming_skiprows(short, sites.reading, dialect):
+        events = Events(long, dialect)
+        joined = _Joined(long, short, wanted, site, events.dialect, sites)
+        return _arguments(joined, events, request, max_padding_bytes)
 
+
+def _arguments(
+    joined: _Joined, events: Events, request: Request, max_padding_bytes: float
+) -> dict[str, Any]:
+    drivers, streams, sds = request.drivers, request.streams, request.sds
+    site, long = joined.site.name, joined.site.table
+    formats = joined.site.dialect.date_format
     arguments, keep = _covariates(joined, request)
-    ids, grid = _typed_ids(joined.ids)[keep], _Grid(joined.codes, keep)
+    ids, grid = typed_ids(joined.ids)[keep], _Grid(joined.codes, keep)
     labels = None if request.obs_labels is None else joined.long[request.obs_labels].labels()
     n_padded = len(streams) + sum(column in long.columns for column in drivers.values())
     n_padded += 2 * sum(isinstance(sd, str) for sd in sds.values())  # y_sd and y_unc
     cell_bytes = 8 * n_padded + (0 if labels is None else labels.itemsize)
     grid.check_size(long.label, ids, cell_bytes, max_padding_bytes)
 
-    arguments |= _drivers(joined, grid, drivers, request.origin)
+    series = {k: joined.by_row(k, Column.quantities) for k in drivers.values() if k in long.columns}
+    arguments |= _drivers(joined, grid, series, request)
     if isinstance(formats, str) and formats != "number":
         texts = {site, *(request.covariates[name] for name in arguments.get("categories", {}))}
+        texts |= {*COLUMNS} - {*drivers.values()}
         columns = [*joined.long.values(), *joined.short.values()]
         if not any(column.holds_dates() for column in columns if column.name not in texts):
             remedy = f"Name it, as in date_format={ {'column': formats} }."
             warn(f"No column is read as dates. {remedy}", DataWarning)
-    y = {name: joined.long[column].numbers() for name, column in streams.items()}
+    y = {name: events.observations(joined.long[column]) for name, column in streams.items()}
     y_sd = {name: _sd(joined, grid, sd, y.get(name)) for name, sd in sds.items()}
     y_o = {name: grid.pad(values) for name, values in y.items()}
+    if labels is not None and request.obs_labels is not None:
+        series[request.obs_labels] = labels
+    _doubt_rows(joined, grid, ids, events, series, list(y.values()), request.obs_labels)
     if labels is not None:
         labels = grid.pad(labels)
         labels = labels[0] if (labels == labels[0]).all() else labels
@@ -333,13 +251,30 @@ def read_tables(
     return arguments | {"site_ids": ids, "obs_labels": labels, "impute": request.impute}
 
 
+def _doubt_rows(
+    joined: _Joined,
+    grid: _Grid,
+    ids: Ids,
+    events: Events,
+    series: Mapping[str, PerRow],
+    y: Sequence[Numbers],
+    labels: str | None,
+) -> None:
+    """Point out faults in the dates of the rows, and rows that are there twice."""
+    table = joined.site.table
+    dated = {k: grid.pad(events.own_dates(a)) for k, a in series.items() if a.dtype.kind == "M"}
+    name = labels if labels in dated else time_driver(dated)
+    if name is None or not doubt_dates(f"Column {name!r} of {table.label}", dated[name], ids):
+        doubt_copies(table, joined.codes, [a for a in series.values() if a.dtype.kind != "U"], y)
+
+
 def _drivers(
-    joined: _Joined, grid: _Grid, drivers: Mapping[str, str], origin: str
+    joined: _Joined, grid: _Grid, series: Mapping[str, PerRow], request: Request
 ) -> dict[str, Any]:
-    xP, origins = {}, {}
-    for name, column in drivers.items():
-        if column in joined.long:
-            values = grid.pad(joined.by_row(column, Column.quantities))
+    xP, origins, origin = {}, {}, request.origin
+    for name, column in request.drivers.items():
+        if column in series:
+            values = grid.pad(series[column])
         else:
             values = joined.by_site(column, Column.quantities)[grid.keep]
         xP[name] = as_days(values, origin) if values.dtype.kind in "Mm" else values

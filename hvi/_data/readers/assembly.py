@@ -1,0 +1,161 @@
+"""One Dataset from a path or from a file for each site, with the columns of a sites table."""
+
+import os
+from collections.abc import Collection, Sequence
+from typing import TypeAlias
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from hvi._data.dates import doubt_dates
+from hvi._data.readers.cells import Column, Dialect, columns_of
+from hvi._data.readers.files import Table
+from hvi._data.readers.ids import site_codes, site_rows, typed_ids
+from hvi._data.readers.netcdf import decoded, open_dataset
+from hvi._data.readers.paths import ids_from_names, several
+from hvi._data.readers.sources import SitesTable, listed_ids, naming_skiprows
+from hvi._data.readers.variables import Request
+from hvi._errors import DataWarning, listing, warn
+from hvi._files import PathLike
+
+_JOINED = "The files are paired by date, with NaN where one lacks a date."
+
+DatasetSource: TypeAlias = xr.Dataset | PathLike | Sequence[xr.Dataset | PathLike]
+
+
+def assemble(
+    source: DatasetSource,
+    sites: SitesTable,
+    site: str,
+    request: Request,
+    dialect: Dialect,
+    lazy: bool,
+) -> xr.Dataset:
+    """The Dataset that holds all that `request` names."""
+    covariates, sds = list(request.covariates.values()), request.sds.values()
+    wanted = [*covariates, *request.drivers.values(), *(sd for sd in sds if isinstance(sd, str))]
+    table = sites.read(site, wanted, covariates)
+    if (sources := several(source)) is None:
+        dataset = _open(source)
+    elif lazy:
+        raise ValueError(
+            "lazy=True takes one dataset. Read the files in groups, and store them with "
+            "hvi.write_sites."
+        )
+    else:
+        names = {site, *wanted, *request.streams.values(), request.obs_labels}
+        dataset = _concatenate(sources, site, names, listed_ids(table, site, dialect))
+    if site not in (*dataset.dims, *dataset.variables) or dataset[site].ndim != 1:
+        raise ValueError(
+            f"site={site!r} must name the dimension of sites, or ids along it. The dataset's "
+            f"dimensions are {listing(dataset.dims)}; stack several into one if needed. For "
+            "files that hold one site each, pass a list of them."
+        )
+    if table is None:
+        return dataset
+    if absent := [k for k in wanted if k not in table.columns and k not in dataset.variables]:
+        raise ValueError(
+            f"There is no {absent[0]!r}: the dataset has {listing(dataset.variables, 30)}, and "
+            f"{table.label} has {listing(table.header, 30)}. Name one of these."
+        )
+    with naming_skiprows(table, sites.reading, dialect):
+        return _join(dataset, columns_of(table, site, dialect), sites, site, request)
+
+
+def _open(source: object) -> xr.Dataset:
+    if isinstance(source, str | os.PathLike):
+        return open_dataset(source)
+    if not isinstance(source, xr.Dataset):
+        raise TypeError(f"Pass an xarray Dataset or a path, not {type(source).__name__}.")
+    return source
+
+
+def _load(source: object, site: str, names: Collection[str | None]) -> xr.Dataset:
+    """The variables `names` and their coordinates, decoded by this file's own attributes."""
+    whole = _open(source)
+    part = whole[[name for name in whole.variables if name in names]]
+    variables = {k: decoded(k, v) for k, v in part.variables.items() if k not in part.dims}
+    part = xr.Dataset(variables, {k: part.variables[k] for k in part.dims if k in part.variables})
+    if whole is not source:
+        whole.close()
+    if site in whole.attrs and site not in (*part.variables, *part.dims):
+        part[site] = whole.attrs[site]
+    return part
+
+
+def _concatenate(
+    sources: Sequence[object], site: str, names: Collection[str | None], listed: Sequence[str]
+) -> xr.Dataset:
+    """Files side by side, on all the dates that any of them has."""
+    parts = [_load(source, site, names) for source in sources]
+    labels = [
+        f"dataset {i}" if isinstance(s, xr.Dataset) else f"'{s}'" for i, s in enumerate(sources)
+    ]
+    for name in names:
+        has = [name in part.variables for part in parts]
+        if any(has) and not all(has):
+            raise ValueError(
+                f"There is no variable {name!r} in {labels[has.index(False)]}, as there is in "
+                f"{labels[has.index(True)]}. Give all files the same variables."
+            )
+    if site not in parts[0].variables and all(part.sizes.get(site, 1) == 1 for part in parts):
+        ids = typed_ids(ids_from_names(sources, site, listed))
+        parts = [
+            part.assign_coords({site: [name] if site in part.dims else name})
+            for part, name in zip(parts, ids, strict=True)
+        ]
+    parts = [p if p[site].ndim else p.set_coords(site).expand_dims(site) for p in parts]
+    try:
+        whole = xr.concat(parts, parts[0][site].dims[0], data_vars="all", join="outer")
+    except ValueError as error:
+        for label, part in zip(labels, parts, strict=True):
+            for dim, index in part.indexes.items():
+                if not index.is_unique:
+                    raise ValueError(
+                        f"{label} has repeated values of {dim!r}, such as "
+                        f"{index[index.duplicated()][0]}, so it cannot be paired with the other "
+                        f"files. Remove them, as drop_duplicates({dim!r}) does."
+                    ) from None
+        raise ValueError(
+            f"The files do not fit together ({error}). Give each dimension a coordinate."
+        ) from None
+    for label, part in zip(labels, parts, strict=True):
+        for dim, index in part.indexes.items():
+            if not index.equals(whole.indexes[dim]) and dim not in part[site].dims:
+                doubt_dates(f"{dim!r} in {label}", index.values, part[site].values, _JOINED)
+    return whole
+
+
+def _join(
+    dataset: xr.Dataset, columns: dict[str, Column], sites: SitesTable, site: str, request: Request
+) -> xr.Dataset:
+    """`dataset` with a variable for each of the sites table's `columns`, matched by id."""
+    listed, dim = columns[site], dataset[site].dims[0]
+    ids = pd.Series(dataset[site].values.tolist(), dtype=object)
+    table = Table("the dataset", [site], {site: ids}, np.arange(len(ids)))
+    own = Column(table, site, listed.dialect, [])
+    codes, texts = site_codes(own)
+    rows = site_rows(own, codes, texts, listed, sites.unlisted, sites.unobserved)[codes]
+    if (rows < 0).any():
+        numbered = dataset.assign_coords({site: dataset[site]})  # ids that are mere positions
+        dataset, rows = numbered.isel({dim: rows >= 0}), rows[rows >= 0]
+    declared = {request.covariates.get(name, name) for name in request.categorical}
+    added = {}
+    for name, column in columns.items():
+        is_covariate = name in request.covariates.values()
+        if name == site:
+            continue
+        values = (column.covariate(name in declared) if is_covariate else column.quantities())[rows]
+        if name in dataset.variables and not dataset.variables[name].equals(
+            xr.Variable([dim], values)
+        ):
+            used = listed.table.label if is_covariate else "the dataset"
+            warn(
+                f"{name!r} differs between the dataset and {listed.table.label}. That of {used} "
+                "is used; rename one of the two to choose.",
+                DataWarning,
+            )
+        if is_covariate or name not in dataset.variables:
+            added[name] = xr.Variable([dim], values)
+    return dataset.assign(added)

@@ -1,0 +1,61 @@
+"""Tables in NONMEM's layout, where a row may record a dose in place of an observation."""
+
+from dataclasses import replace
+
+import numpy as np
+from jaxtyping import Bool
+
+from hvi._data.readers.cells import Column, Dialect, Numbers, PerRow
+from hvi._data.readers.files import Table
+from hvi._data.readers.spellings import fold
+from hvi._errors import DataWarning, warn
+
+COLUMNS = ("MDV", "EVID", "AMT")
+
+
+def _holds_codes(column: Column) -> bool:
+    return (
+        column.numeric_share() == 1 and 0 in (codes := column.numbers()) and not (codes > 4).any()
+    )
+
+
+class Events:
+    """The rows of a table that are no observations. Other tables than NONMEM's have none."""
+
+    def __init__(self, table: Table, dialect: Dialect) -> None:
+        self.rows: Bool[np.ndarray, " row"] = np.zeros(len(table.rows), bool)
+        dotted = replace(dialect, na_values=[*dialect.na_values, "."])
+        columns = {fold(name): Column(table, name, dotted, []) for name in table.columns}
+        names = {fold(name) for name in table.header} & {"mdv", "evid", "amt", "dv", "cmt"}
+        flags = [columns[name] for name in ("mdv", "evid") if name in columns]
+        if len(names) == 1:  # alone, the name may mean something else, such as an event's id
+            flags = [column for column in flags if _holds_codes(column)]
+        self.dialect = dotted if flags or len(names) > 1 else dialect
+        for column in flags:
+            self.rows |= column.numbers() > 0
+        amounts = columns.get("amt") if "dv" in names and not flags else None
+        self._doses = amounts.numbers() if amounts and amounts.numeric_share() == 1 else None
+
+    def observations(self, column: Column) -> Numbers:
+        """The numbers of an observed column. What it holds in the events' rows is not read."""
+        if self.rows.any() and fold(column.name) not in ("mdv", "evid"):
+            cells = column.cells.mask(self.rows, np.nan if column.kind in "biuf" else "")
+            table = replace(column.table, columns={column.name: cells})
+            column = Column(table, column.name, column.dialect, column.peers)
+        values = column.numbers()
+        if self._doses is not None and not (dosed := self._doses > 0).all():
+            for row in np.flatnonzero(dosed & (values == 0))[:1]:
+                warn(
+                    f"{column.where(row)}: 0 is read as an observation, though the row has a "
+                    "dose. If it is none, empty the cell, or add a column MDV with 1 in such rows.",
+                    DataWarning,
+                )
+        return values
+
+    def own_dates(self, dates: PerRow) -> PerRow:
+        """`dates` without those of events that share theirs with a row beside them."""
+        if not self.rows.any():
+            return dates
+        same = dates[1:] == dates[:-1]
+        shared = np.append(False, same & self.rows[1:]) | np.append(same & ~self.rows[1:], False)
+        return np.where(shared & self.rows, np.datetime64("NaT", "us"), dates)

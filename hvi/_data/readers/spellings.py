@@ -1,0 +1,40 @@
+"""Telling when two names, ids or levels are one word spelled in two ways."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+from hvi._errors import DataWarning, warn
+
+# Letters, numbers with their sign, and the marks that tell classes apart, as in N+ and pH<5.
+_PARTS = re.compile(r"[^\W\d_]+|(?<![^\W_])-\d+|\d+|[+<>=%]")
+
+
+def fold(name: object) -> str:
+    """A name without the differences of case, spacing and Unicode form."""
+    text = unicodedata.normalize("NFKC", str(name)).casefold()
+    return " ".join(re.sub("[_\ufeff\u200b]", " ", text).split())
+
+
+def bare(text: str) -> str:
+    """An id or level without the differences of case, spacing, punctuation and Latin accents."""
+    if not text.isascii():
+        text = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", text))
+        if any(unicodedata.category(character)[0] in "MS" for character in text):
+            return fold(text).rstrip(".,;:")  # other scripts' vowel signs, and symbols, matter
+    parts = " ".join(_PARTS.findall(text.casefold()))
+    return re.sub(r"(?<=\D) (?=\D)", "", parts) or text
+
+
+def doubt_levels(where: str, name: str, levels: Iterable[str]) -> None:
+    """Point out the first two levels that may be one."""
+    seen: dict[str, str] = {}
+    for level in levels:
+        # A final sign is a grade, as in A and A-.
+        if (first := seen.setdefault(bare(level) + "-" * level.endswith("-"), level)) != level:
+            warn(
+                f"{where}: {level!r} is read as another level than {first!r}. Correct it, or "
+                f"pass categorical=[{name!r}] if they differ.",
+                DataWarning,
+            )
+            return
