@@ -78,50 +78,47 @@ def doubt_dates(what: str, labels: SiteArray, ids: Ids, outcome: str | None = No
     if (ticks[-1] == ticks[0]).all() and (ticks == ticks[0]).all():
         ticks = ticks[:1]
     steps, known = np.diff(ticks), ticks != NO_DATE
-    even = (steps[:, 0] > 0) & known[:, 0] & ((steps == steps[:, :1]) | ~known[:, 1:]).all(axis=1)
-    if not len(sites := np.flatnonzero(~even)):
+    even = (steps == np.maximum(steps[:, :1], 1)) & known[:, :-1]
+    if (even | ~known[:, 1:]).all():
         return True
 
-    def report(fault: str, marks: _Marks, order: Ticks | None, form: str, remedy: str) -> None:
-        if not len(faulty := np.flatnonzero(marks.any(axis=1))):
+    def report(fault: str, marks: _Marks, form: str, remedy: str) -> None:
+        marks = _without_clock_changes(marks, times)
+        if not len(sites := np.flatnonzero(marks.any(axis=1))):
             return
-        row = faulty[0]
-        own = dates[sites[row]] if order is None else dates[sites[row], order[row]]
-        at = np.flatnonzero(marks[row])
-        cases = dict.fromkeys(form.format(shown(own[i]), shown(own[i + 1])) for i in at[:3])
+        site, at = sites[0], np.flatnonzero(marks[sites[0]])
+        pairs = [
+            [dates[site, (ticks[site] == t).argmax()] for t in times[site, i : i + 2]]
+            for i in at[:3]
+        ]
+        cases = dict.fromkeys(form.format(*map(shown, pair)) for pair in pairs)
         examples = ", ".join(cases) + (f" and {len(at) - 3:,} more" if len(at) > 3 else "")
-        names = ids if len(ticks) == 1 else ids[sites[faulty]]
-        first = f"at {listing(names[:1].tolist())}, " if len(ticks) > 1 and len(names) > 1 else ""
+        names = (ids if len(ticks) == 1 else ids[sites]).tolist()
+        first = f"at {listing(names[:1])}, " if len(sites) > 1 else ""
         warn(
-            f"{what} has {fault} at site(s) {listing(names.tolist(), 5)}: {first}{examples}. "
+            f"{what} has {fault} at site(s) {listing(names, 5)}: {first}{examples}. "
             + (outcome or f"Rows are used as they stand, so {remedy}"),
             DataWarning,
         )
 
-    times, order = ticks, None
-    if len(sites) < len(ticks):
-        times, steps, known = ticks[sites], steps[sites], known[sites]
+    times = ticks
     if (known[:, 1:] > known[:, :-1]).any():  # rows without a date go to the end, like padding
-        order = np.argsort(~known, axis=1, kind="stable")
-        times = np.take_along_axis(times, order, axis=1)
+        times = np.take_along_axis(ticks, np.argsort(~known, axis=1, kind="stable"), axis=1)
         steps, known = np.diff(times), times != NO_DATE
     paired = known[:, 1:]
-    backward = paired & (steps < 0)
-    if unsorted := backward.any():
-        marks = _without_clock_changes(backward, times)
+    if unsorted := (backward := paired & (steps < 0)).any():
         remedy = "sort them by date if the model steps through time."
-        report("dates out of order", marks, order, "{1} follows {0}", remedy)
-        by_date = np.argsort(np.where(known, times, np.iinfo(np.int64).max), axis=1)
-        order = by_date if order is None else np.take_along_axis(order, by_date, axis=1)
-        times = np.take_along_axis(times, by_date, axis=1)
+        report("dates out of order", backward, "{1} follows {0}", remedy)
+        times = np.where(known, times, np.iinfo(np.int64).max)
+        times.sort(axis=1)
         steps = np.diff(times)
-    repeated = paired & (steps == 0)
-    remedy = "remove those that were entered twice. Replicates may stay."
-    report("repeated dates", _without_clock_changes(repeated, times), order, "{0}", remedy)
-    marks = _without_clock_changes(_gaps(np.where(paired, steps, 0)), times)
+    if repeats := (repeated := paired & (steps == 0)).any():
+        remedy = "remove those that were entered twice. Replicates may stay."
+        report("repeated dates", repeated, "{0}", remedy)
+    np.copyto(steps, 0, where=~paired)
     remedy = "add the absent ones if the model takes one step a row."
-    report("absent dates", marks, order, "between {0} and {1}", remedy)
-    return not (unsorted or repeated.any())
+    report("absent dates", _gaps(steps), "between {0} and {1}", remedy)
+    return not (unsorted or repeats)
 
 
 def doubt_pairing(arguments: Mapping[str, StreamsLike]) -> None:
@@ -155,27 +152,35 @@ def doubt_positions(labels: Mapping[str, Dates]) -> None:
             )
 
 
+def _count(marks: _Marks) -> Int[np.ndarray, " site"]:
+    return np.bitwise_count(np.packbits(marks, axis=1)).sum(axis=1, dtype=int)  # faster than a sum
+
+
 def _gaps(steps: _Steps) -> _Marks:
     """The steps that skip a date of an otherwise regular series. Steps of 0 do not count."""
-    n_step = np.count_nonzero(steps, axis=1)
-    median = steps.shape[1] - 1 - n_step // 2
-    usual = np.take_along_axis(np.sort(steps, axis=1), median[:, None], axis=1)
+    n_step = _count(steps > 0)
+    first = np.sort(steps[:, :100], axis=1)  # in a regular series, these have the median of all
+    median = first.shape[1] - 1 - _count(first > 0) // 2
+    usual = np.take_along_axis(first, median[:, None], axis=1)
     # Months and years vary in length, a day has 23 to 25 hours, and loggers drift.
     slack = np.select([usual >= 28 * _DAY, usual >= _DAY], [3 * _DAY + _HOUR, _HOUR], usual // 100)
-    n_usual = np.count_nonzero((steps >= usual - slack) & (steps <= usual + slack), axis=1)
-    n_usual = np.minimum(n_usual, n_step)
+    n_usual = _count((steps >= np.maximum(usual - slack, 1)) & (steps <= usual + slack))
+    if not (regular := 4 * n_usual >= 3 * n_step).any():
+        return np.zeros(steps.shape, bool)
     gaps = steps >= np.maximum(2 * usual - slack, 1)
-    n_gap = np.count_nonzero(gaps, axis=1)
+    n_gap = _count(gaps)
     # A short series is even by chance, or because a sampling plan widens towards its end.
     resumes = gaps.argmax(axis=1) < n_step - n_gap
     credible = (n_usual >= 10) | (resumes & (4 * n_usual.sum() >= 3 * n_step.sum()))
     mostly_absent = steps.sum(axis=1) > 2 * n_step * usual[:, 0]
     campaigns = mostly_absent & (n_gap > 1) & (n_usual < 30 * n_gap)
-    return gaps & (credible & ~campaigns & (4 * n_usual >= 3 * n_step))[:, None]
+    return gaps & (regular & credible & ~campaigns)[:, None]
 
 
 def _without_clock_changes(marks: _Marks, times: Ticks) -> _Marks:
     """Unmark the steps that summer time makes, early on a Sunday in spring or autumn."""
+    if not 0 < np.count_nonzero(marks) < max(marks.size // 20, 10_000):
+        return marks  # none, or more than clocks can account for
     site, at = np.divmod(np.flatnonzero(marks), marks.shape[1])
     start, end = times[site, at], times[site, at + 1]
     since_sunday = (end - 3 * _DAY) % (7 * _DAY)  # 1970 began on a Thursday

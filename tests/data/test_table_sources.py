@@ -38,7 +38,7 @@ PASTED = {
     "three times": (pd.concat([ONCE] * 3), "60 rows"),
     "a block": (pd.concat([ONCE[:18], ONCE[12:]]), "6 rows"),
     "a block at the end": (pd.concat([ONCE, ONCE[3:7]]), "4 rows"),
-    "and sorted": (pd.concat([ONCE, ONCE]).sort_values(["id", "t"]), "every row"),
+    "and sorted": (pd.concat([ONCE, ONCE]).sort_values(["id", "t"]), "30 rows"),
     "constant": (pd.concat([ONCE, ONCE]).assign(y=1.0), "30 rows"),
 }
 
@@ -51,9 +51,15 @@ def test_rows_pasted_in_twice_are_pointed_out(name):
             assert np.isfinite(read(source).y_o).sum() == len(frame)
 
 
+def test_a_short_block_is_found_in_a_large_table():
+    frame = measurements(400, 100)
+    with pytest.warns(DataWarning, match="row 30010: from here on, at least 5 rows"):
+        read(pd.concat([frame, frame[30_010:30_015]]))
+
+
 def test_a_repeated_header_is_no_row():
     text = ONCE.to_csv(index=False)
-    with pytest.warns(DataWarning, match="row 33: 30 rows from here on repeat.* row 2"):
+    with pytest.warns(DataWarning, match="row 33: from here on, 30 rows repeat.* row 2"):
         read(text + text)
     with pytest.warns(DataWarning, match="30 rows"):
         read(pd.read_csv(io.StringIO(text + text)))

@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 from jaxtyping import Bool
 
-from hvi._data.readers.cells import Column, Dialect, Numbers, PerRow
+from hvi._data.dates import Dates
+from hvi._data.readers.cells import Column, Dialect, Numbers
 from hvi._data.readers.files import Table
 from hvi._data.readers.spellings import fold
 from hvi._errors import DataWarning, warn
@@ -52,10 +53,10 @@ class Events:
                 )
         return values
 
-    def own_dates(self, dates: PerRow) -> PerRow:
-        """`dates` without those of events that share theirs with a row beside them."""
-        if not self.rows.any():
-            return dates
-        same = dates[1:] == dates[:-1]
-        shared = np.append(False, same & self.rows[1:]) | np.append(same & ~self.rows[1:], False)
-        return np.where(shared & self.rows, np.datetime64("NaT", "us"), dates)
+
+def without_events(dates: Dates, is_event: Bool[np.ndarray, "site obs"]) -> Dates:
+    """`dates` without those of events that share theirs with the row before or after."""
+    same, shared = dates[:, 1:] == dates[:, :-1], np.zeros(dates.shape, bool)
+    shared[:, 1:] = same
+    shared[:, :-1] |= same & ~is_event[:, 1:]
+    return np.where(shared & is_event, np.datetime64("NaT", "us"), dates)

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from hvi._errors import DataWarning, warn
 
-# Letters, numbers with their sign, and the marks that tell classes apart, as in N+ and pH<5.
-_PARTS = re.compile(r"[^\W\d_]+|(?<![^\W_])-\d+|\d+|[+<>=%]")
+# Spacing and punctuation, but not a minus sign or what tells classes apart, as in N+ and pH<5.
+_MARKS = re.compile(r"(?:[^\w+<>=%-]|_|(?<=[^\W_])-|-(?!\d))+")
 
 
 def fold(name: object) -> str:
@@ -22,8 +22,10 @@ def bare(text: str) -> str:
         text = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", text))
         if any(unicodedata.category(character)[0] in "MS" for character in text):
             return fold(text).rstrip(".,;:")  # other scripts' vowel signs, and symbols, matter
-    parts = " ".join(_PARTS.findall(text.casefold()))
-    return re.sub(r"(?<=\D) (?=\D)", "", parts) or text
+    first, *words = _MARKS.split(text.casefold())
+    for word in words:  # 1.1 is not 11
+        first += "." + word if first[-1:].isdigit() and word[:1].isdigit() else word
+    return first or text
 
 
 def doubt_levels(where: str, name: str, levels: Iterable[str]) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from jaxtyping import Bool, Float, Shaped
@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Shaped
 from hvi._data.arrays import Ids
 from hvi._data.dates import doubt_dates, time_driver
 from hvi._data.readers.cells import Column, Dialect, Numbers, PerRow, columns_of
-from hvi._data.readers.events import COLUMNS, Events
+from hvi._data.readers.events import COLUMNS, Events, without_events
 from hvi._data.readers.files import Reading, Table, TableSource
 from hvi._data.readers.ids import Codes, doubt_ids, site_codes, site_rows, typed_ids
 from hvi._data.readers.pasted import doubt_copies
@@ -28,6 +28,8 @@ from hvi._data.readers.variables import (
     named,
 )
 from hvi._errors import DataWarning, listing, warn
+
+_Padded: TypeAlias = Shaped[np.ndarray, "site obs"]
 
 
 def _one_per_site(column: Column, values: PerRow, codes: Codes, ids: list[str]) -> PerSite:
@@ -59,7 +61,7 @@ class _Grid:
         return np.bincount(self.codes)[self.keep]
 
     @cached_property
-    def _order(self) -> np.ndarray:
+    def order(self) -> np.ndarray:
         order = np.argsort(self.codes, kind="stable")
         return order[self.keep[self.codes[order]]]
 
@@ -76,12 +78,12 @@ class _Grid:
                 "max_padding_bytes."
             )
 
-    def pad(self, values: PerRow) -> Shaped[np.ndarray, "site obs"]:
+    def pad(self, values: PerRow) -> _Padded:
         """One value a row as (site, obs), padded with NaN, NaT or ""."""
         filled = np.arange(self.counts.max()) < self.counts[:, None]
         blank = {"U": "", "M": "NaT", "m": "NaT"}.get(values.dtype.kind, np.nan)
         padded = np.full(filled.shape, np.array(blank, values.dtype))
-        padded[filled] = values[self._order]
+        padded[filled] = values[self.order]
         return padded
 
 
@@ -229,8 +231,9 @@ def _arguments(
     cell_bytes = 8 * n_padded + (0 if labels is None else labels.itemsize)
     grid.check_size(long.label, ids, cell_bytes, max_padding_bytes)
 
-    series = {k: joined.by_row(k, Column.quantities) for k in drivers.values() if k in long.columns}
-    arguments |= _drivers(joined, grid, series, request)
+    by_row = [column for column in drivers.values() if column in long.columns]
+    padded = {column: grid.pad(joined.by_row(column, Column.quantities)) for column in by_row}
+    arguments |= _drivers(joined, grid, padded, request)
     if isinstance(formats, str) and formats != "number":
         texts = {site, *(request.covariates[name] for name in arguments.get("categories", {}))}
         texts |= {*COLUMNS} - {*drivers.values()}
@@ -241,40 +244,41 @@ def _arguments(
     y = {name: events.observations(joined.long[column]) for name, column in streams.items()}
     y_sd = {name: _sd(joined, grid, sd, y.get(name)) for name, sd in sds.items()}
     y_o = {name: grid.pad(values) for name, values in y.items()}
-    if labels is not None and request.obs_labels is not None:
-        series[request.obs_labels] = labels
-    _doubt_rows(joined, grid, ids, events, series, list(y.values()), request.obs_labels)
     if labels is not None:
-        labels = grid.pad(labels)
+        labels = padded[str(request.obs_labels)] = grid.pad(labels)
         labels = labels[0] if (labels == labels[0]).all() else labels
+    if not _doubt_dates(long, padded, ids, request.obs_labels, events, grid):
+        quantities = [values for values in padded.values() if values.dtype.kind != "U"]
+        doubt_copies(long, grid.order, grid.counts, quantities, list(y_o.values()))
     arguments |= {"y_o": request.shaped(y_o), "y_sd": request.shaped(y_sd)}
     return arguments | {"site_ids": ids, "obs_labels": labels, "impute": request.impute}
 
 
-def _doubt_rows(
-    joined: _Joined,
-    grid: _Grid,
+def _doubt_dates(
+    table: Table,
+    padded: Mapping[str, _Padded],
     ids: Ids,
-    events: Events,
-    series: Mapping[str, PerRow],
-    y: Sequence[Numbers],
     labels: str | None,
-) -> None:
-    """Point out faults in the dates of the rows, and rows that are there twice."""
-    table = joined.site.table
-    dated = {k: grid.pad(events.own_dates(a)) for k, a in series.items() if a.dtype.kind == "M"}
-    name = labels if labels in dated else time_driver(dated)
-    if name is None or not doubt_dates(f"Column {name!r} of {table.label}", dated[name], ids):
-        doubt_copies(table, joined.codes, [a for a in series.values() if a.dtype.kind != "U"], y)
+    events: Events,
+    grid: _Grid,
+) -> bool:
+    """Point out faults in the dates of the rows. True if there are dates, and they rise."""
+    dated = {name: values for name, values in padded.items() if values.dtype.kind == "M"}
+    if (name := labels if labels in dated else time_driver(dated)) is None:
+        return False
+    dates = dated[name]
+    if events.rows.any():
+        dates = without_events(dates, grid.pad(events.rows.astype(float)) == 1)
+    return doubt_dates(f"Column {name!r} of {table.label}", dates, ids)
 
 
 def _drivers(
-    joined: _Joined, grid: _Grid, series: Mapping[str, PerRow], request: Request
+    joined: _Joined, grid: _Grid, padded: Mapping[str, _Padded], request: Request
 ) -> dict[str, Any]:
     xP, origins, origin = {}, {}, request.origin
     for name, column in request.drivers.items():
-        if column in series:
-            values = grid.pad(series[column])
+        if column in padded:
+            values = padded[column]
         else:
             values = joined.by_site(column, Column.quantities)[grid.keep]
         xP[name] = as_days(values, origin) if values.dtype.kind in "Mm" else values
