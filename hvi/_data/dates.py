@@ -39,6 +39,8 @@ def as_ticks(labels: Shaped[np.ndarray, "*shape"]) -> Int[np.ndarray, "*shape"] 
             moments = [in_utc(x) if isinstance(x, dt.datetime) else x for x in labels.flat]
             known = [x if x == x else None for x in moments]
             return as_ticks(np.array(known, "M8[us]").reshape(labels.shape))
+        if type(first).__name__ == "Period":
+            return as_ticks(labels.astype(str))
         if first is not None and hasattr(first, "calendar"):  # cftime
             epoch = first.replace(year=1970, month=1, day=1, hour=0, minute=0, second=0)
             return (labels - epoch).astype("m8[us]").view(np.int64)
@@ -78,8 +80,7 @@ def doubt_dates(what: str, labels: SiteArray, ids: Ids, outcome: str | None = No
     if (ticks[-1] == ticks[0]).all() and (ticks == ticks[0]).all():
         ticks = ticks[:1]
     steps, known = np.diff(ticks), ticks != NO_DATE
-    even = (steps == np.maximum(steps[:, :1], 1)) & known[:, :-1]
-    if (even | ~known[:, 1:]).all():
+    if _is_even(steps[:, :20], known[:, :21]) and _is_even(steps, known):  # the first is quicker
         return True
 
     def report(fault: str, marks: _Marks, form: str, remedy: str) -> None:
@@ -106,19 +107,28 @@ def doubt_dates(what: str, labels: SiteArray, ids: Ids, outcome: str | None = No
         times = np.take_along_axis(ticks, np.argsort(~known, axis=1, kind="stable"), axis=1)
         steps, known = np.diff(times), times != NO_DATE
     paired = known[:, 1:]
-    if unsorted := (backward := paired & (steps < 0)).any():
+    rises = not (paired & (steps <= 0)).any()
+    if not rises and (backward := paired & (steps < 0)).any():
         remedy = "sort them by date if the model steps through time."
         report("dates out of order", backward, "{1} follows {0}", remedy)
         times = np.where(known, times, np.iinfo(np.int64).max)
         times.sort(axis=1)
         steps = np.diff(times)
-    if repeats := (repeated := paired & (steps == 0)).any():
+    if not rises:
         remedy = "remove those that were entered twice. Replicates may stay."
-        report("repeated dates", repeated, "{0}", remedy)
+        report("repeated dates", paired & (steps == 0), "{0}", remedy)
     np.copyto(steps, 0, where=~paired)
     remedy = "add the absent ones if the model takes one step a row."
     report("absent dates", _gaps(steps), "between {0} and {1}", remedy)
-    return not (unsorted or repeats)
+    return rises
+
+
+def doubt_days(drivers: Mapping[str, SiteArray], origins: Mapping[str, str], ids: Ids) -> None:
+    """Apply `doubt_dates` to the driver that dates the rows, among those that count days."""
+    days = {k: a for k in origins if isinstance(a := drivers[k], np.ndarray) and a.ndim == 2}
+    if (name := time_driver(days)) is not None:
+        seconds = np.rint(days[name] * np.float64(86_400)).astype("m8[s]")
+        doubt_dates(f"Driver {name!r}", np.datetime64(origins[name]) + seconds, ids)
 
 
 def doubt_pairing(arguments: Mapping[str, StreamsLike]) -> None:
@@ -150,6 +160,11 @@ def doubt_positions(labels: Mapping[str, Dates]) -> None:
                 "position, so put them on the same dates unless that is meant.",
                 DataWarning,
             )
+
+
+def _is_even(steps: _Steps, known: Bool[np.ndarray, "site obs"]) -> bool:
+    """Whether each site's dates rise by one step, until its padding."""
+    return bool(((steps == np.maximum(steps[:, :1], 1)) & known[:, :-1] | ~known[:, 1:]).all())
 
 
 def _count(marks: _Marks) -> Int[np.ndarray, " site"]:

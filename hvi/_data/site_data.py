@@ -31,7 +31,7 @@ from hvi._data.arrays import (
     uncertainty,
     with_names,
 )
-from hvi._data.dates import doubt_dates, doubt_pairing
+from hvi._data.dates import doubt_dates, doubt_days, doubt_pairing
 from hvi._data.lazy import LazyRows, Positions
 from hvi._data.readers.variables import Names, Noise, Request
 from hvi._data.stores.store import open_store, write_store
@@ -121,6 +121,8 @@ class SiteData:
             impute,
         )
         self._doubt_labels(obs_labels)
+        if obs_labels is None:
+            doubt_days(self.xP, self.date_origins, self.site_ids)
         doubt_pairing({"xP": xP, "y_o": y_o, "y_sd": y_sd, "y_unc": y_unc})
 
     @classmethod

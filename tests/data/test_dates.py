@@ -30,7 +30,7 @@ def series(dates):
 
 def table(dates, **options):
     frame = pd.DataFrame({"site": "b", "date": dates, "y": series(dates)})
-    names = dict(covariates=None, drivers=None, observed="y", date_origin=str(dates[0])[:10])
+    names = dict(covariates=None, drivers=None, observed="y", date_origin=f"{dates[0]}-01"[:10])
     return SiteData.from_tables(frame, site="site", **names | options)
 
 
@@ -122,6 +122,15 @@ def test_irregular_sites_are_not_regular_by_chance():
 def test_rows_without_a_date_hide_no_fault():
     with pytest.warns(DataWarning, match="2001-01-01 follows 2001-01-02"):
         arrays(np.array(["2001-01-02", "NaT", "2001-01-01"], "M8[D]"))
+
+
+def test_months_and_counted_days_are_dates_too():
+    months = MONTHS.delete(3).to_period("M")
+    for read in (arrays, READERS["labels"]):
+        with pytest.warns(DataWarning, match="between 2001-03 and 2001-05"):
+            read(months)
+    with pytest.warns(DataWarning, match="'t' .* 2001-01-02 follows 2001-01-03 12:00"):
+        SiteData(None, {"t": [[0, 2.5, 1, NAN]]}, date_origins={"t": "2001-01-01"})
 
 
 def test_model_calendars_are_checked_in_their_own_days():

@@ -149,6 +149,12 @@ def test_dose_rows_keep_their_drivers_and_are_no_observations(flag, cell):
         np.testing.assert_array_equal(data.xP["AMT"], [[50, 0, NAN], [60, 0, NAN]])
 
 
+def test_a_dose_row_is_not_taken_for_units():
+    text = DOSES.format("MDV\n-,h,mg,mg/L,-", ".", 1, ".", 1)
+    with pytest.raises(ValueError, match=r"skiprows=\[1\]"):
+        read(text, **PK)
+
+
 def test_a_zero_beside_a_dose_is_pointed_out_where_no_column_flags_it():
     with pytest.warns(DataWarning, match="row 2, column 'DV'.*MDV"):
         read(DOSES.format("WT", 0, 1, 0, 1), **PK)

@@ -227,15 +227,20 @@ def _tidy(text: str) -> str:
 
 
 def rows_of_words(table: Table, dialect: Dialect) -> int:
-    """How many rows at the top, three at most, have words in a column of numbers or dates."""
-    count = 0
+    """How many rows at the top, three at most, have mostly words where others have numbers."""
+    words, quantities = np.zeros((2, 3), int)
+    blank = {*dialect.na_texts, "."}
     for cells in table.columns.values():
         texts = ["" if pd.isna(cell) else as_text(cell) for cell in cells.iloc[:50]]
-        known = {i: text for i, text in enumerate(texts) if text.casefold() not in dialect.na_texts}
-        words = [i for i, t in known.items() if readings(t) == (None, None) and not _DATE.match(t)]
-        if words and words[-1] < min(3, max(known)):
-            count = max(count, words[-1] + 1)
-    return count
+        is_word = {
+            i: readings(text) == (None, None) and not _DATE.match(text)
+            for i, text in enumerate(texts)
+            if text.casefold() not in blank
+        }
+        if not all(is_word.values()) and not any(is_word[i] for i in is_word if i >= 3):
+            for i in is_word.keys() & range(3):
+                (words if is_word[i] else quantities)[i] += 1
+    return int(np.cumprod(words >= np.maximum(quantities, 1)).sum())
 
 
 def columns_of(table: Table, site: str, dialect: Dialect) -> dict[str, "Column"]:

@@ -15,6 +15,7 @@ _SHORTEST = 3  # rows in a block
 _SHORTEST_UNOBSERVED = 20  # without observations, replicates have nothing to differ in
 _CHANCE = 0.01  # a block counts if replicates would agree that well in fewer tables than this
 _ROWS_AT_ONCE = 8192  # these fit a CPU's cache
+_ROWS_SEARCHED = 2000  # for blocks, in a larger table
 _MIX = np.uint32(0x9E3779B1)
 
 _Padded: TypeAlias = Shaped[np.ndarray, "site obs"]  # numbers or dates, of 8 bytes
@@ -42,10 +43,11 @@ def doubt_copies(
     keys = _hash([site.astype(np.int64), *(column[site, obs] for column in columns)])
     ordered, half = np.sort(keys), len(keys) // 2
     n_distinct = 1 + int(np.count_nonzero(np.diff(ordered)))
+    in_pairs = np.array_equal(ordered[::2], ordered[1::2])
     blocks: Iterator[_Block]
     if n_distinct > 1 and np.array_equal(keys[:half], keys[half:]):
         blocks = iter([(0, half, half)])
-    elif y and n_distinct >= 8 and np.array_equal(ordered[::2], ordered[1::2]):  # sorted since
+    elif y and in_pairs and n_distinct >= (8 if n_distinct == half else 30):  # sorted since
         blocks = iter([(0, int(np.flatnonzero(keys == keys[0])[1]), half)])
     else:
         values = _hash([column[site, obs] for column in y or drivers])
@@ -90,7 +92,7 @@ def _suspects(
     if repeats.max() < 2:
         return np.zeros(0, int)
     order = np.argsort(-repeats, kind="stable")
-    return order[: 1 + np.searchsorted(counts[order].cumsum(), _ROWS_AT_ONCE)]
+    return order[: 1 + np.searchsorted(counts[order].cumsum(), _ROWS_SEARCHED)]
 
 
 def _unlikely_blocks(

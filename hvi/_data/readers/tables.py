@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Shaped
 
 from hvi._data.arrays import Ids
-from hvi._data.dates import doubt_dates, time_driver
+from hvi._data.dates import as_ticks, doubt_dates, time_driver
 from hvi._data.readers.cells import Column, Dialect, Numbers, PerRow, columns_of
 from hvi._data.readers.events import COLUMNS, Events, without_events
 from hvi._data.readers.files import Reading, Table, TableSource
@@ -264,10 +264,11 @@ def _doubt_dates(
 ) -> bool:
     """Point out faults in the dates of the rows. True if there are dates, and they rise."""
     dated = {name: values for name, values in padded.items() if values.dtype.kind == "M"}
-    if (name := labels if labels in dated else time_driver(dated)) is None:
+    has_labels = labels is not None and as_ticks(padded[labels][:1, :1]) is not None
+    if (name := labels if has_labels else time_driver(dated)) is None:
         return False
-    dates = dated[name]
-    if events.rows.any():
+    dates = padded[name]
+    if events.rows.any() and name in dated:
         dates = without_events(dates, grid.pad(events.rows.astype(float)) == 1)
     return doubt_dates(f"Column {name!r} of {table.label}", dates, ids)
 
