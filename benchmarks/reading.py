@@ -4,6 +4,7 @@ python benchmarks/reading.py [--repeats 5]
 """
 
 import argparse
+import gc
 import tempfile
 import time
 import warnings
@@ -84,12 +85,16 @@ def main() -> None:
             setattr(owner, name, timed(check, getattr(owner, name)))
     with tempfile.TemporaryDirectory() as folder:
         for name, read in cases(Path(folder)).items():
-            SPENT.clear()
+            runs = []
             for _ in range(repeats):
+                SPENT.clear()
+                gc.collect()
                 timed("all", read)()
-            total = SPENT.pop("all")
-            shares = ", ".join(f"{check} {spent / total:.1%}" for check, spent in SPENT.items())
-            print(f"{name:30}{total / repeats:6.2f} s   {shares}")
+                runs.append(dict(SPENT))
+            spent = pd.DataFrame(runs).median()
+            total = spent.pop("all")
+            shares = ", ".join(f"{check} {part / total:.1%}" for check, part in spent.items())
+            print(f"{name:30}{total:6.2f} s   {shares}")
 
 
 if __name__ == "__main__":

@@ -179,7 +179,7 @@ def as_ids(site_ids: ArrayLike) -> Ids:
     if isinstance(site_ids, jax.core.Tracer):
         raise TypeError("site_ids cannot be traced. Leave them out inside jit, or pass constants.")
     if np.ma.is_masked(site_ids):
-        position = np.ma.getmaskarray(site_ids).argmax()
+        position = np.ma.getmaskarray(np.ma.asarray(site_ids)).argmax()
         raise ValueError(f"site_ids is masked at position {position}. Give it an id.")
     ids = np.array(site_ids)
     if ids.dtype.kind == "O":

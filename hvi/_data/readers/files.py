@@ -256,10 +256,10 @@ def _from_frame(frame: pd.DataFrame, label: str, names: Sequence[str]) -> Table:
     rows = np.arange(len(frame)) if levels else frame.index.to_numpy()
     columns = {name: cells[filled] for name, cells in columns.items()}
 
-    def whole_row(i: int) -> list[object]:
-        return list(flat.iloc[np.flatnonzero(filled)[i]])
-
-    return Table(label, header, columns, rows[filled], whole_row, in_file=False)
+    kept = np.flatnonzero(filled)
+    return Table(
+        label, header, columns, rows[kept], lambda i: list(flat.iloc[kept[i]]), in_file=False
+    )
 
 
 def _decode(content: bytes, label: str, encoding: str | None) -> str:

@@ -68,11 +68,11 @@ def doubt_copies(
 
 def _hash(columns: Sequence[Shaped[np.ndarray, " row"]]) -> _Keys:
     """A key for each row. Its halves are mixed apart, as CPUs multiply 32 bits faster than 64."""
-    keys = np.zeros(2 * len(columns[0]), np.uint32)
-    for column in columns:
+    keys = columns[0].view(np.uint32) * _MIX
+    for column in columns[1:]:
+        keys ^= keys >> np.uint32(15)
         keys ^= column.view(np.uint32)
         keys *= _MIX
-        keys ^= keys >> np.uint32(15)
     return keys.view(np.uint64)
 
 
@@ -85,10 +85,10 @@ def _suspects(
     for start in range(0, len(counts), step):
         keys = _hash([column[start : start + step].ravel() for column in columns])
         if n_obs < _ROWS_AT_ONCE:  # half a key sorts faster, and tells so few rows apart
-            keys = (keys + (keys >> np.uint64(32))).astype(np.uint32)
+            keys = keys.view(np.uint32)[::2] + keys.view(np.uint32)[1::2]
         ordered = np.sort(keys.reshape(-1, n_obs), axis=1)
         if (same := ordered[:, 1:] == ordered[:, :-1]).any():
-            repeats[start : start + step] += same.sum(axis=1)
+            repeats[start : start + step] += same.sum(axis=1, dtype=np.int32)
     if repeats.max() < 2:
         return np.zeros(0, int)
     order = np.argsort(-repeats, kind="stable")
