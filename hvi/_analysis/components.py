@@ -22,7 +22,7 @@ from hvi._objective.gradient import cotangent
 from hvi._objective.loss import OBJECTIVES, Terms, stage_M
 from hvi._objective.particles import Particles
 from hvi._predict.evaluate import Drawn, Visit, chunk_width, evaluate
-from hvi._predict.selection import Chunk, observed_selection
+from hvi._predict.selection import NEW, Chunk, observed_selection
 from hvi._problem.problem import HybridProblem, fitted_of, values_of
 from hvi._problem.results import Fit
 from hvi._types import Arrays, Indices, Key, PyTree, Seed
@@ -94,7 +94,7 @@ def elbo_components(
     prob: Fit | HybridProblem,
     data: SiteData | None = None,
     *,
-    sites: str = "new",
+    sites: str = NEW,
     i_sites: Indices | None = None,
     n_MC: int = 12,
     objective: str = "elbo",
@@ -161,7 +161,8 @@ def elbo_components(
 
     width, shares = chunk_width(selection, loss, particles.width), []
     for visit in evaluate(selection, loss, sampler, width):
-        shares.append(share(visit))
+        with visit.naming_sites():
+            shares.append(share(visit))
     terms, slopes = jax.tree.map(lambda *a: sum(a), *(part[:2] for part in shares))
     if len(shares) > 1:  # every chunk holds the terms that belong to no site
         once = share(visit, counts=False)[:2]

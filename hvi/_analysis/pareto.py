@@ -18,7 +18,7 @@ from hvi._guide.state import SITE
 from hvi._labelled import LabelledArray
 from hvi._objective.loss import Objective
 from hvi._predict.evaluate import evaluate_posterior
-from hvi._predict.selection import observed_selection
+from hvi._predict.selection import NEW, observed_selection
 from hvi._problem.problem import HybridProblem
 from hvi._problem.results import Fit, problem_of
 from hvi._types import Indices, Key
@@ -56,7 +56,7 @@ def pareto_k(
     prob: Fit | HybridProblem,
     data: SiteData | None = None,
     *,
-    sites: str = "new",
+    sites: str = NEW,
     i_sites: Indices | None = None,
     n_sample: int = 2000,
     gdevs: GDevs | None = None,

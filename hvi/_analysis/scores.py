@@ -16,7 +16,7 @@ from hvi._data.site_data import SiteData
 from hvi._devices.movers import GDevs
 from hvi._errors import NonFiniteWarning, listing, require_count, warn
 from hvi._predict.predict import predict_hvi, predict_point_hvi
-from hvi._predict.selection import observed_selection
+from hvi._predict.selection import NEW, observed_selection
 from hvi._problem.problem import HybridProblem
 from hvi._problem.results import Fit, Prediction, problem_of
 from hvi._types import Indices, Key
@@ -200,7 +200,7 @@ def score(
     prob: Fit | HybridProblem,
     data: SiteData | None = None,
     *,
-    sites: str = "new",
+    sites: str = NEW,
     i_sites: Indices | None = None,
     level: float = 0.9,
     n_sample_pred: int = 400,
@@ -237,7 +237,7 @@ def score(
     def parts() -> Iterator[dict[str, Paired]]:
         for at in np.array_split(selection.positions, max(n_part, 1)):
             pred = predict_observations(
-                key, problem, data, n_draw, sites=sites, i_sites=at, gdevs=gdevs
+                key, problem, data, n_draw, sites=str(sites), i_sites=at, gdevs=gdevs
             )
             yield paired(pred, selection.data.load(at))
 

@@ -63,6 +63,11 @@ class Batch(NamedTuple):
         """The part that has a site axis."""
         return self._replace(shared=None, fixed=None)
 
+    @property
+    def observed(self) -> tuple[Arrays, Arrays, Arrays]:
+        """Of a batch with sites last, `y`, `unc` and `mask` with an axis for the particles."""
+        return jax.tree.map(lambda a: a[..., None, :], (self.y, self.unc, self.mask))
+
     def map(self, fn: Callable[[Any], Any]) -> Batch:
         """With `fn` applied to each array that has a site axis."""
         return jax.tree.map(fn, self.by_site)._replace(shared=self.shared, fixed=self.fixed)

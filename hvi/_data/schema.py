@@ -11,6 +11,7 @@ from hvi._errors import listing
 from hvi._jax.arrays import namespace
 
 _SITES_PER_READ = 65_536
+_SINGLE_ROUNDING, _DOUBLE_ROUNDING, _FEW_VALUES = 1e-6, 1e-12, 8
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,7 @@ def schema_of(data: SiteData) -> Schema:
 def covariate_moments(
     data: SiteData,
 ) -> tuple[Float[np.ndarray, " covariate"], Float[np.ndarray, " covariate"]]:
-    """Each covariate's mean and standard deviation. Constant and 0/1 category columns get 1."""
+    """Each covariate's mean and sd. A 0/1 category, or a constant up to rounding, gets sd 1."""
     if data.xM is None:
         return np.zeros(0), np.ones(0)
     only = SiteData(data.xM, {}, site_ids=data.site_ids, covariates=data.covariates, impute=True)
@@ -146,4 +147,8 @@ def covariate_moments(
     sd = np.sqrt(np.maximum(squares, 0) / count)
     levels = {f"{name}={k}" for name, ks in data.categories.items() for k in ks}
     unscaled = np.array([name in levels for name in data.covariates or [None] * len(sd)], bool)
-    return mean, np.where(unscaled | (sd <= 1e-12 * np.abs(mean)), 1.0, sd)
+    for j in np.flatnonzero(sd <= _SINGLE_ROUNDING * np.abs(mean)):
+        # Precise values far from zero, such as coordinates, differ in many ways; roundings in few.
+        few = len(np.unique(only.load(slice(_SITES_PER_READ)).xM[:, j])) <= _FEW_VALUES
+        unscaled[j] |= (few and sd[j] < 1) or sd[j] <= _DOUBLE_ROUNDING * abs(mean[j])
+    return mean, np.where(unscaled, 1.0, sd)

@@ -133,6 +133,17 @@ def _forward(
     return _stage_M(stepper, carry, constants, steps, times)[0][0]
 
 
+def step_arguments(
+    stepper: Stepper, carry: Carry, constants: Constants, block: Block, clock: Clock
+) -> tuple[Zeta, Batch]:
+    """What the process model gets in the first step of a run, with all its particles."""
+    forward = stepper.programs.jit(_forward, stepper)
+    chunks = [clock._replace(stop=chunk) for chunk in range(stepper.particles.n_chunk)]
+    draws = [forward(carry, constants, block.M, np.array(times, np.int32)) for times in chunks]
+    zeta = jax.tree.map(lambda *a: np.concatenate(a, axis=1), *draws)
+    return zeta, block.P.at(np.array(clock.start, np.int32))[0]
+
+
 def _inputs(stepper: Stepper, steps: Steps, times: Array) -> tuple[Batch, ParticleWeights]:
     clock, place = Clock(*times), stepper.objective.places.P
     inputs = steps.at(clock.start)[0], stepper.particles.weights(clock.stop)

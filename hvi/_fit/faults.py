@@ -14,7 +14,7 @@ from hvi._jax.trailing import map_trailing
 from hvi._model.parameters import Zeta
 from hvi._model.process import Result
 from hvi._objective.gradient import cotangent
-from hvi._objective.loss import Objective, observed
+from hvi._objective.loss import Objective
 from hvi._objective.particles import Particles
 from hvi._predict.evaluate import Visit, evaluate_posterior
 from hvi._predict.selection import select
@@ -44,7 +44,7 @@ def _bad_observations(model: Model, zeta: Zeta, batch: Batch, y: Result) -> Arra
         return flags
 
     theta, _, outputs = model.run(zeta, batch, y, loss=True)
-    flags = map_trailing(one_site, zeta.M.shape[1:], theta, outputs, *observed(batch)[:2])
+    flags = map_trailing(one_site, zeta.M.shape[1:], theta, outputs, *batch.observed[:2])
     return {name: bad.any(axis=1) & batch.mask[name] for name, bad in flags.items()}
 
 

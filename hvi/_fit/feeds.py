@@ -22,7 +22,7 @@ from hvi._data.schema import Schema
 from hvi._data.site_data import SiteData
 from hvi._devices.hosts import Hosts
 from hvi._devices.placement import BY_SITE, Place, require_room
-from hvi._errors import require_count
+from hvi._errors import DataWarning, require_count, warn
 from hvi._fit.faults import explain
 from hvi._jax.arrays import UNTRACEABLE, full_precision
 from hvi._jax.jaxpr import Traced
@@ -33,7 +33,7 @@ from hvi._objective.gradient import on_one_device, trace_gradient
 from hvi._objective.loss import Objective
 from hvi._objective.particles import Particles
 from hvi._problem.build import check_data
-from hvi._problem.gaps import check_gaps
+from hvi._problem.gaps import MissingDriverError, check_gaps
 from hvi._problem.problem import HybridProblem, batch_size_for
 from hvi._types import Array, Arrays, Count, Scalar, Seed
 
@@ -439,8 +439,11 @@ class OnlineFeed(Feed):
         try:
             fresh = self._sites(self._traced(_TYPICAL_SITES), _UNUSED_STEP)
             return prob.replace(train_data=prob.schema.match(fresh))
+        except MissingDriverError as error:
+            warn(f"The fit has used made-up drivers of simulated sites. {error}", DataWarning)
         except ValueError:  # the fit has skipped such batches, and has said so
-            return None
+            pass
+        return None
 
     def explain(self, prob: HybridProblem, steps: list[int]) -> str:
         where = f"The last was step {steps[-1]:,}, whose simulated sites count from 0. "

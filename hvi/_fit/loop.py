@@ -14,10 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvi._data.batch import take
+from hvi._data.arrays import Ids
+from hvi._data.batch import Batch, take
 from hvi._devices.hosts import Hosts
 from hvi._devices.threads import deferred_interrupt
-from hvi._fit.engines import Run, engine_for
+from hvi._fit.engines import Run, engine_for, step_arguments
 from hvi._fit.feeds import Block, Feed
 from hvi._fit.optimiser import FOR_SHARED, FOR_SITES, Adam, PerSite, users_optimiser
 from hvi._fit.solvers import Alg, Solver
@@ -27,7 +28,9 @@ from hvi._guide.state import SITE, Slot, Values
 from hvi._guide.training import NEVER, Hook, Optimiser
 from hvi._jax.packing import Packing
 from hvi._jax.tuning import step_options
+from hvi._model.parameters import Zeta
 from hvi._objective.particles import Particles
+from hvi._problem.failures import naming_sites
 from hvi._problem.problem import HybridProblem, fitted_of
 from hvi._types import Array, Arrays, PyTree, Seed
 
@@ -58,6 +61,7 @@ class Trainer:
     Attributes:
         sites_only: Whether the shared values stay as they are.
         open_ended: No `total` number of steps was given.
+        survives_errors: Whether the state is whole after the process model has raised one.
         first_step_ended: The time at which compiling was over.
     """
 
@@ -84,6 +88,8 @@ class Trainer:
         rows, by_row, row_units = self._rows(getattr(solver, "alg_sites", None))
         self.stepper = Stepper(particles, self._optimiser(solver.alg, packing, FOR_SHARED), by_row)
         self.engine = engine_for(self.stepper, feed.sample)
+        self._calls_python = self.hosts.size == 1 and prob.model.calls_python(feed.sample)
+        self.survives_errors = self._calls_python or not prob.model.process.traceable
 
         inactive = {name: a for name, a in q.items() if name not in shared["q"]}
         for latent in () if sites_only else guide.latents:
@@ -144,14 +150,36 @@ class Trainer:
             self._latest = j, self.make_block(j)
         return self._latest[1]
 
-    def advance(self, stop: int) -> None:
-        """Step up to `stop`, which must lie in the present block."""
+    def _run(self, stop: int) -> Run:
+        """The steps up to `stop`, which must lie in the present block."""
         state, (j, start) = self.state, divmod(self.step, self.feed.length)
         first, decay_steps = self.step - start, max((state.total or 0) - state.decay_from, 1)
         clock = Clock(first, start, stop - first, state.decay_from, decay_steps, self.open_ended)
         goes_on = self.feed.looks_ahead and stop == first + self.feed.length != state.total
         ahead = functools.partial(self._block, j + 1) if goes_on else lambda: None
-        self.engine.run(state, Run(self.constants, self._block(j), clock, ahead))
+        return Run(self.constants, self._block(j), clock, ahead)
+
+    def advance(self, stop: int) -> None:
+        """Step up to `stop`. If the process model raises, the state is that before its step."""
+        state, start, run = self.state, self.step, self._run(stop)
+        if not self._calls_python:
+            return self.engine.run(state, run)
+        before = jax.tree.map(jnp.copy, state.carry)  # compiled code uses up the one it gets
+        try:
+            return self.engine.run(state, run)
+        except Exception:
+            state.carry, state.step = before, start
+            if stop == start + 1:
+                raise
+        for step in range(start, stop):
+            self.advance(step + 1)
+
+    def next_arguments(self) -> tuple[Zeta, Batch, Ids]:
+        """What the process model gets in the next step, and the ids of its sites."""
+        constants, block, clock, _ = self._run(self.step + 1)
+        zeta, batch = step_arguments(self.stepper, self.state.carry, constants, block, clock)
+        numbers = np.asarray(block.M.batch.number[clock.start])
+        return zeta, batch, self.prob.site_ids[numbers] if self.feed.repeats_sites else numbers
 
     def problem(self, carry: Carry | None = None) -> HybridProblem:
         """The problem with the values of `carry`, or with the current ones."""
@@ -192,6 +220,11 @@ def _runs(fit: Trainer, hooks: Sequence[Hook[Trainer]], pressed: threading.Event
     def last_reason() -> str | None:
         return next(filter(None, (hook.reason(fit) for hook in reversed(hooks))), None)
 
+    def arguments() -> tuple[Zeta, Batch, Ids]:
+        if pressed.is_set():
+            raise InterruptedError  # the error comes from Ctrl-C, not from a site
+        return fit.next_arguments()
+
     @contextlib.contextmanager
     def settled_on_failure(between_steps: bool) -> Iterator[None]:
         try:
@@ -209,7 +242,7 @@ def _runs(fit: Trainer, hooks: Sequence[Hook[Trainer]], pressed: threading.Event
         start, began = fit.step, time.perf_counter()
         block_end = (start // fit.feed.length + 1) * fit.feed.length
         stop = hosts.minimum(min(start + length, block_end, *(h.next_stop(fit) for h in hooks)))
-        with settled_on_failure(not fit.prob.model.process.traceable):
+        with settled_on_failure(fit.survives_errors), naming_sites(fit.prob.model, arguments):
             fit.advance(stop)
         ended = time.perf_counter()
         if math.isnan(fit.first_step_ended):

@@ -24,6 +24,7 @@ from hvi._guide.training import NEVER, Hook
 from hvi._jax.random import seed_of
 from hvi._problem.problem import HybridProblem, fitted_of, rebuilt
 from hvi._problem.results import Fit, FitInfo, runnable
+from hvi._problem.unfitted import warn_of_unfitted_weights
 from hvi._types import Key
 
 _STEPS_EXPLAINED = 51
@@ -33,7 +34,8 @@ def _outcome(fit: Trainer, schedule: Schedule, reason: str, began: float) -> Fit
     """The fit that a loop ended with, and its warnings."""
     ended, losses, places = time.perf_counter(), fit.state.losses.copy(), fit.objective.places
     ran_out = reason in ("patience", "converged", "epochs", "max_steps")
-    probo = fit.problem(fit.state.best if ran_out else None)
+    moved = np.isfinite(losses).any()
+    probo = fit.problem(fit.state.best if ran_out else None) if moved else fit.prob
     converged = reason == "converged" or (reason == "epochs" and schedule.levelled_off(fit))
     skipped, message = np.flatnonzero(~np.isfinite(losses)).tolist(), ""
     if skipped:
@@ -110,6 +112,7 @@ def solve(
     require_choice("progress", progress, ("auto", True, False))
     if not (callback is None or callable(callback)):
         raise TypeError("callback must be a function of one FitState, such as hvi.callback_loss().")
+    warn_of_unfitted_weights({name: prob.settings[name] for name in ("f", "py", "penalty")})
     places = places_for(prob, solver, gdevs) if simulator is None else places_of(gdevs)
     particles = particles_of(solver, prob.model, places)
     stopping: list[Hook[Trainer]] = [] if patience is None else [Patience(prob, patience)]
@@ -139,9 +142,9 @@ def solve(
         probo, converged = result.probo, result.info.converged
         # A loss that never levels off is often a network memorising what it cannot explain.
         checked = (converged or reason == "max_steps") and fit.objective.is_bound
-        if checked and (typical := feed.typical(probo)) is not None:
+        if fit.step and (typical := feed.typical(probo)) is not None and checked:
             warn_of_site_variation(typical, fit.objective)
-        for latent in latents:
+        for latent in () if probo is prob else latents:
             state = latent.conclude(fitted_of(probo), converged)
             probo = probo.with_values(probo.built.weights, state)
         return dataclasses.replace(result, probo=probo)

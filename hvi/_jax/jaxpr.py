@@ -33,6 +33,36 @@ def calls_python(program: Program) -> bool:
     return not callbacks.isdisjoint(operations(program))
 
 
+def literals(program: Program | core.Jaxpr) -> Iterator[float]:
+    """The numbers that are written into a program, and into the programs inside it."""
+    for eqn in program.eqns:
+        written = (atom.val for atom in eqn.invars if isinstance(atom, core.Literal))
+        yield from (float(a) for a in written if np.isrealobj(a) and not np.ndim(a))
+        for inner in core.jaxprs_in_params(eqn.params):
+            yield from literals(inner)
+
+
+def called(eqn: Equation) -> Program:
+    """The program inside a call, a checkpoint or a function with its own derivative rule."""
+    inner = next(eqn.params[name] for name in ("jaxpr", "call_jaxpr", "call") if name in eqn.params)
+    return inner if isinstance(inner, core.ClosedJaxpr) else core.ClosedJaxpr(inner, ())
+
+
+def bind(eqn: Equation, values: Sequence[Any], **changes: Any) -> Any:
+    """The operation of `eqn` on other values, with some of its settings changed."""
+    return eqn.primitive.bind(*values, **eqn.primitive.get_bind_params(eqn.params | changes))
+
+
+def scan_parts(eqn: Equation) -> tuple[slice, slice, slice]:
+    """Which arguments of a scan are constants, its carry, and those that it steps through."""
+    body = eqn.params["jaxpr"]
+    n_carry, n_whole = (
+        sum(var.aval.ndim == aval.ndim for var, aval in zip(outer, inner, strict=True))
+        for outer, inner in ((eqn.outvars, body.out_avals), (eqn.invars, body.in_avals))
+    )
+    return slice(n_whole - n_carry), slice(n_whole - n_carry, n_whole), slice(n_whole, None)
+
+
 def replay(
     program: Program,
     args: Sequence[Array],

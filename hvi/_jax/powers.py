@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from hvi._jax.jaxpr import Equation, Program, replay
+from hvi._jax.jaxpr import Equation, Program, bind, replay
 
 _ENTERED = ("jit", "scan")  # the operations whose inner programs are rewritten too
 
@@ -20,10 +20,14 @@ _ENTERED = ("jit", "scan")  # the operations whose inner programs are rewritten 
 def _power(x: jax.Array, y: jax.Array) -> jax.Array:
     """`x ** y`. At x = 0 an infinite slope in x counts as 0."""
     x, y = jnp.broadcast_arrays(x, y)
-    size = jnp.exp(y * jnp.log(jnp.where(x == 0, 1, jnp.abs(x))))
+    log = jnp.log(jnp.where(x == 0, 1, jnp.abs(x)))
+    product = y * log  # NaN for inf ** 0 and 1 ** inf, which are 1
+    size = jnp.exp(jnp.where(jnp.isnan(product) & ((y == 0) | (log == 0)), 0, product))
     whole, even = jnp.floor(y) == y, 2 * jnp.floor(0.5 * y) == y
-    signed = size * jnp.where((x >= 0) | even, 1, jnp.where(whole, -1, np.float32(np.nan)))
-    at_zero = jnp.where(y > 0, jnp.where(y == 1, x, 0), jnp.where(y == 0, 1, np.float32(np.inf)))
+    negative = jnp.where(x == -np.inf, 1, np.float32(np.nan))
+    signed = size * jnp.where((x >= 0) | even, 1, jnp.where(whole, -1, negative))
+    pole = jnp.where(y < 0, np.float32(np.inf), np.float32(np.nan))
+    at_zero = jnp.where(y > 0, jnp.where(y == 1, x, 0), jnp.where(y == 0, 1, pole))
     return jnp.where(x == 0, at_zero, signed)
 
 
@@ -53,10 +57,9 @@ def with_quick_powers(program: Program, in_loop: bool = False) -> Program:
     def apply(eqn: Equation, values: list[Any]) -> Any:
         if _is_slow_power(eqn):
             return power(*(jnp.asarray(a, np.float32) for a in values))
-        op, params = eqn.primitive, eqn.params
-        if op.name in _ENTERED:
-            inner = with_quick_powers(params["jaxpr"], in_loop or op.name == "scan")
-            params = params | {"jaxpr": inner}
-        return op.bind(*values, **op.get_bind_params(params))
+        if (name := eqn.primitive.name) in _ENTERED:
+            inner = with_quick_powers(eqn.params["jaxpr"], in_loop or name == "scan")
+            return bind(eqn, values, jaxpr=inner)
+        return bind(eqn, values)
 
     return jax.make_jaxpr(lambda *args: replay(program, args, apply))(*program.in_avals)

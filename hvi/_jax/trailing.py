@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from hvi._jax.jaxpr import ELEMENTWISE, Equation, Program, replay
+from hvi._jax.jaxpr import ELEMENTWISE, Equation, Program, bind, replay
 from hvi._jax.powers import with_quick_powers
 from hvi._types import Array, PyTree
 
@@ -53,20 +53,18 @@ def _apply(eqn: Equation, args: list[Any]) -> Any:
         return _replay(eqn.params["jaxpr"], args)
     name, own = eqn.primitive.name, eqn.outvars[0].aval.shape
     trailing = jnp.broadcast_shapes((1, 1), *(a.shape[-2:] for a in args))
-
-    def bind(*values: PyTree) -> Any:
-        return eqn.primitive.bind(*values, **eqn.primitive.get_bind_params(eqn.params))
-
     if name in ELEMENTWISE:
-        return bind(*(jnp.broadcast_to(a, own + trailing) for a in args))
+        return bind(eqn, [jnp.broadcast_to(a, own + trailing) for a in args])
     if name in _ALONG_LEADING_AXES:
-        return bind(*(jnp.broadcast_to(a, a.shape[:-2] + trailing) for a in args))
+        return bind(eqn, [jnp.broadcast_to(a, a.shape[:-2] + trailing) for a in args])
     if name == "broadcast_in_dim":
         kept = (*eqn.params["broadcast_dimensions"], len(own), len(own) + 1)
         return jax.lax.broadcast_in_dim(args[0], own + trailing, kept)
     if name == "custom_jvp_call":  # vmap leaves axes in place if all arrays have them
         args = [jnp.broadcast_to(a, a.shape[:-2] + trailing) for a in args]
-    return _vmapped(bind, trailing, *args) if args else bind()[..., None, None]
+    if not args:
+        return bind(eqn, ())[..., None, None]
+    return _vmapped(lambda *values: bind(eqn, values), trailing, *args)
 
 
 def _with_trailing_axes(value: Array, aval: jax.core.ShapedArray) -> jax.Array:

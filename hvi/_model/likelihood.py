@@ -10,8 +10,9 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from hvi._types import Array, Arrays, Scalar
 
@@ -41,9 +42,10 @@ class Observation(ABC):
 
     Attributes:
         needs_y_unc: Whether each observation needs a `y_unc` of its own.
+        reads_drivers: Whether its score can depend on `x`.
     """
 
-    needs_y_unc = False
+    needs_y_unc = reads_drivers = False
 
     @property
     def can_draw(self) -> bool:
@@ -163,6 +165,8 @@ class JointLikelihood(Observation):
     fn: Callable[..., Any]
     sample: Callable[..., Any] | None = None
 
+    reads_drivers = True
+
     @property
     def can_draw(self) -> bool:
         return self.sample is not None
@@ -195,6 +199,17 @@ def as_observation(py: object) -> Observation:
     return NORMAL if py is neg_logden_indep_normal else _Density(py)
 
 
+@jax.custom_batching.custom_vmap
+def _order(time: Float[Array, "*site obs"]) -> Int[Array, "*site obs"]:
+    """`argsort`, which costs nothing where all sites are in order already."""
+    rows = jnp.broadcast_to(jnp.arange(time.shape[-1], dtype=np.int32), time.shape)
+    in_order = jnp.all(time[..., 1:] >= time[..., :-1])
+    return jax.lax.cond(in_order, lambda: rows, lambda: jnp.argsort(time).astype(np.int32))
+
+
+_order.def_vmap(lambda size, mapped, time: (_order(time), True))
+
+
 @dataclass(frozen=True)
 class _AR1:
     rho: str
@@ -212,13 +227,26 @@ class _AR1:
         """The correlation across a lag. Lags count rows, or units of `time`."""
         return theta[self.rho] ** lag
 
+    def _before(self, time: Series, mask: Mask) -> Int[Array, " obs"]:
+        """The row of the last observation before each one, or -1."""
+
+        def in_rows(mask: Mask) -> Int[Array, " obs"]:
+            latest = jax.lax.cummax(jnp.where(mask, jnp.arange(len(mask)), -1))
+            return jnp.concatenate([jnp.full(1, -1, latest.dtype), latest[:-1]])
+
+        if self.time is None:
+            return in_rows(mask)
+        seen = jnp.where(mask, time, -jnp.inf)
+        order = _order(jnp.where(mask, seen, jax.lax.cummax(seen)))
+        before = in_rows(mask[order])
+        return jnp.zeros_like(order).at[order].set(jnp.where(before < 0, -1, order[before]))
+
     def __call__(
         self, y_o: Series, y_pred: Series, y_unc: Unc, theta: Arrays, x: Arrays, mask: Mask
     ) -> Any:
         sd, time = self._parts(y_pred, y_unc, theta, x)
         z = (y_o - y_pred) / sd
-        latest = jax.lax.cummax(jnp.where(mask, jnp.arange(len(z)), -1))
-        before = jnp.concatenate([jnp.full(1, -1, latest.dtype), latest[:-1]])
+        before = self._before(time, mask)
         linked = mask & (before >= 0)
         lag = jnp.where(linked, jnp.abs(time - time[before]), 1)
         carry = jnp.where(linked, self._carry(theta, lag), 0)
@@ -228,13 +256,15 @@ class _AR1:
 
     def sample(self, key: jax.Array, y_pred: Series, y_unc: Unc, theta: Arrays, x: Arrays) -> Any:
         sd, time = self._parts(y_pred, y_unc, theta, x)
-        carry = self._carry(theta, jnp.abs(jnp.diff(time, prepend=time[:1]))).at[0].set(0)
+        time = time[order := _order(time)]
+        carry = self._carry(theta, jnp.diff(time, prepend=time[:1])).at[0].set(0)
         shocks = jnp.sqrt(1 - carry**2) * jax.random.normal(key, y_pred.shape, y_pred.dtype)
 
         def step(z: Array, entry: tuple[Array, Array]) -> tuple[Any, Any]:
             return (entry[0] * z + entry[1],) * 2
 
-        return y_pred + sd * jax.lax.scan(step, jnp.zeros((), y_pred.dtype), (carry, shocks))[1]
+        z = jax.lax.scan(step, jnp.zeros((), y_pred.dtype), (carry, shocks))[1]
+        return y_pred + sd * jnp.zeros_like(z).at[order].set(z)
 
 
 def ar1_likelihood(rho: str, *, sd: str | None = None, time: str | None = None) -> JointLikelihood:
@@ -243,8 +273,8 @@ def ar1_likelihood(rho: str, *, sd: str | None = None, time: str | None = None) 
     Args:
         rho: The parameter that holds the correlation at lag one.
         sd: The parameter that holds the errors' sd. The default is the data's `y_sd`.
-        time: The driver that holds each observation's time, for uneven steps. Times must be
-            distinct and in order, and `rho` positive. By default, lags count rows.
+        time: The driver that holds each observation's time, for uneven steps. Rows may come in
+            any order, but times must be distinct, and `rho` positive. By default, lags count rows.
 
     Returns:
         A likelihood for `py=`, which can also draw observations.

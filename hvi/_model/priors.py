@@ -6,11 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 import numpyro.distributions as dist
+from numpyro.distributions import constraints as c
 from numpyro.distributions import transforms as nt
 
 from hvi._model.transforms import Transform, as_transform
 
 Z95 = 1.6448536269514722  # the standard normal's 95% quantile
+_RANGES = (type(c.real), c.greater_than, c.less_than, c.interval)
 
 
 def lognormal_from_mode(mode: float, *, q95: float) -> dist.LogNormal:
@@ -47,12 +49,29 @@ def normal_form(name: str, prior: dist.Distribution) -> tuple[Transform, float, 
     return None
 
 
+def _bounds(prior: dist.Distribution) -> tuple[float, float]:
+    """The ends of a prior's support. What NumPyro declares for a derived one can be too wide."""
+    low = float(getattr(prior.support, "lower_bound", -math.inf))
+    high = float(getattr(prior.support, "upper_bound", math.inf))
+    if type(prior) is dist.TransformedDistribution:
+        ends = nt.ComposeTransform(prior.transforms)(np.array(_bounds(prior.base_dist)))
+        return (low, high) if np.isnan(ends).any() else (float(ends.min()), float(ends.max()))
+    if isinstance(prior, dist.ExpandedDistribution | dist.MaskedDistribution):
+        return _bounds(prior.base_dist)
+    return low, high
+
+
 def default_transform(name: str, prior: dist.Distribution) -> Transform:
     """The transform onto the prior's support."""
     if (normal := normal_form(name, prior)) is not None:
         return normal[0]
     with jax.enable_x64():
-        return as_transform(name, nt.biject_to(prior.support))
+        if not isinstance(prior.support, _RANGES):
+            return as_transform(name, nt.biject_to(prior.support))
+        low, high = _bounds(prior)
+    if math.isfinite(low):
+        return Transform("logistic", low, high - low) if high < math.inf else Transform("exp", low)
+    return Transform("exp", high, -1.0) if high < math.inf else Transform("identity")
 
 
 def unconstrained_quantiles(

@@ -26,6 +26,7 @@ from hvi._guide.state import Role, Slot, Values
 from hvi._jax.arrays import full_precision
 from hvi._jax.static import Programs
 from hvi._jax.trailing import map_trailing
+from hvi._jax.zeros import defined_at_zero, with_strong_zeros
 from hvi._model.parameters import ZETA_AXES, Layout, Zeta
 from hvi._model.process import Result
 from hvi._problem.model import Model, Outputs
@@ -191,11 +192,6 @@ def _filled(terms: Terms, like: Array) -> Terms:
     return Terms(*(jnp.broadcast_to(jnp.asarray(t, like.dtype), like.shape) for t in terms))
 
 
-def observed(batch: Batch) -> tuple[Arrays, Arrays, Arrays]:
-    """`y`, `unc` and `mask`, with an axis for the particles."""
-    return jax.tree.map(lambda a: a[..., None, :], (batch.y, batch.unc, batch.mask))
-
-
 def site_terms(objective: Objective, zeta: Zeta, batch: Batch, y: Result) -> Terms:
     """Stage P's terms for each particle and site. `y` is a result made ahead, or None."""
     model = objective.model
@@ -209,10 +205,16 @@ def site_terms(objective: Objective, zeta: Zeta, batch: Batch, y: Result) -> Ter
         )
         return nLy, 0.0 if model.penalty is None else model.penalty(y.result, theta, x)
 
+    @with_strong_zeros
+    def misfit(varied: tuple[Zeta, Result], batch: Batch) -> tuple[Array, Array]:
+        zeta, y = varied
+        theta, x, outputs = model.run(zeta, batch, y, loss=True)
+        outputs = jax.tree.map(defined_at_zero, outputs)
+        return map_trailing(one_site, zeta.M[0].shape, theta, x, outputs, *batch.observed)
+
     def on_device(zeta: Zeta, batch: Batch, y: Result) -> Terms:
         coordinates: Any = list(zeta.M)  # sliced once, so that the gradient is joined once
-        run = model.run(zeta._replace(M=coordinates), batch, y, loss=True)
-        nLy, penalty = map_trailing(one_site, zeta.M.shape[1:], *run, *observed(batch))
+        nLy, penalty = misfit((zeta._replace(M=coordinates), y), batch)
         priors = Terms()
         if not model.guide.replaces_priors:
             priors = objective.prior_terms(model.pars.M, coordinates)

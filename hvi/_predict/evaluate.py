@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import UInt32
 
-from hvi._data.batch import BATCH_AXES, Batch, site_bytes
+from hvi._data.arrays import Ids
+from hvi._data.batch import BATCH_AXES, Batch, padded, site_bytes
 from hvi._devices.placement import BY_SITE
 from hvi._guide.guide import Guide, LogTerms
 from hvi._guide.state import Values
@@ -20,6 +23,7 @@ from hvi._model.parameters import ZETA_AXES, Zeta
 from hvi._objective.gradient import run_ahead
 from hvi._objective.loss import Objective, Terms, site_terms
 from hvi._predict.selection import Chunk, Selection
+from hvi._problem.failures import naming_sites
 from hvi._problem.problem import HybridProblem
 from hvi._types import Array, Arrays, Key, Scalar, Seed
 
@@ -57,10 +61,20 @@ class Visit(NamedTuple):
         """The process model's result, if it must be made outside compiled code."""
         return run_ahead(self.objective, self.zeta, lambda: self.chunk.batch).y
 
+    def naming_sites(self) -> AbstractContextManager[None]:
+        """A context in which an error of the process model names its site."""
+        chunk, width = self.chunk, len(self.chunk.batch.number)
+
+        def arguments() -> tuple[Zeta, Batch, Ids]:
+            return self.zeta, chunk.batch, chunk.data.site_ids[padded(chunk.n_site, width)]
+
+        return naming_sites(self.objective.model, arguments)
+
     def terms(self) -> Terms:
         """Stage P's terms for each (draw, site), padding included."""
         compiled = self.objective.programs.jit(site_terms, self.objective)
-        return compiled(self.zeta, self.batch, self.ahead())
+        with self.naming_sites():
+            return jax.block_until_ready(compiled(self.zeta, self.batch, self.ahead()))
 
 
 def evaluate(

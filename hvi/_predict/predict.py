@@ -19,7 +19,7 @@ from hvi._objective.gradient import awaited
 from hvi._objective.loss import Mode, Objective
 from hvi._predict.evaluate import Sampler, evaluate, even_width, posterior_sampler
 from hvi._predict.outputs import Results, labelled, results_at
-from hvi._predict.selection import Chunk, Selection, select
+from hvi._predict.selection import NEW, Chunk, Selection, select
 from hvi._problem.checks import output_shapes
 from hvi._problem.problem import HybridProblem
 from hvi._problem.results import Fit, Prediction
@@ -130,9 +130,9 @@ class Predictor:
         self.objective = kind(prob.model, places)
         self._key, self._seed = key, seed_of(key) if noise else None
         numbers = len(prob.model.pars.M)
-        sample = prob.prepare(selection.chunk(0, 3).data, observed=False)
+        sample = prob.prepare(first := selection.chunk(0, 3).data, observed=False)
         if run:
-            shapes = jax.tree.leaves(output_shapes(prob.model, sample))
+            shapes = jax.tree.leaves(output_shapes(prob.model, sample, first.site_ids))
             numbers += (1 + noise) * sum(math.prod(a.shape) for a in shapes)
         unit = np.dtype(prob.model.dtype).itemsize
         self.draw_bytes, self.site_bytes = unit * numbers, unit * numbers * n_draw
@@ -161,7 +161,9 @@ class Predictor:
         of_sites = 0.0
         for visit in evaluate(self.selection, objective, sampler, self.width, observed=False):
             work = functools.partial(results_at, prob, visit, self._run, self._seed)
-            yield visit.chunk, awaited(objective, work)
+            with visit.naming_sites():
+                results = jax.block_until_ready(awaited(objective, work))
+            yield visit.chunk, results
             of_sites += float(visit.drawn.entropy[1])
         entropy = float(visit.drawn.entropy[0]) + of_sites
         self.entropy = place.put(np.asarray(entropy, prob.model.dtype))
@@ -216,7 +218,7 @@ def predict_hvi(
     prob: Fit | HybridProblem,
     data: SiteData | None = None,
     *,
-    sites: str = "new",
+    sites: str = NEW,
     i_sites: Indices | None = None,
     n_sample_pred: int = 200,
     noise: bool = False,
@@ -261,7 +263,7 @@ def sample_posterior(
     prob: Fit | HybridProblem,
     data: SiteData | None = None,
     *,
-    sites: str = "new",
+    sites: str = NEW,
     i_sites: Indices | None = None,
     n_sample_pred: int = 200,
     gdevs: GDevs | str | None = None,
@@ -293,7 +295,7 @@ def predict_point_hvi(
     prob: Fit | HybridProblem,
     data: SiteData | None = None,
     *,
-    sites: str = "new",
+    sites: str = NEW,
     i_sites: Indices | None = None,
     gdevs: GDevs | str | None = None,
 ) -> Prediction:

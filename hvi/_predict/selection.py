@@ -7,16 +7,25 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
-from hvi._data.arrays import as_positions
+from hvi._data.arrays import Ids, as_positions
 from hvi._data.batch import Batch, padded, take
 from hvi._data.site_data import SiteData
-from hvi._errors import listing, require_choice
+from hvi._errors import DataWarning, listing, require_choice, warn
 from hvi._problem.build import check_data
 from hvi._problem.problem import HybridProblem
 from hvi._problem.results import Fit, runnable
 from hvi._types import Indices
+
+_FAR, _COMPARED = 20, 64  # standard deviations, and sites
+
+
+class _Default(str):
+    """A default, which can be told from the same text given on purpose."""
+
+
+NEW = _Default("new")
 
 
 class Chunk(NamedTuple):
@@ -75,15 +84,60 @@ class Selection:
 
     def chunks(self, width: int, observed: bool = False) -> Iterator[Chunk]:
         """All sites, in chunks of that width."""
-        return (self.chunk(start, width, observed) for start in range(0, len(self), width))
+        for start in range(0, len(self), width):
+            chunk = self.chunk(start, width, observed)
+            if self.fitted is None and self.prob.state.trained and self.prob.standardize:
+                _warn_of_far_covariates(self.prob, chunk)
+            yield chunk
 
 
-def _match_ids(known: np.ndarray, asked: np.ndarray) -> np.ndarray:
+def _warn_of_far_covariates(prob: HybridProblem, chunk: Chunk) -> None:
+    """No fitted site lies more than sqrt(n) standard deviations from their mean."""
+    far = np.abs(chunk.batch.xM[:, : chunk.n_site]) > max(_FAR, prob.n_site**0.5)
+    if far.any():
+        names = np.array(prob.schema.covariates or range(len(far)))[far.any(axis=1)]
+        warn(
+            f"The covariate(s) {listing(names.tolist())} at the site(s) "
+            f"{listing(chunk.data.site_ids[far.any(axis=0)].tolist())} lie far outside those that "
+            "were fitted, so the network can only guess there. Check their units, and leave out "
+            "a covariate that hardly varied in the fit.",
+            DataWarning,
+        )
+
+
+def _warn_of_fitted_ids(prob: HybridProblem, data: SiteData, positions: np.ndarray) -> None:
+    """Numbers may be shared by chance, above all the default ones. Then the covariates decide."""
+    at, known = _lookup(prob.site_ids, data.site_ids[positions])
+    counted = any(np.array_equal(a, np.arange(len(a))) for a in (prob.site_ids, data.site_ids))
+    if not known.any():
+        return
+    if data.site_ids.dtype.kind in "iuf" and (counted or not known.all()):
+        if prob.train_data is None or not prob.schema.n_covariate or data.xM is None:
+            return
+        some = prob.train_data.load(at[known][:_COMPARED]), data.load(positions[known][:_COMPARED])
+        was, now = (prob.schema.match(sites).xM for sites in some)
+        if not np.allclose(was, now, atol=0, equal_nan=True):
+            return
+    warn(
+        f"The site(s) {listing(data.site_ids[positions][known].tolist())} were fitted, but are "
+        'treated as new, so what their own observations showed is not used. Pass sites="fitted" '
+        'to use it, or sites="new" if that is meant.',
+        DataWarning,
+    )
+
+
+def _lookup(known: Ids, asked: Ids) -> tuple[Int[np.ndarray, " site"], Bool[np.ndarray, " site"]]:
+    """Where each id that is asked for lies among the known ones, and whether it is there."""
     if (known.dtype.kind in "iuf") != (asked.dtype.kind in "iuf"):
         known, asked = known.astype(str), asked.astype(str)
     order = np.argsort(known)
     at = order[np.minimum(np.searchsorted(known, asked, sorter=order), len(known) - 1)]
-    if (absent := asked[known[at] != asked]).size:
+    return at, known[at] == asked
+
+
+def _match_ids(known: Ids, asked: Ids) -> Int[np.ndarray, " site"]:
+    at, found = _lookup(known, asked)
+    if (absent := asked[~found]).size:
         raise ValueError(
             f"The site id(s) {listing(absent.tolist())} were not fitted. Use the ids of "
             'prob.site_ids, or predict these with sites="new".'
@@ -106,6 +160,8 @@ def select(
     positions = as_positions("i_sites", slice(None) if i_sites is None else i_sites, source.n_site)
     if data is None:
         return Selection(prob, source, positions, positions)
+    if sites is NEW and prob.state.rows and prob.state.stage == "posterior":
+        _warn_of_fitted_ids(prob, data, positions)
     fitted = _match_ids(prob.site_ids, data.site_ids[positions]) if sites == "fitted" else None
     return Selection(prob, data, positions, fitted)
 

@@ -20,7 +20,7 @@ from hvi._jax.static import Static
 from hvi._predict.evaluate import prior_sampler
 from hvi._predict.outputs import Results, labelled, require_drawable
 from hvi._predict.predict import Predictor
-from hvi._predict.selection import Selection, select
+from hvi._predict.selection import NEW, Selection, select
 from hvi._problem.problem import HybridProblem
 from hvi._problem.results import Fit, Prediction
 from hvi._types import Indices, Key, PyTree
@@ -154,7 +154,7 @@ def simulate(
     *,
     source: str = "prior",
     n_set: int = 1,
-    sites: str = "new",
+    sites: str = NEW,
     i_sites: Indices | None = None,
     path: PathLike | None = None,
     gdevs: GDevs | str | None = None,

@@ -25,7 +25,7 @@ from hvi._jax.arrays import namespace
 from hvi._labelled import LabelledArray
 from hvi._predict.outputs import Results, labelled
 from hvi._predict.predict import Predictor, joined_on_host, posterior_predictor
-from hvi._predict.selection import Selection, select
+from hvi._predict.selection import NEW, Selection, select
 from hvi._problem.problem import HybridProblem
 from hvi._problem.results import Fit, Prediction
 from hvi._types import Array, Indices, Key
@@ -244,7 +244,7 @@ def predict_summary(  # type: ignore[misc]
     quantiles: Sequence[float] = (0.05, 0.5, 0.95),
     path: PathLike | None = None,
     draws: bool = False,
-    sites: str = "new",
+    sites: str = NEW,
     i_sites: Indices | None = None,
     n_sample_pred: int = 200,
     noise: bool = False,

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from hvi._data.arrays import SINGLE, as_array, streams_of
-from hvi._data.batch import Batch, parts, prepare
+from hvi._data.batch import Batch, parts, prepare, site_bytes
 from hvi._data.schema import Schema, covariate_moments, schema_of
 from hvi._data.site_data import SiteData
 from hvi._errors import listing, require_count
@@ -28,7 +28,7 @@ from hvi._problem.model import Model
 from hvi._types import Arrays, Key, PyTree
 
 Settings = Mapping[str, Any]  # the arguments of HybridProblem
-_SITES_PER_CHECK = 16_384
+_BYTES_PER_CHECK = 16 << 20
 
 
 class Assembled(NamedTuple):
@@ -127,11 +127,6 @@ def prepared(built: Assembled, data: SiteData, observed: bool = True) -> Batch:
     return batch._replace(fixed=built.fixed)
 
 
-def _first_sites(built: Assembled, schema: Schema, data: SiteData) -> Batch:
-    first = schema.match(data.load(slice(3)))
-    return prepared(built, first)
-
-
 def check_data(built: Assembled, data: SiteData, covariates: bool = True) -> None:
     """Raise unless `data`, which have observations, suit the model.
 
@@ -140,7 +135,8 @@ def check_data(built: Assembled, data: SiteData, covariates: bool = True) -> Non
     schema = built.state.schema
     assert schema is not None
     schema = schema if covariates else dataclasses.replace(schema, n_covariate=0)
-    check_process(built.model, _first_sites(built, schema, data))
+    first = schema.match(data.load(slice(3)))
+    check_process(built.model, prepared(built, first), first.site_ids)
     _check_missing(built, schema, data)
 
 
@@ -150,7 +146,7 @@ def _check_missing(built: Assembled, schema: Schema, data: SiteData) -> None:
     if all(np.isnan(y).all() for y in streams_of(data.y_o).values()):
         raise ValueError("Every observation is missing (NaN). Check y_o.")
     if any(np.isnan(data.xP[name]).any() for name in schema.drivers):
-        for part in parts(data.n_site, _SITES_PER_CHECK):
+        for part in parts(data.n_site, max(_BYTES_PER_CHECK // site_bytes(data.xP), 2)):
             check_gaps(built.model, built.fixed, schema.match(data.load(part)))
 
 

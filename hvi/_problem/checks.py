@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hvi._data.arrays import Ids
 from hvi._data.batch import Batch
 from hvi._devices.placement import host
 from hvi._errors import listing
 from hvi._jax.arrays import UNTRACEABLE
 from hvi._model.network import MLP, Inputs
-from hvi._model.parameters import Zeta
+from hvi._problem.failures import naming_sites
 from hvi._problem.model import Model, Outputs
 from hvi._types import Array, PyTree
 
@@ -94,24 +95,23 @@ def check_weight_penalty(model: Model, weights: PyTree, frozen: PyTree) -> None:
         raise ValueError(f"weight_penalty must return one number, not shape {shape}. Sum it.")
 
 
-def output_shapes(model: Model, sample: Batch, gradient: bool = False) -> Outputs:
+def output_shapes(model: Model, sample: Batch, ids: Ids, gradient: bool = False) -> Outputs:
     """The outputs for one site, as shapes. With `gradient`, a user's own is tried too."""
     pars, process = model.pars, model.process
-    zeta_M = np.broadcast_to(pars.M.loc[:, None, None], (len(pars.M), 1, len(sample.xM)))
-    zeta = Zeta(pars.P.loc[:, None].astype(model.dtype), zeta_M.astype(model.dtype))
-    batch = Batch(x=sample.x, shared=sample.shared, fixed=sample.fixed).take()
+    zeta, batch = model.typical(sample)
     names = (*pars.both.labels, *sample.fixed)
     with _explained("f", names, sample.x | sample.shared, process.hint):
-        y, pull_back = process.run_ahead(pars, zeta, lambda: batch)
+        with naming_sites(model, lambda: (zeta, batch, ids)):
+            y, pull_back = process.run_ahead(pars, zeta, lambda: batch)
         if gradient and process.own_gradient:
             pull_back(zeta, jax.tree.map(np.ones_like, y))
         outputs = model.trace(zeta, batch).out_info if y is None else model.outputs(y)
     return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[:-2], a.dtype), outputs)
 
 
-def check_process(model: Model, sample: Batch) -> None:
+def check_process(model: Model, sample: Batch, ids: Ids) -> None:
     """Raise unless `f`, `py` and `penalty` fit each other and the observations in `sample`."""
-    y, streams = output_shapes(model, sample, gradient=True), list(model.observations)
+    y, streams = output_shapes(model, sample, ids, gradient=True), list(model.observations)
     if set(streams) != set(sample.y):
         raise ValueError(
             f"The data observe {listing(sample.y) or 'nothing'}, but the problem has the "

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from hvi._data.batch import Batch
 from hvi._devices.placement import host
 from hvi._guide.guide import Guide
 from hvi._jax.arrays import full_precision
+from hvi._jax.jaxpr import calls_python
 from hvi._jax.static import Programs
 from hvi._model.likelihood import Observation
 from hvi._model.network import Network, Scaling
@@ -100,6 +102,17 @@ class Model:
     def trace(self, zeta: Zeta, batch: Batch) -> jax.stages.Traced:
         """The program of a traceable process model."""
         return self.programs.jit(Model._outputs, self).trace(*host().put((zeta, batch)))
+
+    def calls_python(self, sample: Batch) -> bool:
+        """Whether compiled code calls back, as it does to raise an error, at such sites."""
+        zeta, batch = self.typical(sample)
+        return self.process.traceable and calls_python(self.trace(zeta, batch).jaxpr)
+
+    def typical(self, sample: Batch) -> tuple[Zeta, Batch]:
+        """The process model's arguments at the priors' centres, for a batch with sites first."""
+        P, M = (layout.loc.astype(self.dtype)[:, None] for layout in (self.pars.P, self.pars.M))
+        batch = Batch(x=sample.x, shared=sample.shared, fixed=sample.fixed).take()
+        return Zeta(P, np.repeat(M[..., None], len(sample.xM), 2)), batch
 
     def evaluate(self, zeta: Zeta, batch: Batch) -> Outputs:
         """The outputs of any process model, computed on the host."""

@@ -36,6 +36,33 @@ def test_by_hand_with_a_missing_value_and_sites_in_another_order():
     assert math.isnan(found.coverage) and "noise=True" in repr(found)
 
 
+def dated(values, labels):
+    found = prediction(np.array(values, float)[None])
+    labels, dims = np.asarray(labels), found.y.dims
+    extra = {"obs_label": (dims[1:], labels)} if labels.ndim == 2 else {}
+    coords = found.y.coords | ({} if extra else {"obs": labels})
+    return dataclasses.replace(found, y=hvi.LabelledArray(found.y.data, dims, coords, extra))
+
+
+@pytest.mark.filterwarnings("ignore:.*(order|repeat|absent):hvi.DataWarning")
+@pytest.mark.parametrize("by_site", [False, True])
+def test_values_are_paired_by_date(by_site):
+    days = np.arange("2001-01-01", "2001-01-07", dtype="M8[D]")
+    pred = dated(
+        [[0, 1, 2, 3], [10, 11, 12, 13]], np.tile(days[:4], (2, 1)) if by_site else days[:4]
+    )
+    backwards = observed([[3, 2, 1], [13, 12, 11]], obs_labels=days[3:0:-1].astype("M8[ns]"))
+    assert hvi.score_prediction(pred, backwards)["y"][:2] == (6, 0)
+    later = observed([[2, 3, 4, 5], [12, 13, 14, np.nan]], obs_labels=days[2:].astype(str))
+    with pytest.warns(hvi.DataWarning, match="3 of 7 observed.*covers 2001-01-01 to 2001-01-04"):
+        assert hvi.score_prediction(pred, later)["y"][:2] == (4, 0)
+
+
+def test_other_labels_that_differ_are_warned_of():
+    with pytest.warns(hvi.DataWarning, match="paired by position"):
+        hvi.score_prediction(dated([[0, 1]], [2001, 2002]), observed([[0, 1]], obs_labels=[5, 6]))
+
+
 def test_crps_and_width_of_a_normal():
     y_rep = 2 * stats.norm.ppf((np.arange(4000) + 0.5) / 4000)[:, None, None]
     found, z = hvi.score_prediction(prediction(0 * y_rep, y_rep), observed([[1.4]]), level=0.8), 0.7

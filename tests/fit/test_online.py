@@ -192,3 +192,13 @@ def test_refusals(options, match):
 def test_per_site_values_are_refused(approx):
     with pytest.raises(ValueError, match=f"{approx.__name__} has values for each site"):
         checks.online(checks.problem(approx=approx()))
+
+
+def test_rare_gaps_in_simulated_drivers_are_noticed():
+    def with_gaps(key, n):
+        data = checks.simulator(key, n)
+        t = jnp.where(jnp.arange(n)[:, None] == 500, jnp.nan, checks.T[None])
+        return hvi.SiteData(data.xM, data.xP | {"t": t}, data.y_o, y_sd=checks.SD)
+
+    with pytest.warns(hvi.DataWarning, match="made-up drivers of simulated sites.*'t'"):
+        checks.online(checks.problem(), simulator=with_gaps)

@@ -25,6 +25,12 @@ def test_values_with_every_sign_and_zero():
         assert_allclose(quick(jnp.power, x, y)(x, y), np.float64(x) ** y, rtol=3e-6)
 
 
+def test_values_at_infinity_and_nan_are_jaxs():
+    edges = [-np.inf, -3, -2, -1, -0.5, 0, 0.5, 1, 2, 3, np.inf, np.nan]
+    x, y = np.float32(list(itertools.product(edges, edges))).T
+    assert_allclose(quick(jnp.power, x, y)(x, y), jnp.power(x, y), rtol=3e-6)
+
+
 @pytest.mark.parametrize(
     ("x", "y", "by_x", "by_y"),
     [

@@ -85,8 +85,13 @@ def test_padding_does_not_trouble_an_adaptive_solver():
 
 
 @pytest.mark.parametrize("time", [None, "t"])
-def test_ar1_is_the_dense_gaussian_of_the_observed_rows(time):
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_ar1_is_the_dense_gaussian_of_the_observed_rows(time, shuffled):
     data, rho = gappy(), 0.6 if time else -0.6
+    if shuffled:
+        order = np.random.default_rng(0).random((12, 5)).argsort(axis=1)
+        t, y, sd = (np.take_along_axis(a, order, 1) for a in (data.xP["t"], data.y_o, data.y_sd))
+        data = data.replace(xP={"t": t}, y_o=y, y_sd=sd)
     py = hvi.ar1_likelihood("rho", sd="sd" if time else None, time=time)
     prob = as_fitted(toys.problem(train_data=data, py=py, theta_fix={"rho": rho, "sd": SD}))
     expected = 0
@@ -101,7 +106,7 @@ def test_ar1_is_the_dense_gaussian_of_the_observed_rows(time):
 
 
 def test_ar1_draws_have_its_covariance():
-    py, t = hvi.ar1_likelihood("rho", sd="sd", time="t"), np.array([0, 0.5, 2, 2.2])
+    py, t = hvi.ar1_likelihood("rho", sd="sd", time="t"), np.array([2, 0, 2.2, 0.5])
     data = hvi.SiteData(DATA.xM, {"t": t[None]}, DATA.y_o[:, :4])
     prob = toys.problem(train_data=data, py=py, theta_fix={"rho": 0.6, "sd": 2.0})
     found = hvi.predict_hvi(0, prob, noise=True, n_sample_pred=1700)
@@ -130,6 +135,30 @@ def test_ar1_has_the_right_slope_in_its_parameters():
         found = dict(zip(prob.theta_P, slopes, strict=True))
         assert_close(found["rho"], (dense(rho + 1e-6, 0.4) - dense(rho - 1e-6, 0.4)) / 2e-6)
         assert_close(found["sd"], (dense(rho, 0.4 + 1e-6) - dense(rho, 0.4 - 1e-6)) / 2e-6)
+
+
+@pytest.mark.parametrize(
+    "py",
+    [
+        hvi.Likelihood(lambda y_pred, y_unc, theta: dist.Poisson(y_pred)),
+        hvi.Likelihood(lambda y_pred, y_unc, theta: dist.NegativeBinomial2(y_pred, 9 * theta["c"])),
+        hvi.Likelihood(lambda y_pred, y_unc, theta: dist.ZeroInflatedPoisson(0.2, y_pred)),
+        lambda y_o, y_pred, y_unc: y_pred - jax.scipy.special.xlogy(y_o, y_pred),
+    ],
+    ids=["poisson", "negative binomial", "zero-inflated", "own"],
+)
+def test_a_count_of_zero_at_a_rate_of_zero_adds_nothing(py):
+    def emerged(theta, x):
+        return jnp.exp(theta["a"]) - jnp.exp(theta["a"] - theta["c"] * jnp.exp(theta["b"]) * x["t"])
+
+    t, y = np.arange(4.0)[None], np.tile([0.0, 1, 0, 3], (12, 1))
+    with jax.numpy_dtype_promotion("standard"):  # NumPyro's Poisson mixes types
+        found, expected = (
+            toys.point_loss(toys.problem(f=emerged, py=py, train_data=data), gradient=True)
+            for data in (hvi.SiteData(DATA.xM, {"t": t[:, n:]}, y[:, n:]) for n in (0, 1))
+        )
+    assert np.isfinite(expected.gradient["q"]["mu_P"]).all()
+    assert_close((found.total, found.gradient), (expected.total, expected.gradient))
 
 
 def test_noise_is_estimated_and_replicated():

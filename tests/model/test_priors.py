@@ -5,12 +5,16 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from scipy import stats
-from support import toys
+from support import internals, toys
 from support.toys import assert_close
 
 import hvi
 
 pytestmark = pytest.mark.usefixtures("strict")
+
+
+def affine(base, loc, scale):
+    return dist.TransformedDistribution(base, dist.transforms.AffineTransform(loc, scale))
 
 
 FAMILIES = {
@@ -31,6 +35,15 @@ FAMILIES = {
     ),
     "negative": (dist.TruncatedNormal(0.0, 1.0, high=0.0), stats.truncnorm(-np.inf, 0)),
     "loguniform": (dist.LogUniform(0.1, 10.0), stats.loguniform(0.1, 10)),
+    "scaled": (affine(dist.Beta(2.0, 5.0), 0.25, 0.3), stats.beta(2, 5, 0.25, 0.3)),
+    "shifted": (affine(dist.Gamma(2.0, 3.0), -4.0, 2.0), stats.gamma(2, -4, 2 / 3)),
+    "mirrored": (affine(dist.Weibull(2.0, 1.5), 1.0, -1.0), stats.weibull_max(1.5, 1, 2)),
+    "twice": (affine(affine(dist.Uniform(), 1.0, 2.0), 0.0, 3.0), stats.uniform(3, 6)),
+    "exponentiated": (
+        dist.TransformedDistribution(dist.Uniform(-1.0, 2.0), dist.transforms.ExpTransform()),
+        stats.loguniform(np.exp(-1), np.exp(2)),
+    ),
+    "open": (dist.TruncatedNormal(0.0, 1.0, low=1.0, high=np.inf), stats.truncnorm(1, np.inf)),
     "pareto": (dist.Pareto(2.0, 3.0), stats.pareto(3, scale=2)),
 }
 
@@ -110,3 +123,10 @@ def test_scalings(scaling):
 def test_julias_scalings_need_outputs_in_the_unit_interval():
     with pytest.raises(ValueError, match="End g with a sigmoid"):
         toys.problem(g=hvi.MLP.create(0, [2, 4, 2]), scaling="normal")
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_default_transform_is_onto_the_support(name):
+    prior, known = FAMILIES[name]
+    ends = internals.default_transform(name, prior).on_host([-np.inf, np.inf])
+    assert_close(np.sort(ends), np.array(known.support()), rtol=1e-6, atol=1e-7)

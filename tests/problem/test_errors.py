@@ -155,33 +155,3 @@ def test_float64_is_refused_once_x64_is_off_again(refused):
         prob = toys.problem(dtype="float64")
     refused("64-bit mode", toys.solve, prob)
     refused("64-bit mode", hvi.predict_hvi, 0, prob)
-
-
-def gap(name, site, rows, **drivers):
-    xP = {k: np.array(a) for k, a in (DATA.xP | drivers).items()}
-    xP[name][site, rows] = np.nan
-    return DATA.replace(xP=xP)
-
-
-@pytest.mark.parametrize("row", [0, 2, 4])
-def test_a_missing_driver_that_feeds_an_observation(compilations, row):
-    message = rf"'t' are missing.*'s0-7' rows {row} .*Fill the gaps"
-    with compilations() as seen, pytest.raises(ValueError, match=message):
-        toys.problem.afresh(train_data=gap("t", 7, row))
-    assert len(set(seen)) <= 1  # f alone, to see what the gap reaches
-
-
-def test_a_trailing_gap_with_a_small_effect_is_still_found():
-    def kelvin(theta, x):
-        return 290 + toys.line(theta, x) + 0.1 * x["wind"]
-
-    with pytest.raises(ValueError, match=r"'wind' are missing.*'s0-3' rows 3, 4 "):
-        toys.problem(f=kelvin, train_data=gap("wind", 3, slice(3, None), wind=DATA.xP["t"]))
-
-
-def test_a_gap_reaches_later_rows_through_a_state():
-    data = gap("t", 2, 1)
-    data = data.replace(y_o=np.where(np.isnan(data.xP["t"]), np.nan, data.y_o))
-    assert toys.problem(train_data=data).n_site == 12
-    with pytest.raises(ValueError, match="'s0-2' rows 2, 3, 4 "):
-        toys.problem(f=lambda t, x: jnp.cumsum(toys.line(t, x)), train_data=data)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import released_api
 import released_cases as cases
+from support import internals
 
 import hvi
 
@@ -66,7 +67,8 @@ def python_calls_a_step(prob, solver, **options):
 
 
 @pytest.mark.parametrize("name", ["demo", "unsoda"])
-def test_many_steps_run_in_one_compiled_loop(name, request):
+def test_many_steps_run_in_one_compiled_loop(name, request, monkeypatch):
+    internals.patch(monkeypatch, "SECONDS_PER_RUN", 1e6)  # a busy machine would make more runs
     if name == "unsoda":
         request.getfixturevalue("shared")
         prob, solver = cases.unsoda_problem(), hvi.HybridPosteriorSolver()

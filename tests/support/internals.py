@@ -18,6 +18,8 @@ NAMES = {
     # Tested on their own.
     "map_trailing": "hvi._jax.trailing.map_trailing",
     "with_quick_powers": "hvi._jax.powers.with_quick_powers",
+    "default_transform": "hvi._model.priors.default_transform",
+    "follow": "hvi._jax.dependence.follow",
     "tail_shape": "hvi._analysis.pareto.tail_shape",
     "mixing": "hvi._chains.mixing.mixing",
     "warn_of_members": "hvi._chains.ensemble._warn",
@@ -39,6 +41,7 @@ NAMES = {
     "still_falling": "hvi._fit.hooks.still_falling",
     "host_memory": "hvi._devices.placement.host_memory",
     # Replaced, so that no test depends on a clock.
+    "SECONDS_PER_RUN": "hvi._fit.loop._SECONDS_PER_RUN",
     "available_placements": "hvi._fit.placement.available_placements",
     "timed": "hvi._fit.placement._timed",
     "trial_step": "hvi._fit.placement._Trial.step",
