@@ -1,5 +1,6 @@
 """Writing a file or a folder so that a crash never leaves half of it."""
 
+import errno
 import os
 import shutil
 import tempfile
@@ -7,7 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
+
 PathLike = str | os.PathLike[str]
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def _refuse_folder(target: Path) -> None:
@@ -40,8 +44,24 @@ def replacing(path: PathLike, check: Callable[[Path], None] = _refuse_folder) ->
             _swap(new, target)
         else:
             os.replace(new, target)
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        raise OSError(
+            error.errno,
+            f"{error.strerror}, so {str(target)!r} is left as it was. Make room, or choose "
+            "another disk",
+        ) from error
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def append_array(path: Path, array: np.ndarray) -> None:
+    """Add what `np.load` reads to a file. `np.save` can lose its last bytes without an error."""
+    array = np.asarray(array, order="C")
+    with open(path, "ab") as file:
+        np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
+        file.write(array.reshape(-1).view(np.uint8).data)
 
 
 def _swap(new: Path, target: Path) -> None:

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from hvi._devices.movers import Mover, as_mover
 from hvi._errors import listing
+from hvi._jax.settings import own_settings
 from hvi._jax.static import Static
 from hvi._types import Array, PyTree
 
@@ -115,6 +116,7 @@ class LabelledArray:
             raise KeyError(f"There is no axis {dim!r}. Use one of {listing(self.dims)}.")
         return self.dims.index(dim)
 
+    @own_settings()
     def isel(self, **indexers: ArrayLike | slice) -> LabelledArray:
         """Select by position.
 
@@ -174,6 +176,7 @@ class LabelledArray:
             positions[dim] = matches if asked.ndim else matches[0]
         return self.isel(**positions)
 
+    @own_settings()
     def _reduce(self, fn: Callable[..., Any], dim: str) -> LabelledArray:
         return LabelledArray(
             fn(self.data, axis=self._axis(dim)),
@@ -231,6 +234,7 @@ class LabelledArray:
         return f"<LabelledArray ({sizes}) {self.dtype} on {where}>" + "".join(labels)
 
 
+@own_settings()
 def apply_preserve_axes(fn: Mover, labelled: PyTree) -> PyTree:
     """Apply a function to the data, and keep the labels.
 

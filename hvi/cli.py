@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 import hvi
-from hvi._devices.movers import GPU_HELP, local_gpus
+from hvi._devices.movers import CPU_HELP, GPU_HELP, local_cpus, local_gpus
 from hvi.examples import double_mm
 
 
@@ -41,11 +41,14 @@ def demo(seed: int) -> None:
 
 def devices() -> None:
     """List the devices that JAX sees, each with its mover."""
+    cpus, gpus = local_cpus(), local_gpus()
     print(f"hvi {hvi.__version__}, JAX {jax.__version__}, default backend {jax.default_backend()}")
-    for kind, found in (("cpu", jax.local_devices(backend="cpu")), ("gpu", local_gpus())):
+    for kind, found in (("cpu", cpus), ("gpu", gpus)):
         for i, device in enumerate(found):
             print(f"  hvi.{kind}_device({i})   {device.device_kind}")
-    if local_gpus():
+    if not cpus:
+        print(CPU_HELP)
+    elif gpus:
         print(
             "Pass gdevs=hvi.GDevs(gdev_M=hvi.gpu_device(), gdev_P=hvi.gpu_device()) to use a GPU."
         )

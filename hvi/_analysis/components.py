@@ -17,6 +17,7 @@ from hvi._errors import require_choice, require_count
 from hvi._guide.latents import GLOBALS, SITES
 from hvi._guide.state import Values
 from hvi._jax.random import seed_of
+from hvi._jax.settings import own_settings
 from hvi._model.parameters import ZETA_AXES, Zeta
 from hvi._objective.gradient import cotangent
 from hvi._objective.loss import OBJECTIVES, Terms, stage_M
@@ -89,6 +90,7 @@ def _users_noise(eps: tuple[ArrayLike, ArrayLike], prob: HybridProblem, n_site: 
     return {GLOBALS: eps_P.T, SITES: np.moveaxis(eps_M, 2, 0)}
 
 
+@own_settings()
 def elbo_components(
     key: Key,
     prob: Fit | HybridProblem,

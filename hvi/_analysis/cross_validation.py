@@ -1,7 +1,8 @@
 """Cross-validation: a fit from scratch for each fold, scored on the sites that it never saw."""
 
-from dataclasses import dataclass
-from typing import Any
+import contextlib
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,13 +14,16 @@ from hvi._analysis.tables import Table, as_html, as_text
 from hvi._data.arrays import streams_of
 from hvi._data.site_data import SiteData
 from hvi._data.splits import k_fold
+from hvi._devices.memory import host_memory
 from hvi._devices.movers import GDevs
-from hvi._devices.placement import host_memory, require_room
-from hvi._errors import listing, require_count
+from hvi._devices.placement import require_room
+from hvi._devices.threads import deferred_interrupt
+from hvi._errors import ConvergenceWarning, listing, require_count, warn
 from hvi._fit.solve import solve
 from hvi._fit.solvers import HybridPointSolver, HybridPosteriorSolver, Solver
 from hvi._guide.state import State
 from hvi._jax.random import seed_of
+from hvi._jax.settings import own_settings
 from hvi._labelled import LabelledArray
 from hvi._problem.problem import HybridProblem, rebuilt
 from hvi._problem.results import Fit, Prediction, problem_of
@@ -39,6 +43,7 @@ class CrossValidation:
             training data. Its `theta_P` has a further axis, "fold".
         fold: The fold in which each site was held out, (site,).
         fits: Each fold's fit.
+        unfinished: The folds that Ctrl-C cut off. All of the above leave them and their sites out.
     """
 
     pooled: Scores
@@ -46,6 +51,7 @@ class CrossValidation:
     prediction: Prediction
     fold: LabelledArray
     fits: tuple[Fit, ...]
+    unfinished: tuple[int, ...] = field(default=(), kw_only=True)
 
     def _page(self) -> tuple[str, list[Table], list[str]]:
         labelled = {f"fold {k}": s for k, s in enumerate(self.folds)} | {"pooled": self.pooled}
@@ -59,6 +65,7 @@ class CrossValidation:
         )
         early = [k for k, fit in enumerate(self.fits) if not fit.info.converged]
         notes = [f"The fit(s) of fold {listing(early)} have not converged."] if early else []
+        notes += [_left_out(self.unfinished)] if self.unfinished else []
         return heading, tables, notes + self.pooled.notes()
 
     def __repr__(self) -> str:
@@ -66,6 +73,22 @@ class CrossValidation:
 
     def _repr_html_(self) -> str:
         return as_html(*self._page())
+
+
+def _left_out(unfinished: tuple[int, ...]) -> str:
+    return (
+        f"The cross-validation was interrupted before the end of fold {listing(unfinished)}. The "
+        "scores are those of the finished folds' sites alone."
+    )
+
+
+class _Fold(NamedTuple):
+    """A finished fold."""
+
+    site_ids: np.ndarray
+    fit: Fit
+    prediction: Prediction
+    scores: Scores
 
 
 def _afresh(prob: HybridProblem, train: SiteData) -> HybridProblem:
@@ -113,6 +136,24 @@ def _held_out(parts: list[Prediction], fold: np.ndarray) -> Prediction:
     return Prediction(theta_P=LabelledArray(theta_P, dims, first.coords), **by_site)
 
 
+def _pooled(done: list[_Fold], n_fold: int, data: SiteData, level: float) -> CrossValidation:
+    """The result of the first folds, at their sites."""
+    fold = np.full(data.n_site, -1)
+    for number, one in enumerate(done):
+        fold[np.isin(data.site_ids, one.site_ids)] = number
+    site_ids, fold = data.site_ids[fold >= 0], fold[fold >= 0]
+    prediction = _held_out([one.prediction for one in done], fold)
+    return CrossValidation(
+        pooled=score_prediction(prediction, data, level=level),
+        folds=tuple(one.scores for one in done),
+        prediction=prediction,
+        fold=LabelledArray(fold, ("site",), {"site": site_ids}),
+        fits=tuple(one.fit for one in done),
+        unfinished=tuple(range(len(done), n_fold)),
+    )
+
+
+@own_settings()
 def cross_validate(
     prob: Fit | HybridProblem,
     solver: Solver | None = None,
@@ -131,6 +172,9 @@ def cross_validate(
     Every fold starts afresh and is standardised on its own training sites. Of a problem that
     is already fitted only the settings are used, and its globals start at their priors' centre.
     A `g` that was given as a module starts from the weights that it was given with.
+
+    Ctrl-C returns the finished folds, with a warning. If a later fold raises an error, they are
+    in that error's attribute `finished`.
 
     Args:
         prob: The problem or a fit, with its training data.
@@ -167,25 +211,30 @@ def cross_validate(
         host_memory(),
         "Lower n_sample_pred, or loop over hvi.k_fold with hvi.solve and hvi.score.",
     )
-    fold, fits, parts, scores = np.zeros(data.n_site, int), [], [], []
+    done: list[_Fold] = []
     seeds = np.random.SeedSequence(seed_of(key)).generate_state(2 * len(splits)).reshape(-1, 2)
-    for number, ((train, test), (to_fit, to_draw)) in enumerate(zip(splits, seeds, strict=True)):
-        fold[np.isin(data.site_ids, test.site_ids)] = number
-        try:
-            fits.append(solve(_afresh(problem, train), solver, key=to_fit, gdevs=gdevs, **options))
-            pred = predict_observations(to_draw, fits[-1].probo, test, n_draw, gdevs=gdevs)
-        except Exception as error:
-            error.add_note(f"This happened in fold {number} of the cross-validation.")
-            raise
-        if fits[-1].info.reason == "interrupted":  # solve has caught the Ctrl-C
-            raise KeyboardInterrupt
-        parts.append(jax.device_get(pred))
-        scores.append(score_prediction(parts[-1], test, level=level))
-    prediction = _held_out(parts, fold)
-    return CrossValidation(
-        pooled=score_prediction(prediction, data, level=level),
-        folds=tuple(scores),
-        prediction=prediction,
-        fold=LabelledArray(fold, ("site",), {"site": data.site_ids}),
-        fits=tuple(fits),
-    )
+    with deferred_interrupt() as pressed, contextlib.suppress(KeyboardInterrupt):
+        for (train, test), (to_fit, to_draw) in zip(splits, seeds, strict=True):
+            try:
+                fit = solve(_afresh(problem, train), solver, key=to_fit, gdevs=gdevs, **options)
+                if fit.info.reason == "interrupted":
+                    break
+                pred = predict_observations(to_draw, fit.probo, test, n_draw, gdevs=gdevs)
+                pred = jax.device_get(pred)
+                scores = score_prediction(pred, test, level=level)
+            except Exception as error:
+                error.add_note(f"This happened in fold {len(done)} of the cross-validation.")
+                if done:
+                    vars(error)["finished"] = _pooled(done, len(splits), data, level)
+                    error.add_note("The error's attribute `finished` has the earlier folds.")
+                raise
+            done.append(_Fold(test.site_ids, fit, pred, scores))
+            if pressed.is_set():
+                break
+    if not done:
+        raise KeyboardInterrupt
+    with deferred_interrupt():  # a late Ctrl-C must not lose the folds
+        result = _pooled(done, len(splits), data, level)
+    if result.unfinished:
+        warn(_left_out(result.unfinished), ConvergenceWarning)
+    return result

@@ -10,6 +10,7 @@ import numpy as np
 from hvi._analysis.plots import BLUE, GREY, PLAIN, chosen, grid, label
 from hvi._analysis.summary import some_sites
 from hvi._data.site_data import SiteData
+from hvi._jax.settings import own_settings
 from hvi._labelled import LabelledArray
 from hvi._predict.selection import select
 from hvi._problem.problem import HybridProblem, fitted_of
@@ -35,6 +36,7 @@ def _columns(prob: HybridProblem) -> dict[str, list[int]]:
     return columns
 
 
+@own_settings()
 def covariate_effects(
     prob: Fit | HybridProblem,
     data: SiteData | None = None,
@@ -99,6 +101,7 @@ def _effect(ax: Axes, values: np.ndarray, theta: np.ndarray) -> None:
         ax.plot(values, theta.mean(axis=1), color=BLUE, marker="." if len(values) < 6 else None)
 
 
+@own_settings()
 def plot_covariate_effects(
     prob: Fit | HybridProblem,
     data: SiteData | None = None,

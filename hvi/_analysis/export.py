@@ -5,16 +5,18 @@ from __future__ import annotations
 import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from hvi._analysis.pairing import by_stream, on_host, paired, require_prediction, sites_of
 from hvi._chains.hmc import HMCInfo, HMCResult
 from hvi._data.site_data import SiteData
-from hvi._errors import require_count
+from hvi._data.stores.shield import Shield, ShieldedFile
+from hvi._errors import require_count, warn
 from hvi._files import PathLike, replacing
+from hvi._jax.settings import own_settings
 from hvi._labelled import LabelledArray
 from hvi._problem.results import Prediction
 
@@ -44,16 +46,23 @@ def _storable(labels: np.ndarray) -> np.ndarray:
     return labels.astype(str) if labels.dtype.kind in "OST" else labels
 
 
+class _Chains(NamedTuple):
+    """Each chain's label, and where its draws lie along a prediction's draw axis."""
+
+    labels: np.ndarray
+    draws: Int[np.ndarray, "chain draw"]
+
+
 def _variable(
-    array: LabelledArray, label: str, renamed: dict[str, str], n_chain: int
+    array: LabelledArray, label: str, renamed: dict[str, str], chains: _Chains
 ) -> xr.DataArray:
     import xarray as xr
 
     def by_chain(own: tuple[str, ...], values: np.ndarray) -> tuple[list[str], np.ndarray]:
         dims = [renamed.get(dim, dim) for dim in own]
         if own[0] != "draw":
-            return dims, values
-        return ["chain", *dims], values.reshape(n_chain, len(values) // n_chain, *values.shape[1:])
+            return dims, values.copy()
+        return ["chain", *dims], values[chains.draws]
 
     coords: dict[str, Any] = {
         renamed.get(dim, dim): _storable(labels)
@@ -65,8 +74,8 @@ def _variable(
             coords[renamed.get(name, name)] = by_chain(own, _storable(labels))
     dims, values = by_chain(array.dims, on_host(array))
     if "draw" in dims:
-        coords |= {"chain": np.arange(n_chain), "draw": np.arange(values.shape[1])}
-    return xr.DataArray(np.array(values), coords, dims, attrs={"long_name": str(label)})
+        coords |= {"chain": chains.labels, "draw": np.arange(values.shape[1])}
+    return xr.DataArray(values, coords, dims, attrs={"long_name": str(label)})
 
 
 def _own_axes(output: LabelledArray, label: str, lone: bool, names: _Names) -> dict[str, str]:
@@ -86,13 +95,27 @@ def _covariates(data: SiteData) -> LabelledArray:
     return LabelledArray(data.xM, ("site", "covariate"), {"site": data.site_ids, **named})
 
 
-def _count_chains(theta: LabelledArray, n_chain: int | None) -> int:
-    if n_chain is None:
-        labelled = theta.extra_coords.get("chain")
-        n_chain = 1 if labelled is None else len(np.unique(labelled[1]))
-    if (n_draw := theta.sizes["draw"]) % require_count("n_chain", n_chain):
-        raise ValueError(f"{n_draw} draws do not make {n_chain} equal chains. Check n_chain.")
-    return n_chain
+def _chains(theta: LabelledArray, n_chain: int | None) -> _Chains:
+    """The chains or members that the draws are labelled with, or else `n_chain` equal parts."""
+    n_draw, extra = theta.sizes["draw"], theta.extra_coords
+    _, source = extra.get("chain") or extra.get("member") or ((), np.zeros(n_draw, int))
+    labels, counts = np.unique(source, return_counts=True)
+    if n_chain is not None and require_count("n_chain", n_chain) != len(labels):
+        if n_draw % n_chain:
+            raise ValueError(f"{n_draw} draws do not make {n_chain} equal chains. Check n_chain.")
+        if len(labels) > 1 and n_chain > 1:
+            warn(
+                f"These draws come from {len(labels)} chains or members, which n_chain={n_chain} "
+                "cuts up or mixes. Leave it out, so that R-hat compares them."
+            )
+        return _Chains(np.arange(n_chain), np.arange(n_draw).reshape(n_chain, -1))
+    if surplus := n_draw - len(labels) * counts.min():
+        warn(
+            f"ArviZ needs chains of one length, so {surplus:,} of the {n_draw:,} draws are left "
+            f"out. To keep all, take as many from each of the {len(labels)} chains or members, or "
+            "pass n_chain=1."
+        )
+    return _Chains(labels, np.stack([np.flatnonzero(source == k)[: counts.min()] for k in labels]))
 
 
 def _sample_stats(info: HMCInfo) -> dict[str, LabelledArray]:
@@ -105,6 +128,7 @@ def _sample_stats(info: HMCInfo) -> dict[str, LabelledArray]:
     return {name: LabelledArray(a.ravel(), ("draw",)) for name, a in stats.items()}
 
 
+@own_settings()
 def to_datatree(
     pred: Prediction, data: SiteData | None = None, *, n_chain: int | None = None
 ) -> xr.DataTree:
@@ -119,7 +143,8 @@ def to_datatree(
         pred: Any prediction with a draw axis.
         data: The predicted sites, matched by id.
         n_chain: The number of equally long chains that follow each other along the draw axis.
-            The default is that of `sample_hmc`'s result, and 1 for any other.
+            By default each chain of `sample_hmc`, or member of an ensemble, is one chain, cut to
+            the length of the shortest. Any other prediction is a single chain.
 
     Returns:
         The tree, on the host. Global parameters are (chain, draw), site parameters
@@ -135,7 +160,7 @@ def to_datatree(
 
     if "draw" not in require_prediction(pred).theta_M.dims:
         raise ValueError("A point prediction has no draws to export. Use pred.theta_M.to_xarray().")
-    chains = _count_chains(pred.theta_M, n_chain)
+    chains = _chains(pred.theta_M, n_chain)
     data, names = None if data is None else sites_of(pred, data), _Names()
     groups: dict[str, dict[str, xr.DataArray]] = {}
 
@@ -179,6 +204,10 @@ def to_netcdf(
         data: The predicted sites, matched by id.
         n_chain: As in `to_datatree`.
     """
-    tree = to_datatree(pred, data, n_chain=n_chain)
-    with replacing(Path(path).expanduser()) as partial:
-        tree.to_netcdf(partial, engine="h5netcdf")
+    tree, shield = to_datatree(pred, data, n_chain=n_chain), Shield()
+    with (
+        replacing(Path(path).expanduser()) as partial,
+        ShieldedFile(partial, shield) as file,
+        shield.call(),
+    ):
+        tree.to_netcdf(file, engine="h5netcdf")

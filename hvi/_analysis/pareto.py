@@ -15,6 +15,7 @@ from hvi._devices.movers import GDevs
 from hvi._devices.placement import places_of
 from hvi._errors import require_count
 from hvi._guide.state import SITE
+from hvi._jax.settings import own_settings
 from hvi._labelled import LabelledArray
 from hvi._objective.loss import Objective
 from hvi._predict.evaluate import evaluate_posterior
@@ -51,6 +52,7 @@ def tail_shape(log_ratios: Float[np.ndarray, "draw site"]) -> Float[np.ndarray, 
     return np.array([_site_tail_shape(column) for column in log_ratios.T])
 
 
+@own_settings()
 def pareto_k(
     key: Key,
     prob: Fit | HybridProblem,

@@ -13,6 +13,7 @@ from hvi._analysis.pairing import Paired, interval, on_host, paired, require_pre
 from hvi._analysis.summary import require_level, some_sites
 from hvi._data.site_data import SiteData
 from hvi._errors import listing, require_count
+from hvi._jax.settings import own_settings
 from hvi._problem.results import Fit, Prediction
 
 if TYPE_CHECKING:
@@ -122,6 +123,7 @@ def _with_draws(pred: Prediction) -> Prediction:
     return pred
 
 
+@own_settings()
 def plot_pairs(
     pred: Prediction, *, site: int | float | str | None = None, pars: Sequence[str] | None = None
 ) -> Figure:
@@ -169,6 +171,7 @@ def plot_pairs(
     return figure
 
 
+@own_settings()
 def plot_sd_vs_mean(pred: Prediction, *, pars: Sequence[str] | None = None) -> Figure:
     """For each site parameter, the sites' posterior sd against their posterior mean.
 
@@ -207,6 +210,7 @@ def _streams(
     return shown
 
 
+@own_settings()
 def plot_observed_vs_predicted(
     pred: Prediction,
     data: SiteData,
@@ -259,6 +263,7 @@ def plot_observed_vs_predicted(
     return figure
 
 
+@own_settings()
 def plot_calibration(
     pred: Prediction, data: SiteData, *, streams: Sequence[str] | None = None
 ) -> Figure:

@@ -15,6 +15,7 @@ from hvi._data.arrays import streams_of
 from hvi._data.site_data import SiteData
 from hvi._devices.movers import GDevs
 from hvi._errors import NonFiniteWarning, listing, require_count, warn
+from hvi._jax.settings import own_settings
 from hvi._predict.predict import predict_hvi, predict_point_hvi
 from hvi._predict.selection import observed_selection
 from hvi._problem.problem import HybridProblem
@@ -169,6 +170,7 @@ def _tallied(parts: Iterable[dict[str, Paired]], level: float) -> Scores:
     return Scores({name: tally.scores() for name, tally in tallies.items()}, level)
 
 
+@own_settings()
 def score_prediction(pred: Prediction, data: SiteData, *, level: float = 0.9) -> Scores:
     """Score any prediction against the observations in `data`, whose sites are matched by id.
 
@@ -195,6 +197,7 @@ def predict_observations(
     return predict_hvi(key, prob, data, n_sample_pred=n_draw, noise=noise, **options)
 
 
+@own_settings()
 def score(
     key: Key,
     prob: Fit | HybridProblem,

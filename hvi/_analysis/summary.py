@@ -17,6 +17,7 @@ from hvi._guide.guide import Guide
 from hvi._guide.latents import Block, Globals
 from hvi._guide.site_effects.population import Omega, omega_values, population
 from hvi._guide.state import SITE, Role, Values
+from hvi._jax.settings import own_settings
 from hvi._jax.static import program
 from hvi._labelled import LabelledArray
 from hvi._model.parameters import Blocks, Layout, Parameter
@@ -176,6 +177,7 @@ def _heading(fit_or_problem: Fit | HybridProblem, prob: HybridProblem) -> str:
     return f"Fit of {what}: {ending} after {info.steps:,} steps"
 
 
+@own_settings()
 def summary(fit_or_problem: Fit | HybridProblem, *, level: float = 0.9) -> Summary:
     """A table of the global and site parameters, and of the site effects. It is a fit's repr.
 
@@ -220,6 +222,7 @@ def _matrix(prob: HybridProblem, values: np.ndarray) -> LabelledArray:
     return LabelledArray(values, ("par", "par_2"), {"par": names, "par_2": names})
 
 
+@own_settings()
 def site_correlation(prob: Fit | HybridProblem) -> LabelledArray:
     """The posterior correlation of a site's parameters given the globals, unconstrained.
 
@@ -237,6 +240,7 @@ def site_correlation(prob: Fit | HybridProblem) -> LabelledArray:
     return _matrix(prob, each.mean(axis=0, dtype=np.float64))
 
 
+@own_settings()
 def site_effects_covariance(prob: Fit | HybridProblem) -> LabelledArray:
     """Omega: how sites scatter around the network's prediction, on the unconstrained scale.
 
@@ -256,6 +260,7 @@ def site_effects_covariance(prob: Fit | HybridProblem) -> LabelledArray:
     return _matrix(prob, np.asarray(omega, np.float64))
 
 
+@own_settings()
 def explained_variance(prob: Fit | HybridProblem) -> LabelledArray:
     """For each site parameter, the share of its variance among sites that covariates explain.
 

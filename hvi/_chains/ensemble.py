@@ -17,14 +17,15 @@ import numpy as np
 from hvi._chains.mixing import variable_table
 from hvi._data.batch import site_sample
 from hvi._data.site_data import SiteData
-from hvi._devices.movers import GDevs, Mover, identity, local_devices
-from hvi._devices.placement import places_of, require_room
+from hvi._devices.movers import GDevs, Mover, local_devices
+from hvi._devices.placement import host, places_of, require_room
 from hvi._devices.threads import run_jobs
 from hvi._errors import ConvergenceWarning, listing, require_count, warn
 from hvi._files import PathLike
 from hvi._fit.solve import solve
 from hvi._fit.solvers import Solver
 from hvi._jax.random import member_seeds
+from hvi._jax.settings import own_settings
 from hvi._labelled import LabelledArray
 from hvi._model.network import MLP
 from hvi._predict.predict import predict_hvi, predict_point_hvi, sample_posterior
@@ -63,6 +64,7 @@ class Ensemble:
     members: tuple[int, ...]
     errors: dict[int, Exception]
 
+    @own_settings()
     def predict(
         self, key: Key, data: SiteData | None = None, *, n_sample_pred: int = 200, **options: Any
     ) -> Prediction:
@@ -98,6 +100,7 @@ class Ensemble:
 
         return jax.tree.map(pooled, *parts, is_leaf=_is_labelled)
 
+    @own_settings()
     def disagreement(
         self, data: SiteData | None = None, *, sites: str = "new", by_site: bool = False
     ) -> pd.DataFrame:
@@ -119,6 +122,7 @@ class Ensemble:
         probs = [fit.probo for fit in self.fits]
         n_site = data.n_site if isinstance(data, SiteData) else probs[0].n_site
         which: dict[str, Any] = {
+            "gdevs": GDevs(host().devices[0], host().devices[0]),
             "sites": sites,
             "i_sites": site_sample(n_site, n_site if by_site else _MOST_SITES),
         }
@@ -205,6 +209,7 @@ def _warn(ensemble: Ensemble, n_member: int) -> None:
             )
 
 
+@own_settings()
 def solve_ensemble(
     prob: Fit | HybridProblem,
     solver: Solver,
@@ -249,7 +254,7 @@ def solve_ensemble(
 
     def member(k: int) -> Fit:
         device = local[k % len(local)]
-        gdevs = GDevs(device, device if traceable else identity)
+        gdevs = GDevs(device, device if traceable else host().devices[0])
         saved = None if checkpoint is None else Path(checkpoint) / f"member_{k}.npz"
         return solve(starts[k], solver, key=seeds[k, 0], gdevs=gdevs, checkpoint=saved, **options)
 

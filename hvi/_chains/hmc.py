@@ -11,11 +11,13 @@ import numpy as np
 
 from hvi._chains.mixing import mixing, variable_table
 from hvi._chains.nuts import Nuts, Transitions, fitted_moments, run_chains, target_of
+from hvi._devices.memory import host_memory
 from hvi._devices.movers import GDevs, Mover, local_devices
-from hvi._devices.placement import Place, Places, host_memory, require_room
+from hvi._devices.placement import Place, Places, require_room
 from hvi._devices.threads import deferred_interrupt
 from hvi._errors import ConvergenceWarning, listing, require_choice, require_count, warn
 from hvi._jax.random import member_seeds
+from hvi._jax.settings import own_settings
 from hvi._labelled import LabelledArray
 from hvi._model.parameters import Zeta
 from hvi._objective.loss import Objective
@@ -201,6 +203,7 @@ def _check_room(predictor: Predictor, place: Place) -> None:
     require_room(what, results, place.memory(), remedy)
 
 
+@own_settings()
 def sample_hmc(
     key: Key,
     prob: Fit | HybridProblem,

@@ -26,7 +26,6 @@ from hvi._devices.threads import deferred_interrupt
 from hvi._fit.callbacks import ProgressBar
 from hvi._guide.latents import GLOBALS, SITES
 from hvi._guide.state import Values
-from hvi._jax.arrays import full_precision
 from hvi._jax.random import key_of
 from hvi._jax.static import Programs, program
 from hvi._model.parameters import Zeta
@@ -63,12 +62,9 @@ class Whitened:
         self._objective, self._target, guide = objective, target, objective.guide
         self._n_P, self._n_site = len(guide.pars.P), len(target.batch.number)
         self.size = self._n_P + len(guide.pars.M) * self._n_site
-        with full_precision():
-            shared, _ = guide.draw_shared(target.values, guide.noise(1, self._n_site, {}))
-            self._trace = guide.trace_at(shared, target.batch)
-            self.centre, self.slope = jax.linearize(
-                self._drawn, jnp.zeros(self.size, guide.g.dtype)
-            )
+        shared, _ = guide.draw_shared(target.values, guide.noise(1, self._n_site, {}))
+        self._trace = guide.trace_at(shared, target.batch)
+        self.centre, self.slope = jax.linearize(self._drawn, jnp.zeros(self.size, guide.g.dtype))
 
     def _drawn(self, eps: Float[Array, " size"]) -> Zeta:
         guide, (of_P, of_M) = self._objective.guide, jnp.split(eps, [self._n_P])
@@ -78,13 +74,12 @@ class Whitened:
     def zeta(self, eps: Float[Array, " size"]) -> Zeta:
         """The parameters on the unconstrained scale."""
         guide, eps = self._objective.guide, eps.astype(self._objective.model.dtype)
-        with full_precision():
-            zeta = jax.tree.map(jnp.add, self.centre, self.slope(eps))
-            if not guide.pars.pbm_covars:
-                return zeta
-            # The network is not linear in the globals. A shift by them leaves the Jacobian alone.
-            of_P = jnp.where(np.arange(self.size) < self._n_P, eps, 0)
-            return zeta._replace(M=self._drawn(of_P).M + self.slope(eps - of_P).M)
+        zeta = jax.tree.map(jnp.add, self.centre, self.slope(eps))
+        if not guide.pars.pbm_covars:
+            return zeta
+        # The network is not linear in the globals. A shift by them leaves the Jacobian alone.
+        of_P = jnp.where(np.arange(self.size) < self._n_P, eps, 0)
+        return zeta._replace(M=self._drawn(of_P).M + self.slope(eps - of_P).M)
 
     def potential(self, eps: Float[Array, " size"]) -> Scalar:
         """Minus the log posterior density, up to a constant, in the type of `eps`."""
@@ -92,8 +87,8 @@ class Whitened:
         total = stage_P(self._objective, zeta, self._target.batch, np.ones(1, guide.g.dtype)).total
         draws = self._trace.draws | {GLOBALS: zeta.P, SITES: list(zeta.M)}
         trace = dataclasses.replace(self._trace, draws=draws)
-        with full_precision():  # a learned prior, which stage M holds in a fit
-            learned = sum(one.neg_log_prior(trace) for one in guide.latents if one.replaces_priors)
+        # A learned prior, which stage M holds in a fit.
+        learned = sum(one.neg_log_prior(trace) for one in guide.latents if one.replaces_priors)
         return (total + jnp.sum(jnp.asarray(learned, total.dtype))).astype(eps.dtype)
 
 
@@ -104,8 +99,7 @@ def fitted_moments(objective: Objective, target: Target) -> tuple[Zeta, Zeta]:
     # No site's noise reaches another site, so one direction serves a parameter at all sites.
     repeats = [1] * len(model.pars.P) + [len(target.batch.number)] * len(model.pars.M)
     directions = jnp.repeat(jnp.eye(len(repeats), dtype=model.dtype), np.array(repeats), axis=1)
-    with full_precision():
-        slopes = jax.vmap(whitened.slope)(directions)
+    slopes = jax.vmap(whitened.slope)(directions)
     return whitened.centre, jax.tree.map(lambda a: jnp.sqrt(jnp.sum(a * a, axis=0)), slopes)
 
 

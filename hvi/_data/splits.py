@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from hvi._data.site_data import SiteData
 from hvi._errors import listing, require_count
+from hvi._jax.settings import own_settings
 from hvi._types import Key
 
 SiteLabels: TypeAlias = ArrayLike | Mapping[Any, Any]  # in the order of the sites, or by id
@@ -104,9 +105,10 @@ def _deal(
     return fold
 
 
+@own_settings()
 def _generator(key: Key | None) -> np.random.Generator:
     if isinstance(key, numbers.Integral) and not isinstance(key, bool):
-        key = jax.random.key(int(key))
+        key = jax.random.key(int(key), impl="threefry2x32")
     try:
         seed = np.asarray(jax.random.key_data(key))  # type: ignore[arg-type]
     except (TypeError, ValueError):

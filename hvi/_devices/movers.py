@@ -10,14 +10,20 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from hvi._errors import DeviceWarning, require_choice, require_count, warn
+from hvi._jax.settings import own_settings
 
 T = TypeVar("T")
 Device: TypeAlias = jax.Device  # type: ignore[valid-type]
 Mover: TypeAlias = Callable[[Any], Any] | Device
 AXIS = "devices"
 GPU_HELP = (
-    'To use an NVIDIA GPU, install its driver and run `pip install -U "jax[cuda12]"`, '
-    "and make sure JAX_PLATFORMS and CUDA_VISIBLE_DEVICES do not hide it."
+    'To use an NVIDIA GPU, install its driver and run `pip install -U "jax[cuda13]"` (cuda12 '
+    "with a driver before 580), and make sure JAX_PLATFORMS and CUDA_VISIBLE_DEVICES do not hide "
+    "it."
+)
+CPU_HELP = (
+    "JAX_PLATFORMS leaves out the CPU. Unset it, or add the CPU as in JAX_PLATFORMS=cuda,cpu. Or "
+    "put both stages on a GPU, with gdevs=hvi.GDevs(hvi.gpu_device(), hvi.gpu_device())."
 )
 
 
@@ -75,7 +81,8 @@ def cpu_device(i: int = 0) -> DeviceMover:
     Returns:
         A function that puts every array of a pytree on that device.
     """
-    devices = jax.local_devices(backend="cpu")
+    if not (devices := local_cpus()):
+        raise RuntimeError(f"This needs a CPU device, but {CPU_HELP}")
     if require_count("i", i, least=0) >= len(devices):
         raise ValueError(
             f"cpu_device({i}) does not exist: JAX has {len(devices)} CPU device(s). For more "
@@ -84,12 +91,26 @@ def cpu_device(i: int = 0) -> DeviceMover:
     return DeviceMover(devices[i])
 
 
-def local_gpus() -> list[Device]:
-    """The GPUs of this process; empty where JAX sees none."""
+def _local(backend: str) -> list[Device]:
     try:
-        return jax.local_devices(backend="gpu")
+        return jax.local_devices(backend=backend)
     except RuntimeError:
         return []
+    except AssertionError:  # all that JAX says when it finds none of its platforms
+        raise RuntimeError(
+            f"JAX_PLATFORMS={jax.config.values['jax_platforms']} names no device that JAX finds "
+            "here. Unset it to use the CPU."
+        ) from None
+
+
+def local_cpus() -> list[Device]:
+    """The CPU devices of this process; empty where JAX_PLATFORMS leaves them out."""
+    return _local("cpu")
+
+
+def local_gpus() -> list[Device]:
+    """The GPUs of this process; empty where JAX sees none."""
+    return _local("gpu")
 
 
 @functools.cache
@@ -192,6 +213,7 @@ def as_mover(mover: Mover) -> Callable[[Any], Any]:
     return DeviceMover(mover) if isinstance(mover, jax.Device) else mover
 
 
+@own_settings()
 def to_cpu(result: T) -> T:
     """Bring every array of a result to the CPU.
 

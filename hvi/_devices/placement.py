@@ -1,18 +1,16 @@
 """A mover resolved to what compiled code needs: shardings, memory, and splitting a function."""
 
-import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
+from hvi._devices.memory import host_memory
 from hvi._devices.movers import (
     AXIS,
     Device,
@@ -22,20 +20,10 @@ from hvi._devices.movers import (
     Mover,
     as_mover,
     cpu_device,
+    local_cpus,
     local_gpus,
 )
 from hvi._types import Array, PyTree
-
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-
-
-def host_memory() -> int:
-    """The bytes of main memory that are free, within any limit of the container."""
-    free = [psutil.virtual_memory().available]
-    for path in _CONTAINER_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            free.append(int(Path(path).read_text()))
-    return int(min(free))
 
 
 def require_room(what: str, needed: int, free: int, remedy: str) -> None:
@@ -214,8 +202,8 @@ def _put_among_hosts(array: Array, to: Sharding) -> PyTree:
 
 
 def host() -> Place:
-    """This process's first CPU device."""
-    return Place((cpu_device().device,))
+    """Where small jobs beside the stages run: the first CPU device, if JAX has one."""
+    return Place(((local_cpus() or jax.local_devices())[0],))
 
 
 def _reachable(place: Place) -> Place:
@@ -237,7 +225,7 @@ def place_of(mover: Mover) -> Place:
         return _reachable(Place(mover.devices, mover.split if len(mover.devices) > 1 else None))
     moved = mover(np.zeros(1, np.float32))
     if not isinstance(moved, jax.Array):
-        return host()
+        return place_of(cpu_device())
     if len(moved.devices()) > 1:
         raise ValueError("A custom mover must use one device. For several, use hvi.device_mesh.")
     return Place(tuple(moved.devices()))
@@ -256,10 +244,15 @@ class Places:
         return -(-count // unit) * unit
 
 
+def host_places() -> Places:
+    """Both stages on the `host`."""
+    return Places(host(), host())
+
+
 def places_of(gdevs: GDevs | str | None) -> Places:
-    """Resolve `gdevs`. None puts both stages on the host, and "auto" on a GPU if there is one."""
+    """Resolve `gdevs`. None puts both stages on the CPU, and "auto" on a GPU if there is one."""
     if gdevs is None or gdevs == "auto":
-        place = Place((gpus[0],)) if gdevs and (gpus := local_gpus()) else host()
+        place = place_of(gpus[0] if gdevs and (gpus := local_gpus()) else cpu_device())
         return Places(place, place)
     if not isinstance(gdevs, GDevs):
         raise TypeError(f'gdevs must be hvi.GDevs(gdev_M, gdev_P) or "auto", got {gdevs!r}.')

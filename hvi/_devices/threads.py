@@ -10,16 +10,14 @@ from typing import TypeVar
 import jax
 
 T = TypeVar("T")
-# Set where several fits run under one Ctrl-C, which reaches only the main thread.
+# Set where several fits or writes run under one Ctrl-C, which reaches only the main thread.
 _shared_interrupt: ContextVar[threading.Event | None] = ContextVar("interrupt", default=None)
-# What `with` blocks set in JAX holds for one thread only.
+# What `with` blocks set in JAX holds for one thread only. `own_settings` decides the others.
 _SETTINGS = (
     jax.enable_x64,
     jax.numpy_rank_promotion,
     jax.numpy_dtype_promotion,
-    jax.default_matmul_precision,
-    jax.threefry_partitionable,
-    jax.debug_nans,
+    jax.default_prng_impl,
 )
 
 
@@ -27,7 +25,7 @@ _SETTINGS = (
 def deferred_interrupt() -> Iterator[threading.Event]:
     """Yield an event that the first Ctrl-C sets. A second one interrupts as usual.
 
-    The steps under way can then end, so that their state is whole.
+    The steps under way can then end, so that their state is whole. Nested blocks share the event.
     """
     pressed = _shared_interrupt.get() or threading.Event()
     usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
@@ -41,10 +39,22 @@ def deferred_interrupt() -> Iterator[threading.Event]:
         pressed.set()
 
     signal.signal(signal.SIGINT, note)
+    token = _shared_interrupt.set(pressed)
     try:
         yield pressed
     finally:
+        _shared_interrupt.reset(token)
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Raise a first Ctrl-C only after the block, unless an outer block is there to act on it."""
+    outermost = _shared_interrupt.get() is None
+    with deferred_interrupt() as pressed:
+        yield
+    if outermost and pressed.is_set():
+        raise KeyboardInterrupt
 
 
 def run_jobs(job: Callable[[int], T], count: int, n_thread: int) -> dict[int, T | Exception]:

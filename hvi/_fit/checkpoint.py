@@ -119,9 +119,9 @@ class Checkpoint(Hook[Trainer]):
             state = fit.state
             groups = {"carry": state.carry, "held": state.inactive, "losses": state.losses}
             numbers = {name: getattr(state, name) for name in self._numbers}
-            self._write(numbers, groups | {"best": state.best})
+            self._write(numbers, groups | {"best": state.best}, ending)
 
-    def _write(self, numbers: dict[str, float], groups: dict[str, PyTree]) -> None:
+    def _write(self, numbers: dict[str, float], groups: dict[str, PyTree], ending: bool) -> None:
         """Save `numbers`, and the arrays of each pytree in `groups`."""
         began = time.monotonic()
         header = {"format": FORMAT, "version": VERSION, "fingerprint": self.fingerprint}
@@ -134,12 +134,10 @@ class Checkpoint(Hook[Trainer]):
             with replacing(self.path) as partial, open(partial, "wb") as file:
                 np.savez(file, header=json.dumps(header | {"numbers": numbers}), **arrays)
         except OSError as error:
-            if not self._due:  # the first write, when nothing is lost yet
+            if not (self._due or ending):  # the first write, when nothing is lost yet
                 raise
-            warn(
-                f"The checkpoint {str(self.path)!r} could not be updated: {error}. The fit goes "
-                "on, and tries again later."
-            )
+            then = "Keep the fit with hvi.save" if ending else "The fit goes on, and tries again"
+            warn(f"The checkpoint {str(self.path)!r} could not be updated: {error}. {then}.")
         now = time.monotonic()
         self._due = now + max(
             np.clip((now - self._began) / 10, *_SECONDS_BETWEEN), 20 * (now - began)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hvi._data.batch import Batch
-from hvi._devices.placement import places_of
+from hvi._devices.placement import host_places
 from hvi._errors import listing
 from hvi._jax.static import program
 from hvi._jax.trailing import map_trailing
@@ -63,7 +63,7 @@ def _rows(visit: Visit, bad: np.ndarray) -> list[str]:
 
 def explain(prob: HybridProblem, objective: Objective, suspects: np.ndarray) -> str:
     """Name the sites and parameters among `suspects` whose loss or gradient is not finite."""
-    objective = dataclasses.replace(objective, places=places_of(None))
+    objective = dataclasses.replace(objective, places=host_places())
     selection, pars = select(prob, i_sites=suspects), prob.model.pars
     particles, every = Particles.of(objective, _DRAWS), pars.both.labels
     sites, rows, names, example = [], [], set(), ""

@@ -11,14 +11,17 @@ import jax
 import numpy as np
 
 from hvi._devices.hosts import Hosts
-from hvi._devices.movers import GDevs, device_mesh, identity, local_gpus
-from hvi._devices.placement import Places, places_of
+from hvi._devices.movers import GDevs, device_mesh, identity, local_cpus, local_gpus
+from hvi._devices.placement import Places, host_places, places_of
+from hvi._devices.threads import deferred_interrupt
+from hvi._errors import warn
 from hvi._fit.engines import Run, Staged, send
 from hvi._fit.feeds import stored_feed
 from hvi._fit.loop import Trainer
 from hvi._fit.solvers import Solver, particles_of
 from hvi._fit.step import Clock
 from hvi._jax.random import seed_of
+from hvi._jax.settings import own_settings
 from hvi._problem.problem import HybridProblem
 from hvi._problem.results import Fit, runnable
 from hvi._types import PyTree
@@ -99,12 +102,14 @@ class PlacementTimes:
 
 def available_placements(prob: HybridProblem) -> list[GDevs]:
     """The placements on this process's devices that can be the fastest, simplest first."""
-    gpus, candidates, traceable = local_gpus(), [GDevs()], prob.model.process.traceable
+    cpus, gpus, traceable = local_cpus(), local_gpus(), prob.model.process.traceable
+    candidates = [GDevs()] if cpus or not gpus else []
     if gpus:
-        candidates += [GDevs(gpus[0], gpus[0])] * traceable
+        candidates += [GDevs(gpus[0], gpus[0])] * (traceable or not cpus)
+    if gpus and cpus:
         candidates += [GDevs(gpus[0], identity)]
         candidates += [GDevs(identity, gpus[0])] * traceable
-    devices = gpus or jax.local_devices(backend="cpu")
+    devices = gpus or cpus
     if len(devices) > 1 and traceable:
         meshes = device_mesh(devices, "sites"), device_mesh(devices, "particles")
         candidates += [GDevs(mesh, mesh) for mesh in meshes]
@@ -174,10 +179,18 @@ class _Trial:
 
 
 def _timed(
-    prob: HybridProblem, solver: Solver, candidates: Sequence[GDevs], parts: bool
+    prob: HybridProblem,
+    solver: Solver,
+    candidates: Sequence[GDevs],
+    parts: bool,
+    enough: Callable[[], bool] = lambda: False,
 ) -> PlacementTimes:
+    """The times of the candidates that were compiled before there were `enough`."""
     trials: dict[int, _Trial] = {}
     for k, gdevs in enumerate(candidates):
+        if trials and enough():
+            candidates = candidates[:k]
+            break
         try:
             trials[k] = _Trial(prob, solver, places_of(gdevs))
         except (MemoryError, jax.errors.JaxRuntimeError) as error:
@@ -198,10 +211,11 @@ def _workload(prob: HybridProblem, solver: Solver, candidates: Sequence[GDevs]) 
     """What the cost of a step depends on."""
     data = prob.require_data()
     shapes = tuple(a.shape[1:] for a in jax.tree.leaves(data))
-    settings = particles_of(solver, prob.model, places_of(None))
+    settings = particles_of(solver, prob.model, host_places())
     return settings, prob.batch_size, shapes, data.on_disk, tuple(map(places_of, candidates))
 
 
+@own_settings()
 def compare_placements(
     prob: Fit | HybridProblem,
     solver: Solver,
@@ -211,7 +225,8 @@ def compare_placements(
 ) -> PlacementTimes:
     """Time a step of a fit on each placement, and print the times and why the best one wins.
 
-    Nothing is fitted. `result.best.gdevs` is the placement to pass to `solve`.
+    Nothing is fitted. `result.best.gdevs` is the placement to pass to `solve`. Ctrl-C ends the
+    comparison with the placement under way.
 
     Args:
         prob: The problem, or a fit.
@@ -227,13 +242,17 @@ def compare_placements(
     tried = available_placements(prob) if candidates is None else candidates
     if not (isinstance(tried, Sequence) and tried and all(isinstance(g, GDevs) for g in tried)):
         raise TypeError(f"candidates must be a list of hvi.GDevs, got {candidates!r}.")
-    times = _timed(prob, solver, tried, parts=True)
-    if any(Hosts.of(places_of(gdevs)).size > 1 for gdevs in tried):  # all must pick the same
-        hosts = Hosts(jax.process_count(), jax.process_index())
+    hosts = max((Hosts.of(places_of(gdevs)) for gdevs in tried), key=lambda one: one.size)
+    with deferred_interrupt() as pressed:
+        times = _timed(prob, solver, tried, True, lambda: not hosts.minimum(not pressed.is_set()))
+    if hosts.size > 1:  # all must pick the same
         steps = hosts.gathered(np.array([p.step for p in times.placements], np.float32)).max(axis=0)
         pairs = zip(times.placements, steps.tolist(), strict=True)
         times = PlacementTimes(tuple(dataclasses.replace(p, step=step) for p, step in pairs))
-    prob.model.programs.put(_workload(prob, solver, tried), times.best.gdevs)
+    if len(times.placements) < len(tried):
+        warn(f"Ctrl-C came after {len(times.placements)} of {len(tried)} placements.")
+    else:
+        prob.model.programs.put(_workload(prob, solver, tried), times.best.gdevs)
     if show:
         print(times)
     return times

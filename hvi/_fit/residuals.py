@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Float
 
 from hvi._data.batch import Batch, site_sample
-from hvi._devices.placement import host, places_of
+from hvi._devices.placement import host, host_places
 from hvi._errors import SiteVariationWarning, warn
 from hvi._guide.guide import Guide
 from hvi._guide.latents import SITES
@@ -46,7 +46,7 @@ def site_misfit(prob: HybridProblem, objective: Objective) -> Float[np.ndarray, 
     guide, n_M = objective.guide, len(prob.model.pars.M)
     if guide.locates_sites or not objective.is_bound:
         return np.zeros(0)
-    objective = dataclasses.replace(objective, places=places_of(None))
+    objective = dataclasses.replace(objective, places=host_places())
     selection = select(prob, i_sites=site_sample(prob.n_site, _MOST_SITES))
     values = host().put(values_of(prob))
 

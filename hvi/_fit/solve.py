@@ -22,6 +22,7 @@ from hvi._fit.residuals import warn_of_site_variation
 from hvi._fit.solvers import HybridPosteriorSolver, Solver, particles_of
 from hvi._guide.training import NEVER, Hook
 from hvi._jax.random import seed_of
+from hvi._jax.settings import own_settings
 from hvi._problem.problem import HybridProblem, fitted_of, rebuilt
 from hvi._problem.results import Fit, FitInfo, runnable
 from hvi._types import Key
@@ -63,6 +64,7 @@ def _outcome(fit: Trainer, schedule: Schedule, reason: str, began: float) -> Fit
     return Fit(probo, losses, info)
 
 
+@own_settings()
 def solve(
     prob: Fit | HybridProblem,
     solver: Solver,
@@ -147,6 +149,7 @@ def solve(
         return dataclasses.replace(result, probo=probo)
 
 
+@own_settings()
 def condition(
     key: Key,
     prob: Fit | HybridProblem,
@@ -188,4 +191,6 @@ def condition(
     fit = Trainer(new, solver, particles, seed, stored_feed(new, particles, seed), sites_only=True)
     schedule = Schedule(fit)
     reason = run(fit, [SameFit(None), Progress(progress), schedule, SkippedSteps(fit)])
+    if reason == "interrupted":
+        warn("Ctrl-C came before these sites' posterior had converged.", ConvergenceWarning)
     return _outcome(fit, schedule, reason, began).probo

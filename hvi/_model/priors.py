@@ -8,11 +8,13 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import transforms as nt
 
+from hvi._jax.settings import own_settings
 from hvi._model.transforms import Transform, as_transform
 
 Z95 = 1.6448536269514722  # the standard normal's 95% quantile
 
 
+@own_settings()
 def lognormal_from_mode(mode: float, *, q95: float) -> dist.LogNormal:
     """The log-normal distribution with a given mode and 95% quantile.
 

@@ -11,10 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from hvi._data.site_data import SiteData
+from hvi._devices.memory import host_memory
 from hvi._devices.movers import GDevs
-from hvi._devices.placement import WHOLE, Axes, Place, fetch, host_memory, places_of, require_room
+from hvi._devices.placement import WHOLE, Axes, Place, fetch, places_of, require_room
 from hvi._errors import require_count, warn
 from hvi._jax.random import seed_of
+from hvi._jax.settings import own_settings
 from hvi._objective.gradient import awaited
 from hvi._objective.loss import Mode, Objective
 from hvi._predict.evaluate import Sampler, evaluate, even_width, posterior_sampler
@@ -211,6 +213,7 @@ def posterior_predictor(
     return Predictor(key, selection, n_draw, gdevs, run=run, noise=noise, chunk_size=chunk_size)
 
 
+@own_settings()
 def predict_hvi(
     key: Key,
     prob: Fit | HybridProblem,
@@ -256,6 +259,7 @@ def predict_hvi(
     return labelled(selection, *predictor.whole())
 
 
+@own_settings()
 def sample_posterior(
     key: Key,
     prob: Fit | HybridProblem,
@@ -289,6 +293,7 @@ def sample_posterior(
     return labelled(selection, *predictor.whole())
 
 
+@own_settings()
 def predict_point_hvi(
     prob: Fit | HybridProblem,
     data: SiteData | None = None,

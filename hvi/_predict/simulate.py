@@ -12,10 +12,12 @@ import numpy as np
 
 from hvi._data.arrays import streams_of
 from hvi._data.site_data import SiteData, write_sites
+from hvi._devices.memory import host_memory
 from hvi._devices.movers import GDevs
-from hvi._devices.placement import fetch, host_memory, require_room
+from hvi._devices.placement import fetch, require_room
 from hvi._errors import require_choice, require_count
-from hvi._files import PathLike
+from hvi._files import PathLike, append_array
+from hvi._jax.settings import own_settings
 from hvi._jax.static import Static
 from hvi._predict.evaluate import prior_sampler
 from hvi._predict.outputs import Results, labelled, require_drawable
@@ -47,6 +49,7 @@ class Simulation(Prediction):
         """The number of data sets."""
         return self.theta_M.shape[0]
 
+    @own_settings()
     def data(self, k: int = 0) -> SiteData:
         """One data set. A written one stays on disk.
 
@@ -128,7 +131,7 @@ def _written(predictor: Predictor, paths: tuple[str, ...]) -> Results:
             drawn = {name: drawn[name][:n_set, : chunk.n_site] for name in streams}
             starts.append(chunk.part.start)
             for j, name in enumerate(streams if n_set > 1 else ()):
-                np.save(scratch / f"{starts[-1]}.{j}.npy", drawn[name][1:])
+                append_array(scratch / f"{starts[-1]}.{j}.npy", drawn[name][1:])
             yield _observed(prob, chunk.data, {name: a[0] for name, a in drawn.items()})
 
     def later(scratch: Path, k: int) -> Iterator[SiteData]:
@@ -147,6 +150,7 @@ def _written(predictor: Predictor, paths: tuple[str, ...]) -> Results:
     return Results(theta_P, theta_M)
 
 
+@own_settings()
 def simulate(
     key: Key,
     prob: Fit | HybridProblem,

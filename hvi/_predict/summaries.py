@@ -22,6 +22,7 @@ from hvi._devices.movers import GDevs
 from hvi._devices.placement import fetch
 from hvi._files import PathLike, replacing
 from hvi._jax.arrays import namespace
+from hvi._jax.settings import own_settings
 from hvi._labelled import LabelledArray
 from hvi._predict.outputs import Results, labelled
 from hvi._predict.predict import Predictor, joined_on_host, posterior_predictor
@@ -236,6 +237,7 @@ def predict_summary(
 def predict_summary(
     key: Key, prob: Fit | HybridProblem, data: SiteData | None = None, **options: Any
 ) -> Prediction: ...
+@own_settings()
 def predict_summary(  # type: ignore[misc]
     key: Key,
     prob: Fit | HybridProblem,

@@ -19,6 +19,7 @@ from hvi._errors import listing
 from hvi._guide.approximations import Approximation, MeanHVIApproximation
 from hvi._guide.guide import Fitted
 from hvi._guide.state import State, Values
+from hvi._jax.settings import own_settings
 from hvi._model.likelihood import Observation, neg_logden_indep_normal
 from hvi._model.process import Process
 from hvi._problem.build import Assembled, Settings, assemble, prepared
@@ -84,6 +85,7 @@ class HybridProblem:
     settings: Settings
     built: Assembled
 
+    @own_settings()
     def __init__(
         self,
         *,
@@ -113,6 +115,7 @@ class HybridProblem:
         settings = _copied(arguments)
         self._adopt(settings, assemble(settings, state or State()))
 
+    @own_settings()
     def _adopt(self, settings: Settings, built: Assembled) -> HybridProblem:
         model, mu_P = built.model, built.state.q["mu_P"]
         current = dict(settings, dtype=model.dtype, scaling=model.scaling.kind)
@@ -139,6 +142,7 @@ class HybridProblem:
     def __setstate__(self, saved: tuple[dict[str, Any], Assembled]) -> None:
         self._adopt(*saved)
 
+    @own_settings()
     def replace(self, **changes: Any) -> HybridProblem:
         """A copy with some arguments changed, keeping every fitted value that still applies.
 

@@ -16,7 +16,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from hvi._data.lazy import LazyRows
-from hvi._devices.placement import host_memory, require_room
+from hvi._devices.memory import host_memory
+from hvi._devices.placement import require_room
 from hvi._files import PathLike, replacing
 
 FORMAT, VERSION = "hvi", 1

@@ -11,6 +11,7 @@ from hvi._errors import listing
 from hvi._files import PathLike
 from hvi._guide.state import State
 from hvi._jax.random import seed_of
+from hvi._jax.settings import own_settings
 from hvi._model.network import MLP, split_network
 from hvi._model.parameters import Parameter
 from hvi._problem.build import parameters_of, require_dtype
@@ -98,6 +99,7 @@ def _settings_record(prob: HybridProblem) -> Record:
     }
 
 
+@own_settings()
 def save(path: PathLike, fit_or_problem: Fit | HybridProblem, data: bool = True) -> None:
     """Write a fit or a problem to one file, for `hvi.load`.
 
@@ -218,6 +220,7 @@ def _joined(s: Record, state: State, network: Record, g: PyTree) -> HybridProble
     return prob
 
 
+@own_settings()
 def load(path: PathLike, *, f: ProcessModel, check: bool = True, **parts: Any) -> Any:
     """Read what `hvi.save` wrote: a `Fit` if a fit was saved, and else a `HybridProblem`.
 

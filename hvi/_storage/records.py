@@ -14,7 +14,7 @@ import numpy as np
 from hvi._data.batch import Batch
 from hvi._data.schema import Schema
 from hvi._data.site_data import SiteData
-from hvi._devices.placement import host, places_of
+from hvi._devices.placement import host, host_places
 from hvi._guide.state import NetworkSpread, State
 from hvi._jax.arrays import full_precision
 from hvi._jax.random import is_key
@@ -180,7 +180,7 @@ def _of_process(prob: HybridProblem, probe: Record) -> Record:
 
 def _of_terms(prob: HybridProblem, probe: Record) -> Record:
     """They are taken at the stored result of f, so that its rounding is not magnified."""
-    compiled = prob.model.programs.jit(site_terms, Objective(prob.model, places_of(None)))
+    compiled = prob.model.programs.jit(site_terms, Objective(prob.model, host_places()))
     terms = compiled(*host().put((*_arguments(prob, probe), probe["results"]["f"])))
     return {"py": terms.nLy, "penalty": terms.loss_penalty}
 

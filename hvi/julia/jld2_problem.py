@@ -10,6 +10,7 @@ import numpy as np
 
 from hvi._errors import listing, warn
 from hvi._files import PathLike
+from hvi._jax.settings import own_settings
 from hvi._model.transforms import Transform, as_transform
 from hvi._problem.problem import HybridProblem, ProcessModel
 from hvi.julia.exchange import Record, lack, named
@@ -267,6 +268,7 @@ def _record(prob: Struct, drivers: DriverShapes | None, transforms: Mapping[str,
     }
 
 
+@own_settings()
 def load_jld2(
     path: PathLike,
     *,

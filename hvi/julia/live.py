@@ -11,13 +11,15 @@ import optax
 
 from hvi._data.batch import fill_gaps
 from hvi._data.site_data import SiteData
+from hvi._devices.memory import host_memory
 from hvi._devices.movers import GDevs, Mover, identity
-from hvi._devices.placement import Place, host_memory, places_of, require_room
+from hvi._devices.placement import Place, places_of, require_room
 from hvi._devices.threads import deferred_interrupt
 from hvi._errors import require_count
 from hvi._fit.callbacks import FitState
 from hvi._fit.solvers import HybridPointSolver, HybridPosteriorSolver, Solver
 from hvi._jax.random import seed_of
+from hvi._jax.settings import own_settings
 from hvi._model.network import split_network
 from hvi._predict.outputs import Results, labelled
 from hvi._predict.selection import select
@@ -54,9 +56,12 @@ def _device(mover: Mover, place: Place) -> str:
     return f"MLDataDevices.gpu_device({device.local_hardware_id + 1}; force=true)"
 
 
-def julia_devices(gdevs: GDevs | None) -> dict[str, str]:
+def julia_devices(gdevs: GDevs | str | None) -> dict[str, str]:
     """Julia code for the devices of stage "M" and stage "P"."""
-    places, gdevs = places_of(gdevs), gdevs or GDevs()
+    places = places_of(gdevs)
+    if not isinstance(gdevs, GDevs):
+        chosen = identity if places.M.platform == "cpu" else places.M.devices[0]
+        gdevs = GDevs(chosen, chosen)
     return {"M": _device(gdevs.gdev_M, places.M), "P": _device(gdevs.gdev_P, places.P)}
 
 
@@ -143,13 +148,14 @@ class _Reporter:
         return self.reason != "epochs"
 
 
+@own_settings()
 def solve(
     prob: Fit | HybridProblem,
     solver: Solver,
     *,
     key: Key,
     epochs: int,
-    gdevs: GDevs | None = None,
+    gdevs: GDevs | str | None = None,
     callback: Callback | None = None,
     f: JuliaModel | None = None,
     alg: str | None = None,
@@ -166,6 +172,7 @@ def solve(
         key: An int seed or a JAX key, for Julia's own generator.
         epochs: Passes over the sites. HVI.jl does not shuffle, and skips a last partial batch.
         gdevs: Where the network and the process model run, as MLDataDevices' devices.
+            "auto" is a GPU if JAX sees one.
         callback: As in `hvi.solve`.
         f: As in `to_julia`.
         alg: Julia code for the optimiser, such as "AdamW(0.01)", in place of the solver's.
@@ -221,6 +228,7 @@ def solve(
     return Fit(_with_values(prob, values, point), np.array(report.losses), info)
 
 
+@own_settings()
 def predict_hvi(
     key: Key,
     prob: Fit | HybridProblem,
@@ -229,7 +237,7 @@ def predict_hvi(
     sites: str = "new",
     i_sites: Indices | None = None,
     n_sample_pred: int = 200,
-    gdevs: GDevs | None = None,
+    gdevs: GDevs | str | None = None,
     f: JuliaModel | None = None,
     drop: Sequence[str] = (),
     engine: str = "Lux",
@@ -245,6 +253,7 @@ def predict_hvi(
         i_sites: Positions, a mask or a slice, to predict only some of those sites.
         n_sample_pred: The number of draws.
         gdevs: Where the network and the process model run, as MLDataDevices' devices.
+            "auto" is a GPU if JAX sees one.
         f: As in `to_julia`.
         drop: As in `to_julia`.
         engine: As in `to_julia`.

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from hvi._errors import require_choice, warn
+from hvi._jax.settings import own_settings
 from hvi._model.process import HostModel
 from hvi._problem.problem import HybridProblem, ProcessModel
 from hvi._problem.results import Fit
@@ -92,6 +93,7 @@ def restricted(prob: HybridProblem, drop: Sequence[str]) -> HybridProblem:
     return build_problem(record, "The problem", prob.f, needed)
 
 
+@own_settings()
 def to_julia(
     prob: Fit | HybridProblem,
     *,
@@ -119,6 +121,7 @@ def to_julia(
     return julia_problem(problem_record(prob), f or prob.f, drop, engine, parts)
 
 
+@own_settings()
 def from_julia(
     prob: JuliaValue, *, f: ProcessModel, drivers: JuliaValue = None, **parts: object
 ) -> HybridProblem:

@@ -16,6 +16,7 @@ from hvi._data.site_data import SiteData
 from hvi._files import PathLike, replacing
 from hvi._guide import approximations as ap
 from hvi._guide.state import NetworkSpread, State
+from hvi._jax.settings import own_settings
 from hvi._model.likelihood import NORMAL
 from hvi._model.network import MLP, Scaling, is_module
 from hvi._model.parameters import Parameter, Parameters
@@ -192,6 +193,7 @@ def problem_record(prob: HybridProblem, data: bool = True) -> Record:
     }
 
 
+@own_settings()
 def save_exchange(path: PathLike, prob: Fit | HybridProblem) -> None:
     """Write a problem in the format that the Julia package HVIBridge reads.
 
@@ -329,6 +331,7 @@ def build_problem(
     return prob.replace(**later) if later else prob
 
 
+@own_settings()
 def load_exchange(path: PathLike, *, f: ProcessModel, **parts: object) -> HybridProblem:
     """Read a problem that `save_exchange`, or HVIBridge in Julia, wrote.
 

@@ -3,7 +3,9 @@ import dataclasses
 import numpy as np
 import pytest
 import xarray as xr
+from support import toys
 from support.analysis_models import line_data
+from support.common import as_fitted
 
 import hvi
 
@@ -73,3 +75,28 @@ def test_what_cannot_be_exported(pred, line_fit):
         hvi.to_datatree(pred, n_chain=3)
     with pytest.raises(ValueError, match="no draws"):
         hvi.to_datatree(hvi.predict_point_hvi(line_fit.probo))
+
+
+def test_each_member_is_one_chain():
+    probs = [as_fitted(toys.problem(), seed, sd=1) for seed in range(3)]
+    ensemble = hvi.Ensemble(tuple(hvi.Fit(p, np.zeros(0), None) for p in probs), (0, 2, 3), {})
+    pooled = ensemble.predict(0, n_sample_pred=60)
+    for n_chain in (None, 3):
+        posterior = hvi.to_datatree(pooled, n_chain=n_chain)["posterior"]
+        assert posterior["chain"].values.tolist() == [0, 2, 3]
+        np.testing.assert_array_equal(posterior["c"], pooled.theta_P.data.reshape(20, 3).T)
+    with pytest.warns(UserWarning, match="2 of the 59 draws are left out"):
+        uneven = hvi.to_datatree(ensemble.predict(0, n_sample_pred=59))
+    np.testing.assert_array_equal(uneven["posterior/c"], posterior["c"][:, :19])
+    np.testing.assert_array_equal(uneven["predictions/y"][1], pooled.y.data[1:57:3])
+    with pytest.warns(UserWarning, match="3 chains or members"):
+        assert hvi.to_datatree(pooled, n_chain=2)["posterior/c"].shape == (2, 30)
+
+
+def test_selected_draws_stay_in_their_chains():
+    extra = {"chain": (("draw",), np.arange(12) // 4)}
+    theta_P = hvi.LabelledArray(np.arange(12.0)[:, None], ("draw", "par"), {"par": ["c"]}, extra)
+    theta_M = hvi.LabelledArray(np.ones((12, 2, 1)), ("draw", "site", "par"), {"par": ["a"]}, extra)
+    thinned = hvi.Prediction(*(a.isel(draw=[0, 1, 2, 3, 8, 10]) for a in (theta_P, theta_M)))
+    with pytest.warns(UserWarning, match="2 of the 6 draws"):
+        assert hvi.to_datatree(thinned)["posterior/c"].values.tolist() == [[0, 1], [8, 10]]

@@ -2,6 +2,7 @@
 
 import math
 import re
+import signal
 
 import jax
 import pytest
@@ -74,6 +75,16 @@ def test_the_reason_follows_the_times(rival, reason):
     best = hvi.Placement(hvi.GDevs(), 1.0, 0.5, 0.5, 0.0)
     times = hvi.PlacementTimes((best, hvi.Placement(split(), *rival)))
     assert times.best is best and re.search(reason, repr(times))
+
+
+def test_ctrl_c_keeps_the_placements_so_far(usual_sigint, monkeypatch):
+    presses = [signal.SIGINT]
+    internals.patch(
+        monkeypatch, "trial_step", lambda _: (presses and signal.raise_signal(presses.pop())) or 1.0
+    )
+    with pytest.warns(UserWarning, match="Ctrl-C came after 1 of 2 placements"):
+        times = hvi.compare_placements(check.problem(), SOLVER, [hvi.GDevs(), split()], show=False)
+    assert [p.gdevs for p in times.placements] == [hvi.GDevs()]
 
 
 def test_bad_candidates_are_refused():

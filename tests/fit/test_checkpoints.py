@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -103,6 +104,13 @@ def test_a_full_disk_does_not_end_the_fit(strict, path, monkeypatch):
         )
     monkeypatch.undo()
     assert_same_fit(solve(problem(), checkpoint=path), fit)
+
+
+def test_a_fit_whose_only_write_fails_is_returned(strict, path, monkeypatch):
+    monkeypatch.setattr(np, "savez", mock.Mock(side_effect=OSError("No space left on device")))
+    with pytest.warns(UserWarning, match="No space.*Keep the fit with hvi.save"):
+        assert solve(problem(n_batch=12), epochs=1, checkpoint=path).info.steps == 1
+    assert not list(path.parent.iterdir())
 
 
 def test_a_missing_folder_is_refused_before_any_step(strict, path):

@@ -1,8 +1,10 @@
 """Fitting new sites to their own observations, against the closed form."""
 
+import signal
+
 import numpy as np
 import pytest
-from support import toys
+from support import internals, toys
 from support.common import (
     as_fitted,
     values,
@@ -31,3 +33,9 @@ def test_condition_gives_the_conjugate_posterior_and_moves_nothing_shared():
         assert_close((rows["mean"][i] - mean) / sd, 0, atol=0.02)
         assert_close(L @ L.T / np.outer(sd, sd), S / np.outer(sd, sd), atol=0.12)
         assert_close(rows["coupling"][i, :, 0], -S @ X.T @ t**2 / SD, atol=0.2)
+
+
+def test_condition_says_that_ctrl_c_cut_it_short(usual_sigint, monkeypatch):
+    internals.patch(monkeypatch, "schedule_act", lambda *_: signal.raise_signal(signal.SIGINT))
+    with pytest.warns(hvi.ConvergenceWarning, match="Ctrl-C"):
+        assert_same(hvi.condition(0, EFFECTS, NEW).site_ids, NEW.site_ids)

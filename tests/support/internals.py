@@ -38,9 +38,14 @@ NAMES = {
     "LEVEL_STEPS": "hvi._fit.hooks._LEVEL_STEPS",
     "still_falling": "hvi._fit.hooks.still_falling",
     "host_memory": "hvi._devices.placement.host_memory",
+    # Replaced, to stand for another machine.
+    "CGROUP_MEMBERSHIP": "hvi._devices.memory._MEMBERSHIP",
+    "CGROUP_MOUNT": "hvi._devices.memory._MOUNT",
+    "accepted_cpu_options": "hvi._jax.tuning._accepted",
     # Replaced, so that no test depends on a clock.
     "available_placements": "hvi._fit.placement.available_placements",
     "timed": "hvi._fit.placement._timed",
+    "schedule_act": "hvi._fit.hooks.Schedule.act",
     "trial_step": "hvi._fit.placement._Trial.step",
 }
 
@@ -206,6 +211,35 @@ def prediction_programs(predict):
     with mock.patch.object(Programs, "jit", watched):
         predict()
     assert len(seen) == 2
+    return seen
+
+
+def product_precisions(work):
+    """For each of hvi's programs that `work()` runs, the precisions of its matrix products."""
+    from jax.extend.core import jaxprs_in_params
+
+    from hvi._jax.static import Programs
+
+    seen, jit = {}, Programs.jit
+
+    def precisions(jaxpr):
+        for eqn in jaxpr.eqns:
+            if eqn.primitive.name == "dot_general":
+                yield from eqn.params["precision"] or [None]
+            for inner in jaxprs_in_params(eqn.params):
+                yield from precisions(inner)
+
+    def watched(programs, fn, *static, **options):
+        compiled = jit(programs, fn, *static, **options)
+
+        def call(*args):
+            seen.setdefault(fn.__name__, set()).update(precisions(compiled.trace(*args).jaxpr))
+            return compiled(*args)
+
+        return mock.Mock(wraps=compiled, side_effect=call)
+
+    with mock.patch.object(Programs, "jit", watched):
+        work()
     return seen
 
 

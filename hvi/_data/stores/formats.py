@@ -4,9 +4,8 @@ Sites are kept uncompressed and row after row, so that any site is one seek away
 """
 
 import math
-import operator
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from hvi._data.lazy import LazyRows, MappedRows, Source, converted
+from hvi._data.stores.shield import Shield, ShieldedFile, shielded_store
 
 _ZARR_CHUNK_BYTES = 4 * 2**20
 _TIME_UNITS = {"D": "days", "s": "seconds", "ms": "milliseconds", "us": "microseconds"}
@@ -104,10 +104,12 @@ def _portable(variable: Variable) -> tuple[np.dtype, dict[str, str]]:
     return np.dtype(nearest), attributes
 
 
-def _put_into(array: Any, dtype: np.dtype) -> Put:
-    return lambda where, values: operator.setitem(
-        array, where or ..., values.astype(dtype, copy=False)
-    )
+def _put_into(array: Any, dtype: np.dtype, shield: Shield) -> Put:
+    @shield.call()
+    def put(where: tuple[slice, ...], values: np.ndarray) -> None:
+        array[where or ...] = values.astype(dtype, copy=False)
+
+    return put
 
 
 class Folder:
@@ -160,18 +162,27 @@ class NetCDF:
         import h5netcdf
         import h5py
 
+        shield = Shield()
+        attributes: dict[str, Any] = {}
+
+        @shield.call()
         def create(variable: Variable) -> Put:
             for dim, size in zip(variable.dims, variable.shape, strict=True):
                 if dim not in file.dimensions:
                     file.dimensions[dim] = size
-            dtype, attributes = _portable(variable)
+            dtype, own = _portable(variable)
             stored = h5py.string_dtype() if dtype.kind == "O" else dtype
             array = file.create_variable(variable.name, tuple(variable.dims), stored)
-            array.attrs.update(attributes)
-            return _put_into(array, dtype)
+            array.attrs.update(own)
+            return _put_into(array, dtype, shield)
 
-        with h5netcdf.File(path, "w") as file:
-            yield Writer(create, file.attrs)
+        with ShieldedFile(path, shield) as raw, ExitStack() as closing:
+            with shield.call():
+                file = h5netcdf.File(raw, "w")
+                closing.callback(shield.call()(file.close))
+            yield Writer(create, attributes)
+            with shield.call():
+                file.attrs.update(attributes)
 
     def rows_per_write(self, variable: Variable) -> int:
         return 1
@@ -206,10 +217,14 @@ class Zarr:
 
     @contextmanager
     def writer(self, path: Path) -> Iterator[Writer]:
-        group = _zarr().open_group(path, mode="w-", zarr_format=3)
+        zarr, shield = _zarr(), Shield()
+        attributes: dict[str, Any] = {}
+        with shield.call():
+            group = zarr.open_group(shielded_store(path, shield), mode="w-", zarr_format=3)
 
+        @shield.call()
         def create(variable: Variable) -> Put:
-            dtype, attributes = _portable(variable)
+            dtype, own = _portable(variable)
             # Raw chunks are mapped into memory, so even one of zeros needs its file.
             raw = {"compressors": None, "config": {"write_empty_chunks": True}}
             chunks = variable.chunks
@@ -221,12 +236,14 @@ class Zarr:
                 if chunks is None
                 else chunks,
                 dimension_names=variable.dims,
-                attributes=attributes,
+                attributes=own,
                 **(raw if chunks is None else {}),
             )
-            return _put_into(array, dtype)
+            return _put_into(array, dtype, shield)
 
-        yield Writer(create, group.attrs)
+        yield Writer(create, attributes)
+        with shield.call():
+            group.attrs.update(attributes)
 
     def rows_per_write(self, variable: Variable) -> int:
         row_bytes = math.prod(variable.shape[1:]) * variable.dtype.itemsize

@@ -12,7 +12,7 @@ from hvi._data.arrays import as_ids
 from hvi._data.lazy import LazyRows
 from hvi._data.stores.formats import Variable, decoded, format_for, format_of
 from hvi._errors import listing
-from hvi._files import PathLike, replacing
+from hvi._files import PathLike, append_array, replacing
 
 VERSION = 1
 _MANIFEST = "hvi_sites"
@@ -60,15 +60,14 @@ class _Spool:
             array = array[:1]
         row_bytes = max(1, int(np.prod(array.shape[1:])) * array.dtype.itemsize)
         step = max(1, _BLOCK_BYTES // row_bytes)
-        with open(self._file, "ab") as file:
-            for start in range(0, array.shape[0], step):
-                rows = np.arange(start, min(start + step, array.shape[0]))
-                block = array.read(rows) if isinstance(array, LazyRows) else array[rows]
-                if not self._counts:
-                    self._first = block[:1].copy()
-                self.uniform = self.uniform and _all_equal(block, self._first)
-                np.save(file, block, allow_pickle=False)
-                self._counts.append(n_site if array.shape[0] == 1 else len(block))
+        for start in range(0, array.shape[0], step):
+            rows = np.arange(start, min(start + step, array.shape[0]))
+            block = array.read(rows) if isinstance(array, LazyRows) else array[rows]
+            if not self._counts:
+                self._first = block[:1].copy()
+            self.uniform = self.uniform and _all_equal(block, self._first)
+            append_array(self._file, block)
+            self._counts.append(n_site if array.shape[0] == 1 else len(block))
         self.n_row += n_site
 
     def _widen(self, array: _Block | LazyRows) -> None:
