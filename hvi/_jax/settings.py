@@ -1,11 +1,15 @@
 """The settings of JAX under which hvi's public calls run, whatever the caller's are."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 
 import jax
 
 from hvi._jax.arrays import full_precision
+from hvi._types import PyTree
+
+_MESH_IN_TYPE = re.compile(r"\{Explicit: |axis_types=\(Explicit")  # as JAX's errors print one
 
 
 @contextlib.contextmanager
@@ -25,4 +29,18 @@ def own_settings() -> Iterator[None]:
         if not jax.sharding.get_abstract_mesh().empty:
             with contextlib.suppress(ValueError):  # under the caller's jit, their mesh must stay
                 stack.enter_context(jax.set_mesh(None))
-        yield
+        try:
+            yield
+        except Exception as error:
+            if not _MESH_IN_TYPE.search(str(error)):
+                raise
+            raise ValueError(
+                "One of your functions uses a JAX array that was made under jax.set_mesh, and so "
+                "belongs to that mesh. hvi chooses its devices by gdevs: make it a NumPy array."
+            ) from error
+
+
+def off_mesh(tree: PyTree) -> PyTree:
+    """`tree` with NumPy arrays if it has any that were made under a mesh, or else itself."""
+    arrays = [a for a in jax.tree.leaves(tree) if isinstance(a, jax.Array)]
+    return tree if all(jax.typeof(a).sharding.mesh.empty for a in arrays) else jax.device_get(tree)

@@ -19,7 +19,7 @@ from hvi._errors import listing
 from hvi._guide.approximations import Approximation, MeanHVIApproximation
 from hvi._guide.guide import Fitted
 from hvi._guide.state import State, Values
-from hvi._jax.settings import own_settings
+from hvi._jax.settings import off_mesh, own_settings
 from hvi._model.likelihood import Observation, neg_logden_indep_normal
 from hvi._model.process import Process
 from hvi._problem.build import Assembled, Settings, assemble, prepared
@@ -283,7 +283,7 @@ def _copied(settings: Settings) -> dict[str, Any]:
         if name in copy:
             if not isinstance(copy[name], Mapping | None):
                 raise TypeError(f"{name} must be a dict by parameter name, got {copy[name]!r}.")
-            copy[name] = dict(copy[name] or {})
+            copy[name] = {key: off_mesh(value) for key, value in (copy[name] or {}).items()}
     if isinstance(copy.get("py"), Mapping):
         copy["py"] = dict(copy["py"])
     if isinstance(copy.get("cor_blocks"), list | tuple):

@@ -98,13 +98,23 @@ def test_a_transfer_guard_leaves_hvi_alone(usual):
     assert_identical([fit.losses, jax.device_get(mean)], [usual[0], usual[2]])
 
 
-def test_a_problem_can_be_built_from_arrays_on_the_callers_mesh(usual):
+def test_priors_can_be_made_under_the_callers_mesh():
+    def losses():
+        bounded = dist.TruncatedNormal(jnp.ones(()), 1.0, low=jnp.zeros(()))
+        prob = checks.problem()
+        prob = prob.replace(priors=prob.priors | {"b": bounded})
+        return hvi.solve(prob, checks.SOLVER, key=0, epochs=1).losses
+
     with jax.set_mesh(users_mesh()):
-        one = jnp.ones(())
-        priors = {name: dist.Normal(*jnp.array(p)) for name, p in checks.PRIORS.items()}
-        prob = checks.problem(f=lambda theta, x: one * checks.line(theta, x), priors=priors)
-        losses = hvi.solve(prob, checks.SOLVER, key=0, epochs=3).losses
-    np.testing.assert_allclose(losses, usual[0], rtol=1e-5)
+        inside = losses()
+    np.testing.assert_allclose(inside, losses(), rtol=1e-6)
+
+
+def test_an_array_of_the_callers_mesh_inside_f_is_named():
+    with jax.set_mesh(users_mesh()), pytest.raises(ValueError, match=r"set_mesh.*NumPy"):
+        one = jnp.ones(4)
+        prob = checks.problem(f=lambda theta, x: one * checks.line(theta, x))
+        hvi.solve(prob, checks.SOLVER, key=0, epochs=1)
 
 
 def test_labelled_arrays_work_under_the_callers_jit_and_mesh():
