@@ -19,7 +19,8 @@ class Shield:
     """Holds back the first failed write until the library has returned."""
 
     def __init__(self) -> None:
-        self.error: OSError | None = None
+        # Not the error itself: its traceback would keep HDF5's objects, which crash Python's exit.
+        self.failure: tuple[Any, ...] | None = None
 
     @contextlib.contextmanager
     def write(self) -> Iterator[None]:
@@ -27,7 +28,7 @@ class Shield:
         try:
             yield
         except OSError as error:
-            self.error = self.error or error
+            self.failure = self.failure or error.args
 
     @contextlib.contextmanager
     def call(self) -> Iterator[None]:
@@ -36,8 +37,8 @@ class Shield:
             try:
                 yield
             finally:
-                if self.error is not None:
-                    raise self.error
+                if self.failure is not None:
+                    raise OSError(*self.failure)
 
 
 class ShieldedFile(io.FileIO):
@@ -51,7 +52,7 @@ class ShieldedFile(io.FileIO):
     def write(self, data: Any, /) -> int:
         start, view, done = self.tell(), memoryview(data).cast("B"), 0
         with self._shield.write():
-            while self._shield.error is None and done < len(view):
+            while self._shield.failure is None and done < len(view):
                 done += super().write(view[done:])
         if done < len(view) <= _LARGEST_METADATA:
             self._unwritten.append((start, bytes(view)))
