@@ -237,8 +237,8 @@ def predict_summary(
 def predict_summary(
     key: Key, prob: Fit | HybridProblem, data: SiteData | None = None, **options: Any
 ) -> Prediction: ...
-@own_settings()
-def predict_summary(  # type: ignore[misc]
+@own_settings()  # type: ignore[misc]
+def predict_summary(
     key: Key,
     prob: Fit | HybridProblem,
     data: SiteData | None = None,
