@@ -1,0 +1,46 @@
+"""The settings of JAX under which hvi's public calls run, whatever the caller's are."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+import jax
+
+from hvi._jax.arrays import full_precision
+from hvi._types import PyTree
+
+_MESH_IN_TYPE = re.compile(r"\{Explicit: |axis_types=\(Explicit")  # as JAX's errors print one
+
+
+@contextlib.contextmanager
+def own_settings() -> Iterator[None]:
+    """Set aside, on this thread, what would break a call or change its numbers.
+
+    The caller's 64-bit mode, promotion rules and kind of key stay: their own code needs them.
+    """
+    with (
+        full_precision(),
+        jax.threefry_partitionable(True),
+        jax.transfer_guard("allow"),
+        jax.debug_nans(False),  # NaN stands for a missing value, or a skipped step
+        jax.debug_infs(False),
+        contextlib.ExitStack() as stack,
+    ):
+        if not jax.sharding.get_abstract_mesh().empty:
+            with contextlib.suppress(ValueError):  # under the caller's jit, their mesh must stay
+                stack.enter_context(jax.set_mesh(None))
+        try:
+            yield
+        except Exception as error:
+            if not _MESH_IN_TYPE.search(str(error)):
+                raise
+            raise ValueError(
+                "One of your functions uses a JAX array that was made under jax.set_mesh, and so "
+                "belongs to that mesh. hvi chooses its devices by gdevs: make it a NumPy array."
+            ) from error
+
+
+def off_mesh(tree: PyTree) -> PyTree:
+    """`tree` with NumPy arrays if it has any that were made under a mesh, or else itself."""
+    arrays = [a for a in jax.tree.leaves(tree) if isinstance(a, jax.Array)]
+    return tree if all(jax.typeof(a).sharding.mesh.empty for a in arrays) else jax.device_get(tree)
