@@ -29,6 +29,7 @@ from hvi._jax.settings import own_settings
 from hvi._labelled import LabelledArray
 from hvi._model.network import MLP
 from hvi._predict.predict import predict_hvi, predict_point_hvi, sample_posterior
+from hvi._predict.selection import NEW
 from hvi._problem.problem import HybridProblem, rebuilt
 from hvi._problem.results import Fit, Prediction, runnable
 from hvi._types import Array, Key, Seed
@@ -102,7 +103,7 @@ class Ensemble:
 
     @own_settings()
     def disagreement(
-        self, data: SiteData | None = None, *, sites: str = "new", by_site: bool = False
+        self, data: SiteData | None = None, *, sites: str = NEW, by_site: bool = False
     ) -> pd.DataFrame:
         """How far the members' posteriors lie apart, on the unconstrained scale.
 

@@ -93,7 +93,7 @@ def _observed(prob: HybridProblem, design: SiteData, drawn: dict[str, np.ndarray
     arrays: dict[str, Any] = {"y_o": y_o, "y_sd": None, "y_unc": None} | (noise if unc else {})
     if prob.schema.streams is None:
         arrays = {name: a and next(iter(a.values())) for name, a in arrays.items()}
-    return SiteData(**vars(design) | arrays)
+    return SiteData._restore(**vars(design) | arrays)
 
 
 def _paths(path: PathLike, n_set: int) -> tuple[str, ...]:

@@ -193,16 +193,18 @@ def _settings(content: Record, parts: Record, joiner: _Joiner) -> Record:
 
 def _pin_transforms(s: Record, saved: Record, named: set[str]) -> list[str]:
     """Keep each parameter's saved transform, and name the `named` ones that have changed."""
-    pars, changed = parameters_of(s), []
-    for p in pars.both:
+    for p in parameters_of(s).both:
+        was = saved[p.name]["transform"]
+        if not is_supplied(was) and record_of(p.transform) != was:
+            s["transforms"] = (s["transforms"] or {}) | {p.name: build(was)}
+    changed = []
+    for p in (p for p in parameters_of(s).both if p.name in named) if named else ():
         was, now = saved[p.name], parameter_record(p)
         widths = [now["loc"], now["scale"]], [was["loc"], was["scale"]]
         same = np.allclose(widths[0], widths[1], 1e-6, 1e-3 * was["scale"])
         same &= np.allclose(now["values"], was["values"], 1e-6, 1e-3 * np.ptp(was["values"]))
-        if p.name in named and not same:
+        if not same:
             changed.append(f"the prior or transform of {p.name}")
-        elif not is_supplied(was["transform"]) and now["transform"] != was["transform"]:
-            s["transforms"] = (s["transforms"] or {}) | {p.name: build(was["transform"])}
     return changed
 
 

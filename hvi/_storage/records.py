@@ -69,7 +69,7 @@ def build_data(record: Record | None) -> SiteData | None:
     if record is None:
         return None
     noise = {name: _compact(record[name]) for name in ("y_sd", "y_unc")}
-    return SiteData(**{name: record[name] for name in DATA_FIELDS} | noise)
+    return SiteData._restore(**{name: record[name] for name in DATA_FIELDS} | noise)
 
 
 def state_record(state: State) -> Record:

@@ -22,7 +22,7 @@ from hvi._jax.random import seed_of
 from hvi._jax.settings import own_settings
 from hvi._model.network import split_network
 from hvi._predict.outputs import Results, labelled
-from hvi._predict.selection import select
+from hvi._predict.selection import NEW, select
 from hvi._problem.problem import HybridProblem
 from hvi._problem.results import Fit, FitInfo, Prediction, runnable
 from hvi._types import Array, Indices, Key
@@ -234,7 +234,7 @@ def predict_hvi(
     prob: Fit | HybridProblem,
     data: SiteData | None = None,
     *,
-    sites: str = "new",
+    sites: str = NEW,
     i_sites: Indices | None = None,
     n_sample_pred: int = 200,
     gdevs: GDevs | str | None = None,

@@ -130,3 +130,13 @@ def test_parts_that_the_problem_did_not_have_are_refused(tmp_path, line_fit):
     assert structure(hvi.load(tmp_path / "saved.hvi", f=line, **same).probo) == structure(
         line_fit.probo
     )
+
+
+def test_a_fit_keeps_the_transform_that_its_values_are_relative_to(tmp_path):
+    bounded = dist.TransformedDistribution(dist.Beta(2.0, 2.0), Stretch(-9.0, 18.0))
+    prob = line_problem(priors=line_problem().priors | {"a": bounded}, transforms={"a": "identity"})
+    prob.__setstate__((dict(prob.settings, transforms=None), prob.built))  # once the default
+    hvi.save(tmp_path / "saved.hvi", prob)
+    assert structure(hvi.load(tmp_path / "saved.hvi", f=line, priors={"a": bounded})) == structure(
+        prob
+    )

@@ -115,5 +115,6 @@ def point_loss(prob, data=None, **options):
 
 
 def broken_line(theta, x):
-    """Finite everywhere, but with a NaN slope in `b` where the driver `bad` is 1."""
-    return line(theta, x) + jnp.sqrt((1 - x["bad"]) * (1 + theta["b"] ** 2))
+    """Finite everywhere, but with an infinite slope in `b` where the driver `bad` is 1."""
+    nothing = theta["b"] - jax.lax.stop_gradient(theta["b"])
+    return line(theta, x) + jnp.sqrt(1 - x["bad"] + x["bad"] * nothing)
