@@ -48,19 +48,21 @@ def engine_for(stepper: Stepper, sample: Batch) -> Engine:
 
 
 def _steps(
-    stepper: Stepper, carry: Carry, constants: Constants, block: Block, times: Array
+    stepper: Stepper, plain: bool, carry: Carry, constants: Constants, block: Block, times: Array
 ) -> tuple[Carry, Array]:
-    """The new carry, and a loss for each step of the block."""
+    """The new carry, and a loss for each step of the block. `plain` steps end at a skipped one."""
     clock, particles, objective = Clock(*times), stepper.particles, stepper.objective
 
-    def one_step(i: Array, so_far: tuple[Carry, Array]) -> tuple[Carry, Array]:
+    def one_step(so_far: tuple[Carry, Array, Array]) -> tuple[Carry, Array, Array]:
+        i = so_far[2]
         (for_M, noise), for_P, step = block.M.at(i), block.P.at(i)[0], clock.first + i
         active = stepper.read(so_far[0], constants, for_M)[0]
 
         @jax.value_and_grad
         def of_chunk(active: Active, chunk: Count) -> Scalar:
             zeta, loss = stepper.forward(active, constants, for_M, noise, step, chunk)
-            return loss.total + stage_P(objective, zeta, for_P, particles.weights(chunk)).total
+            weights = particles.weights(chunk)
+            return loss.total + stage_P(objective, zeta, for_P, weights, plain=plain).total
 
         if particles.n_chunk == 1:
             loss, gradient = of_chunk(active, 0)
@@ -72,42 +74,58 @@ def _steps(
                 (jnp.zeros((), objective.model.dtype), jax.tree.map(jnp.zeros_like, active)),
             )
         carry, loss = stepper.update(so_far[0], constants, for_M, clock, step, loss, gradient)
-        return carry, jax.lax.dynamic_update_index_in_dim(
+        losses = jax.lax.dynamic_update_index_in_dim(
             so_far[1], loss, i, 0, allow_negative_indices=False
         )
+        return carry, losses, jnp.where(jnp.isnan(loss), clock.stop, i + 1) if plain else i + 1
 
-    losses = jnp.zeros(len(block.M.batch.number), objective.model.dtype)
-    return objective.places.M.pin(
-        jax.lax.fori_loop(clock.start, clock.stop, one_step, (carry, losses))
-    )
+    start = carry, jnp.zeros(len(block.M.batch.number), objective.model.dtype), clock.start
+    ended = jax.lax.while_loop(lambda so_far: so_far[2] < clock.stop, one_step, start)
+    return objective.places.M.pin(ended[:2])
 
 
 class Fused:
-    """Runs many steps in one compiled loop, where both stages share their devices."""
+    """Runs many steps in one compiled loop, where both stages share their devices.
+
+    The gradient with strong zeros costs up to a third more than JAX's own. So it takes only the
+    steps that the plain one would skip, or all steps if the fit's first is such.
+    """
 
     def __init__(self, stepper: Stepper) -> None:
-        self._stepper = stepper
-        self._steps: Any = None
+        self._stepper, self._plain = stepper, True
+        self._steps: dict[bool, Any] = {}
 
-    def compiled(self, small: bool) -> Any:
+    def compiled(self, small: bool, plain: bool = True) -> Any:
         """The jitted run of steps. Both ways of compiling share one trace."""
         options = step_options(self._stepper.objective.places.M.platform, small)
         return self._stepper.programs.jit(
-            _steps, self._stepper, donate_argnums=0, compiler_options=options
+            _steps, self._stepper, plain, donate_argnums=0, compiler_options=options
         )
 
-    def run(self, state: TrainState, run: Run) -> None:
+    def _run(self, state: TrainState, run: Run, plain: bool) -> int:
+        """Take the run's steps, `plain` ones only up to one that fails. Say how many."""
         args = state.carry, run.constants, run.block, np.array(run.clock, np.int32)
-        if self._steps is None:
-            traced = self.compiled(True).trace(*args).jaxpr
-            self._steps = self.compiled(
-                self._stepper.programs.get(traced, lambda: is_small(traced))
-            )
-        state.carry, losses = self._steps(*args)
+        if plain not in self._steps:
+            traced = self.compiled(True, plain).trace(*args).jaxpr
+            small = self._stepper.programs.get(traced, lambda: is_small(traced))
+            self._steps[plain] = self.compiled(small, plain)
+        state.carry, losses = self._steps[plain](*args)
         try:
             run.meanwhile()
         finally:
-            state.record(np.asarray(losses)[run.clock.start : run.clock.stop])
+            losses = np.asarray(losses)[run.clock.start : run.clock.stop]
+            failed = np.flatnonzero(np.isnan(losses) & plain)
+            state.record(losses := losses[: failed[0]] if len(failed) else losses)
+        return len(losses)
+
+    def run(self, state: TrainState, run: Run) -> None:
+        start, stop = run.clock.start, run.clock.stop
+        while start < stop:
+            clock = run.clock._replace(start=start)
+            if (start := start + self._run(state, run._replace(clock=clock), self._plain)) < stop:
+                self._plain = clock.first + start > 0
+                clock = clock._replace(start=start, stop=start + 1)
+                start += self._run(state, run._replace(clock=clock), False)
 
 
 # In the stages, `times` is a clock whose `start` is the step and `stop` the chunk of particles.

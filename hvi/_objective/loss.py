@@ -192,8 +192,13 @@ def _filled(terms: Terms, like: Array) -> Terms:
     return Terms(*(jnp.broadcast_to(jnp.asarray(t, like.dtype), like.shape) for t in terms))
 
 
-def site_terms(objective: Objective, zeta: Zeta, batch: Batch, y: Result) -> Terms:
-    """Stage P's terms for each particle and site. `y` is a result made ahead, or None."""
+def site_terms(
+    objective: Objective, zeta: Zeta, batch: Batch, y: Result, plain: bool = False
+) -> Terms:
+    """Stage P's terms for each particle and site. `y` is a result made ahead, or None.
+
+    A `plain` gradient is JAX's own. It is quicker, and the same wherever it is finite.
+    """
     model = objective.model
 
     def one_site(
@@ -205,16 +210,16 @@ def site_terms(objective: Objective, zeta: Zeta, batch: Batch, y: Result) -> Ter
         )
         return nLy, 0.0 if model.penalty is None else model.penalty(y.result, theta, x)
 
-    @with_strong_zeros
     def misfit(varied: tuple[Zeta, Result], batch: Batch) -> tuple[Array, Array]:
         zeta, y = varied
         theta, x, outputs = model.run(zeta, batch, y, loss=True)
-        outputs = jax.tree.map(defined_at_zero, outputs)
+        outputs = outputs if plain else jax.tree.map(defined_at_zero, outputs)
         return map_trailing(one_site, zeta.M[0].shape, theta, x, outputs, *batch.observed)
 
     def on_device(zeta: Zeta, batch: Batch, y: Result) -> Terms:
         coordinates: Any = list(zeta.M)  # sliced once, so that the gradient is joined once
-        nLy, penalty = misfit((zeta._replace(M=coordinates), y), batch)
+        varied = zeta._replace(M=coordinates), y
+        nLy, penalty = (misfit if plain else with_strong_zeros(misfit))(varied, batch)
         priors = Terms()
         if not model.guide.replaces_priors:
             priors = objective.prior_terms(model.pars.M, coordinates)
@@ -226,10 +231,15 @@ def site_terms(objective: Objective, zeta: Zeta, batch: Batch, y: Result) -> Ter
 
 
 def stage_P(
-    objective: Objective, zeta: Zeta, batch: Batch, weights: ParticleWeights, y: Result = None
+    objective: Objective,
+    zeta: Zeta,
+    batch: Batch,
+    weights: ParticleWeights,
+    y: Result = None,
+    plain: bool = False,
 ) -> Loss:
     """Run the process model at zeta, and give the likelihood, prior and penalty terms."""
-    by_site = site_terms(objective, zeta, batch, y)
+    by_site = site_terms(objective, zeta, batch, y, plain)
     with full_precision():
         shared = objective.prior_terms(objective.model.pars.P, list(zeta.P))
     return _weighted(shared, by_site, batch, weights)

@@ -192,6 +192,17 @@ def test_padding_gives_the_gradient_of_the_shorter_series(f):
     assert_close((found.total, found.gradient), (expected.total, expected.gradient))
 
 
+def test_a_fit_takes_the_steps_that_padding_would_spoil():
+    t, y = np.tile([0.5, 1, 2, 3], (4, 1)), np.tile([0.3, 0.2, 0.1, 0.05], (4, 1))
+    y[2, 3] = np.nan
+    whole = problem(rate, {"t": t}, y, n_batch=1)
+    padded = whole.replace(train_data=whole.train_data.replace(xP={"t": t + 0 * y}))
+    for key in range(4):  # the padded site comes first under some, and later under others
+        found, expected = (toys.solve(prob, key=key) for prob in (padded, whole))
+        assert found.info.skipped_steps == 0
+        assert_close(found.losses, expected.losses)
+
+
 def test_an_unobserved_row_at_which_f_is_infinite_is_harmless():
     def logged(theta, x):
         return theta["k"] * jnp.log(1 - jnp.exp(-theta["k"] * x["t"]))
