@@ -45,7 +45,8 @@ class NNXNetwork:
     def module(self, weights: PyTree, frozen: PyTree) -> Any:
         from flax import nnx
 
-        leaves = [jnp.asarray(w) for w in jax.tree.leaves(weights)]
+        leaves = jax.tree.leaves(weights)  # jnp.asarray would compile a program for each shape
+        leaves = [jax.device_put(w) if isinstance(w, np.ndarray) else w for w in leaves]
         params = jax.tree.unflatten(self.weight_structure.value, leaves)
         return nnx.merge(self.graph.value, params, frozen, copy=True)
 
