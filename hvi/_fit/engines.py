@@ -53,7 +53,7 @@ def _steps(
     """The new carry, and a loss for each step of the block. `plain` steps end at a skipped one."""
     clock, particles, objective = Clock(*times), stepper.particles, stepper.objective
 
-    def one_step(so_far: tuple[Carry, Array, Array]) -> tuple[Carry, Array, Array]:
+    def one_step(so_far: PyTree) -> PyTree:
         i = so_far[2]
         (for_M, noise), for_P, step = block.M.at(i), block.P.at(i)[0], clock.first + i
         active = stepper.read(so_far[0], constants, for_M)[0]

@@ -7,7 +7,7 @@ not taken, and at a factor that is zero and unmarked.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -73,7 +73,7 @@ def _gathered(eqn: Equation, args: list[_Marked]) -> Mark:
 
 
 def _reduced(eqn: Equation, args: list[_Marked]) -> Mark:
-    return args[0].full.any(axis=tuple(eqn.params["axes"]))
+    return cast(Mark, args[0].full.any(axis=tuple(eqn.params["axes"])))
 
 
 def _sorted(eqn: Equation, args: list[_Marked]) -> list[Mark]:

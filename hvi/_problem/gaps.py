@@ -129,7 +129,7 @@ class _Subject:
 
 
 def _at_site(mask: Bool[np.ndarray, "site ..."]) -> Bool[np.ndarray, " site"]:
-    return mask.reshape(len(mask), -1).any(axis=1)
+    return np.asarray(mask.reshape(len(mask), -1).any(axis=1))
 
 
 def _changes(
