@@ -1,7 +1,4 @@
-"""The shapes that a block of unknowns can have around its centre.
-
-They are written coordinate by coordinate, so that they fuse into few kernels.
-"""
+"""The shapes that a block of unknowns can have around its centre."""
 
 from __future__ import annotations
 
@@ -16,6 +13,7 @@ import numpy as np
 from jaxtyping import Float
 
 from hvi._jax.arrays import full_precision, ranked
+from hvi._jax.coordinates import apart, are_few, each, joined, product, total, unit_triangle_inverse
 from hvi._model.parameters import Blocks, Layout
 from hvi._types import Array, Arrays, Coordinates
 
@@ -27,7 +25,7 @@ class Deviation(ABC):
     """A distribution around zero, as a map of standard normal noise (coordinate, ...)."""
 
     @abstractmethod
-    def __call__(self, eps: Float[Array, "noise ..."]) -> list[Array]:
+    def __call__(self, eps: Float[Array, "noise ..."]) -> Coordinates:
         """The deviation of each coordinate."""
 
     @abstractmethod
@@ -71,8 +69,8 @@ class Family(ABC):
 class _NoDeviation(Deviation):
     size: int
 
-    def __call__(self, eps: Float[Array, "0 ..."]) -> list[Array]:
-        return [jnp.zeros(eps.shape[1:], eps.dtype)] * self.size
+    def __call__(self, eps: Float[Array, "0 ..."]) -> Coordinates:
+        return apart(jnp.zeros((self.size, *eps.shape[1:]), eps.dtype))
 
     def log_jacobian(self, eps: Float[Array, "0 ..."]) -> float:
         return 0.0
@@ -103,66 +101,155 @@ class Normal(Deviation):
     Within each block, `rho` fills a unit upper triangle column by column, and U is that matrix
     with its columns scaled to length one. The first axis of `log_var` and `rho` runs over
     coordinates and correlations; further axes (sites) broadcast.
+
+    Making one gives the variant that suits its size.
     """
 
+    def __new__(cls, log_var: Coordinates, rho: Coordinates, blocks: Blocks) -> Normal:
+        return super().__new__(_UnrolledNormal if are_few(log_var) else _BatchedNormal)
+
     def __init__(self, log_var: Coordinates, rho: Coordinates, blocks: Blocks) -> None:
-        self.log_var = log_var
-        self._off: dict[int, list[tuple[int, Array]]] = {j: [] for block in blocks for j in block}
-        for k, (j, i) in enumerate(correlated_pairs(blocks)):
-            self._off[j].append((i, rho[k]))
-        self._norm2 = {j: 1.0 + sum(r * r for _, r in off) for j, off in self._off.items()}
-        self.size = len(self._off)
+        self.log_var, self.size = log_var, len(log_var)
 
-    def _log_diagonal(self, j: int) -> Array:
-        if not self._off[j]:
-            return 0.5 * self.log_var[j]
-        return 0.5 * (self.log_var[j] - jnp.log(self._norm2[j]))
-
-    def __call__(self, eps: Coordinates) -> list[Array]:
-        mixed = [
-            sum((ranked(r, eps[i]) * eps[i] for i, r in self._off[j]), eps[j])
-            for j in range(self.size)
-        ]
-        return [ranked(jnp.exp(self._log_diagonal(j)), e) * e for j, e in enumerate(mixed)]
+    def __call__(self, eps: Coordinates) -> Coordinates:
+        """The rows of L eps."""
+        raise NotImplementedError
 
     def log_jacobian(self, eps: Coordinates) -> Any:
-        return sum(self._log_diagonal(j) for j in range(self.size))
+        return total(self._log_diagonal())
 
-    def score(self, eps: Coordinates) -> list[Array]:
+    def _log_diagonal(self) -> Coordinates:
+        """Of L."""
+        raise NotImplementedError
+
+    def score(self, eps: Coordinates) -> Coordinates:
         """The gradient of `neg_log_density` at L eps, which is inv(L') eps."""
-        solved = [eps[j] for j in range(self.size)]
-        for j in reversed(range(self.size)):
-            for i, r in self._off[j]:
-                solved[i] = solved[i] - ranked(r, solved[j]) * solved[j]
-        return [s * ranked(jnp.exp(-self._log_diagonal(j)), s) for j, s in enumerate(solved)]
+        raise NotImplementedError
 
-    def whiten(self, x: Coordinates) -> list[Array]:
+    def whiten(self, x: Coordinates) -> Coordinates:
         """The rows of inv(L) x."""
-        eps: list[Array] = []
-        for j in range(self.size):
-            known = sum(r * eps[i] for i, r in self._off[j])
-            eps.append(x[j] * jnp.exp(-self._log_diagonal(j)) - known)
-        return eps
-
-    def neg_log_density(self, x: Coordinates) -> Any:
-        eps = self.whiten(x)
-        return sum(0.5 * (e * e + _LOG_2PI) + self._log_diagonal(j) for j, e in enumerate(eps))
+        raise NotImplementedError
 
     def log_det_correlation(self) -> Any:
-        return -sum(jnp.log(self._norm2[j]) for j in range(self.size) if self._off[j])
+        raise NotImplementedError
+
+    def neg_log_density(self, x: Coordinates) -> Any:
+        def term(eps: Array, log_diagonal: Array) -> Array:
+            return 0.5 * (eps * eps + _LOG_2PI) + ranked(log_diagonal, eps)
+
+        return total(each(term, self.whiten(x), self._log_diagonal()))
 
     def factor(self) -> Float[Array, "*site par par"]:
         """L."""
         if not self.size:
             return jnp.zeros((0, 0))
-        eye = jnp.eye(self.size, dtype=self.log_var[0].dtype)
-        rows = self(eye.reshape(eye.shape + (1,) * jnp.ndim(self.log_var[0])))
-        return jnp.moveaxis(jnp.stack(jnp.broadcast_arrays(*rows)), (0, 1), (-2, -1))
+        return jnp.moveaxis(self.rows(), (0, 1), (-2, -1))
+
+    def rows(self) -> Float[Array, "par par *site"]:
+        """L, with sites last."""
+        raise NotImplementedError
 
     def covariance(self) -> Float[Array, "*site par par"]:
         L = self.factor()
         with full_precision():
             return L @ jnp.swapaxes(L, -1, -2)
+
+
+def _stretched(x: Coordinates, log_factors: Coordinates) -> Coordinates:
+    return each(lambda row, log_factor: ranked(jnp.exp(log_factor), row) * row, x, log_factors)
+
+
+def _shrunk(x: Coordinates, log_factors: Coordinates) -> Coordinates:
+    return _stretched(x, each(jnp.negative, log_factors))
+
+
+class _UnrolledNormal(Normal):
+    """Written entry by entry, so that it fuses into few kernels."""
+
+    def __init__(self, log_var: Coordinates, rho: Coordinates, blocks: Blocks) -> None:
+        super().__init__(log_var, rho, blocks)
+        self._off: list[list[tuple[int, Array]]] = [[] for _ in range(self.size)]
+        for k, (j, i) in enumerate(correlated_pairs(blocks)):
+            self._off[j].append((i, rho[k]))
+        self._norm2 = [1.0 + sum(r * r for _, r in off) for off in self._off]
+
+    def _log_diagonal(self) -> list[Array]:
+        return [
+            0.5 * (self.log_var[j] - jnp.log(self._norm2[j]) if off else self.log_var[j])
+            for j, off in enumerate(self._off)
+        ]
+
+    def __call__(self, eps: Coordinates) -> Coordinates:
+        mixed = [
+            sum((ranked(r, eps[i]) * eps[i] for i, r in off), eps[j])
+            for j, off in enumerate(self._off)
+        ]
+        return _stretched(mixed, self._log_diagonal())
+
+    def score(self, eps: Coordinates) -> Coordinates:
+        solved = [eps[j] for j in range(self.size)]
+        for j in reversed(range(self.size)):
+            for i, r in self._off[j]:
+                solved[i] = solved[i] - ranked(r, solved[j]) * solved[j]
+        return _shrunk(solved, self._log_diagonal())
+
+    def whiten(self, x: Coordinates) -> list[Array]:
+        eps: list[Array] = []
+        for scaled, off in zip(_shrunk(x, self._log_diagonal()), self._off, strict=True):
+            eps.append(scaled - sum(ranked(r, eps[i]) * eps[i] for i, r in off))
+        return eps
+
+    def log_det_correlation(self) -> Any:
+        return -sum(jnp.log(self._norm2[j]) for j, off in enumerate(self._off) if off)
+
+    def rows(self) -> Float[Array, "par par *site"]:
+        eye = jnp.eye(self.size, dtype=self.log_var[0].dtype)
+        n_axis = max(map(jnp.ndim, (self.log_var[0], *self._norm2)))
+        return joined(self(eye.reshape(eye.shape + (1,) * n_axis)))
+
+
+class _BatchedNormal(Normal):
+    """Written with whole matrices, so that its program is the same for any size."""
+
+    def __init__(self, log_var: Coordinates, rho: Coordinates, blocks: Blocks) -> None:
+        super().__init__(log_var := joined(log_var), rho, blocks)
+        self._below: Array | None = None  # U' before its scaling, less the identity
+        self._log_norm2 = jnp.zeros(self.size, log_var.dtype)
+        if pairs := correlated_pairs(blocks):
+            rho = joined(rho)
+            zeros = jnp.zeros((self.size, self.size, *rho.shape[1:]), rho.dtype)
+            self._below = zeros.at[tuple(np.transpose(pairs))].set(
+                rho, unique_indices=True, mode="promise_in_bounds"
+            )
+            self._log_norm2 = jnp.log1p(jnp.sum(self._below * self._below, axis=1))
+
+    def _log_diagonal(self) -> Coordinates:
+        return each(lambda log_var, norm: 0.5 * (log_var - norm), self.log_var, self._log_norm2)
+
+    def __call__(self, eps: Coordinates) -> Coordinates:
+        if self._below is not None:
+            eps = each(jnp.add, eps, product(self._below, eps))
+        return _stretched(eps, self._log_diagonal())
+
+    def score(self, eps: Coordinates) -> Coordinates:
+        if self._below is not None:
+            eps = product(unit_triangle_inverse(self._below).swapaxes(0, 1), eps)
+        return _shrunk(eps, self._log_diagonal())
+
+    def whiten(self, x: Coordinates) -> Coordinates:
+        x = _shrunk(x, self._log_diagonal())
+        return x if self._below is None else product(unit_triangle_inverse(self._below), x)
+
+    def log_det_correlation(self) -> Any:
+        return -jnp.sum(self._log_norm2, axis=0)
+
+    def rows(self) -> Float[Array, "par par *site"]:
+        diagonal = joined(self._log_diagonal())
+        unit = jnp.eye(self.size, dtype=diagonal.dtype)
+        unit = unit.reshape(unit.shape + (1,) * (diagonal.ndim - 1))
+        if self._below is not None:
+            unit += jnp.expand_dims(self._below, range(2, 2 + unit.ndim - self._below.ndim))
+        return jnp.exp(diagonal)[:, None] * unit
 
 
 @dataclass(frozen=True)
@@ -206,11 +293,17 @@ def _entries(name: str, layout: Layout) -> list[object]:
     ]
 
 
-class _MarginalNormal(Normal):
+@dataclass(frozen=True)
+class _MarginalNormal(Deviation):
+    normal: Normal
+
+    def __call__(self, eps: Coordinates) -> Coordinates:
+        return self.normal(eps)
+
     def log_jacobian(self, eps: Coordinates) -> Any:
-        return sum(0.5 * self.log_var[j] for j in range(self.size))
+        return total(each(lambda log_var: 0.5 * log_var, self.normal.log_var))
 
 
 class _MarginalGaussian(Gaussian):
-    def __call__(self, layout: Layout, values: Arrays) -> Normal:  # type: ignore[override]
-        return _MarginalNormal(values["log_var"], values["rho"], layout.blocks)
+    def __call__(self, layout: Layout, values: Arrays) -> Deviation:  # type: ignore[override]
+        return _MarginalNormal(super().__call__(layout, values))

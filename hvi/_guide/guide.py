@@ -20,6 +20,7 @@ from hvi._guide.families import Family, PointMass
 from hvi._guide.latents import GLOBALS, SITES, Latent, Trace
 from hvi._guide.state import SITE, Role, Slot, State, Values
 from hvi._jax.arrays import full_precision
+from hvi._jax.coordinates import each, joined
 from hvi._jax.random import key_of
 from hvi._jax.static import Programs, program
 from hvi._model.network import Keys, Regression
@@ -150,7 +151,7 @@ class Guide:
             trace = self.trace_at(Trace(self, values, noise, dict(draws)), batch, keys)
             terms, shape = self._pass(trace, SITE, training), noise[SITES].shape[1:]
             full = [jnp.broadcast_to(jnp.asarray(term, self.g.dtype), shape) for term in terms]
-            zeta_M = jnp.stack([jnp.broadcast_to(z, shape) for z in trace.draws[SITES]])
+            zeta_M = joined(each(lambda z: jnp.broadcast_to(z, shape), trace.draws[SITES]))
             return zeta_M, LogTerms(*full)
 
         axes = WHOLE, self.noise_axes, BY_PARTICLE, BATCH_AXES, BY_SITE
@@ -163,7 +164,7 @@ class Guide:
     def means(self, values: Values, xM: Float[Array, "covariate site"]) -> Float[Array, "par site"]:
         """g(x), with the globals at their centre."""
         with full_precision():
-            return jnp.stack(self.g(values.weights, values.frozen, xM, values.mu_P).mean)
+            return joined(self.g(values.weights, values.frozen, xM, values.mu_P).mean)
 
     def carry_over(self, state: State, pars: Parameters) -> tuple[dict[str, Any], dict[str, Any]]:
         """What remains of `q` and `rows` with other parameters."""

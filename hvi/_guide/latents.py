@@ -24,6 +24,7 @@ from hvi._guide.sources import Shared, Source
 from hvi._guide.state import SITE, Role, Slot, State, Values
 from hvi._guide.training import Hook, Optimiser
 from hvi._jax.arrays import ranked
+from hvi._jax.coordinates import are_few, each, joined, product
 from hvi._jax.packing import Packing
 from hvi._model.network import Keys, Predicted
 from hvi._model.parameters import Parameters
@@ -61,23 +62,28 @@ class Trace:
         return sum(offsets[1:], offsets[0]) if offsets else None
 
     @cached_property
-    def centre(self) -> list[Array]:
+    def centre(self) -> Coordinates:
         """Where the covariates put each site, at each draw of the other latents."""
         weights, frozen, _ = self.values
-        means = [mean[None] for mean in self.predicted.mean]
+        means = each(lambda mean: mean[None], self.predicted.mean)
         if self.guide.pars.pbm_covars and len(self.noise[GLOBALS]):
             means = jax.vmap(
                 lambda zeta_P: self.guide.g(weights, frozen, self.batch.xM, zeta_P, self.keys).mean,
-                1,
+                in_axes=1,
+                out_axes=-2,
             )(self.draws[GLOBALS])
-        return means if self.offset is None else [m + self.offset[j] for j, m in enumerate(means)]
+        if self.offset is None:
+            return means
+        return each(
+            jnp.add, means, jnp.broadcast_to(self.offset, (len(means), *self.offset.shape[1:]))
+        )
 
     @property
-    def moved(self) -> list[Array]:
+    def moved(self) -> Coordinates:
         """Each global's distance from its centre, (particle,). Empty where they cannot move."""
-        mu_P = self.values.mu_P
-        count = len(mu_P) if len(self.noise[GLOBALS]) else 0
-        return [self.draws[GLOBALS][k] - mu_P[k] for k in range(count)]
+        if not len(self.noise[GLOBALS]):
+            return []
+        return each(jnp.subtract, self.draws[GLOBALS], self.values.mu_P)
 
 
 class Draw(NamedTuple):
@@ -205,7 +211,7 @@ class Globals(Block):
         deviation = self.family(self.pars.P, self._values(trace.values.q))
         if not self.pars.P:
             return Draw(eps)
-        return Draw(trace.values.mu_P[:, None] + jnp.stack(deviation(eps)), deviation.entropy(eps))
+        return Draw(trace.values.mu_P[:, None] + joined(deviation(eps)), deviation.entropy(eps))
 
     def carry_over(self, fitted: dict[str, np.ndarray], pars: Parameters) -> Arrays:
         """The shape. The centre is carried with the start values, `theta_P`."""
@@ -216,8 +222,10 @@ class Globals(Block):
         return {name: value for name, value in kept.items() if value is not None}
 
 
-def coupled(zeta: list[Array], coupling: Array, moved: Coordinates) -> list[Array]:
+def coupled(zeta: Coordinates, coupling: Array, moved: Coordinates) -> Coordinates:
     """`zeta + B moved`, where `moved` (global, particle) is zeta_P - mu_P."""
+    if len(moved) and not (are_few(zeta) and are_few(moved)):
+        return each(jnp.add, zeta, product(coupling, joined(moved)[:, :, None]))
     for k in range(len(moved)):
         by_draw = moved[k][:, None]
         zeta = [z + ranked(coupling[j, k], by_draw) * by_draw for j, z in enumerate(zeta)]
@@ -264,7 +272,7 @@ class Sites(Block):
     ) -> Draw:
         """A draw around `centre`, shaped by the family's `values`."""
         eps, deviation = trace.noise[SITES], self.family(self.pars.M, values)
-        zeta = [mean + noise for mean, noise in zip(centre, deviation(eps), strict=True)]
+        zeta = each(jnp.add, centre, deviation(eps))
         if coupling is not None:
             zeta = coupled(zeta, coupling, trace.moved)
         return Draw(zeta, deviation.entropy(eps))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,9 +11,10 @@ import numpy as np
 
 from hvi._errors import listing
 from hvi._guide.state import SITE, Slot
+from hvi._jax.coordinates import chosen, each
 from hvi._model.network import Predicted
 from hvi._model.parameters import Layout
-from hvi._types import Arrays, Coordinates
+from hvi._types import Array, Arrays, Coordinates
 
 
 @dataclass(frozen=True)
@@ -85,10 +87,11 @@ class LinearInMean(Source):
     def __call__(
         self, layout: Layout, q: Arrays, rows: Arrays | None, predicted: Predicted
     ) -> Coordinates:
-        return [
-            q[self.key][j] + q["slope_M"][j] * ((predicted.mean[j] - p.loc) * (1 / p.scale))
-            for j, p in enumerate(layout)
-        ]
+        def line(level: Array, slope: Array, mean: Array, loc: float, per_scale: float) -> Array:
+            return level + slope * ((mean - loc) * per_scale)
+
+        priors = layout.loc.tolist(), (1 / layout.scale).tolist()
+        return each(line, q[self.key], q["slope_M"], predicted.mean, numbers=priors)
 
     def carry_over(self, fitted: dict[str, np.ndarray], old: Layout, new: Layout) -> Arrays:
         slope = fitted["slope_M"]
@@ -118,5 +121,6 @@ class FromNetwork(Source):
     def __call__(
         self, layout: Layout, q: Arrays, rows: Arrays | None, predicted: Predicted
     ) -> Coordinates:
-        blocks = self._block_of(layout.labels)
-        return [q[self.key][j] + predicted.extra[k] for j, k in enumerate(blocks)]
+        return each(
+            operator.add, q[self.key], chosen(predicted.extra, self._block_of(layout.labels))
+        )

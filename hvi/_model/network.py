@@ -19,11 +19,12 @@ from jaxtyping import Float
 from scipy import special
 
 from hvi._errors import require_choice
+from hvi._jax.coordinates import apart, each
 from hvi._jax.random import key_of, seed_of
 from hvi._jax.static import Static
 from hvi._model.parameters import Layout
 from hvi._model.priors import Z95
-from hvi._types import Array, Key, PyTree
+from hvi._types import Array, Coordinates, Key, PyTree
 
 ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
     "identity": lambda x: x,
@@ -114,14 +115,14 @@ class Scaling:
     def needs_unit_outputs(self) -> bool:
         return self.kind in ("normal", "range")
 
-    def __call__(self, outputs: Float[Array, "out site"]) -> tuple[list[Array], list[Array]]:
+    def __call__(self, outputs: Float[Array, "out site"]) -> tuple[Coordinates, Coordinates]:
         """Split outputs into the site means and any real-valued extra outputs."""
-        means, extra = list(outputs[: len(self.loc)]), list(outputs[len(self.loc) :])
+        means, extra = apart(outputs[: len(self.loc)]), apart(outputs[len(self.loc) :])
         if self.kind == "normal":
-            means = [ndtri(_inside_unit(u)) for u in means]
+            means = each(lambda u: ndtri(_inside_unit(u)), means)
         if self.needs_unit_outputs:
-            extra = [logit(_inside_unit(u)) for u in extra]
-        return [a + b * h for a, b, h in zip(self.loc, self.scale, means, strict=True)], extra
+            extra = each(lambda u: logit(_inside_unit(u)), extra)
+        return each(lambda h, a, b: a + b * h, means, numbers=(self.loc, self.scale)), extra
 
     def raw_start(self, zeta: np.ndarray) -> np.ndarray:
         """The outputs, before any last logistic, that come nearest to `zeta`."""
@@ -180,8 +181,8 @@ class SplitNetwork(NamedTuple):
 class Predicted(NamedTuple):
     """The network's scaled outputs: an array (site,) for each coordinate, and any extra ones."""
 
-    mean: list[Array]
-    extra: list[Array]
+    mean: Coordinates
+    extra: Coordinates
 
 
 @dataclass(frozen=True)

@@ -17,13 +17,21 @@ from numpy.typing import ArrayLike
 
 from hvi._devices.placement import BY_DRAW, BY_PARTICLE
 from hvi._errors import listing
+from hvi._jax.coordinates import are_few, each, joined, total
 from hvi._jax.random import Stream, derive, key_of, normals
 from hvi._model.priors import Z95, default_transform, normal_form, unconstrained_quantiles
-from hvi._model.transforms import Transform, as_transform
+from hvi._model.transforms import Transform, Transforms, as_transform
 from hvi._types import Array, Arrays, Coordinates, PyTree, Seed
 
 Blocks = tuple[tuple[int, ...], ...]
 _MOST_TRIES = 10_000
+# Priors whose parameters can be stacked, so that one density serves all of a kind.
+_STACKABLE = (
+    dist.Beta, dist.Cauchy, dist.Exponential, dist.Gamma, dist.HalfCauchy, dist.HalfNormal,
+    dist.InverseGamma, dist.Laplace, dist.LeftTruncatedDistribution, dist.LogNormal,
+    dist.LogUniform, dist.Normal, dist.RightTruncatedDistribution, dist.StudentT,
+    dist.TwoSidedTruncatedDistribution, dist.Uniform, dist.Weibull,
+)  # fmt: skip
 
 
 class Zeta(NamedTuple):
@@ -92,6 +100,67 @@ class Parameter:
 
 
 @dataclass(frozen=True)
+class _Unrolled:
+    """A layout's arithmetic, parameter by parameter."""
+
+    parameters: tuple[Parameter, ...]
+
+    def theta(self, zeta: Coordinates) -> Coordinates:
+        return [p.transform(zeta[k]) for k, p in enumerate(self.parameters)]
+
+    def prior_terms(self, zeta: Coordinates) -> tuple[Any, Any]:
+        return (
+            sum(p.neg_log_prior(zeta[k]) for k, p in enumerate(self.parameters)),
+            -sum(p.transform.log_jacobian(zeta[k]) for k, p in enumerate(self.parameters)),
+        )
+
+
+@dataclass(frozen=True)
+class _Batched:
+    """The same on whole arrays, with one piece of program for each kind of prior or transform."""
+
+    parameters: tuple[Parameter, ...]
+
+    @property
+    def _transforms(self) -> Transforms:
+        return Transforms(tuple(p.transform for p in self.parameters))
+
+    def theta(self, zeta: Coordinates) -> Coordinates:
+        return self._transforms(joined(zeta))
+
+    def prior_terms(self, zeta: Coordinates) -> tuple[Any, Any]:
+        zeta = joined(zeta)
+        log_jacobian = self._transforms.log_jacobian(zeta)
+
+        def normal(z: Array, jacobian: Array, loc: float, scale: float, counts: float) -> Array:
+            z = (z - loc) * (counts / scale)
+            return 0.5 * z * z + counts * (jnp.log(scale * math.sqrt(2 * math.pi)) + jacobian)
+
+        numbers = [(p.loc, p.scale, float(p.prior is None)) for p in self.parameters]
+        terms = each(normal, zeta, log_jacobian, numbers=list(zip(*numbers, strict=True)))
+        return total(terms) + self._other_priors(zeta), -total(log_jacobian)
+
+    def _other_priors(self, zeta: Float[Array, "par ..."]) -> Any:
+        """Minus the log density of the priors that are not normal in zeta."""
+        kinds: dict[object, list[int]] = {}
+        for k, p in enumerate(self.parameters):
+            if p.prior is not None:
+                kind = jax.tree.structure(p.prior) if type(p.prior) in _STACKABLE else k
+                kinds.setdefault(kind, []).append(k)
+
+        def term(rows: list[int]) -> Array:
+            own = tuple(self.parameters[k] for k in rows)
+            if len(own) == 1:
+                return own[0].neg_log_prior(zeta[rows[0]])
+            priors = jax.tree.map(lambda *a: np.array(a, zeta.dtype), *(p.prior for p in own))
+            theta = _Batched(own).theta(zeta[np.array(rows)])
+            log_density = jax.vmap(lambda prior, value: prior.log_prob(value))(priors, theta)
+            return -jnp.sum(log_density, axis=0).astype(zeta.dtype)
+
+        return sum(map(term, kinds.values()))
+
+
+@dataclass(frozen=True)
 class Layout:
     """How named parameters lie along one flat axis of unconstrained coordinates, zeta.
 
@@ -127,15 +196,19 @@ class Layout:
         """A fitted coordinate means the same in another layout only if this is the same there."""
         return [(p.name, p.transform) for p in self]
 
+    @property
+    def _form(self) -> _Unrolled | _Batched:
+        return (_Unrolled if are_few(self) else _Batched)(self.parameters)
+
     def constrain(self, zeta: Coordinates) -> Arrays:
         """theta by name."""
-        return {p.name: p.transform(zeta[k]) for k, p in enumerate(self)}
+        return dict(zip(self.labels, self._form.theta(zeta), strict=True))
 
     def stacked(self, zeta: Float[Array, "par ..."]) -> Float[Array, "... par"]:
         """theta, in the order of `labels`."""
         if not self.parameters:
             return jnp.moveaxis(zeta, 0, -1)
-        return jnp.stack(list(self.constrain(zeta).values()), axis=-1)
+        return jnp.stack(self._form.theta(zeta), axis=-1)
 
     def on_host(self, zeta: Coordinates) -> dict[str, np.ndarray]:
         """`constrain` in NumPy float64."""
@@ -158,10 +231,7 @@ class Layout:
 
     def prior_terms(self, zeta: Coordinates) -> tuple[Any, Any]:
         """Minus the log prior of theta, and minus the log Jacobian of the transforms."""
-        return (
-            sum(p.neg_log_prior(zeta[k]) for k, p in enumerate(self)),
-            -sum(p.transform.log_jacobian(zeta[k]) for k, p in enumerate(self)),
-        )
+        return self._form.prior_terms(zeta)
 
     def draw_prior(
         self, seed: Seed, draws: Integer[Array, " draw"], sites: Integer[Array, " site"], dtype: str

@@ -1,12 +1,14 @@
 """Maps from the unconstrained scale to a parameter's own: theta = T(zeta)."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import ArrayLike
+from jaxtyping import Float
+from numpy.typing import ArrayLike, DTypeLike
 from numpyro.distributions import transforms as nt
 
 from hvi._jax.static import Static
@@ -85,6 +87,39 @@ class Transform:
             return (
                 h if self.kind == "identity" else np.log(h if self.kind == "exp" else h / (1 - h))
             )
+
+
+@dataclass(frozen=True)
+class Transforms:
+    """One transform for each row of an array, applied to all rows at once."""
+
+    each: tuple[Transform, ...]
+
+    def _column(
+        self, values: Sequence[object], like: Array, dtype: DTypeLike | None = None
+    ) -> np.ndarray:
+        return np.array(values, dtype or like.dtype).reshape(-1, *[1] * (like.ndim - 1))
+
+    def _by_shape(
+        self, apply: Callable[[Transform, Array], Array], zeta: Float[Array, "par ..."]
+    ) -> Float[Array, "par ..."]:
+        """Each h at its own rows. At the others it sees zeros, so that it cannot overflow."""
+        shapes, result = [Transform(t.kind, custom=t.custom) for t in self.each], None
+        for shape in dict.fromkeys(shapes):
+            own = self._column([other == shape for other in shapes], zeta, bool)
+            value = apply(shape, zeta if own.all() else jnp.where(own, zeta, 0))
+            result = value if result is None else jnp.where(own, value, result)
+        return zeta if result is None else result
+
+    def __call__(self, zeta: Float[Array, "par ..."]) -> Float[Array, "par ..."]:
+        h = self._by_shape(Transform.__call__, zeta)
+        loc, scale = zip(*((t.loc, t.scale) for t in self.each), strict=True)
+        return self._column(loc, h) + self._column(scale, h) * h
+
+    def log_jacobian(self, zeta: Float[Array, "par ..."]) -> Float[Array, "par ..."]:
+        """log |d theta / d zeta|."""
+        own = self._by_shape(Transform.log_jacobian, zeta)
+        return own + self._column([np.log(abs(t.scale)) for t in self.each], own)
 
 
 def as_transform(name: str, transform: object) -> Transform:

@@ -24,6 +24,7 @@ from hvi._errors import warn
 from hvi._guide.guide import Guide
 from hvi._guide.state import Role, Slot, Values
 from hvi._jax.arrays import full_precision
+from hvi._jax.coordinates import apart
 from hvi._jax.static import Programs
 from hvi._jax.trailing import map_trailing
 from hvi._jax.zeros import defined_at_zero, with_strong_zeros
@@ -217,7 +218,7 @@ def site_terms(
         return map_trailing(one_site, zeta.M[0].shape, theta, x, outputs, *batch.observed)
 
     def on_device(zeta: Zeta, batch: Batch, y: Result) -> Terms:
-        coordinates: Any = list(zeta.M)  # sliced once, so that the gradient is joined once
+        coordinates: Any = apart(zeta.M)
         varied = zeta._replace(M=coordinates), y
         nLy, penalty = (misfit if plain else with_strong_zeros(misfit))(varied, batch)
         priors = Terms()
@@ -241,5 +242,5 @@ def stage_P(
     """Run the process model at zeta, and give the likelihood, prior and penalty terms."""
     by_site = site_terms(objective, zeta, batch, y, plain)
     with full_precision():
-        shared = objective.prior_terms(objective.model.pars.P, list(zeta.P))
+        shared = objective.prior_terms(objective.model.pars.P, apart(zeta.P))
     return _weighted(shared, by_site, batch, weights)

@@ -19,6 +19,7 @@ from hvi._guide.site_effects.population import OMEGA, omega_values, population
 from hvi._guide.sources import Source, Table
 from hvi._guide.state import SITE, Role, Slot, State
 from hvi._guide.training import Hook, Optimiser, Training, next_review
+from hvi._jax.coordinates import each, total
 from hvi._jax.packing import Packing
 from hvi._jax.random import Stream
 from hvi._types import Array, Arrays, PyTree
@@ -56,7 +57,7 @@ class SiteEffects(Sites):
         return self.around(trace, centre, own, own.get("coupling"))
 
     def neg_log_prior(self, trace: Trace) -> Any:
-        effects = [z - mean for z, mean in zip(trace.draws[SITES], trace.centre, strict=True)]
+        effects = each(jnp.subtract, trace.draws[SITES], trace.centre)
         return population(self.pars.M, trace.values.q).neg_log_density(effects)
 
     def control_variate(self, trace: Trace) -> Any:
@@ -68,10 +69,10 @@ class SiteEffects(Sites):
         own, eps = trace.batch.rows, trace.noise[SITES]
         normal = Gaussian()(self.pars.M, own)
         score, moved = jax.lax.stop_gradient((normal.score(eps), trace.moved))
-        zeta = [mean[None] + z for mean, z in zip(own["mean"], normal(eps), strict=True)]
+        zeta = each(lambda mean, z: mean[None] + z, own["mean"], normal(eps))
         zeta = coupled(zeta, own["coupling"], moved) if self.coupling else zeta
-        each = normal.entropy(eps)[None] - sum(s * z for s, z in zip(score, zeta, strict=True))
-        return each - jax.lax.stop_gradient(each)
+        term = normal.entropy(eps)[None] - total(each(jnp.multiply, score, zeta))
+        return term - jax.lax.stop_gradient(term)
 
     def derived(self, state: State) -> Arrays:
         return {}

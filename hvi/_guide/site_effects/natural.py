@@ -23,6 +23,7 @@ from jaxtyping import Float
 from hvi._guide.families import Gaussian, Normal, correlated_pairs
 from hvi._guide.state import step_unit
 from hvi._guide.training import Push
+from hvi._jax.coordinates import are_few, joined, product
 from hvi._jax.packing import Packing
 from hvi._model.parameters import Blocks, Parameters
 from hvi._types import Array, Arrays
@@ -32,8 +33,8 @@ _MOST_SHIFT, _MOST_STRETCH = 0.05, 0.15  # far from the optimum a step is cut to
 
 
 def _times(a: Float[Array, "i k site"], b: Float[Array, "k j site"]) -> Float[Array, "i j site"]:
-    """Each site's matrix product, in a form that fuses."""
-    return jnp.sum(a[:, :, None] * b[None], axis=1)
+    """Each site's matrix product. That of small ones is in a form that fuses."""
+    return jnp.sum(a[:, :, None] * b[None], axis=1) if are_few(a) else product(a, b)
 
 
 def _within(step: Array, limit: Array, axes: int | tuple[int, ...]) -> Array:
@@ -42,8 +43,15 @@ def _within(step: Array, limit: Array, axes: int | tuple[int, ...]) -> Array:
 
 
 def _values_of(L: Float[Array, "par par site"], blocks: Blocks) -> Arrays:
-    rho = [L[j, i] / L[j, j] for j, i in correlated_pairs(blocks)]
-    return {"log_var": jnp.log(jnp.sum(L * L, axis=1)), "rho": jnp.stack(rho) if rho else L[0, :0]}
+    if not (pairs := correlated_pairs(blocks)):
+        rho = L[0, :0]
+    elif are_few(L):
+        rho = jnp.stack([L[j, i] / L[j, j] for j, i in pairs])
+    else:
+        diagonal = jnp.sum(L * np.eye(len(L), dtype=L.dtype)[:, :, None], axis=1, keepdims=True)
+        below = jnp.divide(L, diagonal).at[tuple(np.transpose(pairs))]
+        rho = below.get(unique_indices=True, mode="promise_in_bounds")
+    return {"log_var": jnp.log(jnp.sum(L * L, axis=1)), "rho": rho}
 
 
 class _State(NamedTuple):
@@ -90,8 +98,8 @@ class NaturalGradient:
         own, slope, unit_of = map(self.packing.unpack, (packed, gradient, [units[0][:, None]]))
         blocks, n_M, n_P = self.pars.M.blocks, len(self.pars.M), len(self.pars.P)
         eye = jnp.eye(n_M, dtype=factor.dtype)[:, :, None]
-        rows = Gaussian()(self.pars.M, own)(eye)
-        L, room = jnp.stack(rows), jnp.sqrt(factor) + jnp.finfo(factor.dtype).eps
+        L = Gaussian()(self.pars.M, own).rows()
+        room = jnp.sqrt(factor) + jnp.finfo(factor.dtype).eps
 
         def shift(name: str, columns: Array, rate: float) -> Array:
             unit = step_unit(own[name], unit_of[name]).reshape(columns.shape)
@@ -109,7 +117,7 @@ class NaturalGradient:
                 normal = Normal(q["log_var_P"], q["rho_P"], self.pars.P.blocks)
                 columns = normal.score(normal.whiten(slope["coupling"].swapaxes(0, 1)))
                 rate = 1 / (3 + n_P + len(blocks))
-                new["coupling"] += shift("coupling", jnp.stack(columns, axis=1), rate)
+                new["coupling"] += shift("coupling", joined(columns).swapaxes(0, 1), rate)
 
         pull_back = jax.vjp(lambda L: _values_of(L, blocks), L)[1]
         (by_L,) = pull_back({name: slope[name] for name in ("log_var", "rho")})

@@ -12,6 +12,7 @@ import numpy as np
 from hvi._guide.families import Gaussian, Normal
 from hvi._guide.latents import Latent, Trace
 from hvi._guide.state import Slot
+from hvi._jax.coordinates import each, total
 from hvi._model.parameters import Layout, Parameters
 from hvi._types import Arrays
 
@@ -51,8 +52,13 @@ class Omega(Latent):
         the correlation matrix is LKJ(2).
         """
         omega = population(self.layout, trace.values.q)
-        ratio = [omega.log_var[j] - 2 * math.log(p.scale) for j, p in enumerate(self.layout)]
-        return sum(jnp.logaddexp(0.0, r) - 0.5 * r for r in ratio) - omega.log_det_correlation()
+        ratio = each(
+            jnp.subtract, omega.log_var, numbers=[[2 * math.log(p.scale) for p in self.layout]]
+        )
+        return (
+            total(each(lambda r: jnp.logaddexp(0.0, r) - 0.5 * r, ratio))
+            - omega.log_det_correlation()
+        )
 
     def carry_over(self, fitted: dict[str, np.ndarray], pars: Parameters) -> Arrays:
         if self.layout.meanings != pars.M.meanings:
