@@ -18,7 +18,7 @@ class ConvergenceWarning(UserWarning):
 
 
 class SiteVariationWarning(UserWarning):
-    """The residuals show that the covariates do not explain the sites."""
+    """The sites differ more than the covariates explain, and the fit has no site effects."""
 
 
 class NonFiniteWarning(UserWarning):

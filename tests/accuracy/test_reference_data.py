@@ -1,5 +1,6 @@
 """Default fits on real data and on the Julia tutorial's, against independent results."""
 
+import runpy
 import sys
 import warnings
 from pathlib import Path
@@ -105,3 +106,19 @@ def test_intervals_cover_partly_explained_sites(n_site, repeats, monkeypatch):
     found = np.mean([coverage(n_site, seed, approx) for seed in range(repeats)], axis=0)
     print(found)
     assert_allclose(found, 0.9, atol=0.05)
+
+
+@pytest.mark.parametrize("name", ["theoph", slow("sparse_mm"), slow("toenail")])
+def test_mixed_effects_data_are_not_fitted_silently_without_site_effects(shared, name):
+    case = runpy.run_path(str(shared / "data" / "mixed_effects" / "cases.py"))[name]()
+    theta_M, theta_P = ({k: float(p.icdf(0.5)) for k, p in of.items()} for of in (case.M, case.P))
+    prob = hvi.HybridProblem(
+        f=case.f,
+        py=hvi.Likelihood(case.lik),
+        train_data=hvi.SiteData(case.xM, case.xP, case.y),
+        theta_M=theta_M,
+        theta_P=theta_P,
+        priors=case.M | case.P,
+    )
+    with pytest.warns(hvi.SiteVariationWarning, match="scatters"):
+        hvi.solve(prob, hvi.HybridPosteriorSolver(), key=0)

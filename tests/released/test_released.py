@@ -69,6 +69,7 @@ def python_calls_a_step(prob, solver, **options):
 @pytest.mark.parametrize("name", ["demo", "unsoda"])
 def test_many_steps_run_in_one_compiled_loop(name, request, monkeypatch):
     internals.patch(monkeypatch, "SECONDS_PER_RUN", 1e6)  # a busy machine would make more runs
+    internals.patch(monkeypatch, "find_scatter", lambda *_: None)  # once a fit, not once a step
     if name == "unsoda":
         request.getfixturevalue("shared")
         prob, solver = cases.unsoda_problem(), hvi.HybridPosteriorSolver()

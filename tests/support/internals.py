@@ -39,6 +39,7 @@ NAMES = {
     "MOST_STEPS": "hvi._fit.feeds._MOST_STEPS",
     "LEVEL_STEPS": "hvi._fit.hooks._LEVEL_STEPS",
     "still_falling": "hvi._fit.hooks.still_falling",
+    "find_scatter": "hvi._fit.residuals.find_scatter",
     "host_memory": "hvi._devices.placement.host_memory",
     # Replaced, to stand for another machine.
     "CGROUP_MEMBERSHIP": "hvi._devices.memory._MEMBERSHIP",
