@@ -3,9 +3,11 @@
 import importlib
 from typing import Any
 
+from hvi._analysis.check import Check, Finding, check
 from hvi._analysis.components import Components, elbo_components
 from hvi._analysis.cross_validation import CrossValidation, cross_validate
 from hvi._analysis.effects import covariate_effects, plot_covariate_effects
+from hvi._analysis.evidence import Loo, compare, log_evidence, loo
 from hvi._analysis.export import to_datatree, to_netcdf
 from hvi._analysis.pareto import pareto_k
 from hvi._analysis.plots import (
@@ -29,6 +31,7 @@ from hvi._data.site_data import SiteData, write_sites
 from hvi._data.splits import k_fold, split_sites
 from hvi._devices.movers import GDevs, cpu_device, device_mesh, gpu_device, identity, to_cpu
 from hvi._errors import (
+    AutocorrelationWarning,
     ConvergenceWarning,
     DataWarning,
     DeviceWarning,
@@ -55,23 +58,27 @@ from hvi._model.likelihood import (
 from hvi._model.network import MLP
 from hvi._model.priors import lognormal_from_mode
 from hvi._model.process import HostModel, PopulationModel
+from hvi._predict.population import sample_population
 from hvi._predict.predict import predict_hvi, predict_point_hvi, sample_posterior
 from hvi._predict.simulate import Simulation, simulate
 from hvi._predict.summaries import predict_summary
 from hvi._problem.problem import HybridProblem
-from hvi._problem.results import Fit, FitInfo, Prediction
+from hvi._problem.results import Fit, FitInfo, Population, Prediction
 from hvi._storage.files import load, save
 
 __version__ = "0.1.0"
 
 __all__ = [
     "MLP",
+    "AutocorrelationWarning",
+    "Check",
     "Components",
     "ConvergenceWarning",
     "CrossValidation",
     "DataWarning",
     "DeviceWarning",
     "Ensemble",
+    "Finding",
     "Fit",
     "FitInfo",
     "FitState",
@@ -85,12 +92,14 @@ __all__ = [
     "JointLikelihood",
     "LabelledArray",
     "Likelihood",
+    "Loo",
     "MeanHVIApproximation",
     "MeanScalingHVIApproximation",
     "MeanVarSepHVIApproximation",
     "NonFiniteWarning",
     "Placement",
     "PlacementTimes",
+    "Population",
     "PopulationModel",
     "Prediction",
     "Scores",
@@ -103,6 +112,8 @@ __all__ = [
     "apply_preserve_axes",
     "ar1_likelihood",
     "callback_loss",
+    "check",
+    "compare",
     "compare_placements",
     "condition",
     "covariate_effects",
@@ -115,7 +126,9 @@ __all__ = [
     "identity",
     "k_fold",
     "load",
+    "log_evidence",
     "lognormal_from_mode",
+    "loo",
     "neg_logden_indep_normal",
     "pareto_k",
     "plot_calibration",
@@ -128,6 +141,7 @@ __all__ = [
     "predict_point_hvi",
     "predict_summary",
     "sample_hmc",
+    "sample_population",
     "sample_posterior",
     "save",
     "score",

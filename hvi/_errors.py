@@ -14,15 +14,19 @@ class DataWarning(UserWarning):
 
 
 class ConvergenceWarning(UserWarning):
-    """A fit ended while its loss was still falling."""
+    """A fit ended before it had settled."""
 
 
 class SiteVariationWarning(UserWarning):
     """The sites differ more than the covariates explain, and the fit has no site effects."""
 
 
+class AutocorrelationWarning(UserWarning):
+    """Neighbouring residuals are alike, and the likelihood takes them for independent."""
+
+
 class NonFiniteWarning(UserWarning):
-    """Steps were skipped because their loss or gradient was not finite."""
+    """Steps or sites were skipped because their loss or gradient was not finite."""
 
 
 class DeviceWarning(UserWarning):

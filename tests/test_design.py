@@ -54,7 +54,9 @@ def test_only_named_readers_know_of_gaussians_and_site_effects():
     def test(node):
         return modules(node) or (isinstance(node, ast.Constant) and keys.fullmatch(str(node.value)))
 
-    readers = "_guide/", "_analysis/summary.py", "_storage/", "julia/"
+    readers = "_guide/", "_messages/", "_storage/", "julia/", "_problem/regression.py"
+    readers += "_predict/population.py", "_chains/population.py"
+    readers += "_analysis/summary.py", "_analysis/evidence.py"
     assert files_with(test) and not files_with(test, outside=readers)
 
 

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from hvi._analysis.pairing import by_stream, on_host, paired, require_prediction, sites_of
+from hvi._analysis.pointwise import FLAT, log_likelihood
 from hvi._chains.hmc import HMCInfo, HMCResult
 from hvi._data.site_data import SiteData
 from hvi._data.stores.shield import Shield, ShieldedFile
@@ -90,6 +91,12 @@ def _observed(output: LabelledArray, y_o: Float[np.ndarray, "site obs"]) -> Labe
     return LabelledArray(y_o.reshape(like.shape), like.dims, like.coords, like.extra_coords)
 
 
+def _flat(array: LabelledArray, seen: Bool[np.ndarray, "site ..."]) -> LabelledArray:
+    if FLAT in array.dims:
+        return array
+    return LabelledArray(on_host(array)[..., seen], (*array.dims[: -seen.ndim], FLAT))
+
+
 def _covariates(data: SiteData) -> LabelledArray:
     named = {} if data.covariates is None else {"covariate": data.covariates}
     return LabelledArray(data.xM, ("site", "covariate"), {"site": data.site_ids, **named})
@@ -124,19 +131,24 @@ def _sample_stats(info: HMCInfo) -> dict[str, LabelledArray]:
         "diverging": info.diverging,
         "n_steps": info.n_step,
         "acceptance_rate": info.accept_prob,
+        "energy": info.energy,
     }
-    return {name: LabelledArray(a.ravel(), ("draw",)) for name, a in stats.items()}
+    return {name: LabelledArray(a.ravel(), ("draw",)) for name, a in stats.items() if a is not None}
 
 
 @own_settings()
 def to_datatree(
-    pred: Prediction, data: SiteData | None = None, *, n_chain: int | None = None
+    pred: Prediction,
+    data: SiteData | None = None,
+    *,
+    n_chain: int | None = None,
+    flat: bool = False,
 ) -> xr.DataTree:
     """Draws in the layout that ArviZ reads, with one variable per parameter and output.
 
-    The groups are `posterior` (the parameters), `predictions` (`y`), `posterior_predictive`
-    (`y_rep`), and with `data` also `observed_data` and `constant_data` (the covariates).
-    The result of `sample_hmc` also gives `sample_stats`.
+    The groups are `posterior` (the parameters, and any population), `predictions` (`y`),
+    `posterior_predictive` (`y_rep`), and with `data` also `observed_data`, `log_likelihood` and
+    `constant_data` (the covariates). The result of `sample_hmc` also gives `sample_stats`.
     A name that NetCDF forbids or that an axis has gets underscores; `long_name` keeps it.
 
     Args:
@@ -145,6 +157,8 @@ def to_datatree(
         n_chain: The number of equally long chains that follow each other along the draw axis.
             By default each chain of `sample_hmc`, or member of an ensemble, is one chain, cut to
             the length of the shortest. Any other prediction is a single chain.
+        flat: Put the observations, their replicates and their log likelihoods on one axis,
+            `observation`, without the gaps. ArviZ's plots of intervals and of PIT need that.
 
     Returns:
         The tree, on the host. Global parameters are (chain, draw), site parameters
@@ -170,15 +184,27 @@ def to_datatree(
     for theta in (pred.theta_P, pred.theta_M):
         for k, label in enumerate(theta.coords["par"].tolist()):
             add("posterior", "par", label, theta.isel(par=k), {})
+    for label, draws in pred.population.by_name().items() if pred.population else ():
+        add("posterior", "population", label, LabelledArray(draws, ("draw",)), {})
     y, y_rep = by_stream(pred.y, data), by_stream(pred.y_rep, data)
     observed = paired(pred, data) if y and data is not None and data.y_o is not None else {}
+    if flat and not observed:
+        raise ValueError("flat=True keeps what is observed. Pass a prediction and its data.")
     for label, output in y.items():
         axes = _own_axes(output, label, len(y) == 1, names)
         add("predictions", "output", label, output, axes)
-        if label in y_rep:
-            add("posterior_predictive", "output", label, y_rep[label], axes)
+        arrays = {"posterior_predictive": y_rep.get(label)}
         if label in observed:
-            add("observed_data", "output", label, _observed(output, observed[label].y_o), axes)
+            assert data is not None
+            arrays["observed_data"] = y_o = _observed(output, observed[label].y_o)
+            arrays["log_likelihood"] = log_likelihood(pred, data, label, output, observed[label])
+            axes[FLAT] = names("axis", FLAT if len(y) == 1 else f"{label}_{FLAT}")
+            if flat:
+                seen = ~np.isnan(on_host(y_o))
+                arrays = {k: _flat(a, seen) for k, a in arrays.items() if a is not None}
+        for group, array in arrays.items():
+            if array is not None:
+                add(group, "output", label, array, axes)
     if isinstance(pred, HMCResult) and pred.info.diverging.size == pred.theta_M.sizes["draw"]:
         for label, stat in _sample_stats(pred.info).items():
             add("sample_stats", "stat", label, stat, {})
@@ -192,7 +218,12 @@ def to_datatree(
 
 
 def to_netcdf(
-    path: PathLike, pred: Prediction, data: SiteData | None = None, *, n_chain: int | None = None
+    path: PathLike,
+    pred: Prediction,
+    data: SiteData | None = None,
+    *,
+    n_chain: int | None = None,
+    flat: bool = False,
 ) -> None:
     """Write the tree of `to_datatree` to a NetCDF-4 file, which appears only once complete.
 
@@ -203,8 +234,9 @@ def to_netcdf(
         pred: Any prediction with a draw axis.
         data: The predicted sites, matched by id.
         n_chain: As in `to_datatree`.
+        flat: As in `to_datatree`.
     """
-    tree, shield = to_datatree(pred, data, n_chain=n_chain), Shield()
+    tree, shield = to_datatree(pred, data, n_chain=n_chain, flat=flat), Shield()
     with (
         replacing(Path(path).expanduser()) as partial,
         ShieldedFile(partial, shield) as file,

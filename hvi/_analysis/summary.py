@@ -1,6 +1,7 @@
-"""A fit's parameters and population, read off its guide. Nothing is drawn."""
+"""A fit's parameters and population, read off its state. Nothing is drawn anew."""
 
 import numbers
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 
@@ -15,22 +16,33 @@ from hvi._devices.placement import host
 from hvi._guide.families import Gaussian, Normal
 from hvi._guide.guide import Guide
 from hvi._guide.latents import Block, Globals
+from hvi._guide.site_effects.joint import covariance_in
 from hvi._guide.site_effects.population import Omega, omega_values, population
 from hvi._guide.state import SITE, Role, Values
 from hvi._jax.settings import own_settings
 from hvi._jax.static import program
 from hvi._labelled import LabelledArray
-from hvi._model.parameters import Blocks, Layout, Parameter
+from hvi._model.parameters import Blocks, Parameter
+from hvi._predict.population import labelled_population
 from hvi._problem.problem import HybridProblem, fitted_of, precision_of
 from hvi._problem.results import Fit, problem_of, runnable
 from hvi._types import Array, PyTree
 
-MOST_SITES = 2048
+MOST_SITES, _MOST_PRINTED = 2048, 12
 _STAGES = {
     "start": "Not fitted: these are start values.",
     "restart": "The network has been reset since the last fit. Solve again.",
     "point": "A point fit has no uncertainty.",
 }
+
+
+def _shortened(table: LabelledArray | None) -> LabelledArray | None:
+    """All means and sds, and those slopes and correlations that are most clearly not zero."""
+    if table is None:
+        return None
+    always = np.char.startswith(table.coords["par"][:, None], ["mean ", "sd "]).any(axis=1)
+    clear = np.where(always, np.inf, np.abs(table.data[:, 0]) / (table.data[:, 1] + 1e-300))
+    return table.isel(par=np.sort(np.argsort(-clear)[: always.sum() + _MOST_PRINTED]))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,6 +58,8 @@ class Summary:
         site_effects: The "sd" and correlations of Omega, on the unconstrained scale, and the
             share of the variance that covariates have "explained". None without site effects.
         notes: What limits these numbers.
+        population: The posterior "mean", "sd" and interval of each of `Population.by_name`. None
+            unless site effects were fitted by messages.
     """
 
     heading: str
@@ -53,12 +67,14 @@ class Summary:
     theta_M: LabelledArray | None
     site_effects: LabelledArray | None
     notes: tuple[str, ...]
+    population: LabelledArray | None = None
 
     def _tables(self) -> list[Table]:
         titled = {
             "Global parameters": self.theta_P,
             "Site parameters, across sites": self.theta_M,
             "Site effects (Omega, unconstrained scale)": self.site_effects,
+            "Population (unconstrained scale)": _shortened(self.population),
         }
         return [
             Table(
@@ -129,14 +145,27 @@ def _read_sites(prob: HybridProblem, at: np.ndarray) -> tuple[np.ndarray, ...]:
         return jax.tree.map(lambda a: np.asarray(a, np.float64), _site_values(fitted.guide, *args))
 
 
-def _table(layout: Layout, stats: list[str], rows: PyTree) -> LabelledArray:
-    coords = {"par": np.array(layout.labels, str), "stat": stats}
-    return LabelledArray(np.reshape(rows, (len(layout), len(stats))), ("par", "stat"), coords)
+def _table(labels: Sequence[str], stats: list[str], rows: PyTree) -> LabelledArray:
+    coords = {"par": np.array(labels, str), "stat": stats}
+    return LabelledArray(np.reshape(rows, (len(labels), len(stats))), ("par", "stat"), coords)
+
+
+def _of_draws(draws: dict[str, np.ndarray], tails: list[float], stats: list[str]) -> LabelledArray:
+    each = [np.asarray(a, np.float64) for a in draws.values()]
+    return _table(list(draws), stats, [[a.mean(), a.std(), *np.quantile(a, tails)] for a in each])
+
+
+def _has_effect(prob: HybridProblem) -> np.ndarray:
+    effects = covariance_in(prob.model.guide).effects
+    return np.isin(range(len(prob.model.pars.M)), effects)
 
 
 def _globals(prob: HybridProblem, tails: list[float], stats: list[str]) -> LabelledArray:
     q, z, rows = prob.state.q, np.array([NormalDist().inv_cdf(t) for t in tails]), []
-    spread = prob.state.spread
+    spread, draws = prob.state.spread, prob.state.draws
+    if draws is not None:
+        zeta = q["mu_P"][:, None] + draws.shift[: len(q["mu_P"])]
+        return _of_draws(prob.model.pars.P.on_host(zeta), tails, stats)
     globals_ = prob.model.guide.find(Globals)
     assert globals_ is not None
     variance = globals_.variances(q) + (spread.of_globals if spread else 0)
@@ -145,7 +174,7 @@ def _globals(prob: HybridProblem, tails: list[float], stats: list[str]) -> Label
         row = [*_moments(p, centre, sd), *np.sort(p.transform.on_host(centre + sd * z))]
         point = [p.transform.on_host(centre), np.nan, np.nan, np.nan]
         rows.append(row if prob.state.stage == "posterior" else point)
-    return _table(prob.model.pars.P, stats, rows)
+    return _table(prob.model.pars.names_P, stats, rows)
 
 
 def _sites(
@@ -156,16 +185,16 @@ def _sites(
     for j, p in enumerate(pars):
         theta = p.transform.on_host(centre[j])
         own = np.median(_moments(p, centre[j], sd[j])[1])
-        own = own if prob.state.stage == "posterior" else np.nan
+        own = own if prob.state.stage == "posterior" and sd[j].any() else np.nan
         rows.append([theta.mean(), theta.std(), *np.quantile(theta, tails), own])
-    sites = _table(pars, [*stats, "posterior sd"], rows)
+    sites = _table(pars.labels, [*stats, "posterior sd"], rows)
     if omega is None:
         return sites, None
-    left = np.diag(omega)
+    left = np.diag(omega := omega * np.outer(*[_has_effect(prob)] * 2))
     explained = np.nan * left if prob.train_data is None else predicted.var(axis=1)
     columns = [np.sqrt(left), explained / (explained + left), omega / np.sqrt(np.outer(left, left))]
     names = ["sd", "explained", *(f"cor {p.name}" for p in pars)]
-    return sites, _table(pars, names, np.column_stack(columns))
+    return sites, _table(pars.labels, names, np.column_stack(columns))
 
 
 def _heading(fit_or_problem: Fit | HybridProblem, prob: HybridProblem) -> str:
@@ -209,7 +238,14 @@ def summary(fit_or_problem: Fit | HybridProblem, *, level: float = 0.9) -> Summa
         )
     if isinstance(fit_or_problem, Fit) and fit_or_problem.info.message:
         notes.append(fit_or_problem.info.message)
-    return Summary(_heading(fit_or_problem, prob), theta_P, sites, effects, tuple(notes))
+    above = None
+    if prob.state.draws is not None:
+        above = _of_draws(labelled_population(prob, prob.state.draws).by_name(), tails, stats)
+        if above.shape[0] > _MOST_PRINTED + len(prob.model.pars.M) + _has_effect(prob).sum():
+            notes.append(f"The {_MOST_PRINTED} clearest slopes and correlations are printed.")
+    elif effects is not None and prob.state.stage == "posterior":
+        notes.append("Omega is a point. A fit by messages gives it a posterior.")
+    return Summary(_heading(fit_or_problem, prob), theta_P, sites, effects, tuple(notes), above)
 
 
 @jax.jit(static_argnums=2)
@@ -257,7 +293,7 @@ def site_effects_covariance(prob: Fit | HybridProblem) -> LabelledArray:
         )
     values = host().put(omega_values(dict(prob.state.q)))
     omega = _covariance(values["log_var"], values["rho"], prob.model.pars.M.blocks)
-    return _matrix(prob, np.asarray(omega, np.float64))
+    return _matrix(prob, np.asarray(omega, np.float64) * np.outer(*[_has_effect(prob)] * 2))
 
 
 @own_settings()

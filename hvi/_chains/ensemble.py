@@ -174,7 +174,8 @@ def _restarted(prob: HybridProblem, seed: Seed) -> HybridProblem:
         sizes = [g.weights[0].shape[1], *(w.shape[0] for w in g.weights)]
         biases = [None if b is None else np.zeros_like(b) for b in g.biases[:-1]]
         g = MLP(MLP.create(seed, sizes).weights, (*biases, g.biases[-1]), g.activations)
-    state = dataclasses.replace(prob.state, q={}, rows={}, spread=None, stage="start")
+    fitted: Any = {"q": {}, "rows": {}, "spread": None, "draws": None, "likelihood_weights": None}
+    state = dataclasses.replace(prob.state, stage="start", **fitted)
     return rebuilt(prob, state, g=g, init_key=seed)
 
 

@@ -8,21 +8,33 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
 from hvi._chains.mixing import mixing, variable_table
-from hvi._chains.nuts import Nuts, Transitions, fitted_moments, run_chains, target_of
+from hvi._chains.nuts import (
+    Nuts,
+    Target,
+    Transitions,
+    Whitened,
+    fitted_moments,
+    run_chains,
+    target_of,
+)
+from hvi._chains.population import WithPopulation, population_target, sampled_population
 from hvi._devices.memory import host_memory
 from hvi._devices.movers import GDevs, Mover, local_devices
 from hvi._devices.placement import Place, Places, require_room
 from hvi._devices.threads import deferred_interrupt
 from hvi._errors import ConvergenceWarning, listing, require_choice, require_count, warn
+from hvi._guide.state import PopulationDraws
 from hvi._jax.random import member_seeds
 from hvi._jax.settings import own_settings
 from hvi._labelled import LabelledArray
 from hvi._model.parameters import Zeta
 from hvi._objective.loss import Objective
-from hvi._predict.evaluate import Drawn
+from hvi._predict.evaluate import Drawn, posterior_sampler
 from hvi._predict.outputs import labelled, require_drawable
+from hvi._predict.population import labelled_population, posterior_draws
 from hvi._predict.predict import Predictor
 from hvi._predict.selection import Chunk, select
 from hvi._problem.problem import HybridProblem
@@ -33,6 +45,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _LEAST_DRAWS, _WORST_R_HAT, _LEAST_ESS, _COARSEST_ENERGY = 8, 1.05, 100, 0.1
+_FITTED_DRAWS = 1000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,6 +60,7 @@ class HMCInfo:
         devices: Where the chains ran.
         table: What `comparison(by_site=True)` copies.
         message: What is wrong with the chains; empty if nothing was found.
+        energy: Each transition's Hamiltonian, (chain, draw).
     """
 
     diverging: np.ndarray
@@ -56,6 +70,7 @@ class HMCInfo:
     devices: tuple[str, ...]
     table: pd.DataFrame
     message: str
+    energy: np.ndarray | None = None
 
 
 @jax.tree_util.register_dataclass
@@ -110,13 +125,46 @@ class HMCResult(Prediction):
         )
 
 
-def _table(prob: HybridProblem, draws: np.ndarray, moments: tuple[Zeta, Zeta]) -> pd.DataFrame:
-    vi_mean, vi_sd = (np.concatenate([np.ravel(a) for a in m]).astype(float) for m in moments)
+def _flat(zeta: Zeta) -> Float[np.ndarray, "draw variable"]:
+    P, M = jax.device_get(zeta)
+    return np.hstack([P.T, np.moveaxis(M, 1, 0).reshape(M.shape[1], -1)], dtype=float)
+
+
+def _columns(
+    draws: Float[np.ndarray, "chain draw variable"], vi_mean: np.ndarray, vi_sd: np.ndarray
+) -> dict[str, np.ndarray]:
     mean, sd = draws.mean((0, 1), np.float64), draws.std((0, 1), np.float64, ddof=1)
     columns = {"vi_mean": vi_mean, "hmc_mean": mean, "vi_sd": vi_sd, "hmc_sd": sd}
     with np.errstate(divide="ignore", invalid="ignore"):
         columns |= {"sd_ratio": vi_sd / sd, "shift": (vi_mean - mean) / sd}
-    return variable_table(prob.model.pars, prob.site_ids, columns | mixing(draws))
+    return columns | mixing(draws)
+
+
+def _table(prob: HybridProblem, nuts: Nuts, target: Target, draws: np.ndarray) -> pd.DataFrame:
+    """With the population held. Parameters that then cannot move are left out."""
+    moments = fitted_moments(nuts.objective, nuts.objective.places.M.put(target))
+    columns = _columns(draws, *(_flat(zeta)[0] for zeta in moments))
+    return variable_table(prob.model.pars, prob.site_ids, columns).query("vi_sd != 0")
+
+
+def _table_with_population(
+    key: Key, prob: HybridProblem, nuts: Nuts, draws: np.ndarray, population: PopulationDraws
+) -> pd.DataFrame:
+    import pandas as pd
+
+    sampler = posterior_sampler(key, prob, nuts.objective, _FITTED_DRAWS, network=True)
+    fitted = _flat(sampler(select(prob).chunk(0, prob.n_site)).zeta)
+    columns = _columns(draws, fitted.mean(axis=0), fitted.std(axis=0))
+    table = variable_table(prob.model.pars, prob.site_ids, columns)
+    ours, theirs = (
+        labelled_population(prob, some).by_name()
+        for some in (population, posterior_draws(key, prob, _FITTED_DRAWS))
+    )
+    fitted = np.column_stack([theirs.get(name, np.zeros(_FITTED_DRAWS)) for name in ours])
+    draws = np.column_stack(list(ours.values())).reshape(*draws.shape[:2], -1)
+    columns = _columns(draws, fitted.mean(axis=0, dtype=float), fitted.std(axis=0, dtype=float))
+    above = pd.DataFrame({"par": list(ours), "site": None, **columns})
+    return pd.concat([table, above], ignore_index=True)
 
 
 def _complaints(nuts: Nuts, kept: Transitions, table: pd.DataFrame, n_sample: int) -> str:
@@ -169,7 +217,7 @@ def _predicted(predictor: Predictor, draws: np.ndarray) -> Prediction:
         lambda a: LabelledArray(
             a.data, a.dims, a.coords, a.extra_coords | {"chain": (("draw",), chain)}
         ),
-        labelled(selection, predictor.whole()[0]),
+        labelled(selection, predictor.whole()[0], None, predictor.population()),
         is_leaf=lambda a: isinstance(a, LabelledArray),
     )
 
@@ -217,11 +265,13 @@ def sample_hmc(
     outputs: bool = True,
     noise: bool = False,
     progress: bool | str = "auto",
+    population: bool = False,
 ) -> HMCResult:
     """Sample the globals and all fitted sites with NUTS. Ctrl-C returns the draws so far.
 
     The fit gives the start and the coordinates, and does not change what is sampled. Only with
-    site effects does it enter: g and Omega, the sites' prior, are held at their fitted values.
+    site effects does it enter: g and Omega, the sites' prior, are held at their fitted values,
+    unless `population` is set.
 
     Args:
         key: An int seed or a JAX key.
@@ -236,6 +286,8 @@ def sample_hmc(
         outputs: Give `y`, the process model's result at each draw.
         noise: Also draw replicated observations, `y_rep`.
         progress: As in `solve`.
+        population: Under site effects, sample Omega and g's weights too. That checks the whole
+            model. The result then has a `population`, and `comparison` has rows for it.
 
     Returns:
         The draws of all chains in a row: `theta_P` (draw, par), `theta_M` (draw, site, par), and
@@ -261,20 +313,25 @@ def sample_hmc(
         )
 
     _check_room(predictor(n_sample), first)
-    objective, target = Objective(prob.model, Places(first, first)), target_of(prob)
+    objective = Objective(prob.model, Places(first, first))
+    kind, target = population_target(prob) if population else (Whitened, target_of(prob))
     place = Place(local, "particles") if len(local) > 1 else first
-    nuts = Nuts(objective, place, n_warmup, float(target_accept), int(max_tree_depth))
+    nuts = Nuts(objective, place, n_warmup, float(target_accept), int(max_tree_depth), kind)
     kept = run_chains(nuts, target, seeds, n_sample, progress)
     if kept.zeta.shape[1] < _LEAST_DRAWS:
         raise KeyboardInterrupt
     with deferred_interrupt():  # a late Ctrl-C must not lose the draws
-        table = _table(
-            prob, kept.zeta, jax.device_get(fitted_moments(objective, first.put(target)))
-        )
+        n_zeta = len(prob.model.pars.P) + len(prob.model.pars.M) * prob.n_site
+        (zeta, above), maker = np.split(kept.zeta, [n_zeta], axis=2), predictor(kept.zeta.shape[1])
+        if isinstance(kind, WithPopulation):
+            maker.draws = sampled_population(prob, kind, np.concatenate(above))
+            table = _table_with_population(key, prob, nuts, zeta, maker.draws)
+        else:
+            table = _table(prob, nuts, target, zeta)
         names = tuple(str(Place((device,))) for device in local)
         message = _complaints(nuts, kept, table, n_sample)
         stats = kept.diverging, kept.n_step, kept.accept_prob, kept.step_size[:, -1]
-        drawn = _predicted(predictor(kept.zeta.shape[1]), kept.zeta)
+        drawn = _predicted(maker, zeta)
     if message:
         warn(message, ConvergenceWarning)
-    return HMCResult(**vars(drawn), info=HMCInfo(*stats, names, table, message))
+    return HMCResult(**vars(drawn), info=HMCInfo(*stats, names, table, message, kept.energy))

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import dataclasses
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -40,10 +41,11 @@ _START_SCALES = (1.0, 0.5, 0.25, 0.0)
 
 
 class Target(NamedTuple):
-    """The arrays of a fitted problem, with all of its sites."""
+    """The arrays of a fitted problem, with all of its sites. `shared` is for the coordinates."""
 
     values: Values
     batch: Batch
+    shared: Any = None
 
 
 def target_of(prob: HybridProblem) -> Target:
@@ -52,11 +54,22 @@ def target_of(prob: HybridProblem) -> Target:
     return Target(fitted.values, batch._replace(rows=rows))
 
 
-class Whitened:
-    """Functions of the flat vector eps. Make it outside of any loop: that runs the network.
+class Coordinates(ABC):
+    """Functions of a flat vector eps, of this `size`. Make it outside of any loop."""
 
-    Latents other than the globals and the sites stay at their centres.
-    """
+    size: int
+
+    @abstractmethod
+    def kept(self, eps: Float[Array, " size"]) -> Float[Array, " value"]:
+        """zeta, flat and with the globals first; and after it any further unknowns."""
+
+    @abstractmethod
+    def potential(self, eps: Float[Array, " size"]) -> Scalar:
+        """Minus the log posterior density, up to a constant, in the type of `eps`."""
+
+
+class Whitened(Coordinates):
+    """Latents other than the globals and the sites stay at their centres."""
 
     def __init__(self, objective: Objective, target: Target) -> None:
         self._objective, self._target, guide = objective, target, objective.guide
@@ -69,7 +82,7 @@ class Whitened:
     def _drawn(self, eps: Float[Array, " size"]) -> Zeta:
         guide, (of_P, of_M) = self._objective.guide, jnp.split(eps, [self._n_P])
         noise = {GLOBALS: of_P[:, None], SITES: of_M.reshape(-1, 1, self._n_site)}
-        return guide.draw(*self._target, guide.noise(1, self._n_site, noise))[0]
+        return guide.draw(*self._target[:2], guide.noise(1, self._n_site, noise))[0]
 
     def zeta(self, eps: Float[Array, " size"]) -> Zeta:
         """The parameters on the unconstrained scale."""
@@ -81,12 +94,17 @@ class Whitened:
         of_P = jnp.where(np.arange(self.size) < self._n_P, eps, 0)
         return zeta._replace(M=self._drawn(of_P).M + self.slope(eps - of_P).M)
 
+    def kept(self, eps: Float[Array, " size"]) -> Float[Array, " value"]:
+        return jnp.concatenate([a.ravel() for a in self.zeta(eps)])
+
     def potential(self, eps: Float[Array, " size"]) -> Scalar:
-        """Minus the log posterior density, up to a constant, in the type of `eps`."""
         zeta, guide = self.zeta(eps), self._objective.guide
         total = stage_P(self._objective, zeta, self._target.batch, np.ones(1, guide.g.dtype)).total
         draws = self._trace.draws | {GLOBALS: zeta.P, SITES: list(zeta.M)}
-        trace = dataclasses.replace(self._trace, draws=draws)
+        own = eps[self._n_P :].reshape(-1, 1, self._n_site).astype(guide.g.dtype)
+        trace = dataclasses.replace(
+            self._trace, draws=draws, noise=self._trace.noise | {SITES: own}
+        )
         # A learned prior, which stage M holds in a fit.
         learned = sum(one.neg_log_prior(trace) for one in guide.latents if one.replaces_priors)
         return (total + jnp.sum(jnp.asarray(learned, total.dtype))).astype(eps.dtype)
@@ -104,7 +122,7 @@ def fitted_moments(objective: Objective, target: Target) -> tuple[Zeta, Zeta]:
 
 
 class Transitions(NamedTuple):
-    """What is kept of each transition, as (chain, draw, ...). `zeta` is flat, globals first."""
+    """What is kept of each transition, as (chain, draw, ...). `zeta` is `Coordinates.kept`."""
 
     zeta: Any
     potential: Any
@@ -112,6 +130,7 @@ class Transitions(NamedTuple):
     n_step: Any
     accept_prob: Any
     step_size: Any
+    energy: Any
 
 
 @dataclass(frozen=True)
@@ -123,13 +142,14 @@ class Nuts:
     n_warmup: int
     target_accept: float
     max_tree_depth: int
+    coordinates: Callable[[Objective, Target], Coordinates] = Whitened
 
     @property
     def programs(self) -> Programs:
         return self.objective.programs
 
     def kernel(
-        self, whitened: Whitened, seed: Seed, scale: Scalar | float
+        self, whitened: Coordinates, seed: Seed, scale: Scalar | float
     ) -> tuple[Any, Callable[..., Any]]:
         """A chain's start, at a draw from the fit shrunk by `scale`, and the transition."""
         from numpyro.infer.hmc import hmc
@@ -151,7 +171,7 @@ class Nuts:
 @program()
 def _start(nuts: Nuts, target: Target, seeds: Array, scales: Array) -> Any:
     def on_device(target: Target, seeds: Array, scales: Array) -> Any:
-        whitened = Whitened(nuts.objective, target)
+        whitened = nuts.coordinates(nuts.objective, target)
         state = jax.lax.map(lambda args: nuts.kernel(whitened, *args)[0], (seeds, scales))
         return state._replace(adapt_state=state.adapt_state._replace(rng_key=None))
 
@@ -165,13 +185,14 @@ def _advance(nuts: Nuts, target: Target, states: PyTree, count: Array) -> tuple[
     """`count` transitions of every chain. A device takes its chains in turn, so none waits."""
 
     def on_device(target: Target, states: PyTree, count: Array) -> Any:
-        whitened = Whitened(nuts.objective, target)
+        whitened = nuts.coordinates(nuts.objective, target)
         transition = nuts.kernel(whitened, np.zeros(2, np.uint32), 0.0)[1]
 
         def kept(state: PyTree) -> Transitions:
-            zeta = jnp.concatenate([a.ravel() for a in whitened.zeta(state.z)])
             stats = state.potential_energy, state.diverging, state.num_steps, state.accept_prob
-            return Transitions(zeta, *stats, state.adapt_state.step_size)
+            return Transitions(
+                whitened.kept(state.z), *stats, state.adapt_state.step_size, state.energy
+            )
 
         def step(i: Array, so_far: tuple[Any, Transitions]) -> tuple[Any, Transitions]:
             state = transition(so_far[0]._replace(rng_key=key_of(so_far[0].rng_key)))

@@ -35,6 +35,7 @@ class Batch(NamedTuple):
         y, unc, mask: By stream, the observations, their `y_unc`, and where there is one.
         shared, fixed: The drivers that all sites share, and the parameters that are not
             estimated. These two have no site axis.
+        tempering: What each site's log likelihood is multiplied by.
     """
 
     xM: Any = None
@@ -47,6 +48,7 @@ class Batch(NamedTuple):
     mask: Any = None
     shared: Any = None
     fixed: Any = None
+    tempering: Any = None
 
     @property
     def for_M(self) -> Batch:

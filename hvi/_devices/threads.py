@@ -1,6 +1,7 @@
 """Putting Ctrl-C off, and running independent jobs on several threads under one Ctrl-C."""
 
 import contextlib
+import functools
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -8,6 +9,7 @@ from contextvars import ContextVar
 from typing import TypeVar
 
 import jax
+from threadpoolctl import ThreadpoolController
 
 T = TypeVar("T")
 # Set where several fits or writes run under one Ctrl-C, which reaches only the main thread.
@@ -55,6 +57,34 @@ def uninterrupted() -> Iterator[None]:
         yield
     if outermost and pressed.is_set():
         raise KeyboardInterrupt
+
+
+class _OneBlasThread(contextlib.ContextDecorator):
+    """NumPy and SciPy each keep threads spinning, which starve each other and XLA's between small
+    products. The limit holds for the whole process, so the last thread to leave lifts it.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._inside = threading.Lock(), 0
+
+    @functools.cached_property
+    def _pools(self) -> ThreadpoolController:
+        return ThreadpoolController()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._inside:
+                self._limit = self._pools.limit(limits=1, user_api="blas")
+            self._inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                self._limit.restore_original_limits()
+
+
+one_blas_thread = _OneBlasThread()
 
 
 def run_jobs(job: Callable[[int], T], count: int, n_thread: int) -> dict[int, T | Exception]:

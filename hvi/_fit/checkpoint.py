@@ -1,5 +1,6 @@
 """Writing the whole state of a fit now and then, and taking it up again."""
 
+import contextlib
 import json
 import os
 import time
@@ -33,16 +34,14 @@ def _sample(data: SiteData | None) -> SiteData | None:
 
 def _fingerprint(fit: Trainer, epochs: int | None, patience: int | None) -> dict[str, str]:
     """Digests of what decides a fit's course, by the name that a mismatch is reported under."""
-    prob, stepper, objective = fit.prob, fit.stepper, fit.objective
+    prob, own = fit.prob, fit.settings()
     model, pars = prob.model, prob.model.pars
-    optimisers = [(o.rate, o.digest) for o in (stepper.shared, stepper.rows) if o is not None]
     data, held_out = _sample(prob.train_data), _sample(prob.test_data) if patience else None
     settings = {
-        # Without a default optimiser no schedule depends on the epochs, so a fit can be extended.
-        "epochs": epochs if any(rate is not None for rate, _ in optimisers) else epochs is None,
+        "epochs": epochs is None if own.extensible else epochs,
         "patience": patience,
-        "n_site": None if fit.feed.repeats_sites else fit.feed.n_site,
-        "n_batch": fit.feed.shuffle.n_batch,
+        "n_site": own.n_site,
+        "n_batch": own.n_batch,
     }
     return {
         "key": digest_of(fit.seed),
@@ -57,10 +56,19 @@ def _fingerprint(fit: Trainer, epochs: int | None, patience: int | None) -> dict
         "start values": digest_of(
             *jax.tree.leaves((prob.built.weights, prob.state.q, prob.state.rows))
         ),
-        "solver": digest_of(
-            optimisers, stepper.particles.count, objective.name, objective.omit_priors
-        ),
+        "solver": digest_of(*own.solver, fit.objective.omit_priors),
     } | {name: digest_of(value) for name, value in settings.items()}
+
+
+def method_in(path: PathLike | None) -> str | None:
+    """The method of the fit that a checkpoint holds. `Checkpoint` says what is wrong with one."""
+    with (
+        contextlib.suppress(Exception),
+        open(os.fspath(path or ""), "rb") as file,
+        np.load(file) as saved,
+    ):
+        return json.loads(saved["header"].item()).get("method", "gradient")
+    return None
 
 
 class Checkpoint(Hook[Trainer]):
@@ -70,6 +78,7 @@ class Checkpoint(Hook[Trainer]):
         self, path: PathLike, fit: Trainer, epochs: int | None, patience: int | None
     ) -> None:
         self.path, self.fingerprint = path, _fingerprint(fit, epochs, patience)
+        self._method = fit.method
         self._numbers = _SCHEDULE + _PATIENCE * bool(patience)
         self._began, self._due = time.monotonic(), 0.0
         if not isinstance(self.path, str | os.PathLike):
@@ -105,7 +114,7 @@ class Checkpoint(Hook[Trainer]):
                 raise self._refusal("its arrays do not have the shapes of this fit's")
             return jax.tree.unflatten(structure, arrays)
 
-        state.carry = fit.objective.places.M.put(restored(state.carry, "carry"))
+        state.carry = fit.placed(restored(state.carry, "carry"))
         fit.set_inactive(**restored(state.inactive, "held"))
         state.best = restored(state.carry, "best") if "best" in groups else None
         state.step = 0
@@ -125,6 +134,7 @@ class Checkpoint(Hook[Trainer]):
         """Save `numbers`, and the arrays of each pytree in `groups`."""
         began = time.monotonic()
         header = {"format": FORMAT, "version": VERSION, "fingerprint": self.fingerprint}
+        header["method"] = self._method
         arrays: dict[str, Any] = {
             f"{name}.{k}": np.asarray(a)
             for name, tree in groups.items()

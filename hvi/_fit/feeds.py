@@ -34,7 +34,7 @@ from hvi._objective.loss import Objective
 from hvi._objective.particles import Particles
 from hvi._problem.build import check_data
 from hvi._problem.gaps import MissingDriverError, check_gaps
-from hvi._problem.problem import HybridProblem, batch_size_for
+from hvi._problem.problem import HybridProblem, batch_size_for, likelihood_weights
 from hvi._types import Array, Arrays, Count, Scalar, Seed
 
 _BLOCK_BYTES, _MOST_STEPS = 2 << 20, 1000  # larger blocks make the allocator map fresh pages
@@ -70,6 +70,7 @@ class Steps(NamedTuple):
         if self.pool is not None:
             own = self.pool.take(batch.number)
             batch = batch._replace(x=own.x, y=own.y, unc=own.unc, mask=own.mask)
+            batch = batch._replace(tempering=own.tempering)
         return batch, jax.tree.map(row, self.noise)
 
 
@@ -204,7 +205,7 @@ class ResidentFeed(_StoredFeed):
         self._pooled = self.length < _FEW_STEPS and P.split is None and prob.model.process.traceable
         if self._pooled:
             self.length = block_length(self._bytes_M, self._width)
-        whole = prob.prepare(prob.require_data()).by_site
+        whole = prob.prepare(prob.require_data(), at=slice(None)).by_site
         self._for_M, self._for_P = M.put(whole.for_M), P.put(whole.for_P)
 
     def block(self, j: int) -> Block:
@@ -243,7 +244,7 @@ class StreamedFeed(_StoredFeed):
         if len(wanted) == 1 < self.n_site:  # a lone site's drivers would count as shared
             wanted = np.append(wanted, (wanted[0] + 1) % self.n_site)
         data = self._prob.require_data().load(wanted)
-        read = self._prob.prepare(data).by_site
+        read = self._prob.prepare(data, at=wanted).by_site
         for_M = read.for_M.take(index[:, at_M])._replace(
             number=number[:, at_M], weight=weight[:, at_M]
         )
@@ -402,7 +403,10 @@ class OnlineFeed(Feed):
         kind = np.result_type(dtype if first.xM is None else first.xM.dtype, np.float32)
         moments = [np.asarray(a, kind)[None] for a in (prob.state.x_mean, prob.state.x_sd)]
         self._values = places.P.put((seed, moments, np.asarray(weight, dtype)))
-        self._fixed = places.P.put(prob.built.fixed)
+        tempering = likelihood_weights(prob, None, self.length * width)
+        tempering = tempering if tempering is None else tempering.reshape(self.length, width)
+        self._for_all = {"shared": {}, "fixed": places.P.put(prob.built.fixed)}
+        self._for_all["tempering"] = places.P.put(tempering, BY_SITE)
 
     def _traced(self, n: int) -> Traced:
         """The simulator as it computes now, for `n` sites."""
@@ -433,7 +437,7 @@ class OnlineFeed(Feed):
     def block(self, j: int) -> Block:
         batch = _batches(self._objective, self._plan, *self._values, np.uint32(j * self.length))
         for_M = self._objective.places.M.put(batch.for_M, BY_SITE)
-        return Block(Steps(for_M), Steps(batch.for_P._replace(shared={}, fixed=self._fixed)))
+        return Block(Steps(for_M), Steps(batch.for_P._replace(**self._for_all)))
 
     def typical(self, prob: HybridProblem) -> HybridProblem | None:
         try:

@@ -15,7 +15,8 @@ from jaxtyping import Float
 
 from hvi._devices.placement import fetch
 from hvi._errors import listing, require_count
-from hvi._fit.loop import Trainer
+from hvi._fit.gradient import GradientTrainer
+from hvi._fit.loop import Ending, Trainer
 from hvi._fit.residuals import site_misfit
 from hvi._guide.training import Hook, next_review
 from hvi._predict.evaluate import evaluate_posterior
@@ -48,10 +49,10 @@ def still_falling(losses: Float[np.ndarray, " step"], per_epoch: int, n_value: f
     return bool(np.median(before) - np.median(after) > max(2 * error, 1 + n_value / 40))
 
 
-class Schedule(Hook[Trainer]):
+class Schedule(Ending[GradientTrainer]):
     """Sets when the rate decays and when the fit ends: from `epochs`, or else by the losses."""
 
-    def __init__(self, fit: Trainer) -> None:
+    def __init__(self, fit: GradientTrainer) -> None:
         self._n_value = fit.feed.n_site * len(fit.prob.model.pars.M)
         self._least, self._most = (
             max(steps, n_epoch * fit.per_epoch * (fit.stepper.rows is not None))
@@ -60,11 +61,11 @@ class Schedule(Hook[Trainer]):
         if fit.state.total is not None:
             fit.state.decay_from = fit.state.total // (1 + _DECAY_PER_LEVEL)
 
-    def next_stop(self, fit: Trainer) -> int:
+    def next_stop(self, fit: GradientTrainer) -> int:
         total = fit.state.total
         return next_review(fit.step, self._least, fit.per_epoch) if total is None else total
 
-    def act(self, fit: Trainer) -> None:
+    def act(self, fit: GradientTrainer) -> None:
         """Start the decay if the loss has levelled off, or if it never seems to."""
         state, review = fit.state, next_review(fit.step - 1, self._least, fit.per_epoch)
         if state.total is not None or fit.step != review:
@@ -79,14 +80,11 @@ class Schedule(Hook[Trainer]):
             state.decay_from, state.gave_up = fit.step, falling
             state.total = (1 + _DECAY_PER_LEVEL) * fit.step
 
-    def reason(self, fit: Trainer) -> str | None:
-        if fit.state.total is None or fit.step < fit.state.total:
-            return None
-        return "max_steps" if fit.state.gave_up else "converged" if fit.open_ended else "epochs"
+    def long_enough(self, fit: GradientTrainer) -> bool:
+        return fit.step >= self._least // 4
 
-    def levelled_off(self, fit: Trainer) -> bool:
-        """Whether a fit of a given length was long enough, and its loss no longer fell."""
-        long_enough = fit.step >= self._least // 4
+    def levelled_off(self, fit: GradientTrainer) -> bool:
+        long_enough = self.long_enough(fit)
         return long_enough and not still_falling(fit.state.losses, fit.per_epoch, self._n_value)
 
 
@@ -124,19 +122,19 @@ class Patience(Hook[Trainer]):
         return "patience" if fit.state.waited >= self.epochs else None
 
 
-class SkippedSteps(Hook[Trainer]):
+class SkippedSteps(Hook[GradientTrainer]):
     """Gives up when skipped steps keep coming, in all or at one site."""
 
-    def __init__(self, fit: Trainer) -> None:
+    def __init__(self, fit: GradientTrainer) -> None:
         self._shuffle = dataclasses.replace(fit.feed.shuffle)  # the feed's is used by its thread
         self._streaks = np.zeros(self._shuffle.n_site + 1, np.int32)  # the last is padding
         self._in_a_row = self._seen = self._quiet_from = 0
         self._persistent = False
 
-    def start(self, fit: Trainer) -> None:
+    def start(self, fit: GradientTrainer) -> None:
         self.act(fit)
 
-    def act(self, fit: Trainer) -> None:
+    def act(self, fit: GradientTrainer) -> None:
         start, self._seen = self._seen, fit.step
         skipped = ~np.isfinite(fit.state.losses[start:])
         if not len(skipped) or (start >= self._quiet_from and not skipped.any()):
@@ -150,7 +148,7 @@ class SkippedSteps(Hook[Trainer]):
                 self._persistent |= self._in_a_row >= _IN_A_ROW
                 self._persistent |= bool(self._streaks[sites].max() >= _IN_A_ROW_AT_A_SITE)
 
-    def reason(self, fit: Trainer) -> str | None:
+    def reason(self, fit: GradientTrainer) -> str | None:
         return "non_finite" if self._persistent else None
 
 
@@ -163,14 +161,15 @@ class SameFit(Hook[Trainer]):
     def start(self, fit: Trainer) -> None:
         if fit.hosts.size == 1:
             return
-        shuffle, state = fit.feed.shuffle, fit.state
-        start = jax.tree.leaves((state.carry.shared, state.inactive))
+        own, state = fit.settings(), fit.state
+        start = jax.tree.leaves(own.start)
         numbers = {
-            "key": hash(shuffle.seed) % 2**32,
-            "number of sites": shuffle.n_site,
-            "n_batch": shuffle.width,
-            "shape of the data": fit.feed.length,
-            "n_MC": fit.stepper.particles.count,
+            "key": hash(tuple(np.asarray(fit.seed).tolist())) % 2**32,
+            "method": len(fit.method),
+            "number of sites": own.n_site or fit.prob.n_site,
+            "n_batch": own.width,
+            "shape of the data": own.length,
+            "n_MC": own.n_draw,
             "epochs": -1 if state.total is None else state.total,
             "patience": self.patience or 0,
             "start values": float(sum(np.abs(np.asarray(a)).sum() for a in start)),

@@ -3,211 +3,164 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from hvi._data.arrays import Ids
-from hvi._data.batch import Batch, take
+from hvi._data.batch import Batch
 from hvi._devices.hosts import Hosts
 from hvi._devices.threads import deferred_interrupt
-from hvi._fit.engines import Run, engine_for, step_arguments
-from hvi._fit.feeds import Block, Feed
-from hvi._fit.optimiser import FOR_SHARED, FOR_SITES, Adam, PerSite, users_optimiser
-from hvi._fit.solvers import Alg, Solver
-from hvi._fit.step import Active, Carry, Clock, Constants, Stepper, TrainState
+from hvi._fit.step import TrainState
 from hvi._guide.guide import Fitted
-from hvi._guide.state import SITE, Slot, Values
-from hvi._guide.training import NEVER, Hook, Optimiser
-from hvi._jax.packing import Packing
-from hvi._jax.tuning import step_options
+from hvi._guide.training import Hook
 from hvi._model.parameters import Zeta
-from hvi._objective.particles import Particles
+from hvi._objective.loss import Objective
 from hvi._problem.failures import naming_sites
+from hvi._problem.model import Model
 from hvi._problem.problem import HybridProblem, fitted_of
-from hvi._types import Array, Arrays, PyTree, Seed
+from hvi._types import PyTree, Seed
 
-_LARGEST_PACKED = 4096  # copying a larger array into the vector costs more than its own kernels
+T = TypeVar("T", bound="Trainer")
 _SECONDS_PER_RUN = 0.2  # how long Ctrl-C and the progress bar may have to wait
 
 
-def _per_value(
-    packing: Packing, slots: list[Slot], of: Callable[[Slot], np.ndarray | float], other: float
-) -> list[Array]:
-    """A property of each slot, packed. The network's arrays, and large ones, get `other`."""
-    tree = jax.tree.map(lambda a: np.broadcast_to(other, a.shape), packing.like)
-    tree.get("q", tree).update({s.name: np.broadcast_to(of(s), s.start.shape) for s in slots})
-    joined, *large = packing.pack(tree)
-    return [joined, *(np.array(other, packing.dtype) for _ in large)]
-
-
-def _block_noise(particles: Particles, seed: Seed, first: Array, sites: Array) -> Arrays:
-    """The noise of a block's steps, from step `first` on. Made at once, it costs far less."""
-    steps, objective = first + jnp.arange(len(sites), dtype=first.dtype), particles.objective
-    noise = jax.vmap(lambda step, own: particles.noise(seed, step, 0, own))(steps, sites)
-    return objective.places.M.pin(noise, objective.guide.noise_axes)
-
-
-class Trainer:
-    """A fit under way: its state on the devices, with the feed and the engine that advance it.
+class Settings(NamedTuple):
+    """What decides the course of a fit, apart from its problem and its key.
 
     Attributes:
+        solver: The method's own settings.
+        extensible: Whether more epochs would begin with the same steps.
+        n_site: The sites that simulated ones stand for.
+        width, length: The sites in a step, and the steps in a block.
+        start: The shared values that it begins with.
+    """
+
+    solver: tuple[object, ...]
+    extensible: bool
+    n_site: int | None
+    n_batch: int | None
+    n_draw: int
+    width: int
+    length: int
+    start: PyTree
+
+
+class Trainer(ABC):
+    """A fit under way, by any method.
+
+    Attributes:
+        method: What users and checkpoints call it.
         sites_only: Whether the shared values stay as they are.
         open_ended: No `total` number of steps was given.
         survives_errors: Whether the state is whole after the process model has raised one.
         first_step_ended: The time at which compiling was over.
     """
 
+    method: str
+    state: TrainState
+    per_epoch, survives_errors = 1, True
+
     def __init__(
         self,
         prob: HybridProblem,
-        solver: Solver,
-        particles: Particles,
+        objective: Objective,
         seed: Seed,
-        feed: Feed,
-        total: int | None = None,
-        sites_only: bool = False,
+        total: int | None,
+        sites_only: bool,
     ) -> None:
-        self.prob, self.feed, self.seed, self.sites_only = prob, feed, seed, sites_only
-        self.objective = objective = particles.objective
-        self.hosts, self.per_epoch = Hosts.of(objective.places), feed.shuffle.per_epoch
+        self.prob, self.objective, self.seed, self.sites_only = prob, objective, seed, sites_only
+        self.hosts = Hosts.of(objective.places)
         self.open_ended, self.first_step_ended = total is None, math.nan
-        guide, place, dtype = prob.model.guide, objective.places.M, prob.model.dtype
-        self._q = q = objective.start(dict(prob.state.q))
-        slots = [slot for slot in guide.slots_on(None) if objective.fits(slot) and not sites_only]
-        shared: PyTree = {"q": {slot.name: q[slot.name] for slot in slots}}
-        shared |= {} if sites_only else {"g": prob.built.weights}
-        packing = Packing.of(shared, dtype, _LARGEST_PACKED)
-        rows, by_row, row_units = self._rows(getattr(solver, "alg_sites", None))
-        self.stepper = Stepper(particles, self._optimiser(solver.alg, packing, FOR_SHARED), by_row)
-        self.engine = engine_for(self.stepper, feed.sample)
-        self._calls_python = self.hosts.size == 1 and prob.model.calls_python(feed.sample)
-        self.survives_errors = self._calls_python or not prob.model.process.traceable
-
-        inactive = {name: a for name, a in q.items() if name not in shared["q"]}
-        for latent in () if sites_only else guide.latents:
-            inactive |= latent.inactive(q)
-        values = Values(prob.built.weights if sites_only else None, prob.built.frozen, {})
-        units = _per_value(packing, slots, lambda slot: slot.unit, 1)
-        epochs = _per_value(packing, slots, lambda slot: slot.rest_epochs, 0)[0].astype(np.int64)
-        steps = np.minimum(epochs * self.per_epoch, NEVER).astype(np.int32)
-        rests = steps if steps.any() else None
-        self._constants = place.put(Constants(seed, values, units, row_units, rests))
-        start = self.stepper.programs.jit(Stepper.start, self.stepper)
-        carry = start(place.put(Active(packing.pack(shared), rows)))
-        self.state = TrainState(carry, place.put(inactive), np.zeros(0, dtype), total=total)
-        self._latest: tuple[int, Block] | None = None
-
-    def _optimiser(self, alg: Alg, packing: Packing, default: tuple[float, ...]) -> Optimiser:
-        if alg is None:
-            return Adam(packing, *default)
-        return users_optimiser(alg, packing, self.objective.programs)
-
-    def _rows(self, alg: Alg) -> tuple[list[Array] | None, Optimiser | None, list[Array]]:
-        """The sites' own values packed, their optimiser and their units, if any are active."""
-        guide = self.prob.model.guide
-        if not any(map(self.objective.fits, slots := guide.slots_on(SITE))):
-            return None, None, []
-        rows = fitted_of(self.prob).started_rows(self.hosts)
-        packing = Packing.of({name: a[0] for name, a in rows.items()}, self.prob.model.dtype)
-        own = [o for one in guide.latents if alg is None and (o := one.site_optimiser(packing))]
-        optimiser = own[0] if own else PerSite(self._optimiser(alg, packing, FOR_SITES))
-        packed = packing.pack({name: take(a) for name, a in rows.items()})
-        return packed, optimiser, _per_value(packing, slots, lambda slot: slot.unit, 1)
 
     @property
     def step(self) -> int:
         return self.state.step
 
-    @property
-    def constants(self) -> Constants:
-        values = self._constants.values._replace(q=self.state.inactive)
-        return self._constants._replace(values=values)
+    @abstractmethod
+    def settings(self) -> Settings: ...
+
+    def placed(self, tree: PyTree) -> PyTree:
+        """A part of the state, moved to where the method keeps it."""
+        return tree
 
     def set_inactive(self, **values: PyTree) -> None:
-        self.state.inactive = self.state.inactive | self.objective.places.M.put(values)
+        self.state.inactive = self.state.inactive | self.placed(values)
 
-    def make_block(self, j: int) -> Block:
-        """Block `j`, with its noise made ahead where that is small."""
-        block, particles = self.feed.block(j), self.stepper.particles
-        if not particles.site_bytes:
-            return block
-        sites = block.M.batch.number
-        options = step_options(self.objective.places.M.platform, len(sites) > 1)
-        noise = self.stepper.programs.jit(_block_noise, particles, compiler_options=options)
-        first = np.int32(j * self.feed.length)
-        return block._replace(M=block.M._replace(noise=noise(self._constants.seed, first, sites)))
+    def furthest(self) -> int:
+        """The step at which the next run must end."""
+        return self.step + 1
 
-    def _block(self, j: int) -> Block:
-        if self._latest is None or self._latest[0] != j:
-            self._latest = j, self.make_block(j)
-        return self._latest[1]
-
-    def _run(self, stop: int) -> Run:
-        """The steps up to `stop`, which must lie in the present block."""
-        state, (j, start) = self.state, divmod(self.step, self.feed.length)
-        first, decay_steps = self.step - start, max((state.total or 0) - state.decay_from, 1)
-        clock = Clock(first, start, stop - first, state.decay_from, decay_steps, self.open_ended)
-        goes_on = self.feed.looks_ahead and stop == first + self.feed.length != state.total
-        ahead = functools.partial(self._block, j + 1) if goes_on else lambda: None
-        return Run(self.constants, self._block(j), clock, ahead)
-
+    @abstractmethod
     def advance(self, stop: int) -> None:
         """Step up to `stop`. If the process model raises, the state is that before its step."""
-        state, start, run = self.state, self.step, self._run(stop)
-        if not self._calls_python:
-            return self.engine.run(state, run)
-        before = jax.tree.map(jnp.copy, state.carry)  # compiled code uses up the one it gets
-        try:
-            return self.engine.run(state, run)
-        except Exception:
-            state.carry, state.step = before, start
-            if stop == start + 1:
-                raise
-        for step in range(start, stop):
-            self.advance(step + 1)
 
+    @property
+    def running(self) -> Model:
+        """The model that the steps run."""
+        return self.prob.model
+
+    @abstractmethod
     def next_arguments(self) -> tuple[Zeta, Batch, Ids]:
         """What the process model gets in the next step, and the ids of its sites."""
-        constants, block, clock, _ = self._run(self.step + 1)
-        zeta, batch = step_arguments(self.stepper, self.state.carry, constants, block, clock)
-        numbers = np.asarray(block.M.batch.number[clock.start])
-        return zeta, batch, self.prob.site_ids[numbers] if self.feed.repeats_sites else numbers
 
-    def problem(self, carry: Carry | None = None) -> HybridProblem:
+    @abstractmethod
+    def problem(self, carry: PyTree = None) -> HybridProblem:
         """The problem with the values of `carry`, or with the current ones."""
-        carry, stepper, prob = carry or self.state.carry, self.stepper, self.prob
-        start = Values(prob.built.weights, None, self._q)
-        weights, _, q = stepper.values([np.array(a) for a in carry.shared], start)
-        rows = prob.state.rows
-        if stepper.rows is not None:
-            packing = stepper.rows.packing
-            own = packing.unpack([np.asarray(carry.table)[:, : packing.size].T])
-            rows = {name: np.ascontiguousarray(np.moveaxis(a, -1, 0)) for name, a in own.items()}
-        spread = prob.state.spread if self.sites_only else None
-        changes: PyTree = {"q": q, "rows": rows, "spread": spread, "stage": self.objective.stage}
-        return prob.with_values(weights, dataclasses.replace(prob.state, **changes))
 
     def fitted(self) -> Fitted:
         return fitted_of(self.problem())
 
+    @abstractmethod
+    def concluded(self, carry: PyTree, reason: str, converged: bool) -> HybridProblem:
+        """`problem`, with all that follows from its values."""
 
-def run(fit: Trainer, hooks: Sequence[Hook[Trainer]]) -> str:
+    @abstractmethod
+    def faults(self, probo: HybridProblem, reason: str) -> str:
+        """What was not finite, and where; or nothing."""
+
+    def typical(self, probo: HybridProblem) -> HybridProblem | None:
+        """`probo` with training sites like those of the steps, if there are any."""
+        return probo
+
+    def close(self) -> None:  # noqa: B027
+        """Stop any work in the background."""
+
+
+class Ending(Hook[T]):
+    """The hook that sets a fit's length. `unsettled` says what showed that it was too short."""
+
+    unsettled = "the loss had not levelled off"
+
+    def long_enough(self, fit: T) -> bool:
+        """Whether a fit of a given length can be judged."""
+        raise NotImplementedError
+
+    def levelled_off(self, fit: T) -> bool:
+        """Whether a fit of a given length has converged."""
+        raise NotImplementedError
+
+    def reason(self, fit: T) -> str | None:
+        if fit.state.total is None or fit.step < fit.state.total:
+            return None
+        return "max_steps" if fit.state.gave_up else "converged" if fit.open_ended else "epochs"
+
+
+def run(fit: Trainer, hooks: Sequence[Hook[Any]]) -> str:
     """Step until a hook gives a reason to stop. How runs are cut does not change the result."""
     with deferred_interrupt() as pressed, contextlib.ExitStack() as closing:
-        for close in (fit.feed.close, *(hook.close for hook in hooks)):
+        for close in (fit.close, *(hook.close for hook in hooks)):
             closing.callback(close)
         try:
             return _runs(fit, hooks, pressed)
         except KeyboardInterrupt:
-            if any(a.is_deleted() for a in jax.tree.leaves(fit.state.carry)):
+            arrays = jax.tree.leaves(fit.state.carry)
+            if any(isinstance(a, jax.Array) and a.is_deleted() for a in arrays):
                 raise
         except Exception:
             # Ctrl-C also reaches the programs that a host model runs, and makes them fail.
@@ -216,7 +169,7 @@ def run(fit: Trainer, hooks: Sequence[Hook[Trainer]]) -> str:
     return "interrupted"
 
 
-def _runs(fit: Trainer, hooks: Sequence[Hook[Trainer]], pressed: threading.Event) -> str:
+def _runs(fit: Trainer, hooks: Sequence[Hook[Any]], pressed: threading.Event) -> str:
     def last_reason() -> str | None:
         return next(filter(None, (hook.reason(fit) for hook in reversed(hooks))), None)
 
@@ -240,9 +193,10 @@ def _runs(fit: Trainer, hooks: Sequence[Hook[Trainer]], pressed: threading.Event
     length, reason, hosts = 1, last_reason(), fit.hosts
     while reason is None:
         start, began = fit.step, time.perf_counter()
-        block_end = (start // fit.feed.length + 1) * fit.feed.length
-        stop = hosts.minimum(min(start + length, block_end, *(h.next_stop(fit) for h in hooks)))
-        with settled_on_failure(fit.survives_errors), naming_sites(fit.prob.model, arguments):
+        stop = hosts.minimum(
+            min(start + length, fit.furthest(), *(h.next_stop(fit) for h in hooks))
+        )
+        with settled_on_failure(fit.survives_errors), naming_sites(fit.running, arguments):
             fit.advance(stop)
         ended = time.perf_counter()
         if math.isnan(fit.first_step_ended):

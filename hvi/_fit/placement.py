@@ -17,7 +17,7 @@ from hvi._devices.threads import deferred_interrupt
 from hvi._errors import warn
 from hvi._fit.engines import Run, Staged, send
 from hvi._fit.feeds import stored_feed
-from hvi._fit.loop import Trainer
+from hvi._fit.gradient import GradientTrainer
 from hvi._fit.solvers import Solver, particles_of
 from hvi._fit.step import Clock
 from hvi._jax.random import seed_of
@@ -128,7 +128,7 @@ class _Trial:
     def __init__(self, prob: HybridProblem, solver: Solver, places: Places) -> None:
         particles, seed = particles_of(solver, prob.model, places), seed_of(0)
         feed = stored_feed(prob, particles, seed)
-        self._fit = fit = Trainer(prob, solver, particles, seed, feed)
+        self._fit = fit = GradientTrainer(prob, solver, particles, seed, feed)
         try:
             times, blocks = zip(
                 *(_seconds(lambda: fit.make_block(0)) for _ in range(3)), strict=True

@@ -3,6 +3,7 @@
 import dataclasses
 import time
 from collections.abc import Callable
+from typing import Any, cast
 
 import numpy as np
 
@@ -10,44 +11,52 @@ from hvi._data.site_data import SiteData
 from hvi._devices.movers import GDevs
 from hvi._devices.placement import places_of
 from hvi._devices.threads import deferred_interrupt
-from hvi._errors import ConvergenceWarning, NonFiniteWarning, require_choice, require_count, warn
+from hvi._errors import (
+    AutocorrelationWarning,
+    ConvergenceWarning,
+    NonFiniteWarning,
+    require_choice,
+    require_count,
+    warn,
+)
 from hvi._files import PathLike
 from hvi._fit.callbacks import FitState, Progress, callback_hook
-from hvi._fit.checkpoint import Checkpoint
-from hvi._fit.feeds import OnlineFeed, Simulator, stored_feed
+from hvi._fit.checkpoint import Checkpoint, method_in
+from hvi._fit.feeds import Feed, OnlineFeed, Simulator, stored_feed
+from hvi._fit.gradient import GradientTrainer
 from hvi._fit.hooks import Patience, SameFit, Schedule, SkippedSteps
-from hvi._fit.loop import Trainer, run
+from hvi._fit.loop import Ending, Trainer, run
+from hvi._fit.messages import MessageTrainer, Reviews, Reweighting
 from hvi._fit.placement import places_for
 from hvi._fit.residuals import warn_of_site_variation
-from hvi._fit.solvers import HybridPosteriorSolver, Solver, particles_of
+from hvi._fit.solvers import DRAWS, HybridPosteriorSolver, Solver, particles_of
+from hvi._fit.tempering import autocorrelation, derived_weights
 from hvi._guide.training import NEVER, Hook
 from hvi._jax.random import seed_of
 from hvi._jax.settings import own_settings
-from hvi._problem.problem import HybridProblem, fitted_of, rebuilt
+from hvi._messages.population import suits
+from hvi._objective.particles import Particles
+from hvi._problem.problem import HybridProblem, rebuilt
 from hvi._problem.results import Fit, FitInfo, runnable
 from hvi._problem.unfitted import warn_of_unfitted_weights
-from hvi._types import Key
+from hvi._types import Key, Seed
 
-_STEPS_EXPLAINED = 51
+_PILOT_STEPS, _PILOT_EPOCHS = 1500, 30
 
 
-def _outcome(fit: Trainer, schedule: Schedule, reason: str, began: float) -> Fit:
+def _outcome(fit: Trainer, ending: Ending[Any], reason: str, began: float) -> Fit:
     """The fit that a loop ended with, and its warnings."""
-    ended, losses, places = time.perf_counter(), fit.state.losses.copy(), fit.objective.places
+    state, places = fit.state, fit.objective.places
     ran_out = reason in ("patience", "converged", "epochs", "max_steps")
-    moved = np.isfinite(losses).any()
-    probo = fit.problem(fit.state.best if ran_out else None) if moved else fit.prob
-    converged = reason == "converged" or (reason == "epochs" and schedule.levelled_off(fit))
-    skipped, message = np.flatnonzero(~np.isfinite(losses)).tolist(), ""
-    if skipped:
-        message = f"{len(skipped):,} of {fit.step:,} steps were not finite and were skipped"
-        message += ", so the fit stopped at its last good state" * (reason == "non_finite")
-        message += f". {fit.feed.explain(probo, skipped[-_STEPS_EXPLAINED:])}"
+    carry = state.best if ran_out and state.best is not None else state.carry
+    converged = reason == "converged" or (reason == "epochs" and ending.levelled_off(fit))
+    moved = np.isfinite(state.losses).any()
+    probo = fit.concluded(carry, reason, converged) if moved else fit.prob
+    ended = time.perf_counter()
+    if message := fit.faults(probo, reason):
         warn(message, NonFiniteWarning)
     elif reason in ("epochs", "max_steps") and not converged:
-        message = (
-            f"The fit has not converged after {fit.step:,} steps: the loss had not levelled off. "
-        )
+        message = f"The fit has not converged after {fit.step:,} steps: {ending.unsettled}. "
         message += "Leave epochs out, or solve" if reason == "epochs" else "Solve"
         message += " again from fit.probo."
         warn(message, ConvergenceWarning)
@@ -56,14 +65,69 @@ def _outcome(fit: Trainer, schedule: Schedule, reason: str, began: float) -> Fit
         reason=reason,
         converged=converged,
         steps=fit.step,
-        skipped_steps=len(skipped),
+        skipped_steps=int(np.sum(~np.isfinite(state.losses))),
         epochs=fit.step // fit.per_epoch,
         devices={"M": str(places.M), "P": str(places.P)},
         compile_seconds=compiled - began,
         run_seconds=ended - compiled,
         message=message,
     )
-    return Fit(probo, losses, info)
+    return Fit(probo, state.losses.copy(), info)
+
+
+def _by_messages(prob: HybridProblem, solver: Solver, online: bool, resumed: str | None) -> bool:
+    """Which method it is. Under "auto", a fit that is `resumed` goes on as it began."""
+    if not isinstance(solver, HybridPosteriorSolver):
+        return False
+    able = suits(prob.model.guide) and not online
+    if solver.method == "messages" and not able:
+        raise ValueError(
+            'method="messages" needs approx=hvi.SiteEffectsApproximation(), and stored sites in '
+            'place of a simulator. Use method="auto".'
+        )
+    plain = solver.alg is solver.alg_sites is None and resumed != "gradient"
+    return solver.method == "messages" or (solver.method == "auto" and able and plain)
+
+
+def _begun(
+    prob: HybridProblem,
+    solver: Solver,
+    particles: Particles,
+    seed: Seed,
+    epochs: int | None,
+    feed: Feed | None,
+    sites_only: bool = False,
+) -> tuple[Trainer, Ending[Any], list[Hook[Any]]]:
+    """A fit by gradients on this `feed`, or without one by messages; and its own hooks."""
+    if feed is None:
+        assert isinstance(solver, HybridPosteriorSolver)
+        visits = MessageTrainer(prob, solver, particles.objective, seed, epochs, sites_only)
+        return visits, Reviews(visits), [Reweighting()]
+    total = None if epochs is None else epochs * feed.shuffle.per_epoch
+    if (total or 0) >= NEVER:
+        raise ValueError(f"A fit can have at most {NEVER - 1:,} steps. Ask for fewer epochs.")
+    latents = prob.model.guide.latents
+    for latent in latents:
+        latent.require_gradients()
+    fit = GradientTrainer(prob, solver, particles, seed, feed, total, sites_only)
+    own = [] if sites_only else [hook for latent in latents for hook in latent.hooks()]
+    return fit, Schedule(fit), [SkippedSteps(fit), *own]
+
+
+def _piloted(
+    prob: HybridProblem, solver: Solver, particles: Particles, seed: Seed, sites_only: bool = False
+) -> HybridProblem:
+    """For a fit by gradients: with the likelihood weights that a short one gives, if asked for."""
+    if prob.likelihood_weight != "auto":
+        return prob
+    feed = stored_feed(prob, particles, seed)
+    epochs = max(_PILOT_STEPS // feed.shuffle.per_epoch, _PILOT_EPOCHS)
+    fit, ending, hooks = _begun(prob, solver, particles, seed, epochs, feed, sites_only)
+    if run(fit, [SameFit(None), ending, *hooks]) == "interrupted":
+        raise KeyboardInterrupt
+    weights = derived_weights(fit.problem(), fit.objective.places)
+    state = dataclasses.replace(prob.state, likelihood_weights=weights)
+    return prob.with_values(prob.built.weights, state)
 
 
 @own_settings()
@@ -87,8 +151,9 @@ def solve(
         prob: The problem, or a fit to go on from. It is not changed.
         solver: A `HybridPosteriorSolver` or a `HybridPointSolver`.
         key: An int seed or a JAX key, for the shuffle and the noise.
-        epochs: Passes over the sites, of `ceil(n / n_batch)` steps each. None runs until the
-            loss levels off and then lets the learning rate decay, that of a user's `alg` too.
+        epochs: Passes over the sites: `ceil(n / n_batch)` gradient steps each, or one step of
+            messages. None runs until the fit has settled; the learning rate then decays, that of
+            a user's `alg` too.
         gdevs: Where the network and the process model run. The default is the CPU for both.
             "auto" times the placements, as `compare_placements` does, and takes the fastest.
         callback: A function of a `FitState` that returns True to stop.
@@ -117,39 +182,31 @@ def solve(
     warn_of_unfitted_weights({name: prob.settings[name] for name in ("f", "py", "penalty")})
     places = places_for(prob, solver, gdevs) if simulator is None else places_of(gdevs)
     particles = particles_of(solver, prob.model, places)
-    stopping: list[Hook[Trainer]] = [] if patience is None else [Patience(prob, patience)]
-    if simulator is None and n_site is None:
-        feed = stored_feed(prob, particles, seed)
-    else:
-        feed = OnlineFeed(prob, particles, seed, simulator, n_site)
-    per_epoch, latents = feed.shuffle.per_epoch, prob.model.guide.latents
-    total = None if epochs is None else require_count("epochs", epochs, 0) * per_epoch
-    if (total or 0) >= NEVER:
-        raise ValueError(f"A fit can have at most {NEVER - 1:,} steps. Ask for fewer epochs.")
-    stopping += [] if callback is None else [callback_hook(callback, per_epoch)]
-    fit = Trainer(prob, solver, particles, seed, feed, total)
-    schedule = Schedule(fit)
-    hooks: list[Hook[Trainer]] = [
-        SameFit(patience),
-        *([] if checkpoint is None else [Checkpoint(checkpoint, fit, epochs, patience)]),
-        Progress(progress),
-        schedule,
-        SkippedSteps(fit),
-        *(hook for latent in latents for hook in latent.hooks()),
-        *stopping,
-    ]
+    stopping: list[Hook[Any]] = [] if patience is None else [Patience(prob, patience)]
+    epochs = None if epochs is None else require_count("epochs", epochs, 0)
+    online, feed = not (simulator is None and n_site is None), cast(Feed | None, None)
+    if not _by_messages(prob, solver, online, method_in(checkpoint)):
+        if online and prob.likelihood_weight == "auto":
+            raise ValueError('likelihood_weight="auto" needs stored sites. Give it a number.')
+        if online:
+            feed = OnlineFeed(prob, particles, seed, simulator, n_site)
+        else:
+            prob = prob if epochs == 0 else _piloted(prob, solver, particles, seed)
+            feed = stored_feed(prob, particles, seed)
+    fit, ending, steering = _begun(prob, solver, particles, seed, epochs, feed)
+    stopping += [] if callback is None else [callback_hook(callback, fit.per_epoch)]
+    saving = [] if checkpoint is None else [Checkpoint(checkpoint, fit, epochs, patience)]
+    hooks = [SameFit(patience), *saving, Progress(progress), ending, *steering, *stopping]
     reason = run(fit, hooks)
     with deferred_interrupt():  # a Ctrl-C that comes just too late must not lose the fit
-        result = _outcome(fit, schedule, reason, began)
-        probo, converged = result.probo, result.info.converged
+        result = _outcome(fit, ending, reason, began)
         # A loss that never levels off is often a network memorising what it cannot explain.
-        checked = (converged or reason == "max_steps") and fit.objective.is_bound
-        if fit.step and (typical := feed.typical(probo)) is not None and checked:
+        checked = (result.info.converged or reason == "max_steps") and fit.objective.is_bound
+        if fit.step and (typical := fit.typical(result.probo)) is not None and checked:
             warn_of_site_variation(typical, fit.objective)
-        for latent in () if probo is prob else latents:
-            state = latent.conclude(fitted_of(probo), converged)
-            probo = probo.with_values(probo.built.weights, state)
-        return dataclasses.replace(result, probo=probo)
+            if finding := autocorrelation(typical):
+                warn(finding, AutocorrelationWarning)
+        return result
 
 
 @own_settings()
@@ -158,9 +215,10 @@ def condition(
     prob: Fit | HybridProblem,
     data: SiteData,
     *,
-    n_MC: int = 12,
+    n_MC: int = DRAWS,
     gdevs: GDevs | None = None,
     progress: bool | str = "auto",
+    method: str = "auto",
 ) -> HybridProblem:
     """The posterior of new sites that have observations, with everything shared held fixed.
 
@@ -168,9 +226,10 @@ def condition(
         key: An int seed or a JAX key.
         prob: A fit, or a problem, fitted with `SiteEffectsApproximation`.
         data: The new sites, with observations.
-        n_MC: Draws per step.
+        n_MC: As in `HybridPosteriorSolver`.
         gdevs: Where the network and the process model run.
         progress: As in `solve`.
+        method: As in `HybridPosteriorSolver`.
 
     Returns:
         A problem whose fitted sites are those of `data`, for `predict_hvi` and the rest.
@@ -187,13 +246,14 @@ def condition(
             "condition needs an hvi.SiteData with observations, y_o. For sites without any, use "
             "predict_hvi(key, prob, data)."
         )
-    state = dataclasses.replace(prob.state, rows={})
+    state = dataclasses.replace(prob.state, rows={}, likelihood_weights=None)
     new = rebuilt(prob, state, train_data=data, test_data=None, n_batch=None, g=prob.g)
-    solver = HybridPosteriorSolver(n_MC=n_MC)
+    solver, feed = HybridPosteriorSolver(n_MC=n_MC, method=method), None
     particles = particles_of(solver, new.model, places)
-    fit = Trainer(new, solver, particles, seed, stored_feed(new, particles, seed), sites_only=True)
-    schedule = Schedule(fit)
-    reason = run(fit, [SameFit(None), Progress(progress), schedule, SkippedSteps(fit)])
+    if not _by_messages(new, solver, False, None):
+        feed = stored_feed(new := _piloted(new, solver, particles, seed, True), particles, seed)
+    fit, ending, steering = _begun(new, solver, particles, seed, None, feed, sites_only=True)
+    reason = run(fit, [SameFit(None), Progress(progress), ending, *steering])
     if reason == "interrupted":
         warn("Ctrl-C came before these sites' posterior had converged.", ConvergenceWarning)
-    return _outcome(fit, schedule, reason, began).probo
+    return _outcome(fit, ending, reason, began).probo

@@ -14,6 +14,13 @@ from hvi._problem.model import Model
 Alg: TypeAlias = optax.GradientTransformation | optax.MultiSteps | None
 
 
+class _Default(int):
+    """A default, which can be told from the same number given on purpose."""
+
+
+DRAWS = _Default(12)
+
+
 def _check_optimiser(name: str, alg: object) -> None:
     if not isinstance(alg, Alg):
         raise TypeError(
@@ -45,12 +52,13 @@ class HybridPointSolver:
 
 @dataclass(frozen=True)
 class HybridPosteriorSolver:
-    """Fits the approximate posterior by minimising the negative evidence lower bound.
+    """Fits the approximate posterior.
 
     Attributes:
         alg: An Optax optimiser for the shared values. It sees `{"g": weights, "q": {...}}`, with
             the names of `prob.state.q`. The default is Adam with a learning rate that decays.
-        n_MC: Draws (particles) per step. They come in antithetic pairs.
+        n_MC: Draws (particles) per visit to a site, in antithetic pairs. The default is 12; for
+            messages it is 32, or twice the number of parameters if that is more.
         n_MC_chunk: Hold only so many particles in memory at once. The gradient is the same.
         objective: "elbo", or "julia" for the loss of HybridVariationalInference.jl: no n / b
             factor, entropy without the correlations, and no coupling.
@@ -58,14 +66,18 @@ class HybridPosteriorSolver:
         alg_sites: An Optax optimiser for one site's own values, named as in `prob.state.rows`.
             Each site has its own state and step count, and moves once an epoch. Under site
             effects the default is a natural gradient, which needs far fewer epochs than Adam.
+        method: "gradient" minimises the negative evidence lower bound in small steps. "messages"
+            is for site effects: it summarises each site's likelihood, and fits the population to
+            the summaries. "auto" takes messages there, unless an optimiser or a simulator is given.
     """
 
     alg: Alg = None
-    n_MC: int = 12
+    n_MC: int = DRAWS
     n_MC_chunk: int | None = None
     objective: str = "elbo"
     omit_priors: bool = False
     alg_sites: Alg = None
+    method: str = "auto"
 
     def __post_init__(self) -> None:
         _check_optimiser("alg", self.alg)
@@ -74,10 +86,18 @@ class HybridPosteriorSolver:
         if self.n_MC_chunk is not None:
             require_count("n_MC_chunk", self.n_MC_chunk)
         require_choice("objective", self.objective, ("elbo", "julia"))
+        require_choice("method", self.method, ("auto", "messages", "gradient"))
+        if self.method == "messages" and not (self.alg is self.alg_sites is None):
+            raise ValueError('method="messages" has no optimiser. Leave out alg and alg_sites.')
+
+    @property
+    def chosen_draws(self) -> int | None:
+        """`n_MC`, if the user gave it."""
+        return None if isinstance(self.n_MC, _Default) else int(self.n_MC)
 
     def _particles(self, model: Model, places: Places) -> Particles:
         objective = OBJECTIVES[self.objective](model, places, bool(self.omit_priors))
-        return Particles.of(objective.trainable(), self.n_MC, self.n_MC_chunk)
+        return Particles.of(objective.trainable(), int(self.n_MC), self.n_MC_chunk)
 
 
 Solver = HybridPointSolver | HybridPosteriorSolver

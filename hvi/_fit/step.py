@@ -44,13 +44,15 @@ class TrainState:
     """All that a fit knows, which is what its checkpoint holds.
 
     Attributes:
-        inactive: The entries of `q` that the steps read and do not fit.
-        total, decay_from: The step at which the fit ends, once known, and the rate starts to decay.
-        gave_up: Whether the decay began although the loss was still falling.
+        carry: What the steps change.
+        inactive: What hooks keep up to date, such as entries of `q` that the steps only read.
+        total, decay_from: The step at which the fit ends, once known, and that from which it
+            averages its noise away.
+        gave_up: Whether the end was set although the fit had not converged.
         score, best, waited: Under patience, the best score, its carry, and the epochs since.
     """
 
-    carry: Carry
+    carry: PyTree
     inactive: dict[str, PyTree]
     _losses: np.ndarray = field(repr=False)
     step: int = 0
@@ -58,7 +60,7 @@ class TrainState:
     decay_from: int = NEVER
     gave_up: bool = False
     score: float = math.inf
-    best: Carry | None = None
+    best: PyTree = None
     waited: int = 0
 
     @property

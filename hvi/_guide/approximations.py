@@ -1,13 +1,19 @@
 """The approximations that users choose from. Each is a list of latents."""
 
+from __future__ import annotations
+
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from numpyro.distributions import Distribution
 
 from hvi._guide.latents import Globals, Latent, Sites
-from hvi._guide.site_effects.latents import NetworkWeights, SiteEffects
+from hvi._guide.site_effects.covariance import covariance_of
+from hvi._guide.site_effects.latents import SiteEffects
 from hvi._guide.site_effects.population import Omega
+from hvi._guide.site_effects.weights import NetworkWeights
 from hvi._guide.sources import FromNetwork, LinearInMean, Source, Table
 from hvi._model.parameters import Parameters
 
@@ -26,6 +32,10 @@ class Approximation(ABC):
     @abstractmethod
     def latents(self, pars: Parameters) -> tuple[Latent, ...]:
         """The blocks of unknowns, for these parameters."""
+
+    def shares_values_with(self, other: Approximation) -> bool:
+        """Whether the sites' values that were fitted under `other` mean the same here."""
+        return type(self) is type(other)
 
     def _around_network(self, pars: Parameters, log_var: Source) -> tuple[Latent, ...]:
         return Globals(pars), Sites(pars, sources=(log_var,), coupling=bool(self.coupling))
@@ -82,7 +92,7 @@ class MeanScalingHVIApproximation(Approximation):
         return self._around_network(pars, FromNetwork("log_var", self.blocks))
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class SiteEffectsApproximation(Approximation):
     """A mixed-effects model: sites scatter around the network, `zeta_i ~ N(g(x_i), Omega)`.
 
@@ -92,14 +102,38 @@ class SiteEffectsApproximation(Approximation):
     Attributes:
         weight_prior_sd: The network's weights have the prior N(0, weight_prior_sd**2 / fan_in).
         coupling: As in `MeanHVIApproximation`. Each site has its own.
+        effects: The site parameters that scatter. The others follow g exactly. None means all.
+        sd_priors: By name, a prior of an effect's sd on the unconstrained scale. The default is
+            half-Cauchy, with the sd of the parameter's own prior as its scale.
     """
 
     weight_prior_sd: float = 1.0
+    effects: Sequence[str] | None = None
+    sd_priors: Mapping[str, Distribution] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         if not 0 < self.weight_prior_sd < math.inf:
             raise ValueError(f"weight_prior_sd must be positive, got {self.weight_prior_sd}.")
+        if self.effects is not None:
+            names = (self.effects,) if isinstance(self.effects, str) else tuple(self.effects)
+            if not names:
+                raise ValueError("effects is empty. Name one, or use MeanHVIApproximation.")
+            object.__setattr__(self, "effects", names)
+        if not isinstance(self.sd_priors, Mapping | None):
+            raise TypeError(f"sd_priors must be a dict by parameter name, got {self.sd_priors!r}.")
+        object.__setattr__(self, "sd_priors", dict(self.sd_priors) if self.sd_priors else None)
+
+    def __repr__(self) -> str:
+        text = f"coupling={self.coupling!r}, weight_prior_sd={self.weight_prior_sd!r}"
+        text += f", effects={self.effects}" * bool(self.effects)
+        text += f", sd_priors of {tuple(self.sd_priors or ())}" * bool(self.sd_priors)
+        return f"{type(self).__qualname__}({text})"
+
+    def shares_values_with(self, other: Approximation) -> bool:
+        return super().shares_values_with(other) and self.effects == vars(other)["effects"]
 
     def latents(self, pars: Parameters) -> tuple[Latent, ...]:
-        sites = SiteEffects(pars, coupling=bool(self.coupling))
-        return Globals(pars), NetworkWeights(float(self.weight_prior_sd)), Omega(pars.M), sites
+        covariance = covariance_of(pars.M, self.effects, self.sd_priors)
+        plain = tuple(j for j in range(len(pars.M)) if j not in covariance.effects)
+        sites = SiteEffects(pars, coupling=bool(self.coupling), plain=plain)
+        return Globals(pars), NetworkWeights(float(self.weight_prior_sd)), Omega(covariance), sites

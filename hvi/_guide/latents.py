@@ -160,6 +160,9 @@ class Latent:
         """Further entries of `q` during a fit, which its hooks keep up to date."""
         return {}
 
+    def require_gradients(self) -> None:
+        """Raise if gradient steps cannot fit it."""
+
     def hooks(self) -> tuple[Hook[Any], ...]:
         return ()
 

@@ -90,6 +90,33 @@ class NetworkSpread(NamedTuple):
         return self._replace(factor=self.factor[: self.factor.shape[1]])
 
 
+class PopulationDraws(NamedTuple):
+    """Joint draws of all that lies above the sites, under site effects. Draws are the last axis.
+
+    Attributes:
+        index: Which arrays of weights vary, by their position in pytree order.
+        shift: How far the globals, and then those weights, lie from their fitted values.
+        omega: Omega's free coordinates.
+        mean, slope: g at the mean covariates, and its mean slope per sd of each covariate.
+        linearised: Whether the network is taken as linear in its weights.
+    """
+
+    index: Int[np.ndarray, " array"]  # type: ignore[assignment]
+    shift: Float[np.ndarray, "value draw"]
+    omega: Float[np.ndarray, "free draw"]
+    mean: Float[np.ndarray, "par draw"]
+    slope: Float[np.ndarray, "covariate par draw"]
+    linearised: bool = True
+
+    @property
+    def n_draw(self) -> int:
+        return self.omega.shape[-1]
+
+    def at(self, draws: Int[np.ndarray, " draw"]) -> PopulationDraws:
+        shift, omega, mean, slope = (a[..., draws] for a in self[1:5])
+        return self._replace(shift=shift, omega=omega, mean=mean, slope=slope)
+
+
 @dataclass(frozen=True, eq=False)
 class State:
     """Fitted values, as NumPy arrays. A part that is None or absent is started afresh.
@@ -105,6 +132,9 @@ class State:
         spread: The network's uncertainty, after a fit with site effects.
         stage: How far the problem has been fitted: "start", "point" or "posterior", or "restart"
             where fitted values are kept beside a network that is not.
+        draws: The posterior above the sites, after a fit by messages. `q` and `spread` then
+            hold its centre and a Gaussian approximation.
+        likelihood_weights: Each site's, once `likelihood_weight="auto"` has derived them.
     """
 
     schema: Schema | None = None
@@ -116,6 +146,8 @@ class State:
     rows: dict[str, np.ndarray] = field(default_factory=dict)
     spread: NetworkSpread | None = None
     stage: str = "start"
+    draws: PopulationDraws | None = None
+    likelihood_weights: np.ndarray | None = None
 
     @property
     def trained(self) -> bool:

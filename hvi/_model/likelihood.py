@@ -43,9 +43,12 @@ class Observation(ABC):
     Attributes:
         needs_y_unc: Whether each observation needs a `y_unc` of its own.
         reads_drivers: Whether its score can depend on `x`.
+        independent: Whether its score is the sum of `pointwise`.
+        constant: What its score leaves out of each observation's negative log density.
     """
 
     needs_y_unc = reads_drivers = False
+    independent, constant = True, 0.0
 
     @property
     def can_draw(self) -> bool:
@@ -103,6 +106,7 @@ class _Normal(_Density):
     """The default. It is finite wherever its arguments are, so it needs no stand-ins."""
 
     needs_y_unc = can_draw = True
+    constant = 0.5 * math.log(2 * math.pi)
 
     def __reduce__(self) -> str:
         return "NORMAL"  # so that a copy of a problem has the same one
@@ -165,7 +169,7 @@ class JointLikelihood(Observation):
     fn: Callable[..., Any]
     sample: Callable[..., Any] | None = None
 
-    reads_drivers = True
+    reads_drivers, independent = True, False
 
     @property
     def can_draw(self) -> bool:

@@ -270,7 +270,7 @@ class Parameters:
         return self.M.labels
 
 
-def _parameter(name: str, prior: object, chosen: object) -> Parameter:
+def parameter_of(name: str, prior: object, chosen: object) -> Parameter:
     if not isinstance(prior, dist.Distribution):
         raise TypeError(
             f"The prior of {name!r} is {prior!r}. Give an instance from numpyro.distributions, "
@@ -359,7 +359,7 @@ def build_parameters(
 
     def layout(names: list[str]) -> Layout:
         parameters = (
-            known.get(name) or _parameter(name, priors[name], (transforms or {}).get(name))
+            known.get(name) or parameter_of(name, priors[name], (transforms or {}).get(name))
             for name in names
         )
         return Layout(tuple(parameters), _blocks(names, cor_blocks))

@@ -82,7 +82,8 @@ def _share(
     n = objective.places.P.parts("sites")
     batch = batch._replace(weight=batch.weight * n)
     loss, zeta_bar, _ = process_gradient(on_one_device(objective), zeta, batch, weights / n, None)
-    return jax.tree.map(lambda a: a[None, None], loss), Zeta(zeta_bar.P[..., None], zeta_bar.M)
+    sums = jax.tree.map(lambda a: a[None, None], loss._replace(each=None))
+    return sums._replace(each=loss.each), Zeta(zeta_bar.P[..., None], zeta_bar.M)
 
 
 def _shares(
@@ -109,7 +110,8 @@ def _shares(
 @functools.partial(jax.jit, static_argnums=0)
 def _summed(place: Place, loss: Loss, zeta_bar: Zeta) -> tuple[Loss, Zeta]:
     zeta_bar = zeta_bar._replace(P=zeta_bar.P.sum(axis=-1))
-    return place.pin(jax.tree.map(jnp.sum, loss)), place.pin(zeta_bar, ZETA_AXES)
+    sums = place.pin(jax.tree.map(jnp.sum, loss._replace(each=None)))
+    return sums._replace(each=loss.each), place.pin(zeta_bar, ZETA_AXES)
 
 
 def trace_gradient(objective: Objective, sample: Batch, n_particle: int, n_site: int) -> Any:

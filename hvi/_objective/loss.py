@@ -51,10 +51,15 @@ class Terms(NamedTuple):
 
 
 class Loss(NamedTuple):
-    """One stage's share of the loss. A step uses only `total`, so the rest costs it nothing."""
+    """One stage's share of the loss. A step uses only `total`, so the rest costs it nothing.
+
+    Attributes:
+        each: The terms of each (particle, site), without their weights.
+    """
 
     total: Scalar
     terms: Terms
+    each: Any = None
 
 
 @dataclass(frozen=True)
@@ -166,7 +171,8 @@ def _weighted(shared: Terms, by_site: Terms, batch: Batch, weights: ParticleWeig
     def summed(once: Array, each: Array) -> Scalar:
         return jnp.sum(weights * (once + jnp.sum(batch.weight[None] * each, axis=-1)))
 
-    return Loss(summed(shared.total, by_site.total), Terms(*map(summed, shared, by_site)))
+    each = by_site.total
+    return Loss(summed(shared.total, each), Terms(*map(summed, shared, by_site)), each)
 
 
 def stage_M(
@@ -221,6 +227,7 @@ def site_terms(
         coordinates: Any = apart(zeta.M)
         varied = zeta._replace(M=coordinates), y
         nLy, penalty = (misfit if plain else with_strong_zeros(misfit))(varied, batch)
+        nLy = nLy if batch.tempering is None else batch.tempering[None] * nLy
         priors = Terms()
         if not model.guide.replaces_priors:
             priors = objective.prior_terms(model.pars.M, coordinates)

@@ -16,7 +16,7 @@ from hvi._data.arrays import Ids
 from hvi._data.batch import BATCH_AXES, Batch, padded, site_bytes
 from hvi._devices.placement import BY_SITE
 from hvi._guide.guide import Guide, LogTerms
-from hvi._guide.state import Values
+from hvi._guide.state import State, Values
 from hvi._jax.random import Stream, derive, normals, seed_of
 from hvi._jax.static import program
 from hvi._model.parameters import ZETA_AXES, Zeta
@@ -81,11 +81,13 @@ def evaluate(
     selection: Selection, objective: Objective, sampler: Sampler, width: int, observed: bool = True
 ) -> Iterator[Visit]:
     """Draw at each chunk of `width` sites, and bring it to stage P."""
-    place = objective.places.P
     for chunk in selection.chunks(width, observed):
-        drawn = sampler(chunk)
-        zeta, batch = place.put((drawn.zeta, chunk.batch.for_P), (ZETA_AXES, BATCH_AXES))
-        yield Visit(objective, chunk, drawn, zeta, batch)
+        yield visit_at(objective, chunk, sampler(chunk))
+
+
+def visit_at(objective: Objective, chunk: Chunk, drawn: Drawn) -> Visit:
+    placed = objective.places.P.put((drawn.zeta, chunk.batch.for_P), (ZETA_AXES, BATCH_AXES))
+    return Visit(objective, chunk, drawn, *placed)
 
 
 def chunk_width(selection: Selection, objective: Objective, n_draw: int) -> int:
@@ -137,7 +139,28 @@ def posterior_sampler(
     network: bool = False,
 ) -> Sampler:
     """Independent draws from `guide`, or the objective's. `network` lets its weights vary too."""
-    state = prob.state if network else dataclasses.replace(prob.state, spread=None)
+    state = drawn_state(key, prob.state, objective.places.padded(n_draw, "particles"))
+    state = state if network else dataclasses.replace(state, spread=None, draws=None)
+    return state_sampler(key, prob, state, objective, n_draw, guide)
+
+
+def drawn_state(key: Key, state: State, n_draw: int) -> State:
+    """With so many of its draws of the population, if it has any. More only add to the first."""
+    if state.draws is None:
+        return state
+    order = np.random.default_rng(np.asarray(seed_of(key))).permutation(state.draws.n_draw)
+    return dataclasses.replace(state, draws=state.draws.at(np.resize(order, n_draw)))
+
+
+def state_sampler(
+    key: Key,
+    prob: HybridProblem,
+    state: State,
+    objective: Objective,
+    n_draw: int,
+    guide: Guide | None = None,
+) -> Sampler:
+    """Draws from `guide` at this state, whose draws of the population are taken in their order."""
     guide, place = (guide or objective.guide).for_prediction(state), objective.places.M
     values = Values(prob.built.weights, prob.built.frozen, guide.q_of(state))
     shared = place.put((seed_of(key), values))
@@ -155,7 +178,7 @@ def evaluate_posterior(
 
 
 @program(2)
-def _prior_draws(
+def prior_draws(
     objective: Objective, n_draw: int, seed: Seed, sites: UInt32[Array, " site"]
 ) -> Zeta:
     pars, dtype = objective.model.pars, objective.model.dtype
@@ -170,5 +193,5 @@ def prior_sampler(key: Key, objective: Objective, n_draw: int) -> Sampler:
     place = objective.places.P
     seed = place.put(seed_of(key))
     return lambda chunk: Drawn(
-        _prior_draws(objective, n_draw, seed, place.put(chunk.batch.number, BY_SITE))
+        prior_draws(objective, n_draw, seed, place.put(chunk.batch.number, BY_SITE))
     )

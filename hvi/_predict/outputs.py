@@ -27,7 +27,7 @@ from hvi._predict.selection import Chunk, Selection
 from hvi._problem.gaps import undetermined
 from hvi._problem.model import Model, Outputs
 from hvi._problem.problem import HybridProblem
-from hvi._problem.results import Prediction
+from hvi._problem.results import Population, Prediction, Scoring
 from hvi._types import Array, Arrays, Seed
 
 _FIRST = Axes(particles=0, sites=1)
@@ -172,6 +172,7 @@ def labelled(
     selection: Selection,
     results: Results,
     entropy: Array | None = None,
+    population: Population | None = None,
     lead: tuple[str, ...] = ("draw",),
 ) -> Prediction:
     """Label results for the selected sites. `lead` names the axes before the sites."""
@@ -191,4 +192,6 @@ def labelled(
         y=outputs(results.y),
         entropy=entropy,
         y_rep=outputs(results.y_rep),
+        population=population,
+        _scoring=Scoring((model.observations, selection.prob.built.fixed)),
     )

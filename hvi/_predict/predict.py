@@ -15,16 +15,18 @@ from hvi._devices.memory import host_memory
 from hvi._devices.movers import GDevs
 from hvi._devices.placement import WHOLE, Axes, Place, fetch, places_of, require_room
 from hvi._errors import require_count, warn
+from hvi._guide.state import PopulationDraws
 from hvi._jax.random import seed_of
 from hvi._jax.settings import own_settings
 from hvi._objective.gradient import awaited
 from hvi._objective.loss import Mode, Objective
-from hvi._predict.evaluate import Sampler, evaluate, even_width, posterior_sampler
+from hvi._predict.evaluate import Sampler, drawn_state, evaluate, even_width, posterior_sampler
 from hvi._predict.outputs import Results, labelled, results_at
+from hvi._predict.population import labelled_population
 from hvi._predict.selection import NEW, Chunk, Selection, select
 from hvi._problem.checks import output_shapes
 from hvi._problem.problem import HybridProblem
-from hvi._problem.results import Fit, Prediction
+from hvi._problem.results import Fit, Population, Prediction
 from hvi._types import Array, Count, Indices, Key
 
 _ALIGNMENT = 64  # a CPU device takes over such an array as it is
@@ -111,6 +113,7 @@ class Predictor:
         draw_bytes: The size of one draw of one site's results.
         site_bytes: The size of all its draws.
         sampler: Gives each chunk's draws. None draws from the fitted posterior.
+        draws: With such a sampler, the population behind its draws.
         entropy: That of the globals and the sites, once all chunks have been made.
     """
 
@@ -129,6 +132,7 @@ class Predictor:
         prob, places = selection.prob, places_of(gdevs)
         self.selection, self.n_draw, self._run = selection, n_draw, run
         self.sampler: Sampler | None = None
+        self.draws: PopulationDraws | None = None
         self.objective = kind(prob.model, places)
         self._key, self._seed = key, seed_of(key) if noise else None
         numbers = len(prob.model.pars.M)
@@ -141,6 +145,7 @@ class Predictor:
         drivers = sum(a[0].size for a in sample.x.values())
         spread = prob.state.spread
         work = unit * ((drivers + 4 * len(prob.model.pars.M)) * n_draw)
+        work += 0 if prob.state.draws is None else 4 * unit * len(prob.model.pars.M) ** 2 * n_draw
         work += 0 if spread is None else 2 * unit * len(spread.factor) * len(prob.model.pars.M)
         if chunk_size is None:
             chunk_size = max(_CHUNK_BYTES // (self.site_bytes + work), 1)
@@ -169,6 +174,14 @@ class Predictor:
             of_sites += float(visit.drawn.entropy[1])
         entropy = float(visit.drawn.entropy[0]) + of_sites
         self.entropy = place.put(np.asarray(entropy, prob.model.dtype))
+
+    def population(self) -> Population | None:
+        """That behind each draw, if there is one."""
+        prob, draws = self.selection.prob, self.draws
+        if self.sampler is None:
+            draws = drawn_state(self._key, prob.state, self.n_draw).draws
+        drawn = draws and labelled_population(prob, draws.at(np.arange(self.n_draw)))
+        return self.objective.places.P.put(drawn)
 
     def parts(self) -> Iterator[tuple[slice, Results]]:
         """Each chunk's place in the selection, and its padded results."""
@@ -258,7 +271,7 @@ def predict_hvi(
     predictor = posterior_predictor(
         key, selection, n_sample_pred, gdevs, noise=noise, chunk_size=chunk_size
     )
-    return labelled(selection, *predictor.whole())
+    return labelled(selection, *predictor.whole(), predictor.population())
 
 
 @own_settings()
@@ -292,7 +305,7 @@ def sample_posterior(
     predictor = posterior_predictor(
         key, selection, n_sample_pred, gdevs, run=False, chunk_size=chunk_size
     )
-    return labelled(selection, *predictor.whole())
+    return labelled(selection, *predictor.whole(), predictor.population())
 
 
 @own_settings()

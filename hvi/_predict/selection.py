@@ -74,7 +74,10 @@ class Selection:
         data = self.prob.schema.match(data)
         index = padded(data.n_site, width)
         number = (self.positions if self.fitted is None else self.fitted)[part][index]
-        batch = self.prob.prepare(data, observed).take(index)
+        batch = self.prob.prepare(
+            data, observed, None if self.fitted is None else self.fitted[part]
+        )
+        batch = batch.take(index)
         weight = (np.arange(width) < data.n_site).astype(self.prob.model.dtype)
         if self.fitted is not None:
             batch = batch._replace(

@@ -21,6 +21,7 @@ from hvi._jax.settings import own_settings
 from hvi._jax.static import Static
 from hvi._predict.evaluate import prior_sampler
 from hvi._predict.outputs import Results, labelled, require_drawable
+from hvi._predict.population import population_prior
 from hvi._predict.predict import Predictor
 from hvi._predict.selection import NEW, Selection, select
 from hvi._problem.problem import HybridProblem
@@ -174,8 +175,9 @@ def simulate(
         prob: A problem, or a fit.
         data: The sites' covariates, drivers and noise levels; None means the training sites.
             Where they have observations, a missing one stays missing in the data sets.
-        source: "prior" draws from the user's priors, whatever the covariates. "posterior" draws
-            as `predict_hvi` does, from a fitted problem.
+        source: "prior" draws from the model: each site from the user's priors, or under site
+            effects from a population whose network and Omega are drawn from theirs. "posterior"
+            draws as `predict_hvi` does, from a fitted problem.
         n_set: The number of data sets.
         sites: As in `predict_hvi`.
         i_sites: As in `predict_hvi`.
@@ -209,11 +211,14 @@ def simulate(
     )
     if paths and predictor.objective.places.P.spans_hosts:
         raise ValueError("One process writes a store. With path=, use its own devices as gdev_P.")
-    if source == "prior":
+    if source == "prior" and prob.model.guide.replaces_priors:
+        predictor.sampler, predictor.draws = population_prior(key, prob, predictor.objective, n_set)
+    elif source == "prior":
         predictor.sampler = prior_sampler(key, predictor.objective, n_set)
     if not paths:
         predictor.require_room(
             n_set, "Pass path= to write to disk, or ask for fewer sets or sites."
         )
-    results = labelled(selection, _written(predictor, paths) if paths else predictor.whole()[0])
+    drawn = _written(predictor, paths) if paths else predictor.whole()[0]
+    results = labelled(selection, drawn, None, predictor.population())
     return Simulation(**vars(results), paths=paths, _selection=Static(selection))

@@ -1,6 +1,8 @@
 """Building a problem's model and start values from its settings."""
 
 import dataclasses
+import math
+import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -62,6 +64,10 @@ def parameters_of(s: Settings, known: Iterable[Parameter] = ()) -> Parameters:
     return build_parameters(groups, *rest, {p.name: p for p in known})
 
 
+def _is_positive(value: object) -> bool:
+    return isinstance(value, numbers.Real) and 0 < float(value) < math.inf
+
+
 def _check_types(s: Settings, state: State) -> None:
     for name in ("train_data", "test_data"):
         may_lack = name == "test_data" or state.schema is not None
@@ -76,6 +82,9 @@ def _check_types(s: Settings, state: State) -> None:
         raise TypeError(
             f"approx must be an instance such as hvi.MeanHVIApproximation(), got {s['approx']!r}."
         )
+    weight = s["likelihood_weight"]
+    if not (weight == "auto" if isinstance(weight, str) else _is_positive(weight)):
+        raise ValueError(f'likelihood_weight must be a positive number or "auto", got {weight!r}.')
     if s["n_batch"] is not None:
         require_count("n_batch", s["n_batch"])
 
@@ -193,7 +202,10 @@ def assemble(
     site_ids = state.site_ids if data is None else data.site_ids
     assert site_ids is not None
     q, rows = _start_values(model, s["theta_P"], state, len(site_ids))
-    state = State(schema, site_ids, x_mean, x_sd, scaling, q, rows, state.spread, state.stage)
+    whole = State(schema, site_ids, x_mean, x_sd, scaling, q, rows, state.spread, state.stage)
+    state = dataclasses.replace(
+        whole, draws=state.draws, likelihood_weights=state.likelihood_weights
+    )
     built = Assembled(model, weights, frozen, fixed, state)
     for some in (data, s["test_data"]):
         if some is not None:

@@ -70,6 +70,8 @@ class HybridProblem:
             the `params` dict.
         standardize: Centre and scale the covariates by the training sites' mean and sd.
         dtype: "float32" or "float64". Data are cast to it.
+        likelihood_weight: What each site's log likelihood is multiplied by. Below 1 it allows for
+            errors that are not independent. "auto" derives one for each site in `solve`.
         state: Fitted values to start from, as importers of saved fits pass them.
     """
 
@@ -109,6 +111,7 @@ class HybridProblem:
         weight_penalty: Callable[..., Any] | None = None,
         standardize: bool = True,
         dtype: DTypeLike = "float32",
+        likelihood_weight: float | str = 1.0,
         state: State | None = None,
     ) -> None:
         arguments = {k: v for k, v in locals().items() if k not in ("self", "state", "__class__")}
@@ -221,17 +224,23 @@ class HybridProblem:
             )
         return self.train_data
 
-    def prepare(self, data: SiteData, observed: bool = True) -> Batch:
+    def prepare(
+        self, data: SiteData, observed: bool = True, at: np.ndarray | slice | None = None
+    ) -> Batch:
         """Sites as the model sees them: matched by name, and scaled like the training sites.
 
         Args:
             data: Sites in memory.
             observed: Include their observations.
+            at: Their positions among the fitted sites, if they are such.
 
         Returns:
             Arrays without NaN, with sites first: `xM` is (site, covariate).
         """
-        return prepared(self.built, self.schema.match(data), observed)
+        batch = prepared(self.built, self.schema.match(data), observed)
+        if observed and (weights := likelihood_weights(self, at, data.n_site)) is not None:
+            return batch._replace(tempering=weights)
+        return batch
 
     def __repr__(self) -> str:
         pars = self.model.pars
@@ -239,6 +248,18 @@ class HybridProblem:
             f"HybridProblem({self.n_site} sites, theta_P={list(pars.names_P)}, "
             f"theta_M={list(pars.names_M)}, approx={self.approx}, stage={self.state.stage!r})"
         )
+
+
+def likelihood_weights(
+    prob: HybridProblem, at: np.ndarray | slice | None, n_site: int
+) -> np.ndarray | None:
+    """Those of the fitted sites `at`, or else of as many new ones. None if they are simply 1."""
+    weight, derived = prob.likelihood_weight, prob.state.likelihood_weights
+    if weight == "auto":
+        weight = 1 if derived is None else np.median(derived) if at is None else derived[at]
+    elif weight == 1:
+        return None
+    return np.broadcast_to(weight, n_site).astype(prob.model.dtype)
 
 
 def rebuilt(prob: HybridProblem, state: State, **changes: Any) -> HybridProblem:

@@ -140,7 +140,7 @@ def _carry_over(
         return kept, None
     q, rows = built.model.guide.carry_over(state, pars)
     q["mu_P"] = _centre(built, pars, new["theta_P"], "theta_P" in changes)
-    same_family = type(new["approx"]) is type(old["approx"])
+    same_family = new["approx"].shares_values_with(old["approx"])
     rows = rows if same_family else {}
     if rows and data is not None and data is not old["train_data"]:
         slots = [slot for latent in new["approx"].latents(pars) for slot in latent.slots()]
@@ -153,5 +153,10 @@ def _carry_over(
     if spread and built.model.pars.P.meanings != pars.P.meanings:
         spread = spread.without_globals()
     stage = state.stage if same_family else "point"  # another family's shape is yet to be fitted
-    fitted = {"q": q, "rows": rows, "scaling": state.scaling, "spread": spread, "stage": stage}
-    return dataclasses.replace(kept, **fitted), g  # type: ignore[arg-type]
+    fitted: PyTree = {"q": q, "rows": rows, "scaling": state.scaling, "spread": spread}
+    layouts = [(p.P.meanings, p.M.meanings, p.M.blocks) for p in (built.model.pars, pars)]
+    if new["approx"] == old["approx"] and layouts[0] == layouts[1]:
+        fitted["draws"] = state.draws
+    if data is old["train_data"] and new["likelihood_weight"] == old["likelihood_weight"]:
+        fitted["likelihood_weights"] = state.likelihood_weights
+    return dataclasses.replace(kept, stage=stage, **fitted), g

@@ -1,14 +1,18 @@
 """What fitting and prediction return."""
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
 
+from hvi._jax.static import Static
 from hvi._labelled import LabelledArray
+from hvi._model.likelihood import Observation
 from hvi._problem.build import require_dtype
 from hvi._problem.problem import HybridProblem
+from hvi._types import Arrays
 
 
 @dataclass(frozen=True)
@@ -18,7 +22,7 @@ class FitInfo:
     Attributes:
         reason: Why it stopped: "converged", "epochs", "max_steps", "patience", "callback",
             "interrupted" or "non_finite".
-        converged: Whether the loss had stopped falling.
+        converged: Whether the loss had stopped falling, or the messages had settled.
         steps: The number of steps, skipped ones included.
         skipped_steps: The steps that changed nothing, as their loss or gradient was not finite.
         epochs: The number of whole epochs.
@@ -94,6 +98,59 @@ def runnable(prob: Fit | HybridProblem) -> HybridProblem:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
+class Population:
+    """Draws of the population of sites, `N(g(x), Omega)`, on the unconstrained scale.
+
+    Attributes:
+        mean: g at the mean covariates, (draw, par).
+        slope: Its mean derivative per sd of a covariate, (draw, covariate, par); or None.
+        sd: Omega's sds, (draw, par). That of a parameter without an effect is 0.
+        cor: Omega's correlations, (draw, par, par2).
+    """
+
+    mean: LabelledArray
+    slope: LabelledArray | None
+    sd: LabelledArray
+    cor: LabelledArray
+
+    def by_name(self) -> dict[str, np.ndarray]:
+        """Each quantity's draws on the host, but for the sds and correlations that are 0.
+
+        Returns:
+            Arrays (draw,), under names such as "mean K", "slope K ~ clay", "sd K" and "cor K, r".
+        """
+        names, (mean, sd, cor) = (
+            self.sd.coords["par"],
+            map(np.asarray, (self.mean, self.sd, self.cor)),
+        )
+        each = {f"mean {name}": mean[:, j] for j, name in enumerate(names)}
+        if self.slope is not None:
+            slope = np.asarray(self.slope)
+            covariates = self.slope.coords.get(
+                "covariate", [f"xM[{k}]" for k in range(slope.shape[1])]
+            )
+            for (k, covariate), (j, name) in itertools.product(
+                *map(enumerate, (covariates, names))
+            ):
+                each[f"slope {name} ~ {covariate}"] = slope[:, k, j]
+        spread = {f"sd {name}": sd[:, j] for j, name in enumerate(names)}
+        for j, k in itertools.combinations(range(len(names)), 2):
+            spread[f"cor {names[j]}, {names[k]}"] = cor[:, j, k]
+        return each | {name: draws for name, draws in spread.items() if draws.any()}
+
+
+class Scoring(Static[tuple[dict[str, Observation], Arrays]]):
+    """The likelihoods and fixed parameters behind a prediction. A pickle leaves this code out."""
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(None), ()
+
+    def __deepcopy__(self, memo: object) -> "Scoring":
+        return self
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
 class Prediction:
     """Draws from the posterior, on the devices of `gdev_P`. A point prediction has no draw axis.
 
@@ -104,6 +161,7 @@ class Prediction:
             It is NaN where it rests on missing drivers, and None from `sample_posterior`.
         entropy: The entropy of the posterior of the globals and these sites, unconstrained.
         y_rep: With `noise=True`, replicated observations, shaped like the observed part of `y`.
+        population: The population at each draw, after a fit by messages.
     """
 
     theta_P: LabelledArray
@@ -111,3 +169,5 @@ class Prediction:
     y: Any = None
     entropy: Any = None
     y_rep: Any = None
+    population: Population | None = None
+    _scoring: Scoring | None = field(default=None, repr=False, metadata={"static": True})

@@ -66,7 +66,7 @@ _APPROXIMATIONS = {
     "MeanHVIApproximation": "coupling",
     "MeanScalingHVIApproximation": "coupling blocks",
     "MeanVarSepHVIApproximation": "coupling",
-    "SiteEffectsApproximation": "coupling weight_prior_sd",
+    "SiteEffectsApproximation": "coupling weight_prior_sd effects sd_priors",
 }
 _DOMAINS = ("real", "positive", "nonnegative", "unit_interval")
 
@@ -118,6 +118,8 @@ def _record(value: Any) -> Any:
         return np.asarray(value)[()]
     if isinstance(value, list | tuple):
         return [_record(item) for item in value]
+    if isinstance(value, dict):
+        return {"type": "dict", "items": _record(list(value.items()))}
     for name, constant in _CONSTANTS.items():
         if value is constant:
             return {"type": name}
@@ -153,6 +155,8 @@ def build(record: object) -> Any:
     name = record["type"]
     if name in _CONSTANTS:
         return _CONSTANTS[name]
+    if name == "dict":
+        return dict(build(record["items"]))
     if name == "ar1_likelihood":
         return ar1_likelihood(record["rho"], sd=record["sd"], time=record["time"])
     if name not in _ENTRIES:

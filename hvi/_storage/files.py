@@ -30,6 +30,7 @@ from hvi._storage.records import (
     network_arrays,
     state_record,
     take_probe,
+    upgraded,
     with_arrays,
 )
 from hvi._types import PyTree
@@ -37,7 +38,7 @@ from hvi._types import PyTree
 PARTS = ("g", "py", "penalty", "weight_penalty", "priors", "transforms", "approx")
 _AS_SAVED = (
     *("theta_P", "theta_M", "theta_fix", "n_batch", "scaling", "pbm_covars", "standardize"),
-    "dtype",
+    *("dtype", "likelihood_weight"),
 )
 
 
@@ -73,7 +74,7 @@ def _network_record(prob: HybridProblem) -> Record:
 
 
 def _settings_record(prob: HybridProblem) -> Record:
-    s = prob.settings
+    s, weight = prob.settings, prob.likelihood_weight
     by_stream = isinstance(s["py"], Mapping)
     return {
         "theta_P": {name: float(value) for name, value in s["theta_P"].items()},
@@ -89,6 +90,7 @@ def _settings_record(prob: HybridProblem) -> Record:
         "pbm_covars": s["pbm_covars"],
         "standardize": bool(s["standardize"]),
         "dtype": s["dtype"],
+        "likelihood_weight": weight if isinstance(weight, str) else float(weight),
         "priors": _by_parameter(prob, s["priors"]),
         "transforms": _by_parameter(prob, s["transforms"]),
         "approx": record_of(s["approx"]),
@@ -253,7 +255,7 @@ def load(path: PathLike, *, f: ProcessModel, check: bool = True, **parts: Any) -
             raise TypeError(f"{name} must be a dict by parameter name, got {parts[name]!r}.")
     content, joiner, title = read_archive(Path(path).expanduser()), _Joiner(), repr(str(path))
     with intact(path):
-        s: Record = _settings(content, parts, joiner) | {"f": f}
+        s: Record = _settings(content := upgraded(content), parts, joiner) | {"f": f}
         state = build_state(content["state"])
         network, probe, fit = content["network"], content["probe"], content["fit"]
         parameters = {name: content["parameters"][name] for name in s["theta_P"] | s["theta_M"]}

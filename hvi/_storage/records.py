@@ -15,7 +15,7 @@ from hvi._data.batch import Batch
 from hvi._data.schema import Schema
 from hvi._data.site_data import SiteData
 from hvi._devices.placement import host, host_places
-from hvi._guide.state import NetworkSpread, State
+from hvi._guide.state import NetworkSpread, PopulationDraws, State
 from hvi._jax.arrays import full_precision
 from hvi._jax.random import is_key
 from hvi._jax.static import program
@@ -37,7 +37,8 @@ DATA_FIELDS = (
 SCHEMA_FIELDS = (
     *("n_covariate", "covariates", "categories", "drivers", "date_origins", "streams", "y_unc"),
 )
-STATE_FIELDS = ("site_ids", "x_mean", "x_sd", "q", "rows", "stage")
+STATE_FIELDS = ("site_ids", "x_mean", "x_sd", "q", "rows", "stage", "likelihood_weights")
+DRAW_FIELDS = ("index", "shift", "omega", "mean", "slope", "linearised")
 INFO_FIELDS = (
     *("reason", "converged", "steps", "skipped_steps", "epochs", "devices"),
     *("compile_seconds", "run_seconds", "message"),
@@ -77,6 +78,7 @@ def state_record(state: State) -> Record:
         "schema": fields_of(state.schema, SCHEMA_FIELDS),
         "scaling": fields_of(state.scaling, ("kind", "loc", "scale")),
         "spread": state.spread and fields_of(state.spread, ("index", "factor")),
+        "draws": state.draws and fields_of(state.draws, DRAW_FIELDS),
     }
 
 
@@ -89,8 +91,19 @@ def build_state(record: Record) -> State:
         schema=Schema(**schema),
         scaling=Scaling(scaling["kind"], tuple(scaling["loc"]), tuple(scaling["scale"])),
         spread=spread and NetworkSpread(spread["index"], spread["factor"]),
+        draws=record["draws"] and PopulationDraws(*(record["draws"][k] for k in DRAW_FIELDS)),
         **{name: record[name] for name in STATE_FIELDS},
     )
+
+
+def upgraded(content: Record) -> Record:
+    """A file's content, as the present version of the format has it."""
+    if content["version"] < 2:
+        content["state"] |= {"draws": None, "likelihood_weights": None}
+        content["settings"]["likelihood_weight"] = 1.0
+        if (approx := content["settings"]["approx"])["type"] == "SiteEffectsApproximation":
+            approx |= {"effects": None, "sd_priors": None}
+    return content
 
 
 def _is_random_state(name: str, leaf: object) -> bool:

@@ -1,6 +1,5 @@
 """Between problems and the records of the exchange format, in both directions."""
 
-import dataclasses
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,7 +14,7 @@ from hvi._data.schema import Schema
 from hvi._data.site_data import SiteData
 from hvi._files import PathLike, replacing
 from hvi._guide import approximations as ap
-from hvi._guide.state import NetworkSpread, State
+from hvi._guide.state import NetworkSpread, PopulationDraws, State
 from hvi._jax.settings import own_settings
 from hvi._model.likelihood import NORMAL
 from hvi._model.network import MLP, Scaling, is_module
@@ -143,11 +142,14 @@ def _network_record(g: PyTree, lacks: list[Record]) -> list[Record] | None:
     ]
 
 
-def _approximation_record(prob: HybridProblem) -> Record:
+def _approximation_record(prob: HybridProblem, lacks: list[Record]) -> Record:
     kinds = {cls: kind for kind, cls in _APPROXIMATIONS.items()}
     if type(prob.approx) not in kinds:
         raise TypeError(f"The exchange format has no {_label(prob.approx)}. Use a built-in approx.")
-    return {"kind": kinds[type(prob.approx)], **dataclasses.asdict(prob.approx)}
+    record = {"kind": kinds[type(prob.approx)], **vars(prob.approx)}
+    if record.pop("sd_priors", None):
+        lacks.append(lack("approx", "priors of Omega's sds"))
+    return record
 
 
 def problem_record(prob: HybridProblem, data: bool = True) -> Record:
@@ -160,6 +162,8 @@ def problem_record(prob: HybridProblem, data: bool = True) -> Record:
     ]
     if any(py is not NORMAL for py in model.observations.values()):
         lacks.append(lack("py", f"the likelihood {_label(settings['py'])}"))
+    if prob.likelihood_weight != 1:
+        lacks.append(lack("likelihood_weight", f"the likelihood weight {prob.likelihood_weight!r}"))
     groups = {
         key: [_parameter_record(p, settings[key][p.name], prob.priors[p.name], lacks) for p in ps]
         for key, ps in (("theta_P", model.pars.P), ("theta_M", model.pars.M))
@@ -181,10 +185,12 @@ def problem_record(prob: HybridProblem, data: bool = True) -> Record:
         "standardize": bool(settings["standardize"]),
         "x_mean": _on_host(state.x_mean),
         "x_sd": _on_host(state.x_sd),
-        "approximation": _approximation_record(prob),
+        "approximation": _approximation_record(prob, lacks),
         "posterior": posterior,
         "rows": {name: np.asarray(a) for name, a in state.rows.items()},
         "spread": state.spread and jax.tree.map(np.asarray, state.spread._asdict()),
+        "draws": state.draws and state.draws._asdict(),
+        "likelihood_weights": state.likelihood_weights,
         "schema": {name: named(value) for name, value in vars(prob.schema).items()},
         "site_ids": prob.site_ids,
         "train_data": data_record(prob.train_data) if data else None,
@@ -301,6 +307,8 @@ def _state(record: Record, pars: Parameters, stage: str) -> State:
         rows=record["rows"],
         spread=NetworkSpread(**spread) if spread else None,
         stage=stage,
+        draws=PopulationDraws(**record["draws"]) if record.get("draws") else None,
+        likelihood_weights=record.get("likelihood_weights"),
     )
 
 
@@ -314,6 +322,8 @@ def build_problem(
     for name in _BY_PARAMETER:
         settings[name] = {**settings[name], **(later.pop(name, None) or {})}
     settings |= {name: later.pop(name) for name in _NEUTRAL if name in later}
+    lacking = {entry["argument"] for entry in record["lacks"]} & {"approx", "likelihood_weight"}
+    settings |= {name: later.pop(name) for name in lacking}
     if settings["g"] is None:
         settings["g"] = later.pop("g")
         if not is_module(settings["g"]) and stage != "start":

@@ -51,9 +51,13 @@ function constant_variances!(record, log_var)
 end
 
 function drop_site_effects!(record)
+    haskey(record["approximation"], "effects") && throw(ArgumentError(
+        "HVI.jl gives every site parameter a variance. Fit without `effects=` first."))
     q = record["posterior"]
     q["rho_M"] = pop!(q, "rho_omega")
     delete!(record, "spread")
+    delete!(record, "draws")
+    filter!(lack -> lack["argument"] != "approx", record["lacks"])
     return constant_variances!(record, pop!(q, "log_var_omega"))
 end
 

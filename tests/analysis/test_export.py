@@ -58,7 +58,7 @@ def test_chains_and_members_keep_their_labels(line_fit):
     arrays = {
         name: hvi.LabelledArray(a.data, a.dims, a.coords, extra)
         for name, a in vars(plain).items()
-        if name != "entropy"
+        if isinstance(a, hvi.LabelledArray)
     }
     each = np.arange(400).reshape(4, 100)
     info = hvi.HMCInfo(**dict.fromkeys((f.name for f in dataclasses.fields(hvi.HMCInfo)), each))

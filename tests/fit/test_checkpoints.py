@@ -29,7 +29,8 @@ def kill(state):
 
 kill.every = 20
 prob = toys.problem(approx=hvi.SiteEffectsApproximation())
-toys.solve(prob, epochs=None, callback=kill, checkpoint=sys.argv[1])
+solver = hvi.HybridPosteriorSolver(n_MC=2, method="gradient")
+toys.solve(prob, solver, epochs=None, callback=kill, checkpoint=sys.argv[1])
 """
 
 
@@ -44,7 +45,7 @@ def test_killed_and_resumed_in_a_new_process_with_site_effects(path):
     env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
     with subprocess.Popen([sys.executable, "-c", KILLED, path], env=env) as child:
         prob = problem(approx=hvi.SiteEffectsApproximation())
-        whole = solve(prob, epochs=None)
+        whole = solve(prob, hvi.HybridPosteriorSolver(n_MC=2, method="gradient"), epochs=None)
     assert child.returncode == -9
     seen = []
     resumed = solve(prob, epochs=None, checkpoint=path, callback=lambda s: seen.append(s.step))

@@ -35,7 +35,8 @@ def test_condition_gives_the_conjugate_posterior_and_moves_nothing_shared():
         assert_close(rows["coupling"][i, :, 0], -S @ X.T @ t**2 / SD, atol=0.2)
 
 
-def test_condition_says_that_ctrl_c_cut_it_short(usual_sigint, monkeypatch):
-    internals.patch(monkeypatch, "schedule_act", lambda *_: signal.raise_signal(signal.SIGINT))
+@pytest.mark.parametrize(("method", "hook"), [("gradient", "schedule"), ("messages", "reviews")])
+def test_condition_says_that_ctrl_c_cut_it_short(usual_sigint, monkeypatch, method, hook):
+    internals.patch(monkeypatch, f"{hook}_act", lambda *_: signal.raise_signal(signal.SIGINT))
     with pytest.warns(hvi.ConvergenceWarning, match="Ctrl-C"):
-        assert_same(hvi.condition(0, EFFECTS, NEW).site_ids, NEW.site_ids)
+        assert_same(hvi.condition(0, EFFECTS, NEW, method=method).site_ids, NEW.site_ids)

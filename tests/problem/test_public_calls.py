@@ -67,18 +67,22 @@ def chains(prob):
 
 
 CALLS = {
+    "check": lambda p: hvi.check(0, p).ok,
     "compare_placements": placements,
     "condition": lambda p: values(hvi.condition(0, p, line_data(seed=1))),
     "covariate_effects": hvi.covariate_effects,
     "cross_validate": validated,
     "elbo_components": lambda p: vars(hvi.elbo_components(0, p, gradient=True)),
     "explained_variance": hvi.explained_variance,
+    "log_evidence": lambda p: hvi.log_evidence(0, p),
+    "loo": lambda p: hvi.loo(0, p).pointwise,
     "pareto_k": lambda p: hvi.pareto_k(0, p, n_sample=10_000),
     "plot_covariate_effects": plotted,
     "predict_hvi": lambda p: hvi.predict_hvi(0, p, **DRAWN),
     "predict_point_hvi": hvi.predict_point_hvi,
     "predict_summary": lambda p: hvi.predict_summary(0, p, **DRAWN),
     "sample_hmc": chains,
+    "sample_population": lambda p: hvi.sample_population(0, p).sd,
     "sample_posterior": lambda p: hvi.sample_posterior(0, p, n_sample_pred=400),
     "save": saved,
     "score": lambda p: hvi.score(0, p).crps,

@@ -8,6 +8,7 @@ the tests exist to notice that it changed. Where a method is changed on purpose,
 record again, as in `record.py online hmc`.
 """
 
+import dataclasses
 import json
 import sys
 
@@ -26,12 +27,23 @@ def stop_at(step):
     return callback
 
 
+def with_fewer_draws(fit):
+    """So that the file is small."""
+    state = fit.probo.state
+    state = dataclasses.replace(state, draws=state.draws.at(np.arange(0, state.draws.n_draw, 16)))
+    return dataclasses.replace(fit, probo=fit.probo.with_values(fit.probo.g, state))
+
+
 def write_files():
     for name in cases.CODE:
         if not (path := cases.FILES / f"{name}.hvi").exists():
             hvi.save(path, cases.fitted(name))
     if not (path := cases.FILES / "effects.hvix").exists():
         hvi.julia.save_exchange(path, cases.fitted("effects").probo)
+    if not (path := cases.FILES / "messages.hvi").exists():
+        hvi.save(path, with_fewer_draws(cases.by_messages()))
+    if not (path := cases.FILES / "messages.ckpt").exists():
+        cases.by_messages(checkpoint=path, callback=stop_at(30))
     for name in cases.STORES.values():
         if not (cases.FILES / name).exists():
             cases.stored_sites().write(cases.FILES / name)
@@ -69,5 +81,5 @@ if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     print(f"Recording {hvi.__file__} with JAX {jax.__version__}")
     write_signatures()
-    write_results(sys.argv[1:])
     write_files()
+    write_results(sys.argv[1:])

@@ -23,7 +23,7 @@ import hvi
 HERE = Path(__file__).parent
 RESULTS, FILES = HERE / "results.npz", HERE / "files"
 SHARED = HERE.parents[2] / "shared"
-SOLVER = hvi.HybridPosteriorSolver(n_MC=4)
+SOLVER = hvi.HybridPosteriorSolver(n_MC=4, method="gradient")
 N_SITE, EPOCHS = 11, 25  # batches of 6 and 5, and so 50 steps
 TIMES = np.array([0.25, 0.5, 1.0, 2.0])
 
@@ -372,7 +372,7 @@ def occam():
 
 @case
 def condition():
-    prob = quietly(hvi.condition, 1, long_effects().probo, sites(1), n_MC=4)
+    prob = quietly(hvi.condition, 1, long_effects().probo, sites(1), n_MC=4, method="gradient")
     return of_problem(prob) | {"site_ids": prob.site_ids}
 
 
@@ -483,7 +483,7 @@ def unsoda_problem():
 
 @case
 def unsoda():
-    fit = solve(unsoda_problem(), hvi.HybridPosteriorSolver(), key=0, epochs=6)
+    fit = solve(unsoda_problem(), hvi.HybridPosteriorSolver(method="gradient"), key=0, epochs=6)
     prob = fit.probo
     drawn = hvi.sample_posterior(0, prob, prob.train_data, i_sites=[0, 1], n_sample_pred=3)
     return {
@@ -495,6 +495,26 @@ def unsoda():
 
 
 # What a user can save.
+
+
+def by_messages(**options):
+    """Only its files are kept. The method may improve."""
+    approx = hvi.SiteEffectsApproximation(
+        effects=["rate"], sd_priors={"rate": dist.HalfNormal(1.0)}
+    )
+    prob = start("effects").replace(approx=approx, likelihood_weight="auto")
+    return solve(prob, hvi.HybridPosteriorSolver(), epochs=None, **options)
+
+
+@case
+def saved_messages():
+    fit = hvi.load(FILES / "messages.hvi", f=decay)
+    return {
+        "predictions": predictions(fit.probo),
+        "population": hvi.summary(fit).population,
+        "weights": fit.probo.state.likelihood_weights,
+    }
+
 
 STORES = {"netcdf": "sites.nc", "zarr": "sites.zarr", "npy": "sites"}
 

@@ -1,5 +1,6 @@
 """The results, the signatures and the files of the first release hold. See `record.py`."""
 
+import dataclasses
 import json
 import shutil
 import sys
@@ -72,7 +73,7 @@ def test_many_steps_run_in_one_compiled_loop(name, request, monkeypatch):
     internals.patch(monkeypatch, "find_scatter", lambda *_: None)  # once a fit, not once a step
     if name == "unsoda":
         request.getfixturevalue("shared")
-        prob, solver = cases.unsoda_problem(), hvi.HybridPosteriorSolver()
+        prob, solver = cases.unsoda_problem(), hvi.HybridPosteriorSolver(method="gradient")
     else:
         prob, solver = cases.demo_problem(), cases.SOLVER
     assert cases.solve(prob, solver, epochs=1).info.devices == {"M": "cpu:0", "P": "cpu:0"}
@@ -153,3 +154,20 @@ def test_a_checkpoint_resumes_to_the_uninterrupted_result(name, tmp_path):
     fit = interrupted.run(checkpoint=path, callback=note)
     assert min(steps, default=np.inf) > interrupted.step and fit.info.steps > interrupted.step
     assert_as_recorded(cases.of_long_fit(fit), f"uninterrupted {name}")
+
+
+def test_a_checkpoint_of_messages_resumes(tmp_path):
+    path, steps = shutil.copy(cases.FILES / "messages.ckpt", tmp_path), []
+    fit = cases.by_messages(checkpoint=path, callback=lambda state: steps.append(state.step))
+    found, saved = (
+        hvi.summary(one).population.data
+        for one in (fit, hvi.load(cases.FILES / "messages.hvi", f=cases.decay))
+    )
+    assert steps[0] == 31 and np.all(np.abs(found[:, 0] - saved[:, 0]) < 0.3 * saved[:, 1])
+
+
+def test_a_checkpoint_of_site_effects_resumes_under_the_default_method(tmp_path):
+    path = shutil.copy(cases.FILES / "site_effects.ckpt", tmp_path)
+    solver = hvi.HybridPosteriorSolver(n_MC=4)
+    fit = dataclasses.replace(cases.CHECKPOINTS["site_effects"], solver=solver).run(checkpoint=path)
+    assert_as_recorded(cases.of_long_fit(fit), "uninterrupted site_effects")

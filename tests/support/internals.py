@@ -49,6 +49,7 @@ NAMES = {
     "SECONDS_PER_RUN": "hvi._fit.loop._SECONDS_PER_RUN",
     "available_placements": "hvi._fit.placement.available_placements",
     "timed": "hvi._fit.placement._timed",
+    "reviews_act": "hvi._fit.messages.Reviews.act",
     "schedule_act": "hvi._fit.hooks.Schedule.act",
     "trial_step": "hvi._fit.placement._Trial.step",
 }
@@ -132,12 +133,12 @@ class Steps:
 
     def __init__(self, prob, solver, gdevs=None):
         from hvi._fit.feeds import stored_feed
-        from hvi._fit.loop import Trainer
+        from hvi._fit.gradient import GradientTrainer
         from hvi._fit.step import Clock
 
         particles = _particles(prob, solver, gdevs)
         feed = stored_feed(prob, particles, _seed(0))
-        self._fit = Trainer(prob, solver, particles, _seed(0), feed)
+        self._fit = GradientTrainer(prob, solver, particles, _seed(0), feed)
         self._block, self._clock = self._fit.make_block(0), Clock(0, 0, 1)
 
     def run_one(self):

@@ -1,4 +1,12 @@
-"""The sites' own Gaussians, and the network's weights as a latent."""
+"""The sites under site effects: each fitted one's own Gaussian, and the population for new ones.
+
+A site's values hold its Gaussian N(m, S) under the fitted Omega. That is the population's density
+times the site's message, so under a drawn Omega its precision changes as the population's does:
+
+    inv(S') = inv(S) + D,      m' = m + S' D (g - m),      D = inv(Omega') - inv(Omega)
+
+This is worked out in the frame in which S is the identity, so float32 will do for any site.
+"""
 
 from __future__ import annotations
 
@@ -9,56 +17,83 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
 from hvi._guide.families import Gaussian
-from hvi._guide.guide import Fitted
-from hvi._guide.latents import GLOBALS, SITES, Draw, Latent, Sites, Trace, coupled
-from hvi._guide.site_effects import laplace
+from hvi._guide.latents import SITES, Draw, Latent, Sites, Trace, coupled
 from hvi._guide.site_effects.natural import NaturalGradient
-from hvi._guide.site_effects.population import OMEGA, omega_values, population
+from hvi._guide.site_effects.population import Omega, omega_values, population
 from hvi._guide.sources import Source, Table
 from hvi._guide.state import SITE, Role, Slot, State
-from hvi._guide.training import Hook, Optimiser, Training, next_review
-from hvi._jax.coordinates import each, total
+from hvi._guide.training import Optimiser
+from hvi._jax.coordinates import apart, each, joined, total
 from hvi._jax.packing import Packing
-from hvi._jax.random import Stream
 from hvi._types import Array, Arrays, PyTree
 
-_FIRST_OCCAM_STEP = 200
+_UNROLLED, _LEAST_PIVOT = 4, 1e-6
 
 
 @dataclass(frozen=True)
 class SiteEffects(Sites):
-    """Each fitted site has a Gaussian of its own. New sites are drawn from the population."""
+    """Each fitted site has a Gaussian of its own. New sites are drawn from the population.
+
+    Attributes:
+        plain: The coordinates without an effect, which follow g. The site's other coordinates
+            move with g's there by its `response`.
+    """
 
     sources: tuple[Source, ...] = (Table("log_var"), Table("rho"))
+    plain: tuple[int, ...] = ()
 
     replaces_priors = True
 
     def slots(self) -> tuple[Slot, ...]:
         layout = self.pars.M
         mean = Slot("mean", np.full(len(layout), np.nan), SITE, Role.LOCATION, layout.scale)
-        return mean, *(dataclasses.replace(slot, plate=SITE) for slot in super().slots())
+        response = Slot("response", np.zeros((len(layout), len(self.plain))), SITE, Role.COUPLING)
+        shape = (dataclasses.replace(slot, plate=SITE) for slot in super().slots())
+        return mean, *shape, *[response] * bool(self.plain)
 
     def own_values(self, trace: Trace) -> Arrays:
         return trace.batch.rows
 
-    def draw(self, trace: Trace) -> Draw:
-        layout, q = self.pars.M, trace.values.q
-        if trace.batch.rows is None:
-            return self.around(trace, trace.centre, omega_values(q), None)
-        own = self.own_values(trace)
-        centre = own["mean"][:, None]
+    def population_values(self, trace: Trace) -> Arrays:
+        return omega_values(trace.values.q)
+
+    def own_mean(self, trace: Trace, own: Arrays) -> Float[Array, "par particle site"]:
+        """Where a fitted site lies at each draw of the network."""
+        layout, centre = self.pars.M, own["mean"][:, None]
         if trace.offset is not None:  # a site's own observations hold it back
-            precision = jnp.linalg.inv(population(layout, q).covariance())
+            precision = jnp.linalg.inv(population(layout, trace.values.q).covariance())
             response = Gaussian()(layout, own).covariance() @ precision[None]
+            if self.plain:
+                response = response.at[..., self.plain].add(jnp.moveaxis(own["response"], -1, 0))
             offset = jnp.broadcast_to(trace.offset, (len(layout), *trace.noise[SITES].shape[1:]))
             centre = centre + jnp.einsum("sjk,kds->jds", response, offset)
-        return self.around(trace, centre, own, own.get("coupling"))
+        return centre
+
+    def fitted_draw(self, trace: Trace) -> Draw:
+        own = self.own_values(trace)
+        return self.around(trace, self.own_mean(trace, own), own, own.get("coupling"))
+
+    def draw(self, trace: Trace) -> Draw:
+        if trace.batch.rows is None:
+            drawn = self.around(trace, trace.centre, self.population_values(trace), None)
+        else:
+            drawn = self.fitted_draw(trace)
+        if not self.plain:
+            return drawn
+        plain = [[float(j in self.plain) for j in range(len(self.pars.M))]]
+        zeta = each(lambda z, g, p: jnp.where(p, g, z), drawn.value, trace.centre, numbers=plain)
+        return drawn._replace(value=zeta)
 
     def neg_log_prior(self, trace: Trace) -> Any:
         effects = each(jnp.subtract, trace.draws[SITES], trace.centre)
-        return population(self.pars.M, trace.values.q).neg_log_density(effects)
+        prior = Gaussian()(self.pars.M, self.population_values(trace)).neg_log_density(effects)
+        if not (self.plain and self.n_noise):
+            return prior
+        # A plain coordinate's noise reaches nothing. With this, its prior and entropy cancel.
+        return prior + 0.5 * jnp.sum(trace.noise[SITES][np.array(self.plain)] ** 2, axis=0)
 
     def control_variate(self, trace: Trace) -> Any:
         """Where a site's Gaussian is exact, it leaves no noise in the gradient of its values.
@@ -78,7 +113,14 @@ class SiteEffects(Sites):
         return {}
 
     def for_prediction(self, state: State) -> Latent:
-        return _PredictedEffects(**vars(self))
+        return (_PredictedEffects if state.draws is None else _DrawnEffects)(**vars(self))
+
+    def require_gradients(self) -> None:
+        if self.plain:
+            raise ValueError(
+                "Only messages can fit effects on some of the site parameters. Leave out effects=, "
+                'or else any optimiser, simulator and method="gradient".'
+            )
 
     def site_optimiser(self, packing: Packing) -> Optimiser:
         return NaturalGradient(packing, self.pars)
@@ -89,81 +131,74 @@ class _PredictedEffects(SiteEffects):
         """A site whose own values were never fitted gets those of the population."""
         rows = trace.batch.rows
         new = {name: a[:, None] for name, a in omega_values(trace.values.q).items()}
-        new["mean"] = jnp.stack(trace.predicted.mean)
+        new["mean"] = joined(trace.predicted.mean)
         unfitted = jnp.isnan(rows["mean"][0])
         return rows | {name: jnp.where(unfitted[None], a, rows[name]) for name, a in new.items()}
 
 
-@dataclass(frozen=True)
-class NetworkWeights(Latent):
-    """The network's weights: a point under a normal prior, then `laplace`'s Gaussian."""
+def _shaken(
+    precision: Float[Array, "par par ..."], push: Float[Array, "par ..."], eps: Array
+) -> tuple[Array, Array]:
+    """A draw from the normal with these natural parameters, and the log of its Jacobian."""
+    size = len(push)
+    rows = jnp.arange(size).reshape(size, *[1] * (push.ndim - 1))
+    unroll = size <= _UNROLLED
 
-    prior_sd: float
+    def eliminate(left: tuple[Array, Array], j: Array) -> tuple[Any, Any]:
+        precision, push = left
+        pivot = jnp.sqrt(jnp.maximum(precision[j, j], _LEAST_PIVOT))
+        column, solved = jnp.where(rows > j, precision[j] / pivot[None], 0), push[j] / pivot
+        left = precision - column[:, None] * column[None], push - column * solved[None]
+        return left, (column, pivot, solved)
 
-    name = "g"
+    start = jnp.broadcast_to(precision, (size, *push.shape)), push
+    columns, pivots, solved = jax.lax.scan(eliminate, start, jnp.arange(size), unroll=unroll)[1]
 
-    def neg_log_prior(self, trace: Trace) -> Any:
-        weights, q = trace.values.weights, trace.values.q
-        precisions = laplace.weight_precisions(trace.guide, weights, self.prior_sd)
-        pairs = zip(jax.tree.leaves(weights), precisions, strict=True)
-        prior = sum(0.5 * precision * jnp.sum(w * w) for w, precision in pairs)
-        occam: PyTree = q.get("occam", {})
-        return prior + sum(jnp.sum(slope * (q[key] - at)) for key, (slope, at) in occam.items())
+    def substitute(x: PyTree, known: PyTree) -> tuple[PyTree, None]:
+        j, column, pivot, target = known
+        return jnp.where(rows == j, ((target - jnp.sum(column * x, axis=0)) / pivot)[None], x), None
 
-    def inactive(self, q: dict[str, np.ndarray]) -> dict[str, PyTree]:
-        return {"occam": {key: (np.zeros_like(q[key]), q[key]) for key in OMEGA.values()}}
-
-    def hooks(self) -> tuple[Hook[Any], ...]:
-        return (_Occam(self.prior_sd),)
-
-    def conclude(self, fitted: Fitted, converged: bool) -> State:
-        spread = laplace.network_spread(fitted, self.prior_sd, converged)
-        return dataclasses.replace(fitted.state, spread=spread)
-
-    def for_prediction(self, state: State) -> Latent:
-        if state.spread is None:
-            return self
-        index = tuple(np.asarray(state.spread.index).tolist())
-        return _UncertainWeights(self.prior_sd, index, state.spread.factor.shape[1])
+    known = jnp.arange(size), columns, pivots, solved + eps
+    x = jax.lax.scan(substitute, jnp.zeros_like(push), known, reverse=True, unroll=unroll)[0]
+    return x, -jnp.sum(jnp.log(pivots), axis=0)
 
 
-@dataclass(frozen=True)
-class _UncertainWeights(NetworkWeights):
-    """Draws of the weights at `index`, around their fitted values, in the linearised network."""
+class _DrawnEffects(_PredictedEffects):
+    """Sites under each draw's own Omega."""
 
-    index: tuple[int, ...]
-    n_weight: int
+    def _whitening(self, values: Arrays) -> Float[Array, "par par particle"]:
+        """The inverse of Omega's factor."""
+        factor = Gaussian()(self.pars.M, values).factor()
+        eye = jnp.broadcast_to(jnp.eye(len(self.pars.M), dtype=factor.dtype), factor.shape)
+        return jnp.moveaxis(jax.scipy.linalg.solve_triangular(factor, eye, lower=True), 0, -1)
 
-    channel = Stream.NETWORK - Stream.GLOBALS
+    def population_values(self, trace: Trace) -> Arrays:
+        return {name: a[..., None] for name, a in trace.draws[Omega.name].items()}
 
-    @property
-    def n_noise(self) -> int:
-        return self.n_weight
+    def fitted_draw(self, trace: Trace) -> Draw:
+        layout, eps, own = self.pars.M, trace.noise[SITES], self.own_values(trace)
+        mean = jnp.broadcast_to(self.own_mean(trace, own), eps.shape)
+        if self.coupling and self.pars.P:
+            mean += jnp.einsum("jks,kd->jds", own["coupling"], joined(trace.moved))
+        gap = joined(trace.centre) - mean
+        normal = Gaussian()(layout, own)
+        root = jnp.moveaxis(normal.factor(), 0, -1)[:, :, None]
+        precision, push = (
+            jnp.eye(len(layout), dtype=eps.dtype)[..., None, None],
+            jnp.zeros_like(gap),
+        )
+        fitted = {name: a[:, None] for name, a in super().population_values(trace).items()}
+        for sign, values in ((1, trace.draws[Omega.name]), (-1, fitted)):
+            whiten = self._whitening(values)[..., None]
+            seen, away = _times(whiten, root), _times(whiten, gap[:, None])
+            precision = precision + sign * _times(seen.swapaxes(0, 1), seen)
+            push = push + sign * _times(seen.swapaxes(0, 1), away)[:, 0]
+        x, log_jacobian = _shaken(precision, push, eps)
+        entropy = normal.entropy(eps)[None] + log_jacobian
+        return Draw(apart(mean + _times(root, x[:, None])[:, 0]), entropy)
 
-    def derived(self, state: State) -> Arrays:
-        assert state.spread is not None
-        return {"weights_factor": np.asarray(state.spread.factor, state.q["mu_P"].dtype)}
 
-    def draw(self, trace: Trace) -> Draw:
-        moved = trace.values.q["weights_factor"] @ trace.noise[self.name]
-        if len(moved) > self.n_weight:  # the globals' own Gaussian is conditional on the weights
-            trace.draws[GLOBALS] += moved[self.n_weight :]
-        return Draw(moved[: self.n_weight])
-
-    def offset(self, trace: Trace) -> Array:
-        J = laplace.jacobians(trace.guide, self.index, trace.values, trace.batch.xM)
-        return jnp.einsum("sjw,wd->jds", J, trace.draws[self.name])
-
-
-@dataclass
-class _Occam(Hook[Training]):
-    """Keeps the slope of the Occam term up to date."""
-
-    prior_sd: float
-
-    def next_stop(self, fit: Training) -> int:
-        return next_review(fit.step, _FIRST_OCCAM_STEP, fit.per_epoch)
-
-    def act(self, fit: Training) -> None:
-        if fit.step == next_review(fit.step - 1, _FIRST_OCCAM_STEP, fit.per_epoch):
-            fit.set_inactive(occam=laplace.occam_slopes(fit.fitted(), self.prior_sd))
+def _times(a: Float[Array, "i k ..."], b: Float[Array, "k j ..."]) -> Float[Array, "i j ..."]:
+    if len(b) <= _UNROLLED:
+        return jnp.sum(a[:, :, None] * b[None], axis=1)
+    return jnp.einsum("ik...,kj...->ij...", a, b)

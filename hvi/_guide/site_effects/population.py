@@ -6,17 +6,20 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from hvi._guide.families import Gaussian, Normal
-from hvi._guide.latents import Latent, Trace
-from hvi._guide.state import Slot
+from hvi._guide.latents import Draw, Latent, Trace
+from hvi._guide.site_effects.covariance import Covariance
+from hvi._guide.state import Slot, State
 from hvi._jax.coordinates import each, total
 from hvi._model.parameters import Layout, Parameters
 from hvi._types import Arrays
 
 OMEGA = {"log_var": "log_var_omega", "rho": "rho_omega"}
+DRAWN_OMEGA = "drawn_omega"  # in `q`
 # Fresh sites are narrow and alike: Omega would shrink onto them, and be slow to recover. And at
 # the end the sites must catch up with it, since the network's uncertainty rests on the small
 # difference between their covariances and Omega.
@@ -37,28 +40,36 @@ def population(layout: Layout, q: Arrays) -> Normal:
 class Omega(Latent):
     """The covariance of the sites around the network, as a point."""
 
-    layout: Layout
+    covariance: Covariance
 
     name = "omega"
 
+    @property
+    def layout(self) -> Layout:
+        return self.covariance.layout
+
     def slots(self) -> tuple[Slot, ...]:
-        starts = Gaussian().starts(self.layout) | {"log_var": 2 * np.log(self.layout.scale)}
+        starts = self.covariance.values(self.covariance.start[:, None])
+        starts = {name: a[:, 0] for name, a in starts.items()}
+        plain = ~np.isin(self.layout.labels, self.covariance.sd_priors.labels)
+        starts["log_var"][plain] = 2 * np.log(self.layout.scale[plain])  # to the last digit
         return tuple(Slot(OMEGA[k], a, rest_epochs=_REST_EPOCHS) for k, a in starts.items())
 
     def neg_log_prior(self, trace: Trace) -> Any:
-        """A weak prior that keeps Omega away from singular, up to a constant.
+        """Up to a constant, as a density of the log of each sd and of the correlations."""
+        omega, chosen = population(self.layout, trace.values.q), self.covariance.sd_priors
+        widths = [[2 * math.log(p.scale) for p in self.layout]]
+        ratio = each(jnp.subtract, omega.log_var, numbers=widths)
+        half_cauchy = each(lambda r: jnp.logaddexp(0.0, r) - 0.5 * r, ratio)
+        prior = total(half_cauchy) - omega.log_det_correlation()
+        for own in chosen:
+            log_sd = 0.5 * omega.log_var[j := self.layout.labels.index(own.name)]
+            prior += own.neg_log_prior(own.transform.traced_inverse(jnp.exp(log_sd)))
+            prior -= log_sd + half_cauchy[j]
+        return prior
 
-        Each sd is half-Cauchy with the scale of the user's prior, as a density of its log, and
-        the correlation matrix is LKJ(2).
-        """
-        omega = population(self.layout, trace.values.q)
-        ratio = each(
-            jnp.subtract, omega.log_var, numbers=[[2 * math.log(p.scale) for p in self.layout]]
-        )
-        return (
-            total(each(lambda r: jnp.logaddexp(0.0, r) - 0.5 * r, ratio))
-            - omega.log_det_correlation()
-        )
+    def for_prediction(self, state: State) -> Latent:
+        return self if state.draws is None else _DrawnOmega(self.covariance)
 
     def carry_over(self, fitted: dict[str, np.ndarray], pars: Parameters) -> Arrays:
         if self.layout.meanings != pars.M.meanings:
@@ -67,3 +78,15 @@ class Omega(Latent):
             key: Gaussian().carry_over(name, fitted[key], self.layout, pars.M)
             for name, key in OMEGA.items()
         }
+
+
+class _DrawnOmega(Omega):
+    """At the draws in a state."""
+
+    def derived(self, state: State) -> Arrays:
+        assert state.draws is not None
+        values = self.covariance.values(np.asarray(state.draws.omega, float))
+        return {DRAWN_OMEGA: jax.tree.map(lambda a: a.astype(state.q["mu_P"].dtype), values)}
+
+    def draw(self, trace: Trace) -> Draw:
+        return Draw(trace.values.q[DRAWN_OMEGA])

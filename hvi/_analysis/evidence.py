@@ -1,0 +1,278 @@
+"""Comparing models: leaving out one site at a time, and the evidence.
+
+Both need each site's likelihood with its own parameters integrated out, at draws of all that lies
+above the sites. Leaving a site out then reweights those draws (Vehtari, Gelman and Gabry 2017).
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float
+from scipy import special
+
+from hvi._analysis.tables import Table, as_html, as_text
+from hvi._data.batch import site_sample
+from hvi._devices.movers import GDevs
+from hvi._devices.placement import host, places_of
+from hvi._errors import listing, require_count, warn
+from hvi._guide.site_effects.joint import covariance_in, joint_of
+from hvi._jax.random import seed_of
+from hvi._jax.settings import own_settings
+from hvi._labelled import LabelledArray
+from hvi._model.densities import neg_log_prior
+from hvi._objective.loss import Objective
+from hvi._predict.evaluate import drawn_state
+from hvi._predict.integrals import ROUND, site_ratios
+from hvi._predict.selection import select
+from hvi._problem.problem import HybridProblem
+from hvi._problem.regression import Regressor
+from hvi._problem.results import Fit, runnable
+from hvi._types import Key
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+WORST_K = 0.7
+_LEAST_DRAWS, _COMPARED = 100, 256
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Loo:
+    """How well each site is predicted from all the others. Higher is better.
+
+    Attributes:
+        elpd: The sum of `pointwise`.
+        se: Its standard error, from the scatter of the sites.
+        pointwise: The log density of each site's observations, had it not been fitted, (site,).
+        pareto_k: Above 0.7, that site's figure is unreliable, (site,).
+    """
+
+    elpd: float
+    se: float
+    pointwise: LabelledArray
+    pareto_k: LabelledArray
+
+    @property
+    def doubtful(self) -> np.ndarray:
+        """The ids of the sites whose figure is unreliable."""
+        return self.pareto_k.coords["site"][~(self.pareto_k.data <= WORST_K)]
+
+    def _page(self) -> tuple[str, list[Table], list[str]]:
+        table = Table("", ["estimate", "se"], [("elpd", self.elpd, self.se)])
+        notes = [_doubts(self.doubtful)] if len(self.doubtful) else []
+        return f"Leaving out each of {self.pointwise.shape[0]:,} sites", [table], notes
+
+    def __repr__(self) -> str:
+        return as_text(*self._page())
+
+    def _repr_html_(self) -> str:
+        return as_html(*self._page())
+
+
+def _doubts(sites: np.ndarray) -> str:
+    return (
+        f"Pareto k is above {WORST_K} at {len(sites):,} site(s), {listing(sites.tolist())}. The "
+        "fit leans on them too much for their figures to be reliable. hvi.cross_validate refits."
+    )
+
+
+class _Integrals(NamedTuple):
+    """Of a chunk of sites, the logs of `integrals.Ratios` averaged over each of two rounds."""
+
+    joint: Float[np.ndarray, "2 draw site"]
+    fitted: Float[np.ndarray, "2 draw site"]
+    globals: tuple[Float[np.ndarray, "par_P draw"], float]
+
+
+def _log_mean(logs: np.ndarray, axis: int = 0) -> np.ndarray:
+    return special.logsumexp(logs, axis=axis) - math.log(logs.shape[axis])
+
+
+def _integrals(
+    key: Key, prob: HybridProblem, n_sample: int, gdevs: GDevs | None
+) -> Iterator[_Integrals]:
+    if prob.state.stage != "posterior":
+        raise ValueError("This needs a posterior. Solve with hvi.HybridPosteriorSolver first.")
+    objective, rng = Objective(prob.model, places_of(gdevs)), np.random.default_rng(seed_of(key))
+    n_draw = objective.places.padded(require_count("n_sample", n_sample, _LEAST_DRAWS), "particles")
+    state = drawn_state(key, prob.state, n_draw)
+
+    def chunks() -> Iterator[_Integrals]:
+        guide = prob.model.guide
+        for _, ratios in site_ratios(rng, select(prob), objective, guide, state, (n_draw, 2)):
+            _, *logs, shared = zip(*ratios, strict=True)
+            joint, fitted = (_log_mean(np.reshape(a, (2, ROUND, n_draw, -1)), 1) for a in logs)
+            yield _Integrals(joint, fitted, shared[0])
+
+    return chunks()
+
+
+def _left_out(log_likelihood: Float[np.ndarray, " draw"]) -> tuple[float, float]:
+    """One site's log predictive density, and its Pareto k."""
+    from arviz_stats.base import array_stats  # slow to import
+
+    log_weights, k = -log_likelihood, -math.inf if np.ptp(log_likelihood) < 1 else math.inf
+    if not np.isfinite(log_likelihood).all():
+        return float(_log_mean(log_likelihood)), math.inf
+    with contextlib.suppress(ValueError):  # a flat tail
+        log_weights, k = array_stats.psislw(log_likelihood, r_eff=1)
+    return float(_log_mean(log_weights + log_likelihood) - _log_mean(log_weights)), float(k)
+
+
+def _standard_error(values: np.ndarray) -> float:
+    return float(math.sqrt(len(values)) * np.std(values, ddof=len(values) > 1))
+
+
+@own_settings()
+def loo(
+    key: Key, prob: Fit | HybridProblem, *, n_sample: int = 1000, gdevs: GDevs | None = None
+) -> Loo:
+    """Leave out one site at a time, with no refit, and predict all its observations.
+
+    Only under site effects does the network have a posterior that can forget a site. Otherwise
+    the figure is too good by what the network has memorised, and there is a warning.
+
+    Args:
+        key: An int seed or a JAX key.
+        prob: A fit or a problem, fitted with `HybridPosteriorSolver`.
+        n_sample: The draws of all that sites share. The model runs 16 times a site at each.
+        gdevs: Where the network and the process model run.
+
+    Returns:
+        `elpd` and its `se`, with `pointwise` (site,) and `pareto_k` (site,).
+    """
+    prob = runnable(prob)
+    learned = prob.model.guide.replaces_priors
+    chunks = _integrals(key, prob, n_sample, gdevs)
+    if not learned or prob.state.draws is None:
+        what = "Omega" if learned else "The network"
+        remedy = 'Solve with method="messages"' if learned else "Use hvi.cross_validate"
+        warn(f"{what} is a point that has seen every site, so this elpd is too high. {remedy}.")
+    with np.errstate(all="ignore"):
+        each = [
+            _left_out(site)
+            for chunk in chunks
+            for site in _log_mean(chunk.joint if learned else chunk.fitted).T
+        ]
+        pointwise, k = (
+            LabelledArray(a, ("site",), {"site": prob.site_ids}) for a in np.array(each).T
+        )
+        result = Loo(float(pointwise.data.sum()), _standard_error(pointwise.data), pointwise, k)
+    if len(result.doubtful):
+        warn(_doubts(result.doubtful))
+    return result
+
+
+def _same_observations(a: HybridProblem, b: HybridProblem) -> bool:
+    if not np.array_equal(a.site_ids, b.site_ids):
+        return False
+    at = site_sample(a.n_site, _COMPARED)
+    ours, theirs = (jax.tree.leaves(prob.require_data().load(at).y_o) for prob in (a, b))
+    return len(ours) == len(theirs) and all(
+        x.shape == y.shape and np.allclose(x, y, atol=0, equal_nan=True)
+        for x, y in zip(ours, theirs, strict=True)
+    )
+
+
+@own_settings()
+def compare(
+    key: Key,
+    fits: Mapping[str, Fit | HybridProblem],
+    *,
+    n_sample: int = 1000,
+    gdevs: GDevs | None = None,
+) -> pd.DataFrame:
+    """Rank models of the same observations by `loo`.
+
+    Args:
+        key: An int seed or a JAX key.
+        fits: The fits, by name.
+        n_sample: As in `loo`.
+        gdevs: As in `loo`.
+
+    Returns:
+        A DataFrame with a row for each fit, best first: `elpd` and its `se`; `elpd_diff` from the
+        best and its `se_diff`; and the number of `doubtful` sites. A difference of less than two
+        `se_diff` can be chance.
+    """
+    import pandas as pd
+
+    if not (isinstance(fits, Mapping) and fits):
+        raise TypeError('fits must be a dict of fits by name, such as {"simple": fit, ...}.')
+    probs = {name: runnable(fit) for name, fit in fits.items()}
+    (first, like), *_ = probs.items()
+    if others := [name for name, prob in probs.items() if not _same_observations(like, prob)]:
+        raise ValueError(
+            f"{listing(others)} and {first!r} differ in their sites or observations, so their "
+            "densities cannot be compared. Fit the same ones, in the same order and units."
+        )
+    weights = [prob.likelihood_weight for prob in probs.values()]
+    if len(probs) > 1 and (len(set(weights)) > 1 or "auto" in weights):
+        warn("These likelihoods have other weights, which sways the ranks. Give all one number.")
+    each = {name: loo(key, prob, n_sample=n_sample, gdevs=gdevs) for name, prob in probs.items()}
+    ranked = sorted(each, key=lambda name: -each[name].elpd)
+
+    def row(one: Loo) -> tuple[float, ...]:
+        difference = one.pointwise.data - each[ranked[0]].pointwise.data
+        return one.elpd, one.se, difference.sum(), _standard_error(difference), len(one.doubtful)
+
+    columns = ["elpd", "se", "elpd_diff", "se_diff", "doubtful"]
+    return pd.DataFrame([row(each[name]) for name in ranked], pd.Index(ranked, name="fit"), columns)
+
+
+def _population_terms(prob: HybridProblem) -> float:
+    """The mean log prior of the globals, the weights and Omega, plus their entropy."""
+    from scipy import stats  # slow to import
+
+    draws, guide, g = prob.state.draws, prob.model.guide, Regressor(prob, host())
+    assert draws is not None
+    omega, beta = np.asarray(draws.omega, float), g.start[g.uncertain, None] + draws.shift
+    prior = g.neg_log_prior(beta, g.uncertain, g.is_anchored(g.start))[0]
+    prior += covariance_in(guide).neg_log_prior(guide.programs, omega)[0]
+    constant = 0.5 * np.log(2 * np.pi / g.precision[g.uncertain[g.n_global :] - g.n_global]).sum()
+    factor, normal = joint_of(guide, prob.state).factor, 0.5 * math.log(2 * math.pi * math.e)
+    # An sd that may be near zero is far from Gaussian, and has less entropy.
+    skew = stats.differential_entropy(omega, axis=1) - normal - np.log(omega.std(axis=1))
+    entropy = np.linalg.slogdet(factor)[1] + normal * len(factor) + skew[skew < -0.02].sum()
+    return float(entropy - prior.mean() - constant)
+
+
+@own_settings()
+def log_evidence(
+    key: Key, prob: Fit | HybridProblem, *, n_sample: int = 1000, gdevs: GDevs | None = None
+) -> float:
+    """The log density of all observations under the model, with every parameter integrated out.
+
+    It is the posterior mean of the log joint density, plus the posterior's entropy. It depends on
+    the priors far more than `loo` does. Weights without a distribution stay as fitted, and
+    `weight_penalty` is left out. Without site effects, the model's sites have the user's priors.
+
+    Args:
+        key: An int seed or a JAX key.
+        prob: A fit or a problem, fitted with `HybridPosteriorSolver`; site effects by messages.
+        n_sample: As in `loo`.
+        gdevs: Where the network and the process model run.
+
+    Returns:
+        One number, in nats.
+    """
+    prob, total = runnable(prob), 0.0
+    learned, chunks = prob.model.guide.replaces_priors, _integrals(key, prob, n_sample, gdevs)
+    if learned and prob.state.draws is None:
+        raise ValueError('The evidence needs a posterior of Omega. Solve with method="messages".')
+    for chunk in chunks:
+        # The log of a mean of few draws is too low, and twice as much so for half of them.
+        whole, halves = _log_mean(chunk.joint), chunk.joint.mean(axis=0)
+        total += np.where(np.isfinite(halves), 2 * whole - halves, whole).mean(axis=0).sum()
+    if learned:
+        return float(total + _population_terms(prob))
+    zeta_P, entropy = chunk.globals
+    prior = neg_log_prior(prob.model.programs, prob.model.pars.P, zeta_P)[0]
+    return float(total + entropy - prior.mean())

@@ -1,0 +1,1 @@
+"""Fitting site effects by messages: Gaussian summaries of each site's likelihood."""

@@ -1,0 +1,243 @@
+"""All that lies above the sites, fitted to their messages with no run of the process model.
+
+Given Omega, the globals and the network's weights, beta, go to their mode and get a Laplace
+approximation. Omega then takes a step of Fisher scoring on the density with beta integrated out,
+so that it does not lose what the network can memorise.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float
+from scipy import linalg, optimize
+
+from hvi._data.batch import site_sample
+from hvi._devices.placement import Place
+from hvi._guide.families import Gaussian
+from hvi._guide.guide import Guide
+from hvi._guide.latents import Block, Globals
+from hvi._guide.site_effects.covariance import Covariance
+from hvi._guide.site_effects.joint import covariance_in
+from hvi._guide.site_effects.latents import SiteEffects
+from hvi._guide.site_effects.population import Omega
+from hvi._guide.site_effects.weights import NetworkWeights
+from hvi._jax.static import Programs
+from hvi._messages.algebra import Integrated, Messages, Normals
+from hvi._model.parameters import Layout, Parameters
+from hvi._problem.problem import HybridProblem
+from hvi._problem.regression import Beta, Regressor
+from hvi._stacks import Matrices, apply, diagonal, times
+
+_ITERATIONS, _SETTLED = 8, 0.01  # of the search for beta in one visit; in its sds
+# Messages hold only near the draws, so in one visit a global or g may move only so many `widths`.
+_TRUST, _NETWORK_REACH = (0.01, 0.3), 0.5
+_MOST_WIDENING, _OMEGA_STEP, _HALVINGS = 2.0, 0.4, 4
+_SITES_FOR_INFORMATION = 2048
+
+
+class Population(NamedTuple):
+    """The centre of the values above the sites, and their spread.
+
+    Attributes:
+        factor: F, such that the `uncertain` values of beta have the covariance F F'.
+        scales: The size of a useful step in each of the other weights.
+        prior: The distribution of v, the globals and g, at each site.
+        trust: How far each global may move next, with the sign of its last move.
+        omega_sd: The sd of each of Omega's coordinates.
+        anchored: Whether the prior pulls the weights to g's `anchor`.
+    """
+
+    beta: Beta
+    factor: Float[np.ndarray, "value value"]
+    scales: Beta
+    prior: Normals
+    trust: Float[np.ndarray, " par_P"]
+    omega: Float[np.ndarray, " free"]
+    omega_sd: Float[np.ndarray, " free"]
+    anchored: Bool[np.ndarray, ""]
+
+
+def widths(layout: Layout, centre: np.ndarray) -> Float[np.ndarray, " par"]:
+    """A unit for each coordinate, which stays modest under a vague prior."""
+    return np.minimum(layout.scale, np.maximum(np.abs(centre), 1))
+
+
+def at_least(
+    precision: Float[np.ndarray, "value value"], floor: Float[np.ndarray, "value value"]
+) -> Float[np.ndarray, "value value"]:
+    """`precision`, raised in each direction in which it is below `floor`."""
+    values, axes = linalg.eigh(precision, floor)
+    back = floor @ axes
+    return precision + (back * np.maximum(1 - values, 0)) @ back.T
+
+
+@dataclass(frozen=True)
+class Above:
+    """The model above the sites."""
+
+    programs: Programs
+    pars: Parameters
+    g: Regressor
+    covariance: Covariance
+
+    def factor(self, omega: Float[np.ndarray, " free"]) -> Matrices:
+        return self.covariance.factor(omega[:, None])
+
+    def prior_precision(self, beta: Beta) -> Beta:
+        """The curvature of the prior in each `uncertain` value."""
+        n, at = self.g.n_global, self.g.uncertain
+        step = 1e-4 * widths(self.pars.P, beta[:n])
+        ends = (self.g.neg_log_prior((beta[:n] + h)[:, None], at[:n])[1] for h in (step, -step))
+        of_globals = np.subtract(*ends)[:, 0] / (2 * step)
+        return np.concatenate([of_globals, self.g.precision[at[n:] - n]])
+
+    def precision(self, beta: Beta, by_site: Matrices) -> Float[np.ndarray, "value value"]:
+        """That of the `uncertain` values, where the sites give `by_site` for their v."""
+        size = len(self.g.uncertain)
+        total = np.zeros((size, size))
+        for at, slopes in self.g.slopes(beta, self.g.sample):
+            pulled = np.moveaxis(by_site[..., at], -1, 0) @ slopes
+            total += slopes.reshape(-1, size).T @ pulled.reshape(-1, size)
+        return total * (self.g.n_site / len(self.g.sample)) + np.diag(self.prior_precision(beta))
+
+    def _factor_of(self, precision: np.ndarray, now: Population) -> np.ndarray:
+        """A factor of the inverse, whose first columns move the globals and what follows them.
+
+        Early messages can leave no precision. The prior and the last spread then bound it.
+        """
+        n, floor = self.g.n_global, np.diag(self.prior_precision(now.beta) / _MOST_WIDENING**2)
+        if n:
+            before, prior = np.linalg.inv(now.prior.covariance[:n, :n, 0]), self.pars.P.scale**-2
+            floor[:n, :n] = at_least(before, np.diag(prior)) / _MOST_WIDENING**2
+        try:
+            linalg.cholesky(precision - floor)
+        except linalg.LinAlgError:
+            precision = at_least(precision, floor)
+        upper = linalg.cholesky(precision[::-1, ::-1])
+        return np.ascontiguousarray(linalg.lapack.dtrtri(upper)[0][::-1, ::-1])
+
+    def spread(self, now: Population, messages: Messages, rng: np.random.Generator) -> Population:
+        """With the Laplace approximation taken anew."""
+        by_site = Integrated(messages.precision, self.factor(now.omega)).precision()
+        now = self.with_factor(now, self._factor_of(self.precision(now.beta, by_site), now))
+        return now._replace(scales=self._scales(now, by_site, rng))
+
+    def with_factor(self, now: Population, factor: np.ndarray) -> Population:
+        """With this spread of beta, and what follows from it at each site."""
+        covariance = np.full(now.prior.covariance.shape, np.nan)
+        for at, slopes in self.g.slopes(now.beta, self.g.sample):
+            moved = (slopes.reshape(-1, len(factor)) @ factor).reshape(slopes.shape)
+            covariance[..., at] = np.moveaxis(moved @ moved.swapaxes(1, 2), 0, -1)
+        typical = covariance[..., self.g.sample].mean(axis=-1, keepdims=True)
+        prior = now.prior._replace(covariance=np.where(np.isnan(covariance), typical, covariance))
+        return now._replace(factor=factor, prior=prior)
+
+    def _scales(self, now: Population, by_site: Matrices, rng: np.random.Generator) -> Beta:
+        """A gradient from noise with the sites' precision has a weight's own as its variance."""
+        n, sizes = self.g.n_global, self.g.sizes
+        if len(self.g.uncertain) == len(now.beta):
+            return now.scales
+        noise = np.sqrt(np.abs(diagonal(by_site))) * rng.standard_normal(by_site.shape[1:])
+        squares = np.split(self.g.pull_back(now.beta, noise)[n:] ** 2, np.cumsum(sizes)[:-1])
+        precision = np.repeat([a.sum() / max(a.size, 1) for a in squares], sizes) + self.g.precision
+        return np.concatenate([np.zeros(n), precision**-0.5])
+
+    def moved(self, now: Population, messages: Messages, held: bool) -> Population:
+        """With beta nearer its mode. If the weights are `held`, only the globals move."""
+        n, at, start = self.g.n_global, self.g.uncertain, now.prior.mean
+        sites = Integrated(messages.precision, self.factor(now.omega))
+        by_site, pull = sites.precision(), sites.at(messages.slope(start))[1]
+        factor, scales = now.factor, now.scales.copy()
+        scales[at] = 0
+        if held:
+            factor, scales = linalg.block_diag(factor[:n, :n], 0 * factor[n:, n:]), 0 * scales
+        unit = widths(self.pars.both, np.sqrt(np.mean(start**2, axis=1)))
+        reach = np.maximum(np.abs(now.trust) * unit[:n], np.linalg.norm(now.factor[:n], axis=1))
+        curvature = np.abs(diagonal(by_site)[:n]).sum(axis=1) + self.prior_precision(now.beta)[:n]
+        stiffness = 10 * (np.abs(pull[:n].sum(axis=1)) / reach + np.abs(curvature))
+
+        def beta_at(step: Beta) -> Beta:
+            beta = now.beta + scales * step
+            beta[at] += factor @ step[at]
+            return beta
+
+        def loss(step: Beta) -> tuple[float, Beta]:
+            centres, penalty = self.g.centres(beta := beta_at(step))
+            bend = apply(by_site, centres - start)
+            prior, slope = self.g.neg_log_prior(beta[:, None], None, bool(now.anchored))
+            gradient = self.g.pull_back(beta, bend - pull) + slope[:, 0]
+            past = beta[:n] - np.clip(beta[:n], now.beta[:n] - reach, now.beta[:n] + reach)
+            gradient[:n] += stiffness * past
+            total = np.sum((0.5 * bend - pull) * (centres - start)) + penalty + prior[0]
+            by_step = scales * gradient
+            by_step[at] = factor.T @ gradient[at]
+            total += 0.5 * np.sum(stiffness * past**2)
+            return (total, by_step) if np.isfinite(total + by_step.sum()) else (1e300, 0 * step)
+
+        options = {"maxiter": _ITERATIONS, "gtol": _SETTLED, "ftol": 0, "maxls": 8}
+        best = optimize.minimize(loss, 0 * now.beta, jac=True, method="L-BFGS-B", options=options)
+        centres, step = self.g.centres(beta_at(best.x))[0], best.x
+        limit = np.concatenate([1.2 * reach, _NETWORK_REACH * unit[n:]])
+        if (far := np.max(np.sqrt(np.mean((centres - start) ** 2, axis=1)) / limit)) > 1:
+            centres = self.g.centres(beta_at(step := step / far))[0]
+        moved = (beta := beta_at(step))[:n] - now.beta[:n]
+        change = np.where(
+            moved * now.trust < 0, -0.5, np.where(np.abs(moved) > 0.5 * reach, 1.5, 1)
+        )
+        trust = change * now.trust
+        trust = np.sign(trust) * np.clip(np.abs(trust), *_TRUST)
+        now = now._replace(anchored=np.array(now.anchored or self.g.has_collapsed(beta)))
+        return now._replace(beta=beta, prior=now.prior._replace(mean=centres), trust=trust)
+
+    def omega_loss(
+        self, omega: np.ndarray, messages: Messages, prior: Normals
+    ) -> tuple[float, np.ndarray, Integrated, np.ndarray]:
+        """Minus the log density, as a mean over beta; its gradient; the sites; and their slopes."""
+        sites = Integrated(messages.precision, self.factor(omega))
+        (gain, pull), by_site = sites.at(messages.slope(prior.mean)), sites.precision()
+        shaken = times(by_site, prior.covariance)
+        spread = times(shaken[sites.z], by_site[:, sites.z]) - by_site[sites.z, sites.z]
+        slope = -0.5 * (pull[sites.z] @ pull[sites.z].T + spread.sum(axis=-1))
+        total, gradient = self.covariance.neg_log_prior(self.programs, omega[:, None])
+        gradient += self.covariance.pull_back(omega[:, None], slope[..., None])
+        return total[0] - gain.sum() + 0.5 * diagonal(shaken).sum(), gradient[:, 0], sites, pull
+
+    def information(self, omega: np.ndarray, sites: Integrated) -> Float[np.ndarray, "free free"]:
+        """The expected curvature in Omega's coordinates, with about that of their prior."""
+        at = site_sample(self.g.n_site, _SITES_FOR_INFORMATION)
+        slopes, flat = self.covariance.slopes(omega), sites.precision(sites.z)[..., at]
+        n, flat = len(flat), flat.reshape(-1, len(at))
+        pairs = (flat @ flat.T).reshape(n, n, n, n).swapaxes(1, 2).reshape(n * n, -1)
+        slopes = slopes.reshape(len(omega), -1)
+        total = 0.5 * self.g.n_site / len(at) * slopes @ pairs @ slopes.T
+        points = omega[:, None] + 1e-4 * np.hstack([np.eye(len(omega)), -np.eye(len(omega))])
+        ends = np.split(self.covariance.neg_log_prior(self.programs, points)[1], 2, axis=1)
+        prior = np.maximum(np.diag(np.subtract(*ends)) / 2e-4, 1)
+        return at_least(total + np.diag(prior), np.diag(prior))
+
+    def scored(self, now: Population, messages: Messages) -> Population:
+        """With a step of Omega towards its mode."""
+        before, gradient, sites, _ = self.omega_loss(now.omega, messages, now.prior)
+        covariance = np.linalg.inv(self.information(now.omega, sites))
+        step, now = -covariance @ gradient, now._replace(omega_sd=np.sqrt(np.diag(covariance)))
+        step /= max(np.abs(step).max() / _OMEGA_STEP, 1)
+        for _ in range(_HALVINGS):
+            if self.omega_loss(now.omega + step, messages, now.prior)[0] < before:
+                return now._replace(omega=now.omega + step)
+            step /= 2
+        return now
+
+
+def suits(guide: Guide) -> bool:
+    """Whether messages can fit this guide: that of site effects, with nothing added or changed."""
+    kinds = [type(latent) for latent in guide.latents]
+    families = {latent.family for latent in guide.latents if isinstance(latent, Block)}
+    return kinds == [Globals, NetworkWeights, Omega, SiteEffects] and families == {Gaussian()}
+
+
+def above_of(prob: HybridProblem, place: Place) -> Above:
+    model = prob.model
+    return Above(model.programs, model.pars, Regressor(prob, place), covariance_in(model.guide))

@@ -1,0 +1,112 @@
+"""Importance sampling at each site, from its fitted posterior at given draws of all above it.
+
+A quarter of the draws come from a wider Gaussian, since a likelihood can have longer tails.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from hvi._data.batch import Batch
+from hvi._devices.placement import BY_SITE, fetch
+from hvi._guide.guide import Guide
+from hvi._guide.latents import SITES
+from hvi._guide.state import State, Values
+from hvi._jax.static import program
+from hvi._model.parameters import ZETA_AXES
+from hvi._objective.loss import Objective
+from hvi._predict.evaluate import Drawn, Visit, chunk_width, visit_at
+from hvi._predict.selection import Chunk, Selection
+from hvi._types import Arrays
+
+_WIDE_EVERY, _WIDER = 4, 1.5
+ROUND = 2 * _WIDE_EVERY  # so many draws in a row hold the whole mixture, in opposite pairs
+
+
+class Ratios(NamedTuple):
+    """One further draw of a chunk's sites at each shared draw. Logs are (draw, site).
+
+    Attributes:
+        eps: Its standard normal noise, widened at times.
+        joint: The log of likelihood times the site's prior, over the density that it came from.
+        fitted: The same with the fitted posterior in place of the prior.
+        globals: The shared draws of the globals, and the entropy of the latents above the sites.
+    """
+
+    eps: Float[np.ndarray, "par draw site"]
+    joint: Float[np.ndarray, "draw site"]
+    fitted: Float[np.ndarray, "draw site"]
+    globals: tuple[Float[np.ndarray, "par_P draw"], float]
+
+
+@program(2)
+def _drawn(
+    objective: Objective, guide: Guide, values: Values, batch: Batch, noise: Arrays
+) -> Drawn:
+    place, (_, n_draw, n_site) = objective.places.M, noise[SITES].shape
+    noise = place.pin(guide.noise(n_draw, n_site, noise), guide.noise_axes)
+    zeta, shared, by_site = guide.draw(values, batch, noise, place)
+    return Drawn(place.pin(zeta, ZETA_AXES), terms=by_site, entropy=(shared.entropy, 0.0))
+
+
+def _ratios(visit: Visit, eps: np.ndarray, wide: float) -> Ratios:
+    count, model, batch = visit.chunk.n_site, visit.objective.model, visit.chunk.batch
+    results = fetch((visit.terms(), visit.drawn.terms, visit.zeta.P, visit.drawn.entropy[0]))
+    terms, own, zeta_P, entropy = jax.tree.map(lambda a: np.asarray(a, float), results)
+    squares, size = np.sum(eps**2, axis=0), len(eps)
+    thinning = -np.logaddexp(
+        math.log(1 - 1 / _WIDE_EVERY),
+        0.5 * squares * (1 - wide**-2) - size * math.log(wide) - math.log(_WIDE_EVERY),
+    )
+    constant = sum(py.constant * batch.mask[k].sum(axis=0) for k, py in model.observations.items())
+    thinning -= constant * (1 if batch.tempering is None else batch.tempering)
+    neg_log_q = own.entropy + 0.5 * (squares - size)
+    logs = neg_log_q - terms.total - own.neg_log_prior, -terms.nLy - terms.loss_penalty
+    joint, fitted = (np.nan_to_num(a + thinning, nan=-np.inf, neginf=-np.inf) for a in logs)
+    return Ratios(eps[..., :count], joint[:, :count], fitted[:, :count], (zeta_P, entropy.mean()))
+
+
+def site_ratios(
+    rng: np.random.Generator,
+    selection: Selection,
+    objective: Objective,
+    guide: Guide,
+    state: State,
+    shape: tuple[int, int],
+) -> Iterator[tuple[Chunk, Iterator[Ratios]]]:
+    """Each chunk, with its ratios in turn. `shape` is the shared draws, and the rounds at each."""
+    (n_draw, n_round), prob, place = shape, selection.prob, objective.places.M
+    guide, dtype = guide.for_prediction(state), prob.model.dtype
+    values = place.put(Values(prob.built.weights, prob.built.frozen, guide.q_of(state)))
+    shared = {
+        latent.name: rng.standard_normal((latent.n_noise, n_draw)).astype(dtype)
+        for latent in guide.latents
+        if not latent.plate
+    }
+    size, width = len(guide.pars.M), chunk_width(selection, objective, n_draw)
+    wide = 1 + _WIDER / math.sqrt(size)
+
+    def ratios(chunk: Chunk) -> Iterator[Ratios]:
+        batch = place.put(chunk.batch.for_M, BY_SITE)
+        for pair in range(n_round * _WIDE_EVERY):
+            eps = rng.standard_normal((size, n_draw, width)).astype(dtype)
+            eps *= 1 if pair % _WIDE_EVERY else wide
+            for own in (eps, -eps):
+                noise = shared | {SITES: own}
+                noise = place.put(noise, {name: guide.noise_axes[name] for name in noise})
+                drawn = _drawn(objective, guide, values, batch, noise)
+                yield _ratios(visit_at(objective, chunk, drawn), own.astype(float), wide)
+
+    return ((chunk, ratios(chunk)) for chunk in selection.chunks(width, True))
+
+
+def at_centre(state: State) -> State:
+    """Without the uncertainty of the population."""
+    return dataclasses.replace(state, spread=None, draws=None)

@@ -1,0 +1,238 @@
+"""The network as a function of one flat vector, beta: the globals, and then all its weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+from scipy import linalg
+
+from hvi._data.batch import padded, parts, site_sample
+from hvi._devices.placement import Place
+from hvi._guide.site_effects import laplace
+from hvi._guide.site_effects.weights import NetworkWeights
+from hvi._guide.state import Values
+from hvi._jax.arrays import full_precision
+from hvi._jax.static import program
+from hvi._model.densities import neg_log_prior
+from hvi._problem.model import Model
+from hvi._problem.problem import HybridProblem, fitted_of
+from hvi._stacks import Vectors
+from hvi._types import Array, PyTree, Scalar
+
+Beta: TypeAlias = Float[np.ndarray, " value"]
+Covariates: TypeAlias = Float[np.ndarray, "covariate site"]
+_STEP, _MOST_SLOPES = 0.05, 1 << 26  # for the slopes in the covariates; the step is in their sds
+_COLLAPSED = 0.1  # in prior variances; one path through a network takes more than 1
+_SITES_AT_ONCE, _SLOPES_AT_ONCE, _MOST_OPERATIONS = 1 << 16, 1 << 22, 2e10
+
+
+@program()
+def _pulled_back(
+    model: Model, values: Values, xM: Array, slope: Array, share: Scalar
+) -> tuple[tuple[Array, Scalar], PyTree]:
+    """g and a `share` of the weight penalty; and the gradient of that plus `slope` times g."""
+
+    def of(mu_P: Array, weights: PyTree) -> tuple[Array, Scalar]:
+        penalty = model.weight_penalty or (lambda g: jnp.zeros(()))
+        with full_precision():
+            own = jnp.asarray(penalty(model.network.penalised(weights, values.frozen)), model.dtype)
+        return model.guide.means(Values(weights, values.frozen, {"mu_P": mu_P}), xM), share * own
+
+    results, pull_back = jax.vjp(of, values.mu_P, values.weights)
+    return results, pull_back((slope, jnp.ones((), model.dtype)))
+
+
+@program(2)
+def _slopes(model: Model, index: tuple[int, ...], values: Values, xM: Array) -> Array:
+    """The Jacobian of g, (site, par, value), in the globals and the weights at `index`."""
+    guide = model.guide
+    by_global = jnp.zeros((xM.shape[1], len(model.pars.M), len(model.pars.P)), model.dtype)
+    if model.pars.pbm_covars:
+        at = jax.jacfwd(lambda mu_P: guide.means(values._replace(q={"mu_P": mu_P}), xM).T)
+        by_global = at(values.mu_P)
+    by_weight = [laplace.jacobians(guide, index, values, xM)] if index else []
+    return jnp.concatenate([by_global, *by_weight], axis=2)
+
+
+class Regressor:
+    """Runs a problem's network at all its sites, on one device. Without data, at their mean.
+
+    Attributes:
+        index: The arrays of weights that get a distribution, by their position in pytree order.
+        uncertain: Where those and the globals lie in beta.
+        precision: The prior precision of each weight.
+        sample: The sites from which curvatures are taken.
+        start: The problem's own beta.
+    """
+
+    def __init__(self, prob: HybridProblem, place: Place) -> None:
+        latent = prob.model.guide.find(NetworkWeights)
+        assert latent is not None
+        self._model, self._place, self._frozen = prob.model, place, place.put(prob.built.frozen)
+        arrays, self._structure = jax.tree.flatten(prob.built.weights)
+        self.n_global = len(prob.model.pars.P)
+        self._shapes = [(self.n_global,), *(a.shape for a in arrays)]
+        self.sizes = [a.size for a in arrays]
+        self._ends = np.cumsum([self.n_global, *self.sizes])
+        self.index = laplace.uncertain_arrays(len(prob.model.pars.M), arrays)
+        own = (np.arange(self._ends[k], self._ends[k + 1]) for k in self.index)
+        self.uncertain = np.concatenate([np.arange(self.n_global), *own])
+        each = laplace.weight_precisions(prob.model.guide, arrays, latent.prior_sd)
+        self.precision = np.repeat(each, self.sizes)
+        self._xM = np.zeros((prob.schema.n_covariate, 1), prob.model.dtype)
+        if prob.train_data is not None:
+            chunks = fitted_of(prob).chunks(np.arange(prob.n_site), _SITES_AT_ONCE)
+            self._xM = np.concatenate([batch.xM[:, :count] for count, batch in chunks], axis=1)
+        self.n_site, self._standardised = self._xM.shape[1], prob.standardize
+        self._width = -(-self.n_site // -(-self.n_site // _SITES_AT_ONCE))
+        self._chunks = self._chunked(self._xM)
+        self.start = self.joined(prob.state.q["mu_P"], prob.built.weights)
+        self.operations = len(prob.model.pars.M) * len(self.uncertain) ** 2
+        self.sample = site_sample(
+            self.n_site, max(int(_MOST_OPERATIONS / (self.operations + 1)), 512)
+        )
+
+    @cached_property
+    def anchor(self) -> Float[np.ndarray, " weight"]:
+        """One fixed draw from the prior for the hidden layers, and zero for all other weights.
+
+        A network whose weights are all zero has no slope in any layer. That is always a mode, and
+        one at which the Laplace approximation is certain that no covariate matters. A fit that
+        falls into it pulls the weights here instead (Pearce, Leibfried and Brintrup 2020).
+        """
+        rng, n, shapes = np.random.default_rng(0), self.n_global, self._shapes[1:]
+        matrices = [k for k, shape in enumerate(shapes) if len(shape) > 1]
+        if len(matrices) < 2:
+            return np.zeros(len(self.precision))
+        n_par = len(self._model.pars.M)
+        output = max(matrices, key=lambda k: (n_par in shapes[k], k))
+        slope = self.pull_back(0 * self.start, rng.standard_normal((n + n_par, self.n_site)))
+        flat = [not a.any() for a in np.split(slope, self._ends[:-1])[1:]]
+        hidden = [k in matrices and k != output and flat[k] for k in range(len(shapes))]
+        return np.repeat(hidden, self.sizes) * rng.normal(0, self.precision**-0.5)
+
+    def has_collapsed(self, beta: Beta) -> bool:
+        sizes = (self.precision * beta[self.n_global :] ** 2)[self.anchor != 0]
+        return len(sizes) > 0 and sizes.sum() < _COLLAPSED
+
+    def is_anchored(self, beta: Beta) -> bool:
+        """Whether fitted weights lie nearer to the `anchor` than to zero."""
+        return bool(
+            np.sum(self.precision * self.anchor * (2 * beta[self.n_global :] - self.anchor)) > 0
+        )
+
+    def _chunked(self, xM: Covariates) -> list[tuple[slice, Array]]:
+        return [
+            (part, self._place.put(xM[:, part][:, padded(part.stop - part.start, self._width)]))
+            for part in parts(xM.shape[1], self._width)
+        ]
+
+    def joined(self, mu_P: Array, weights: PyTree) -> Beta:
+        return np.concatenate([np.ravel(a) for a in jax.tree.leaves((mu_P, weights))], dtype=float)
+
+    def split(self, beta: Beta) -> tuple[np.ndarray, PyTree]:
+        """The globals and the weights, in the problem's dtype."""
+        pieces = np.split(beta.astype(self._model.dtype), self._ends[:-1])
+        mu_P, *arrays = (a.reshape(shape) for a, shape in zip(pieces, self._shapes, strict=True))
+        return mu_P, jax.tree.unflatten(self._structure, arrays)
+
+    def _values(self, beta: Beta) -> Values:
+        """In NumPy. They follow the covariates to the device, far faster than by `put`."""
+        mu_P, weights = self.split(beta)
+        return Values(weights, self._frozen, {"mu_P": mu_P})
+
+    def _run(
+        self, beta: Beta, slope: Vectors | None, chunks: list[tuple[slice, Array]]
+    ) -> Iterator[PyTree]:
+        values, dtype = self._values(beta), self._model.dtype
+        for part, xM in chunks:
+            own = np.zeros((len(self._model.pars.M), self._width), dtype)
+            if slope is not None:
+                own[:, : part.stop - part.start] = slope[:, part]
+            share = np.array(part.start == 0, dtype)
+            yield _pulled_back(self._model, values, xM, own, share)[slope is not None]
+
+    def centres(self, beta: Beta) -> tuple[Vectors, float]:
+        """v at each site: the globals and g. And the weight penalty."""
+        means, penalties = zip(*self._run(beta, None, self._chunks), strict=True)
+        shared = np.repeat(beta[: self.n_global, None], self.n_site, 1)
+        return np.vstack([shared, np.hstack(means)[:, : self.n_site]]), float(penalties[0])
+
+    def pull_back(self, beta: Beta, slope: Vectors) -> Beta:
+        """The gradient in beta of the weight penalty, and of what has this slope in v."""
+        each = self._run(beta, slope[self.n_global :], self._chunks)
+        gradient = np.sum([self.joined(*a) for a in each], axis=0)
+        gradient[: self.n_global] += slope[: self.n_global].sum(axis=1)
+        return gradient
+
+    def neg_log_prior(
+        self,
+        beta: Float[np.ndarray, "value point"],
+        at: np.ndarray | None = None,
+        anchored: bool = False,
+    ) -> tuple[Float[np.ndarray, " point"], Float[np.ndarray, "value point"]]:
+        """With its gradient, for all of beta or its values `at` the globals and some weights."""
+        of_globals, weights = np.split(beta, [self.n_global])
+        total, slope = neg_log_prior(self._model.programs, self._model.pars.P, of_globals)
+        own = slice(None) if at is None else at[self.n_global :] - self.n_global
+        weights = weights - anchored * self.anchor[own, None]
+        pull = self.precision[own, None] * weights
+        return total + 0.5 * np.sum(pull * weights, axis=0), np.concatenate([slope, pull])
+
+    def slopes(
+        self, beta: Beta, sites: np.ndarray, xM: Covariates | None = None
+    ) -> Iterator[tuple[np.ndarray, Float[np.ndarray, "site coordinate value"]]]:
+        """Chunks of `sites`, each with the Jacobian of v in the `uncertain` values."""
+        every = self._xM if xM is None else xM
+        values, size = self._values(beta), len(self.uncertain)
+        most = max(_SLOPES_AT_ONCE // (len(self._model.pars.M) * size + 1), 1)
+        width = min(most, len(self.sample))
+        for part in parts(len(sites), width):
+            at = sites[part]
+            some = self._place.put(every[:, at[padded(len(at), width)]])
+            own = np.asarray(_slopes(self._model, self.index, values, some), float)[: len(at)]
+            shared = np.broadcast_to(np.eye(self.n_global, size), (len(at), self.n_global, size))
+            yield at, np.concatenate([shared, own], axis=1)
+
+    def _design(self, most: int) -> tuple[Covariates, Float[np.ndarray, "line point"]]:
+        """Covariates, and the sums of g at them that give its mean and then its slopes."""
+        size = len(self._xM)
+        sites = self._xM[:, site_sample(self.n_site, int(np.clip(most // (2 * size + 1), 32, 512)))]
+        mean, sd = np.zeros((size, 1)), np.ones(size)
+        if not self._standardised:
+            mean, sd = self._xM.mean(axis=1, keepdims=True), self._xM.std(axis=1)
+        moved = [sites + sign * step[:, None] for step in np.diag(_STEP * sd) for sign in (1, -1)]
+        difference = np.repeat([1, -1], sites.shape[1]) / (2 * _STEP * sites.shape[1])
+        sums = linalg.block_diag(1, *[difference] * size)
+        return np.hstack([mean, *moved]).astype(self._model.dtype), sums
+
+    def lines(
+        self, beta: Beta, shift: Float[np.ndarray, "value draw"], linearised: bool
+    ) -> Float[np.ndarray, "line par draw"]:
+        """g at the mean covariates, and then its mean slope per sd of each, at draws of beta.
+
+        `shift` moves the `uncertain` values if g is `linearised` in them, and else those or all.
+        """
+        n_par, size = len(self._model.pars.M), len(self.uncertain)
+        xM, sums = self._design(_MOST_SLOPES // (n_par * size + 1) if linearised else 0)
+        chunks = self._chunked(xM)
+
+        def at(beta: Beta) -> np.ndarray:
+            means = np.hstack([mean for mean, _ in self._run(beta, None, chunks)])
+            return sums @ means[:, : xM.shape[1]].T
+
+        if not linearised:
+            where = self.uncertain if len(shift) == size else np.arange(len(beta))
+            moved = (beta + np.bincount(where, one, len(beta)) for one in shift.T)
+            return np.stack([at(one) for one in moved], axis=-1)
+        slopes = sum(
+            np.tensordot(sums[:, points], jacobian[:, self.n_global :], 1)
+            for points, jacobian in self.slopes(beta, np.arange(xM.shape[1]), xM)
+        )
+        return at(beta)[..., None] + slopes @ shift
