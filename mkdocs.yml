@@ -24,6 +24,7 @@ nav:
       - model.md
       - fitting.md
       - results.md
+      - population.md
   - Going further:
       - devices.md
       - scaling.md

@@ -24,7 +24,7 @@ import hvi
 from hvi._fit.placement import available_placements
 from hvi.examples import double_mm
 
-SOLVER = hvi.HybridPosteriorSolver(n_MC=12)
+SOLVER = hvi.HybridPosteriorSolver(n_MC=12, method="gradient")
 
 
 def report(what: str, value: float, most: float, unit: str, detail: str) -> None:
