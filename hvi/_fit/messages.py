@@ -12,7 +12,7 @@ import numpy as np
 
 from hvi._data.arrays import Ids
 from hvi._data.batch import Batch
-from hvi._errors import listing
+from hvi._errors import ConvergenceWarning, listing, warn
 from hvi._fit.faults import explain
 from hvi._fit.loop import Ending, Settings, Trainer
 from hvi._fit.solvers import HybridPosteriorSolver
@@ -98,6 +98,13 @@ class MessageTrainer(Trainer):
         exact = self.step > self.state.decay_from and reason not in ("interrupted", "patience")
         with np.errstate(all="ignore"), naming_sites(self.running, self.next_arguments):
             population, points = self.course.conclude(carry, self.step, exact)
+        if points is None:
+            warn(
+                "The population's posterior is too ill-conditioned to draw from, so Omega is a "
+                "point and the fit has probably diverged. Narrow the priors, or give fewer "
+                "parameters a site effect.",
+                ConvergenceWarning,
+            )
         return problem_at(self.prob, self.course, carry._replace(population=population), points)
 
     def faults(self, probo: HybridProblem, reason: str) -> str:

@@ -35,7 +35,7 @@ _ITERATIONS, _SETTLED = 8, 0.01  # of the search for beta in one visit; in its s
 # Messages hold only near the draws, so in one visit a global or g may move only so many `widths`.
 _TRUST, _NETWORK_REACH = (0.01, 0.3), 0.5
 _MOST_WIDENING, _OMEGA_STEP, _HALVINGS = 2.0, 0.4, 4
-_SITES_FOR_INFORMATION = 2048
+_SITES_FOR_INFORMATION, _OUTDATED = 2048, 2.0
 
 
 class Population(NamedTuple):
@@ -124,6 +124,16 @@ class Above:
         by_site = Integrated(messages.precision, self.factor(now.omega)).precision()
         now = self.with_factor(now, self._factor_of(self.precision(now.beta, by_site), now))
         return now._replace(scales=self._scales(now, by_site, rng))
+
+    def is_outdated(self, now: Population, messages: Messages) -> bool:
+        """Whether the messages now give a global quite another precision than its spread has."""
+        if not (n := self.g.n_global):
+            return False
+        sites = Integrated(messages.precision, self.factor(now.omega))
+        given = diagonal(sites.precision(slice(n))).sum(axis=1) + self.prior_precision(now.beta)[:n]
+        root = linalg.solve_triangular(now.factor, np.eye(len(now.factor), n), lower=True)
+        ratio = given / np.sum(root**2, axis=0)
+        return bool(np.any((ratio > _OUTDATED) | (ratio < 1 / _OUTDATED)))
 
     def with_factor(self, now: Population, factor: np.ndarray) -> Population:
         """With this spread of beta, and what follows from it at each site."""

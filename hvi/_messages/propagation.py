@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -134,9 +135,8 @@ class Propagation:
             messages = updated(
                 messages, pool, sample, 1 if pooled else _RATE * pace**0.5, bool(pooled)
             )
-            parts.append(
-                (*floored(messages, posterior.mean, widest, bool(pooled) * _LEAST_PRECISION), *pool)
-            )
+            messages = floored(messages, pool.u, widest, bool(pooled) * _LEAST_PRECISION)
+            parts.append((*messages, *pool))
         whole = [np.concatenate(arrays, axis=-1) for arrays in zip(*parts, strict=True)]
         messages = Messages(*whole[:2])
         loss += above.g.neg_log_prior(now.beta[:, None], None, bool(now.anchored))[0][0]
@@ -148,7 +148,8 @@ class Propagation:
     def updated(self, now: Population, messages: Messages, step: int, held: bool) -> Population:
         above, g = self.above, self.above.g
         quick = g.operations <= _QUICK_SITE or g.operations * len(g.sample) <= _QUICK_WHOLE
-        if quick or int(np.log1p(step) * 2.5) != int(np.log1p(step + 1) * 2.5):
+        due = int(np.log1p(step) * 2.5) != int(np.log1p(step + 1) * 2.5)
+        if quick or due or above.is_outdated(now, messages):
             now = above.spread(now, messages, self.rng(step))
         now = above.moved(now, messages, held)
         return now if held else above.scored(now, messages)
@@ -170,8 +171,8 @@ class Propagation:
         each = [np.mean((a - b) ** 2 / variance, axis=1) for a, variance, b in moves if a.size]
         return float(np.nan_to_num(np.sqrt(np.concatenate(each).max()), nan=np.inf))
 
-    def conclude(self, sweep: Sweep, step: int, exact: bool) -> tuple[Population, Points]:
-        """The population with its spread up to date, and draws of `(x, omega)`.
+    def conclude(self, sweep: Sweep, step: int, exact: bool) -> tuple[Population, Points | None]:
+        """The population with its spread up to date, and draws of `(x, omega)` if it has any.
 
         If `exact`, the process model is run once more, for what the messages miss.
         """
@@ -190,5 +191,6 @@ class Propagation:
                 own[half] += len(usable) / len(chosen) * part.own
                 cross[half] += len(usable) / len(chosen) * part.cross
         missing = Curvature(omega, _agreed(*own), _agreed(*cross))
-        with one_blas_thread:
+        with one_blas_thread, contextlib.suppress(np.linalg.LinAlgError):
             return now, draw_population(self.rng(step), above, now, messages, missing)
+        return now, None

@@ -71,7 +71,7 @@ def first_sweep(prob: HybridProblem, method: Propagation) -> Sweep:
     messages = _first_messages(prob, above, now := above.with_factor(now, factor))
     if not method.sites_only:
         now = above.spread(now, messages, method.rng())
-    return Sweep(messages, Pool.empty(size, g.n_site), now)
+    return Sweep(messages, Pool.empty(n, size, g.n_site), now)
 
 
 def _rows(prob: HybridProblem, above: Above, sweep: Sweep) -> dict[str, np.ndarray]:

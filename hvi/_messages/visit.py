@@ -43,7 +43,7 @@ LogLikelihood: TypeAlias = Callable[[Draws], tuple[Draws, ByDraw, Draws]]
 _RIDGE = 0.03  # in a direction that the draws hardly cover, the message stays
 _MOST_NARROWING, _MOST_WIDENING, _MOST_MOVE = 2.0, 2.0, 2.0  # of a precision; in sds
 _WIDER, _EFFECTIVE, _LEAST_POWER = 0.3, (0.2, 0.3), 1e-3
-_AGREEMENT = 2.5  # in standard errors
+_AGREEMENT, _MOST_GAIN = 2.5, 4.0  # in standard errors; of a correction, under a small power
 _MOST_SURPRISE = 8.0  # how much more or less than its share one visit's draws can count
 _TRIES, _FORGETTING = 3, 0.2
 
@@ -78,6 +78,7 @@ class Sample(NamedTuple):
     factor: Matrices
     whiten: Matrices
     u: Draws
+    eps: Draws
     gradient: Draws
     residual: Draws
     log_ratio: ByDraw
@@ -127,13 +128,15 @@ def draw(
     log_message = dot(slope - 0.5 * bend, eps) + 0.5 * diagonal(precision).sum(axis=0)
     residual = times(flip(factor), gradient) - slope + bend
     frame = n_global, posterior.mean, factor, whiten
-    return Sample(*frame, u, gradient, residual, value - log_message, thinning, finite)
+    return Sample(*frame, u, eps, gradient, residual, value - log_message, thinning, finite)
 
 
 class Pool(NamedTuple):
-    """What a site keeps of its draws: weighted moments of `u` and of the gradient `g`.
+    """What a site keeps of its draws: weighted moments of `u`, of the gradient `g` and of `s`.
 
     Attributes:
+        s: The gradient in z of the log density that the weighted draws stood for when they were
+            made. Whatever that was, its mean should be zero, and its covariance with z minus one.
         log_mass: The log of the mean importance weight.
         effective: The share of the draws that their importance weights leave.
         power: That of the importance weights. It is lowered until they leave enough.
@@ -144,8 +147,10 @@ class Pool(NamedTuple):
 
     u: Vectors
     g: Vectors
+    s: Vectors
     uu: Matrices
     gu: Matrices
+    su: Matrices
     log_mass: BySite
     effective: BySite
     power: BySite
@@ -154,10 +159,11 @@ class Pool(NamedTuple):
     lost: BySite
 
     @staticmethod
-    def empty(size: int, n_site: int) -> Pool:
+    def empty(n_global: int, size: int, n_site: int) -> Pool:
         (u, g), (uu, gu) = np.zeros((2, size, n_site)), np.zeros((2, size, size, n_site))
         ones, zeros = np.ones((3, n_site)), np.zeros((2, n_site))
-        return Pool(u, g, uu, gu, np.full(n_site, np.nan), *ones, *zeros)
+        s, su = g[n_global:], (gu - eye_like(gu))[n_global:]
+        return Pool(u, g, s, uu, gu, su, np.full(n_site, np.nan), *ones, *zeros)
 
     def at(self, sites: slice) -> Pool:
         return Pool(*(a[..., sites] for a in self))
@@ -177,6 +183,7 @@ class Pool(NamedTuple):
         weights, log_mean = sample.weights(weighted * (power := self.power))
         squares = np.maximum(np.sum(weights**2, axis=0), 1e-300)
         part = np.where(self.failures > 0, 1, np.full(seen.shape, share))
+        z, s, su = slice(sample.n_global, None), self.s, self.su
         if weighted:
             effective = effective + 0.4 * seen * (1 / (len(weights) * squares) - effective)
             change = np.select(
@@ -199,11 +206,18 @@ class Pool(NamedTuple):
             new = times(draws, weighed) + (1 - part) * outer(moved, step)
             return (1 - part) * old + part * new
 
+        if weighted:
+            score = self.power * sample.residual[z] - sample.eps[z]
+            score = times(flip(sample.whiten[z, z]), score)
+            mean = np.einsum("kds,ds->ks", score, weights)
+            s, su = s + part * (mean - s), pooled(su, score, mean - s)
         return Pool(
             self.u + part * step,
             self.g + part * (g - self.g),
+            s,
             pooled(self.uu, du, step),
             pooled(self.gu, sample.gradient - g[:, None], g - self.g),
+            su,
             log_mass,
             effective,
             power,
@@ -221,21 +235,22 @@ def _checked(
     By Stein's identity these are the same, and the gradient's are mostly far less noisy. But they
     miss a steep wall, since few draws fall on it. So where the two disagree, the draws count.
     """
-    z, spread = slice(sample.n_global, None), times(sample.whiten, pool.uu, flip(sample.whiten))
-    mean = apply(sample.whiten, pool.u - sample.mean)
-    gaps = (spread - eye_like(spread) - pool.power * cross)[z], (mean - pool.power * pull)[z]
-    square = np.maximum(
-        0.5 * np.mean(gaps[0][:, z] ** 2, axis=(0, 1)), np.mean(gaps[1] ** 2, axis=0)
-    )
-    share = np.maximum(1 - _AGREEMENT**2 * pool.error / (square + 1e-300), 0) / pool.power
+    z = slice(sample.n_global, None)
+    back, expected = flip(sample.factor[z, z]), eye_like(cross)[z]
+    gaps = -times(back, pool.su + expected, flip(sample.whiten)), -apply(back, pool.s)
+    squares = (gaps[0] ** 2 / (1 + expected))[:, z]
+    # A wall mostly lies across one direction, so each coordinate is judged alone.
+    square = np.max([diagonal(squares), squares.mean(axis=1), gaps[1] ** 2], axis=0)
+    share = np.maximum(1 - _AGREEMENT**2 * pool.error / (square + 1e-300), 0)
+    share *= np.minimum(1 / pool.power, _MOST_GAIN)
     cross, pull = cross.copy(), pull.copy()
-    cross[z] += share * gaps[0]
+    cross[z] += share[:, None] * gaps[0]
     pull[z] += share * gaps[1]
     return cross, pull
 
 
 def updated(
-    messages: Messages, pool: Pool, sample: Sample, rate: float, weighted: bool
+    messages: Messages, pool: Pool, sample: Sample, rate: BySite | float, weighted: bool
 ) -> Messages:
     """Messages that have moved by `rate` towards the pool's regression, as far as is safe."""
     factor, whiten = sample.factor, sample.whiten
@@ -243,6 +258,8 @@ def updated(
     cross = times(flip(factor), pool.gu + times(messages.precision, pool.uu), flip(whiten))
     push = apply(flip(factor), pool.g - messages.slope(pool.u))
     cross, push = _checked(cross, push, pool, sample) if weighted else (cross, push)
+    if weighted:  # slower while the pool's draws are few for its coordinates
+        rate = rate / (1 + pool.error * (len(push) - sample.n_global))
     change = -times(cross, inverse(spread + _RIDGE * eye_like(spread)))
     # Each cross term is estimated twice. The globals' rows are far less noisy than the site's.
     noise = np.einsum("kds,kds,ds->ks", sample.residual, sample.residual, sample.finite) + 1e-300
@@ -267,14 +284,17 @@ def updated(
     pushed[p] += rate * push[p]
     added = times(flip(whiten), added, whiten)
     shift = messages.shift + apply(flip(whiten), pushed) + apply(added, sample.mean)
-    return Messages(*(np.where(pool.failed, 0, a) for a in (messages.precision + added, shift)))
+    both = zip((messages.precision + added, shift), messages, strict=True)
+    usable &= np.isfinite(shift).all(axis=0)
+    return Messages(*(np.where(pool.failed, 0, np.where(usable, new, old)) for new, old in both))
 
 
 def floored(messages: Messages, centre: Vectors, factor: Matrices, least: float) -> Messages:
     """Messages whose precision in z is at least `least` times that of the population `factor`.
 
     A likelihood that is not log-concave can widen a site's prior. If it did so without bound, a
-    slightly wider population would leave no posterior. The slope at `centre` is kept.
+    slightly wider population would leave no posterior. The slope at `centre` is kept: that of the
+    draws, since elsewhere it is extrapolated, and would drive the site further from them.
     """
     z = slice(len(centre) - len(factor), None)
     relative = times(flip(factor[..., None]), messages.precision[z, z], factor[..., None])

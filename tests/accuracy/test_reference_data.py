@@ -82,9 +82,11 @@ def test_cosore_names_the_rows_that_the_likelihood_rules_out(shared):
     prob = real_problems.cosore(shared, lambda days: days.tsoil_c.notna())
     with pytest.warns(hvi.NonFiniteWarning) as caught:
         fit = hvi.solve(prob, SOLVER, key=0)
-    assert fit.info.reason == "non_finite"
+    assert "left out" in fit.info.message
     site, row = np.argwhere(prob.train_data.y_o <= 0)[0]
-    assert f"site '{prob.site_ids[site]}' rows {row}" in str(caught[0].message)
+    assert f"site '{prob.site_ids[site]}' rows {row}" in str(
+        caught.pop(hvi.NonFiniteWarning).message
+    )
 
 
 @pytest.mark.slow

@@ -75,15 +75,26 @@ def test_a_parameter_without_an_effect_follows_the_network():
     assert_allclose(found.std(axis=0), expected.std(axis=0), rtol=0.08)
 
 
-def test_a_site_against_a_steep_wall():
+@pytest.mark.parametrize("n_other", [0, 11])
+def test_a_site_against_a_steep_wall(n_other):
     """Half of the sites are only known to lie above zero, where hardly a draw has a gradient."""
-    wall, y = np.arange(20)[:, None] % 2, np.random.default_rng(0).normal(0, 1, (20, 1))
+    names = ["a", *(f"b{k}" for k in range(n_other))]
+    wall = np.arange(20)[:, None] % 2 * np.eye(len(names))[0]
+    y = np.random.default_rng(0).normal(0, 1, wall.shape)
+
+    def f(theta, x):
+        values = jnp.stack([theta[name] for name in names])
+        return jnp.where(x["wall"], jnp.minimum(20 * values, 0), values)
+
     prob = hvi.HybridProblem(
-        f=lambda theta, x: jnp.where(x["wall"], jnp.minimum(20 * theta["a"], 0), theta["a"]),
-        train_data=hvi.SiteData(None, {"wall": 1.0 * wall}, np.where(wall, 0, y), y_sd=0.5),
-        theta_M={"a": 0.0},
-        priors={"a": dist.Normal(0.0, 0.01)},
-        approx=hvi.SiteEffectsApproximation(sd_priors={"a": dist.LogNormal(0.0, 0.01)}),
+        f=f,
+        train_data=hvi.SiteData(None, {"wall": wall}, np.where(wall, 0, y), y_sd=0.5),
+        theta_M=dict.fromkeys(names, 0.0),
+        priors=dict.fromkeys(names, dist.Normal(0.0, 0.01)),
+        cor_blocks=[],
+        approx=hvi.SiteEffectsApproximation(
+            sd_priors=dict.fromkeys(names, dist.LogNormal(0, 0.01))
+        ),
     )
     a = np.linspace(-6, 6, 4001)
     weights = special.softmax(-0.5 * a**2 - 2 * np.minimum(20 * a, 0) ** 2)
