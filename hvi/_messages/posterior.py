@@ -27,7 +27,7 @@ _NUMBERS_AT_ONCE = 1 << 17
 _LEAST_PIVOT = 0.6  # below it, a message widens its site's prior by more than it can be trusted to
 _LINEAR_WITHIN, _LEAST_LEFT = (4.0, 1.0), 0.3  # the first for x and for omega
 _LEAPS, _ACCEPTANCE = 4, 0.8
-_MOST_OPERATIONS = 3e9
+_MOST_OPERATIONS, _MOST_DIFFERENCES = 3e9, 128
 
 
 class Plan(NamedTuple):
@@ -136,15 +136,20 @@ class Density:
 def joint_precision(
     above: Above, now: Population, messages: Messages
 ) -> Float[np.ndarray, "point point"]:
-    """The curvature of minus the log density at the centre, by differences in Omega."""
-    own, cross = np.zeros((len(now.omega),) * 2), np.zeros((len(now.omega), len(now.factor)))
-    for k, step in enumerate(np.diag(0.02 * now.omega_sd)):
+    """The curvature of minus the log density at the centre, by differences in Omega.
+
+    Where the correlations are very many, theirs is the expected curvature.
+    """
+    expected = above.information(now.omega, Integrated(messages.precision, above.factor(now.omega)))
+    own, cross = expected.copy(), np.zeros((len(now.omega), len(now.factor)))
+    count = len(own) if len(own) <= _MOST_DIFFERENCES else above.covariance.n_sd
+    for k, step in enumerate(np.diag(0.02 * now.omega_sd)[:count]):
         ends = [above.omega_loss(now.omega + h, messages, now.prior) for h in (step, -step)]
         own[k] = (ends[0][1] - ends[1][1]) / (2 * step.sum())
         slope = (ends[1][3] - ends[0][3]) / (2 * step.sum())
         gradient = above.g.pull_back(now.beta, slope) - above.g.pull_back(now.beta, 0 * slope)
         cross[k] = now.factor.T @ gradient[above.g.uncertain]
-    expected = above.information(now.omega, Integrated(messages.precision, above.factor(now.omega)))
+    own[count:, :count] = own[:count, count:].T
     left = at_least(0.5 * (own + own.T) - cross @ cross.T, _LEAST_LEFT * expected)
     return np.block([[np.eye(len(now.factor)), cross.T], [cross, left + cross @ cross.T]])
 
