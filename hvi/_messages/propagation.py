@@ -13,7 +13,7 @@ from hvi._data.batch import site_sample
 from hvi._devices.threads import one_blas_thread
 from hvi._messages.algebra import Integrated, Messages, Normals
 from hvi._messages.likelihoods import Likelihoods
-from hvi._messages.population import Above, Population
+from hvi._messages.population import Above, Population, widths
 from hvi._messages.posterior import Curvature, draw_population, missing_curvature
 from hvi._messages.visit import BySite, Pool, draw, floored, updated
 from hvi._model.densities import Points
@@ -22,6 +22,7 @@ from hvi._stacks import apply, diagonal, dot, eye_like, flip
 _LEAST_DRAWS, _RATE, _POOL_GAIN = 32, 0.6, 3
 _LEAST_PRECISION, _WIDEST = -0.5, 4.0  # relative to an Omega that is so many sds wider
 _MOST_INFLATION = 1.0
+_FEW_SITES, _ROOMIEST = 300, 0.05  # the second in `widths`
 _QUICK_SITE, _QUICK_WHOLE = 3e4, 2e8  # operations, for a Laplace approximation at every visit
 _WORTH_AN_UPDATE = 0.1  # the share of the pools that is new
 _CREEP, _STRICTER = 0.1, 0.6  # in Omega's sds; for sites, whose many moves average out
@@ -85,6 +86,19 @@ class Propagation:
         """Omega at its posterior mean. Messages must hold over the range that it may have."""
         return self._wider(now, np.minimum(now.omega_sd**2, _MOST_INFLATION))
 
+    def _roomier(self, now: Population) -> Normals:
+        """The prior of v, with the globals about as uncertain as a few hundred sites leave them.
+
+        Draws that hardly differ in a global give each site a curvature in it that is all noise.
+        That averages out near the fit's end, but not at its start, where residuals are wild.
+        """
+        n, covariance = self.above.g.n_global, now.prior.covariance.copy()
+        variance = diagonal(covariance)[:n, 0]
+        most = (_ROOMIEST * widths(self.above.pars.P, now.beta[:n])) ** 2
+        wanted = np.minimum(variance * self.above.g.n_site / _FEW_SITES, most)
+        covariance[:n, :n] += np.diag(np.maximum(wanted - variance, 0))[..., None]
+        return now.prior._replace(covariance=covariance)
+
     def posteriors(self, messages: Messages, prior: Normals, omega: np.ndarray) -> Normals:
         """Each site's, over u. None is narrower than the process model's numbers can tell."""
         sites = Integrated(messages.precision, self.above.factor(omega))
@@ -116,9 +130,10 @@ class Propagation:
         plain = ~widest.any(axis=1)
         widest = np.hstack([widest, np.diag(above.pars.M.scale)[:, plain]])
         pace, parts, loss = self.pace, [], 0.0
+        priors = now.prior if pooled else self._roomier(now)
         share = max(pace * _POOL_GAIN / (pace * pooled + _POOL_GAIN), 1 / (step + 1))
         for part, log_likelihood in self.likelihoods.chunks(sweep.weights):
-            messages, pool, prior = sweep.messages.at(part), sweep.pool.at(part), now.prior.at(part)
+            messages, pool, prior = sweep.messages.at(part), sweep.pool.at(part), priors.at(part)
             posterior = self.posteriors(messages, prior, omega)
             sample = draw(
                 self.rng(step, part.start),
