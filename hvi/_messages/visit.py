@@ -237,16 +237,16 @@ def _checked(
     """
     z = slice(sample.n_global, None)
     back, expected = flip(sample.factor[z, z]), eye_like(cross)[z]
-    gaps = -times(back, pool.su + expected, flip(sample.whiten)), -apply(back, pool.s)
-    squares = (gaps[0] ** 2 / (1 + expected))[:, z]
+    gaps = -times(back, pool.su + expected, flip(sample.whiten[z])), -apply(back, pool.s)
+    squares = gaps[0] ** 2 / (1 + expected[:, z])
     # A wall mostly lies across one direction, so each coordinate is judged alone.
     square = np.max([diagonal(squares), squares.mean(axis=1), gaps[1] ** 2], axis=0)
     share = np.maximum(1 - _AGREEMENT**2 * pool.error / (square + 1e-300), 0)
     share *= np.minimum(1 / pool.power, _MOST_GAIN)
-    cross, pull = cross.copy(), pull.copy()
-    cross[z] += share[:, None] * gaps[0]
-    pull[z] += share * gaps[1]
-    return cross, pull
+    # A step in a global moves z along, so the gradient in z counts in every row.
+    rows, cross = flip(times(sample.whiten[z, z], sample.factor[z])) * share[None], cross.copy()
+    cross[:, z] += times(rows, gaps[0])
+    return cross, pull + apply(rows, gaps[1])
 
 
 def updated(
