@@ -128,7 +128,10 @@ class MessageTrainer(Trainer):
 class Reviews(Ending[MessageTrainer]):
     """Sets when the pooling starts and when the fit ends: from `epochs`, or else by its course."""
 
-    unsettled = "it was still moving by a good part of the posterior's spread"
+    unsettled = (
+        "it was still moving by a good part of the posterior's spread (if its values have run "
+        "away, start afresh with another key)"
+    )
 
     def __init__(self, fit: MessageTrainer) -> None:
         if fit.state.total is not None:

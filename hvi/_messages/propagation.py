@@ -21,7 +21,7 @@ from hvi._stacks import apply, diagonal, dot, eye_like, flip
 
 _LEAST_DRAWS, _RATE, _POOL_GAIN = 32, 0.6, 3
 _LEAST_PRECISION, _WIDEST = -0.5, 4.0  # relative to an Omega that is so many sds wider
-_MOST_INFLATION = 1.0
+_LEAST_SHARE, _MOST_INFLATION = -0.25, 1.0  # the first is one site's, of the globals' precision
 _FEW_SITES, _ROOMIEST = 300, 0.05  # the second in `widths`
 _QUICK_SITE, _QUICK_WHOLE = 3e4, 2e8  # operations, for a Laplace approximation at every visit
 _WORTH_AN_UPDATE = 0.1  # the share of the pools that is new
@@ -130,6 +130,7 @@ class Propagation:
         plain = ~widest.any(axis=1)
         widest = np.hstack([widest, np.diag(above.pars.M.scale)[:, plain]])
         pace, parts, loss = self.pace, [], 0.0
+        p, z = slice(n_global), slice(n_global, None)
         priors = now.prior if pooled else self._roomier(now)
         share = max(pace * _POOL_GAIN / (pace * pooled + _POOL_GAIN), 1 / (step + 1))
         for part, log_likelihood in self.likelihoods.chunks(sweep.weights):
@@ -150,7 +151,11 @@ class Propagation:
             messages = updated(
                 messages, pool, sample, 1 if pooled else _RATE * pace**0.5, bool(pooled)
             )
-            messages = floored(messages, pool.u, widest, bool(pooled) * _LEAST_PRECISION)
+            least = bool(pooled) * _LEAST_PRECISION
+            messages = floored(messages, pool.u, z, messages.precision[z, z], widest, least)
+            if n_global:
+                left = Integrated(messages.precision, above.factor(omega)).precision(p)
+                messages = floored(messages, pool.u, p, left, now.factor[p, p], _LEAST_SHARE)
             parts.append((*messages, *pool))
         whole = [np.concatenate(arrays, axis=-1) for arrays in zip(*parts, strict=True)]
         messages = Messages(*whole[:2])

@@ -54,7 +54,8 @@ def _first_messages(prob: HybridProblem, above: Above, now: Population) -> Messa
     centre = np.vstack([start[:n], np.where(held, start[n:], rows["mean"])])
     shift = apply(precision, centre)
     shift[n:] += apply(shared, (centre - start)[n:])
-    return floored(Messages(precision, shift), centre, above.factor(now.omega)[..., 0], 0)
+    z, factor = slice(n, None), above.factor(now.omega)[..., 0]
+    return floored(Messages(precision, shift), centre, z, precision[z, z], factor, 0)
 
 
 def first_sweep(prob: HybridProblem, method: Propagation) -> Sweep:
@@ -71,7 +72,7 @@ def first_sweep(prob: HybridProblem, method: Propagation) -> Sweep:
     messages = _first_messages(prob, above, now := above.with_factor(now, factor))
     if not method.sites_only:
         now = above.spread(now, messages, method.rng())
-    return Sweep(messages, Pool.empty(n, size, g.n_site), now)
+    return Sweep(messages, Pool.empty(size, g.n_site), now)
 
 
 def _rows(prob: HybridProblem, above: Above, sweep: Sweep) -> dict[str, np.ndarray]:

@@ -43,7 +43,8 @@ LogLikelihood: TypeAlias = Callable[[Draws], tuple[Draws, ByDraw, Draws]]
 _RIDGE = 0.03  # in a direction that the draws hardly cover, the message stays
 _MOST_NARROWING, _MOST_WIDENING, _MOST_MOVE = 2.0, 2.0, 2.0  # of a precision; in sds
 _WIDER, _EFFECTIVE, _LEAST_POWER = 0.3, (0.2, 0.3), 1e-3
-_AGREEMENT, _MOST_GAIN = 2.5, 4.0  # in standard errors; of a correction, under a small power
+_AGREEMENT, _ROUGH = 2.5, 2.0  # in standard errors; where gradients and draws count alike
+_LEASH = 1.0  # how far a site may stray from its pooled draws, in sds
 _MOST_SURPRISE = 8.0  # how much more or less than its share one visit's draws can count
 _TRIES, _FORGETTING = 3, 0.2
 
@@ -135,8 +136,9 @@ class Pool(NamedTuple):
     """What a site keeps of its draws: weighted moments of `u`, of the gradient `g` and of `s`.
 
     Attributes:
-        s: The gradient in z of the log density that the weighted draws stood for when they were
-            made. Whatever that was, its mean should be zero, and its covariance with z minus one.
+        s: The gradient of the log density that the weighted draws stood for when they were
+            made. Whatever that was, its mean should be zero, and its covariance with u minus one.
+        rough: The mean square of the residual gradient, in the frames of the visits.
         log_mass: The log of the mean importance weight.
         effective: The share of the draws that their importance weights leave.
         power: That of the importance weights. It is lowered until they leave enough.
@@ -148,6 +150,7 @@ class Pool(NamedTuple):
     u: Vectors
     g: Vectors
     s: Vectors
+    rough: Vectors
     uu: Matrices
     gu: Matrices
     su: Matrices
@@ -159,11 +162,11 @@ class Pool(NamedTuple):
     lost: BySite
 
     @staticmethod
-    def empty(n_global: int, size: int, n_site: int) -> Pool:
-        (u, g), (uu, gu) = np.zeros((2, size, n_site)), np.zeros((2, size, size, n_site))
+    def empty(size: int, n_site: int) -> Pool:
+        vectors, (uu, gu) = np.zeros((4, size, n_site)), np.zeros((2, size, size, n_site))
         ones, zeros = np.ones((3, n_site)), np.zeros((2, n_site))
-        s, su = g[n_global:], (gu - eye_like(gu))[n_global:]
-        return Pool(u, g, s, uu, gu, su, np.full(n_site, np.nan), *ones, *zeros)
+        matrices, log_mass = (uu, gu, gu - eye_like(gu)), np.full(n_site, np.nan)
+        return Pool._make([*vectors, *matrices, log_mass, *ones, *zeros])
 
     def at(self, sites: slice) -> Pool:
         return Pool(*(a[..., sites] for a in self))
@@ -183,7 +186,7 @@ class Pool(NamedTuple):
         weights, log_mean = sample.weights(weighted * (power := self.power))
         squares = np.maximum(np.sum(weights**2, axis=0), 1e-300)
         part = np.where(self.failures > 0, 1, np.full(seen.shape, share))
-        z, s, su = slice(sample.n_global, None), self.s, self.su
+        s, su, rough = self.s, self.su, self.rough
         if weighted:
             effective = effective + 0.4 * seen * (1 / (len(weights) * squares) - effective)
             change = np.select(
@@ -207,14 +210,16 @@ class Pool(NamedTuple):
             return (1 - part) * old + part * new
 
         if weighted:
-            score = self.power * sample.residual[z] - sample.eps[z]
-            score = times(flip(sample.whiten[z, z]), score)
+            residual = self.power * sample.residual
+            rough = rough + part * (np.einsum("kds,ds->ks", residual**2, weights) - rough)
+            score = times(flip(sample.whiten), residual - sample.eps)
             mean = np.einsum("kds,ds->ks", score, weights)
             s, su = s + part * (mean - s), pooled(su, score, mean - s)
         return Pool(
             self.u + part * step,
             self.g + part * (g - self.g),
             s,
+            rough,
             pooled(self.uu, du, step),
             pooled(self.gu, sample.gradient - g[:, None], g - self.g),
             su,
@@ -233,20 +238,22 @@ def _checked(
     """The residual's covariance with eps, and its mean; corrected by the draws' own moments.
 
     By Stein's identity these are the same, and the gradient's are mostly far less noisy. But they
-    miss a steep wall, since few draws fall on it. So where the two disagree, the draws count.
+    miss a steep wall, since few draws fall on it, and one draw on it outweighs all others. So the
+    draws count where the two disagree, and the more, the rougher the residual is.
     """
-    z = slice(sample.n_global, None)
-    back, expected = flip(sample.factor[z, z]), eye_like(cross)[z]
-    gaps = -times(back, pool.su + expected, flip(sample.whiten[z])), -apply(back, pool.s)
-    squares = gaps[0] ** 2 / (1 + expected[:, z])
+    p, z = slice(sample.n_global), slice(sample.n_global, None)
+    back, unit = flip(sample.factor), eye_like(cross)
+    gaps = -times(back, pool.su + unit, flip(sample.whiten)), -apply(back, pool.s)
     # A wall mostly lies across one direction, so each coordinate is judged alone.
-    square = np.max([diagonal(squares), squares.mean(axis=1), gaps[1] ** 2], axis=0)
-    share = np.maximum(1 - _AGREEMENT**2 * pool.error / (square + 1e-300), 0)
-    share *= np.minimum(1 / pool.power, _MOST_GAIN)
-    # A step in a global moves z along, so the gradient in z counts in every row.
-    rows, cross = flip(times(sample.whiten[z, z], sample.factor[z])) * share[None], cross.copy()
-    cross[:, z] += times(rows, gaps[0])
-    return cross, pull + apply(rows, gaps[1])
+    squares = (gaps[0] ** 2 / (1 + unit))[z, z]
+    square = np.max([diagonal(squares), squares.mean(axis=1), gaps[1][z] ** 2], axis=0)
+    share = pool.rough / (pool.rough + _ROUGH)
+    share[z] = np.maximum(share[z], 1 - _AGREEMENT**2 * pool.error / (square + 1e-300))
+    rows = unit * share
+    # A step in a global moves z along, so the gradient in z counts in its row too.
+    along = flip(times(sample.whiten[z, z], sample.factor[z, p]))
+    rows[p, z] = along * share[z] * (1 - share[p, None])
+    return cross + times(rows, gaps[0]), pull + apply(rows, gaps[1])
 
 
 def updated(
@@ -265,7 +272,7 @@ def updated(
     noise = np.einsum("kds,kds,ds->ks", sample.residual, sample.residual, sample.finite) + 1e-300
     change = change * noise[None] / (noise[None] + noise[:, None])
     change = change + flip(change)
-    push += apply(change, apply(whiten, pool.u - sample.mean))
+    push += apply(change, home := apply(whiten, pool.u - sample.mean))
     # A site that has far to go says little on how it will follow the globals. Carried along its
     # move, their slope can even turn round, as that of a noise level does.
     p, z = slice(sample.n_global), slice(sample.n_global, None)
@@ -279,6 +286,7 @@ def updated(
     damping = rate * np.divide(allowed, growth, out=np.ones_like(growth), where=growth != 0)
     move = np.clip(damping * apply(flip(axes), push) / (1 + allowed), -_MOST_MOVE, _MOST_MOVE)
     added, move = times(axes * allowed[None], flip(axes)), apply(axes, move)
+    move = np.clip(move, home - _LEASH, home + _LEASH) if weighted else move
     move[p] = 0
     pushed = move + apply(added, move)
     pushed[p] += rate * push[p]
@@ -289,22 +297,28 @@ def updated(
     return Messages(*(np.where(pool.failed, 0, np.where(usable, new, old)) for new, old in both))
 
 
-def floored(messages: Messages, centre: Vectors, factor: Matrices, least: float) -> Messages:
-    """Messages whose precision in z is at least `least` times that of the population `factor`.
+def floored(
+    messages: Messages,
+    centre: Vectors,
+    part: slice,
+    precision: Matrices,
+    factor: Float[np.ndarray, "coordinate column"],
+    least: float,
+) -> Messages:
+    """Messages whose `precision` in a `part` of u is at least `least`, in the frame of `factor`.
 
-    A likelihood that is not log-concave can widen a site's prior. If it did so without bound, a
-    slightly wider population would leave no posterior. The slope at `centre` is kept: that of the
-    draws, since elsewhere it is extrapolated, and would drive the site further from them.
+    A likelihood that is not log-concave can widen a prior. If it did so without bound, a slightly
+    wider population would leave no posterior. The slope at `centre` is kept: that of the draws,
+    since elsewhere it is extrapolated, and would drive the site further from them.
     """
-    z = slice(len(centre) - len(factor), None)
-    relative = times(flip(factor[..., None]), messages.precision[z, z], factor[..., None])
+    relative = times(flip(factor[..., None]), precision, factor[..., None])
     low = np.flatnonzero(np.isnan(diagonal(cholesky(relative - least * eye_like(relative)))[-1]))
     if not len(low):
         return messages
-    values, axes = eigen(relative[..., low])
+    values, axes = eigen(np.nan_to_num(relative[..., low]))
     back = times(np.linalg.pinv(factor).T[..., None], axes)
     added = times(back * np.maximum(least - values, 0)[None], flip(back))
     precision, shift = messages.precision.copy(), messages.shift.copy()
-    precision[z, z, low] += added
-    shift[z, low] += apply(added, centre[z, low])
+    precision[part, part, low] += added
+    shift[part, low] += apply(added, centre[part, low])
     return Messages(precision, shift)

@@ -49,7 +49,19 @@ def test_warfarin_matches_monolix(shared, g):
     monolix = pd.read_csv(shared / "data" / "warfarin_pk" / "reference_individual.csv")
     monolix = monolix.set_index("subject").loc[probo.site_ids, ["V_mean", "Cl_mean"]].to_numpy()
     means = hvi.sample_posterior(0, probo, n_sample_pred=1000).theta_M.sel(par=["V", "Cl"]).mean()
-    assert_array_less(np.median(abs(np.asarray(means) / monolix - 1), axis=0), 0.05)
+    apart = np.median(abs(np.asarray(means) / monolix - 1), axis=0)
+    print(typical[1], exponents, apart)
+    assert_array_less(apart, 0.05)
+
+
+@pytest.mark.slow
+def test_sites_with_several_modes_do_not_run_away(shared):
+    """A lag time has a mode between any two samples, and single draws get large weights."""
+    prob = real_problems.warfarin(shared, g=real_problems.linear)
+    fits = [hvi.solve(prob, SOLVER, key=key) for key in range(1, 9)]
+    noise = np.array([fit.theta_P["a"] for fit in fits if fit.info.converged])
+    assert len(noise) >= 7
+    assert_allclose(noise, 0.24, rtol=0.15)
 
 
 @pytest.mark.slow
