@@ -61,7 +61,7 @@ def test_sites_with_several_modes_do_not_run_away(shared):
     fits = [hvi.solve(prob, SOLVER, key=key) for key in range(1, 9)]
     noise = np.array([fit.theta_P["a"] for fit in fits if fit.info.converged])
     assert len(noise) >= 7
-    assert_allclose(noise, 0.24, rtol=0.15)
+    assert_allclose(noise, 0.239, rtol=0.15)  # Monolix's
 
 
 @pytest.mark.slow

@@ -103,6 +103,23 @@ def test_a_site_against_a_steep_wall(n_other):
     assert_allclose([drawn.mean() / sd, drawn.std(axis=0).mean() / sd], [mean / sd, 1], atol=0.12)
 
 
+def test_many_draws_at_many_sites_of_four_parameters():
+    """Large arrays take other paths through the compiler."""
+    names, y = list("abcd"), np.random.default_rng(0).normal(0, 2**0.5, (200, 4))
+    prob = hvi.HybridProblem(
+        f=lambda theta, x: jnp.stack([theta[name] for name in names]) * x["one"],
+        train_data=hvi.SiteData(None, {"one": np.ones(y.shape)}, y, y_sd=1.0),
+        theta_M=dict.fromkeys(names, 0.0),
+        priors=dict.fromkeys(names, dist.Normal(0.0, 0.01)),
+        cor_blocks=[],
+        approx=hvi.SiteEffectsApproximation(
+            sd_priors=dict.fromkeys(names, dist.LogNormal(0, 0.01))
+        ),
+    )
+    pred = hvi.sample_posterior(0, hvi.solve(prob, SOLVER, key=0), n_sample_pred=200)
+    assert_allclose(np.std(np.asarray(pred.theta_M) - y / 2, axis=(0, 1)), 0.5**0.5, rtol=0.03)
+
+
 def test_skewed_sites_match_quadrature():
     """Binary outcomes, where Gaussian variational inference is a fifth too narrow."""
     rng = np.random.default_rng(0)

@@ -200,5 +200,5 @@ class _DrawnEffects(_PredictedEffects):
 
 def _times(a: Float[Array, "i k ..."], b: Float[Array, "k j ..."]) -> Float[Array, "i j ..."]:
     if len(b) <= _UNROLLED:
-        return jnp.sum(a[:, :, None] * b[None], axis=1)
+        return total([a[:, k, None] * b[None, k] for k in range(len(b))])
     return jnp.einsum("ik...,kj...->ij...", a, b)
