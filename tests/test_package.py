@@ -12,7 +12,7 @@ from hvi import cli
 from hvi.examples import double_mm
 
 IMPORT = """
-import os, sys, jax
+import os, sys, jax, jax.extend  # which adds settings of its own
 before = dict(jax.config.values), dict(os.environ)
 import hvi
 assert (dict(jax.config.values), dict(os.environ)) == before

@@ -6,10 +6,12 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import jax
-from threadpoolctl import ThreadpoolController
+
+if TYPE_CHECKING:
+    from threadpoolctl import ThreadpoolController
 
 T = TypeVar("T")
 # Set where several fits or writes run under one Ctrl-C, which reaches only the main thread.
@@ -68,7 +70,10 @@ class _OneBlasThread(contextlib.ContextDecorator):
         self._lock, self._inside = threading.Lock(), 0
 
     @functools.cached_property
-    def _pools(self) -> ThreadpoolController:
+    def _pools(self) -> "ThreadpoolController":
+        # Imported here, because its import sets an environment variable.
+        from threadpoolctl import ThreadpoolController
+
         return ThreadpoolController()
 
     def __enter__(self) -> None:

@@ -122,9 +122,9 @@ def gradient(prob, gdevs=None, n_MC=5, n_MC_chunk=None):
     return caught.value.args
 
 
-def compiled_steps(prob, gdevs, n_MC, n_MC_chunk=None):
+def compiled_steps(prob, gdevs, n_MC, n_MC_chunk=None, options=None):
     steps, args = internals.Steps(prob, recording(n_MC, n_MC_chunk), gdevs).program()
-    return steps.lower(*args).compile()
+    return steps.lower(*args).compile(options)
 
 
 @functools.cache
@@ -250,8 +250,10 @@ def check_mesh_shares_the_work(devices, split):
     prob, n_MC = problem(1021, 511, effects=True), 63
     gdevs = both(hvi.device_mesh(devices, split))
     check_gradient(prob, gdevs, n_MC)
-    compiled = compiled_steps(prob, gdevs, n_MC)
-    alone = step_costs(compiled_steps(prob, both(devices[0]), n_MC))
+    # Fusion repeats cheap operations, more or less often with the shapes and XLA's version.
+    unfused = {"xla_disable_hlo_passes": "fusion"}
+    compiled = compiled_steps(prob, gdevs, n_MC, options=unfused)
+    alone = step_costs(compiled_steps(prob, both(devices[0]), n_MC, options=unfused))
     assert (step_costs(compiled) < 1.25 * alone / len(devices)).all()
     sent = re.findall(r"= (.*) (?:all-reduce|all-gather|all-to-all)\S*\(", compiled.as_text())
     assert sent and not any("1021" in shapes for shapes in sent)
