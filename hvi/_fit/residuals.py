@@ -113,7 +113,7 @@ def _slopes(visit: Visit, zeta: Zeta, weights: Float[np.ndarray, " site"], wante
     own = weights[index] * (np.arange(len(index)) < n_site)
     parts = zeta.P[:, None], zeta.M[:, None, index], own
     P, M, own = (np.asarray(a, objective.model.dtype) for a in parts)
-    at = host().put(Zeta(P, M))
+    at = Zeta(P, M)  # it follows the batch to the host, which is quicker than a move of its own
     y, pull_back = run_ahead(objective, at, lambda: visit.chunk.batch)
     (slope, y_bar), nLy = _likelihood_gradient(objective, at, visit.batch, own, y)
     slope = pull_back(slope, y_bar) if wanted else slope

@@ -25,7 +25,6 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 from jaxtyping import Bool, Float
-from scipy import special
 
 from hvi._fit.memorising import roughness
 from hvi._model.parameters import Parameters, Zeta
@@ -61,10 +60,10 @@ class Scatter(NamedTuple):
     memorised: bool
 
 
-def _log_weights(grid: Float[np.ndarray, " node"]) -> Float[np.ndarray, "sd node"]:
+def _weights(grid: Float[np.ndarray, " node"]) -> Float[np.ndarray, "sd node"]:
     """A normal density on the grid, for each of `_SDS` that it spans."""
-    each = np.log(np.gradient(grid)) - 0.5 * (grid / _SDS[grid[-1] >= _SDS, None]) ** 2
-    return each - special.logsumexp(each, axis=1, keepdims=True)
+    each = np.gradient(grid) * np.exp(-0.5 * (grid / _SDS[grid[-1] >= _SDS, None]) ** 2)
+    return each / each.sum(axis=1, keepdims=True)
 
 
 def _minimum(loss: Callable[[_Moves], _Sloped], start: _Moves) -> tuple[float, _Moves]:
@@ -148,10 +147,13 @@ class _Comparison:
         """Minus the log likelihood at the likeliest sd, that sd, and each node's share."""
         values = np.stack([self.sites.values(zeta) for zeta in self._nodes(j, x)])
         values = np.where(self.used, np.where(np.isfinite(values), values, np.inf), 0)
-        joint = _log_weights(self._grids[j])[:, :, None] - values
-        by_site = special.logsumexp(joint, axis=1)
-        best = np.argmax(by_site.sum(axis=1))
-        return -by_site[best].sum(), _SDS[best], np.exp(joint[best] - by_site[best]) * self.used
+        least = values.min(axis=0)
+        weights, likelihoods = _weights(self._grids[j]), np.exp(least - values)
+        by_site = weights @ likelihoods  # the widest sd weighs every node, so it cannot underflow
+        totals = np.log(by_site).sum(axis=1)
+        best = np.argmax(totals)
+        shares = weights[best, :, None] * likelihoods / by_site[best]
+        return least.sum() - totals[best], _SDS[best], shares * self.used
 
     def with_scatter(self, j: int, x: _Moves) -> _Sloped:
         value, _, shares = self.best_sd(j, x)
