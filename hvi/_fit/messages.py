@@ -56,7 +56,7 @@ class MessageTrainer(Trainer):
         likelihoods = Likelihoods(prob, objective.places, min(solver.n_MC_chunk or n_draw, n_draw))
         above, numbers = above_of(prob, objective.places.M.one), tuple(np.asarray(seed).tolist())
         self.course = Propagation(above, likelihoods, n_draw, numbers, sites_only)
-        self._fresh = np.isnan(prob.state.rows["mean"]).all()
+        self._fresh = bool(np.isnan(prob.state.rows["mean"]).all())
         sweep = first_sweep(prob, self.course)
         if prob.likelihood_weight == "auto":
             weights = likelihood_weights(prob, np.arange(prob.n_site), prob.n_site)
