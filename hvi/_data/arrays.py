@@ -3,7 +3,7 @@
 import datetime as dt
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -351,6 +351,38 @@ def checked_categories(
     columns = [f"{name}={level}" for name, levels in checked.items() for level in levels]
     if absent := [column for column in columns if column not in (covariates or ())]:
         raise ValueError(f"categories needs the 0/1 column(s) {listing(absent)} in covariates.")
+    return checked
+
+
+def by_name(argument: str, value: Mapping[str, ArrayLike] | None, example: str) -> dict[str, Any]:
+    """A dict of arrays, or the columns of a DataFrame."""
+    if is_frame(value):
+        value = dict(with_names(cast(ArrayLike, value))[0].items())
+    if not isinstance(value, Mapping | None):
+        raise TypeError(f"{argument} must map names to one value a site, such as {example}.")
+    return {str(name): array for name, array in (value or {}).items()}
+
+
+def one_per_site(name: str, values: np.ndarray, n_site: int) -> Shaped[np.ndarray, " site"]:
+    """`values`, made read-only, if they are (site,)."""
+    if values.shape != (n_site,):
+        raise ValueError(
+            f"{name} has shape {values.shape}. Give one value for each of the {n_site} sites."
+        )
+    values.flags.writeable = False
+    return values
+
+
+def checked_groups(groups: Mapping[str, ArrayLike] | None, n_site: int) -> dict[str, np.ndarray]:
+    """Each grouping's labels as texts (site,), with "" for a site that is in no group."""
+    checked = {}
+    for name, value in by_name("groups", groups, '{"region": labels}').items():
+        from hvi._data.readers.cells import as_texts  # which loads pandas
+
+        # As objects, or a gap would become the label "nan", and round whole numbers beside it.
+        labels = np.ma.array(value, None if isinstance(value, np.ndarray) else object)
+        texts = np.where(np.ma.getmaskarray(labels), "", as_texts(labels.data))
+        checked[name] = one_per_site(f"groups[{name!r}]", texts.astype(str), n_site)
     return checked
 
 

@@ -19,6 +19,7 @@ from hvi._data.arrays import (
     as_matrix,
     as_positions,
     checked_categories,
+    checked_groups,
     checked_labels,
     checked_origins,
     compact,
@@ -34,6 +35,7 @@ from hvi._data.arrays import (
 from hvi._data.dates import doubt_dates, doubt_days, doubt_pairing
 from hvi._data.lazy import LazyRows, Positions
 from hvi._data.readers.variables import Names, Noise, Request
+from hvi._data.space import checked_coords
 from hvi._data.stores.store import open_store, write_store
 from hvi._errors import listing
 from hvi._files import PathLike
@@ -68,6 +70,10 @@ class SiteData:
         obs_labels: Labels of the obs axis, (obs,) or (site, obs), or a dict by stream.
         date_origins: For each driver that counts days, the ISO date that it counts from.
         impute: Allow NaN covariates, and replace each with the training sites' mean.
+        groups: For each grouping, such as "region", a label for each site. They are kept as
+            texts, so 3, 3.0 and "3" are one group. None, NaN and "" mean that a site is in none.
+        coords: Each coordinate of the sites. "lat" and "lon" are degrees on the sphere, and
+            "latitude" and "longitude" get those names. Any others are Euclidean axes.
 
     Examples:
         >>> import hvi, numpy as np
@@ -91,6 +97,8 @@ class SiteData:
     obs_labels: Any
     date_origins: dict[str, str]
     impute: bool
+    groups: dict[str, np.ndarray]
+    coords: dict[str, np.ndarray]
 
     def __init__(
         self,
@@ -106,6 +114,8 @@ class SiteData:
         obs_labels: StreamsLike = None,
         date_origins: Mapping[str, str] | None = None,
         impute: bool = False,
+        groups: Mapping[str, ArrayLike] | None = None,
+        coords: Mapping[str, ArrayLike] | None = None,
     ) -> None:
         self._set(
             xM,
@@ -119,6 +129,8 @@ class SiteData:
             obs_labels,
             date_origins,
             impute,
+            groups,
+            coords,
         )
         self._doubt_labels(obs_labels)
         if obs_labels is None:
@@ -145,6 +157,8 @@ class SiteData:
         obs_labels: StreamsLike = None,
         date_origins: Mapping[str, str] | None = None,
         impute: bool = False,
+        groups: Mapping[str, ArrayLike] | None = None,
+        coords: Mapping[str, ArrayLike] | None = None,
     ) -> None:
         if not isinstance(xP, Mapping):
             raise TypeError('xP must map names to arrays, such as {"rain": rain}; use {} for none.')
@@ -162,18 +176,21 @@ class SiteData:
         n_site = count_sites(per_site, drivers, None if ids is None else len(ids))
         y_sd, y_unc = uncertainty(observed, y_sd, y_unc, n_site)
         names = covariate_names(columns if covariates is None else covariates, matrix)
+        ids = np.arange(n_site) if ids is None else ids
         vars(self).update(
             xM=matrix,
             xP=drivers,
             y_o=observed,
             y_sd=y_sd,
             y_unc=y_unc,
-            site_ids=np.arange(n_site) if ids is None else ids,
+            site_ids=ids,
             covariates=names,
             categories=checked_categories(categories, names),
             obs_labels=checked_labels(obs_labels, observed, n_site),
             date_origins=checked_origins(date_origins, drivers),
             impute=bool(impute),
+            groups=checked_groups(groups, n_site),
+            coords=checked_coords(coords, ids),
         )
         self._check_values()
 
@@ -552,6 +569,8 @@ class SiteData:
             xM=None if self.xM is None else pick(self.xM),
             xP={name: pick_driver(a) for name, a in self.xP.items()},
             site_ids=pick(self.site_ids),
+            groups={name: pick(labels) for name, labels in self.groups.items()},
+            coords={name: pick(values) for name, values in self.coords.items()},
             **{k: pick_streams(vars(self)[k]) for k in ("y_o", "y_sd", "obs_labels")},
         )
         if self.y_sd is not None and self.on_disk:  # cheaper than reading y_sd a second time
@@ -562,9 +581,11 @@ class SiteData:
 
     def __repr__(self) -> str:
         observed = {name: y.shape[1] for name, y in streams_of(self.y_o).items()}
+        places = {"groups": list(self.groups), "coords": list(self.coords)}
+        placed = "".join(f", {field}={names}" for field, names in places.items() if names)
         return (
             f"SiteData({self.n_site} sites, covariates={self.covariates or self.n_covariate}, "
-            f"drivers={list(self.xP)}, observations per site={observed})"
+            f"drivers={list(self.xP)}, observations per site={observed}{placed})"
         )
 
 

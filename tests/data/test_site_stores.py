@@ -36,6 +36,8 @@ RICH = SiteData(
     obs_labels={"flux": DATES, "Höhe": ["früh", ""], "count": np.full((50, 1), "a")},
     date_origins={"t": "2020-01-01"},
     impute=True,
+    groups={"région": [None, "Süd"] * 25, "all": [1] * 50, "none": [None] * 50},
+    coords={"lat": Y[:, 0], "lon": np.zeros(50)},
 )
 CASES = {
     "rich": RICH,

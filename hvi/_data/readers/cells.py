@@ -222,6 +222,13 @@ def as_text(cell: object) -> str:
     return text.strip() if text.isascii() else _tidy(text)
 
 
+def as_texts(values: Shaped[np.ndarray, "*shape"]) -> Shaped[np.ndarray, "*shape"]:
+    """Each value `as_text`, in an array of objects, with "" for those that are missing."""
+    flat = values.ravel()
+    codes, distinct = pd.factorize(flat if values.dtype.kind in "iu" else flat.astype(object))
+    return np.array([*map(as_text, distinct), ""], object)[codes].reshape(values.shape)
+
+
 def _tidy(text: str) -> str:
     return unicodedata.normalize("NFC", re.sub("[\ufeff\u200b]", "", text)).strip()
 

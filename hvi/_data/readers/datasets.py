@@ -14,7 +14,7 @@ from hvi._data.arrays import Ids, SiteArray
 from hvi._data.dates import as_ticks, doubt_dates, doubt_positions, first_sites, time_driver
 from hvi._data.lazy import LazyRows, converted
 from hvi._data.readers.axes import DateAxis, Move, pair_by_date
-from hvi._data.readers.cells import as_text
+from hvi._data.readers.cells import as_text, as_texts
 from hvi._data.readers.netcdf import Validity, unpacked
 from hvi._data.readers.spellings import doubt_levels
 from hvi._data.readers.variables import (
@@ -64,7 +64,7 @@ class _Reader:
     def __init__(self, dataset: xr.Dataset, site: str, lazy: bool) -> None:
         self.dataset, self.dim, self.lazy = dataset, str(dataset[site].dims[0]), lazy
         ids = dataset[site].values
-        self.ids = _texts(ids).astype(str) if ids.dtype.kind in "OS" else ids
+        self.ids = as_texts(ids).astype(str) if ids.dtype.kind in "OS" else ids
         self.rows: np.ndarray | None = None
         self.moves: dict[Hashable, Move] = {}  # by the dimension that is left
 
@@ -140,7 +140,7 @@ class _Reader:
         values = self.array(variable, lazy=False)
         if values.dtype.kind == "O" and pd.api.types.infer_dtype(values.ravel()) in _NUMBERS:
             values = np.where(pd.isna(values), np.nan, values).astype(float)
-        values = _texts(values) if values.dtype.kind in "OSUT" else values
+        values = as_texts(values) if values.dtype.kind in "OSUT" else values
         if not dims:
             return {name: values}
         if dims[0] not in along:
@@ -162,11 +162,6 @@ class _Reader:
 
 
 _NUMBERS = ("floating", "integer", "mixed-integer-float", "boolean")
-
-
-def _texts(values: np.ndarray) -> np.ndarray:
-    codes, distinct = pd.factorize(values.astype(object).ravel())
-    return np.array([*map(as_text, distinct), ""], object)[codes].reshape(values.shape)
 
 
 def _date_axes(reader: _Reader, request: Request) -> dict[Hashable, DateAxis]:
@@ -263,7 +258,7 @@ def _covariates(reader: _Reader, request: Request, along: Sequence[Hashable]) ->
             declared = {name, variable} & {*categorical}
             if values.dtype.kind == "O" and not declared:
                 doubt_levels(f"Variable {variable!r}", name, pd.unique(values))
-            columns[column] = _texts(values) if declared else values
+            columns[column] = as_texts(values) if declared else values
     keep = request.sites_to_keep(columns, reader.ids)
     reader.rows = None if keep.all() else np.flatnonzero(keep)
     return encode({name: values[keep] for name, values in columns.items()})
@@ -302,5 +297,5 @@ def _labels(reader: _Reader, name: Hashable | None, dims: Sequence[Hashable]) ->
             return None
         name = dims[0]
     values = reader.array(name, keep_integers=True)
-    values = _texts(values).astype(str) if values.dtype.kind in "OST" else values
+    values = as_texts(values).astype(str) if values.dtype.kind in "OST" else values
     return values if reader.dim in reader.variable(name).dims else values[0]

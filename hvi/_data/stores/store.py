@@ -18,13 +18,14 @@ VERSION = 1
 _MANIFEST = "hvi_sites"
 _BLOCK_BYTES = 16 * 2**20
 _SETTINGS = ("covariates", "categories", "date_origins", "impute")
+_IN_MEMORY = ("site_ids", "groups", "coords")
 _Key = tuple[str, str | None]  # an attribute of SiteData, and the name within it
 _Block: TypeAlias = Shaped[np.ndarray, "site ..."]
 
 
 def _arrays(chunk: Mapping[str, Any]) -> Iterator[tuple[_Key, np.ndarray | LazyRows]]:
     noise = "y_unc" if chunk["y_sd"] is None else "y_sd"
-    for field in ("site_ids", "xM", "xP", "y_o", noise, "obs_labels"):
+    for field in ("site_ids", "xM", "xP", "y_o", noise, "obs_labels", "groups", "coords"):
         value = chunk[field]
         for name, array in value.items() if isinstance(value, dict) else [(None, value)]:
             if array is not None:
@@ -141,13 +142,14 @@ class _Collector:
         if differing:
             raise ValueError(
                 f"Chunk {number} differs from chunk 1 in {listing(sorted(differing))}. Give all "
-                "chunks the same covariates, categories, drivers, streams and options."
+                "chunks the same covariates, categories, drivers, streams, groups, coords and "
+                "options."
             )
         self.default_ids &= np.array_equal(chunk["site_ids"], np.arange(n_site))
         for key, array in arrays.items():
             if key[0] == "obs_labels" and array.ndim == 1:
                 array = np.asarray(array)[None]
-            elif key[0] in ("site_ids", "xM", "y_o", "obs_labels") or (
+            elif key[0] in (*_IN_MEMORY, "xM", "y_o", "obs_labels") or (
                 key[0] == "xP" and array.shape[0] > 1
             ):
                 self.per_site.add(key)
@@ -288,4 +290,4 @@ def _open_array(path: Path, entry: Mapping[str, Any]) -> np.ndarray | LazyRows:
         raise ValueError(f"{entry['variable']} has shape {array.shape} instead of {shape}")
     if entry["field"] == "obs_labels" and entry["shared"]:
         return np.asarray(array)[0]
-    return np.asarray(array) if shape[0] == 1 or entry["field"] == "site_ids" else array
+    return np.asarray(array) if shape[0] == 1 or entry["field"] in _IN_MEMORY else array
