@@ -50,6 +50,8 @@ from hvi._guide.approximations import (
     MeanVarSepHVIApproximation,
     SiteEffectsApproximation,
 )
+from hvi._guide.shared.field import Matern
+from hvi._guide.shared.groups import Group
 from hvi._labelled import LabelledArray, apply_preserve_axes
 from hvi._model.likelihood import (
     JointLikelihood,
@@ -67,7 +69,7 @@ from hvi._predict.predict import predict_hvi, predict_point_hvi, sample_posterio
 from hvi._predict.simulate import Simulation, simulate
 from hvi._predict.summaries import predict_summary
 from hvi._problem.problem import HybridProblem
-from hvi._problem.results import Fit, FitInfo, Population, Prediction
+from hvi._problem.results import Fit, FitInfo, GroupDraws, Population, Prediction, SpatialDraws
 from hvi._storage.files import load, save
 
 __version__ = "0.1.0"
@@ -87,6 +89,8 @@ __all__ = [
     "FitInfo",
     "FitState",
     "GDevs",
+    "Group",
+    "GroupDraws",
     "HMCInfo",
     "HMCResult",
     "HostModel",
@@ -97,6 +101,7 @@ __all__ = [
     "LabelledArray",
     "Likelihood",
     "Loo",
+    "Matern",
     "MeanHVIApproximation",
     "MeanScalingHVIApproximation",
     "MeanVarSepHVIApproximation",
@@ -111,6 +116,7 @@ __all__ = [
     "SiteData",
     "SiteEffectsApproximation",
     "SiteVariationWarning",
+    "SpatialDraws",
     "StepModel",
     "StreamScores",
     "Summary",

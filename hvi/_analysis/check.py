@@ -39,8 +39,8 @@ class Finding(NamedTuple):
     """Something that speaks against a fit.
 
     Attributes:
-        name: Its kind: "posterior", "convergence", "non_finite", "omega", "site_variation",
-            "autocorrelation", "approximation", "coverage" or "prior".
+        name: Its kind: "posterior", "convergence", "non_finite", "omega", "structure",
+            "site_variation", "autocorrelation", "approximation", "coverage" or "prior".
         cause: What is wrong.
         remedy: What to do about it.
     """
@@ -81,6 +81,11 @@ def _of_warning(name: str, text: str | None) -> Iterator[Finding]:
     if text:
         cause, remedy = re.split(r"(?<=\.) (?=[A-Z](?!.*\. [A-Z]))", text, maxsplit=1)
         yield Finding(name, cause, remedy)
+
+
+def _of_latents(prob: HybridProblem) -> Iterator[Finding]:
+    for doubt in prob.model.guide.doubts(prob.state):
+        yield from _of_warning("structure", doubt)
 
 
 def _of_course(fit: Fit | HybridProblem, prob: HybridProblem) -> Iterator[Finding]:
@@ -176,6 +181,7 @@ def check(key: Key, prob: Fit | HybridProblem, *, gdevs: GDevs | None = None) ->
     with np.errstate(all="ignore"):
         findings = (
             *_of_course(fit, prob),
+            *_of_latents(prob),
             *_of_warning("site_variation", site_variation(prob, objective)),
             *_of_warning("autocorrelation", autocorrelation(prob)),
             *_of_sites(key, prob, objective),

@@ -22,6 +22,7 @@ from hvi._data.batch import site_sample
 from hvi._devices.movers import GDevs
 from hvi._devices.placement import host, places_of
 from hvi._errors import listing, require_count, warn
+from hvi._guide.shared.effect import SharedEffect
 from hvi._guide.site_effects.joint import covariance_in, joint_of
 from hvi._jax.random import seed_of
 from hvi._jax.settings import own_settings
@@ -228,7 +229,7 @@ def compare(
 
 
 def _population_terms(prob: HybridProblem) -> float:
-    """The mean log prior of the globals, the weights and Omega, plus their entropy."""
+    """The mean log prior of the globals, the weights, Omega and shared effects, plus entropy."""
     from scipy import stats  # slow to import
 
     draws, guide, g = prob.state.draws, prob.model.guide, Regressor(prob, host())
@@ -238,9 +239,17 @@ def _population_terms(prob: HybridProblem) -> float:
     prior += covariance_in(guide).neg_log_prior(guide.programs, omega)[0]
     constant = 0.5 * np.log(2 * np.pi / g.precision[g.uncertain[g.n_global :] - g.n_global]).sum()
     factor, normal = joint_of(guide, prob.state).factor, 0.5 * math.log(2 * math.pi * math.e)
+    entropy, free = np.linalg.slogdet(factor)[1] + normal * len(factor), omega
+    for one in guide.all_of(SharedEffect):
+        hyper = np.asarray(draws.structure[one.name]["hyper"], float)
+        prior += one.prior(prob.state.structure[one.name]).neg_log_prior(guide.programs, hyper)[0]
+        free = np.vstack([free, hyper])
+    if draws.divergence is not None:
+        given_omega = np.diag(np.linalg.cholesky(np.cov(free)))[len(omega) :]
+        entropy += np.sum(np.log(given_omega) + normal) - draws.divergence.mean()
     # An sd that may be near zero is far from Gaussian, and has less entropy.
-    skew = stats.differential_entropy(omega, axis=1) - normal - np.log(omega.std(axis=1))
-    entropy = np.linalg.slogdet(factor)[1] + normal * len(factor) + skew[skew < -0.02].sum()
+    skew = stats.differential_entropy(free, axis=1) - normal - np.log(free.std(axis=1))
+    entropy += skew[skew < -0.02].sum()
     return float(entropy - prior.mean() - constant)
 
 

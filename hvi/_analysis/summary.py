@@ -16,6 +16,7 @@ from hvi._devices.placement import host
 from hvi._guide.families import Gaussian, Normal
 from hvi._guide.guide import Guide
 from hvi._guide.latents import Block, Globals
+from hvi._guide.shared.effect import SharedEffect
 from hvi._guide.site_effects.joint import covariance_in
 from hvi._guide.site_effects.population import Omega, omega_values, population
 from hvi._guide.state import SITE, Role, Values
@@ -40,7 +41,9 @@ def _shortened(table: LabelledArray | None) -> LabelledArray | None:
     """All means and sds, and those slopes and correlations that are most clearly not zero."""
     if table is None:
         return None
-    always = np.char.startswith(table.coords["par"][:, None], ["mean ", "sd "]).any(axis=1)
+    always = np.char.startswith(table.coords["par"][:, None], ["mean ", "sd ", "range "]).any(
+        axis=1
+    )
     clear = np.where(always, np.inf, np.abs(table.data[:, 0]) / (table.data[:, 1] + 1e-300))
     return table.isel(par=np.sort(np.argsort(-clear)[: always.sum() + _MOST_PRINTED]))
 
@@ -141,7 +144,9 @@ def _read_sites(prob: HybridProblem, at: np.ndarray) -> tuple[np.ndarray, ...]:
     if prob.train_data is not None:
         xM = np.concatenate([batch.xM[:, :n] for n, batch in fitted.chunks(at, 256)], axis=1)
     with precision_of(prob):
-        args = host().put((fitted.values, Batch(xM, at.astype(np.uint32), fitted.rows_at(at))))
+        inputs = fitted.guide.inputs(prob.state, at)
+        batch = Batch(xM, at.astype(np.uint32), fitted.rows_at(at), inputs=inputs)
+        args = host().put((fitted.values, batch))
         return jax.tree.map(lambda a: np.asarray(a, np.float64), _site_values(fitted.guide, *args))
 
 
@@ -158,6 +163,12 @@ def _of_draws(draws: dict[str, np.ndarray], tails: list[float], stats: list[str]
 def _has_effect(prob: HybridProblem) -> np.ndarray:
     effects = covariance_in(prob.model.guide).effects
     return np.isin(range(len(prob.model.pars.M)), effects)
+
+
+def _unexplained(prob: HybridProblem, of_sites: np.ndarray) -> np.ndarray:
+    """The variances of the site effects, with those of the groups and of space added."""
+    effects, structure = prob.model.guide.all_of(SharedEffect), prob.state.structure
+    return of_sites + sum(one.variances(structure[one.name]["hyper"]) for one in effects)
 
 
 def _globals(prob: HybridProblem, tails: list[float], stats: list[str]) -> LabelledArray:
@@ -192,7 +203,11 @@ def _sites(
         return sites, None
     left = np.diag(omega := omega * np.outer(*[_has_effect(prob)] * 2))
     explained = np.nan * left if prob.train_data is None else predicted.var(axis=1)
-    columns = [np.sqrt(left), explained / (explained + left), omega / np.sqrt(np.outer(left, left))]
+    columns = [
+        np.sqrt(left),
+        explained / (explained + _unexplained(prob, left)),
+        omega / np.sqrt(np.outer(left, left)),
+    ]
     names = ["sd", "explained", *(f"cor {p.name}" for p in pars)]
     return sites, _table(pars.labels, names, np.column_stack(columns))
 
@@ -241,7 +256,7 @@ def summary(fit_or_problem: Fit | HybridProblem, *, level: float = 0.9) -> Summa
     above = None
     if prob.state.draws is not None:
         above = _of_draws(labelled_population(prob, prob.state.draws).by_name(), tails, stats)
-        if above.shape[0] > _MOST_PRINTED + len(prob.model.pars.M) + _has_effect(prob).sum():
+        if (shown := _shortened(above)) is not None and shown.shape != above.shape:
             notes.append(f"The {_MOST_PRINTED} clearest slopes and correlations are printed.")
     elif effects is not None and prob.state.stage == "posterior":
         notes.append("Omega is a point. A fit by messages gives it a posterior.")
@@ -305,8 +320,9 @@ def explained_variance(prob: Fit | HybridProblem) -> LabelledArray:
 
     Returns:
         `var(g(x)) / (var(g(x)) + Omega)` over the fitted sites on the unconstrained scale, (par,).
+        The variances of groups and of a spatial effect are added to Omega's.
     """
     prob = problem_of(prob)
-    left = np.diag(np.asarray(site_effects_covariance(prob)))
+    left = _unexplained(prob, np.diag(np.asarray(site_effects_covariance(prob))))
     explained = fitted_of(prob).means(np.arange(prob.n_site)).var(axis=0, dtype=np.float64)
     return LabelledArray(explained / (explained + left), ("par",), {"par": prob.model.pars.names_M})

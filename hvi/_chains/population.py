@@ -77,6 +77,11 @@ class _Coordinates(Coordinates):
 def population_target(prob: HybridProblem) -> tuple[WithPopulation, Target]:
     guide, arrays = prob.model.guide, jax.tree.leaves(prob.built.weights)
     covariance_in(guide, "population=True")
+    if prob.state.structure:
+        raise ValueError(
+            "population=True cannot sample groups or a spatial effect. Leave it out to sample the "
+            "globals and the sites, with those effects at their centre."
+        )
     joint = joint_of(guide, prob.state, _OMEGA_SD)
     if held := sum(a.size for k, a in enumerate(arrays) if k not in joint.index):
         warn(

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Shaped
+from jaxtyping import Bool, Int, Shaped
 from numpy.typing import ArrayLike
 
 from hvi._data.lazy import LazyRows, Positions, converted, is_on_disk
@@ -409,3 +409,12 @@ def as_origin(origin: Origin) -> str:
 def in_utc(moment: dt.datetime) -> dt.datetime:
     """`moment` without its time zone: in UTC if it had one."""
     return moment.astimezone(dt.UTC).replace(tzinfo=None) if moment.tzinfo else moment
+
+
+def lookup(known: Ids, asked: Ids) -> tuple[Int[np.ndarray, " site"], Bool[np.ndarray, " site"]]:
+    """Where each id that is asked for lies among the known ones, and whether it is there."""
+    if (known.dtype.kind in "iuf") != (asked.dtype.kind in "iuf"):
+        known, asked = known.astype(str), asked.astype(str)
+    order = np.argsort(known)
+    at = order[np.minimum(np.searchsorted(known, asked, sorter=order), len(known) - 1)]
+    return at, known[at] == asked

@@ -46,6 +46,7 @@ class Batch(NamedTuple):
         series: What the network of the parameters that vary in time reads, (obs, series).
         drift: What it adds to each of those on the unconstrained scale, (obs,). None is nothing.
         n_window: How many windows each site's rows make.
+        inputs: By latent, what it reads of these sites, such as the level of their group.
     """
 
     xM: Any = None
@@ -62,17 +63,20 @@ class Batch(NamedTuple):
     series: Any = None
     drift: Any = None
     n_window: Any = None
+    inputs: Any = None
 
     @property
     def for_M(self) -> Batch:
         """The part that stage M reads."""
-        own = Batch(self.xM, self.number, self.rows, self.weight, series=self.series)
+        own = Batch(
+            self.xM, self.number, self.rows, self.weight, series=self.series, inputs=self.inputs
+        )
         return own if self.series is None else own._replace(n_window=self.n_window)
 
     @property
     def for_P(self) -> Batch:
         """The part that stage P reads."""
-        return self._replace(xM=None, rows=None, series=None)
+        return self._replace(xM=None, rows=None, series=None, inputs=None)
 
     @property
     def for_f(self) -> Batch:

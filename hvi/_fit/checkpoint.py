@@ -54,7 +54,8 @@ def _fingerprint(fit: Trainer, epochs: int | None, patience: int | None) -> dict
             *jax.tree.leaves(prob.built.fixed),
         ),
         "start values": digest_of(
-            *jax.tree.leaves((prob.built.weights, prob.state.q, prob.state.rows))
+            *jax.tree.leaves((prob.built.weights, prob.state.q, prob.state.rows)),
+            *jax.tree.leaves(prob.state.structure),
         ),
         "solver": digest_of(*own.solver, fit.objective.omit_priors),
     } | {name: digest_of(value) for name, value in settings.items()}

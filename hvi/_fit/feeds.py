@@ -164,7 +164,9 @@ class _StoredFeed(Feed):
         self.sample = sample = prob.prepare(prob.require_data().load(slice(2)))
         require_step_room(particles, sample, self._width)
         self._for_all = self._places.P.put({"shared": sample.shared, "fixed": sample.fixed})
-        self._bytes_M = site_bytes(sample.for_M) + particles.site_bytes
+        inputs = prob.model.guide.inputs(prob.state, np.arange(prob.n_site))
+        self._inputs = jax.tree.map(lambda a: np.moveaxis(a, -1, 0), inputs)
+        self._bytes_M = site_bytes((sample.for_M, self._inputs)) + particles.site_bytes
         self.length = block_length(self._bytes_M + site_bytes(sample.for_P.by_site), self._width)
 
     def _sites(self, j: int) -> tuple[Int[np.ndarray, "step site"], Float[np.ndarray, "step site"]]:
@@ -209,6 +211,7 @@ class ResidentFeed(_StoredFeed):
         if self._pooled:
             self.length = block_length(self._bytes_M, self._width)
         whole = prob.prepare(prob.require_data(), at=slice(None)).by_site
+        whole = whole._replace(inputs=self._inputs)
         self._for_M, self._for_P = M.put(whole.for_M), P.put(whole.for_P)
 
     def block(self, j: int) -> Block:
@@ -216,9 +219,8 @@ class ResidentFeed(_StoredFeed):
         number, weight = M.put(self._sites(j), BY_SITE)
         number_P, weight_P = (number, weight) if M == P else P.put(self._sites(j), BY_SITE)
         if M == P and not self._pooled:
-            for_M = for_P = _gather(
-                M, self._for_P._replace(xM=self._for_M.xM, series=self._for_M.series), number
-            )
+            own = {name: getattr(self._for_M, name) for name in ("xM", "series", "inputs")}
+            for_M = for_P = _gather(M, self._for_P._replace(**own), number)
         else:
             for_M = _gather(M, self._for_M, number)
             for_P = Batch(number=number_P) if self._pooled else _gather(P, self._for_P, number_P)
@@ -252,6 +254,7 @@ class StreamedFeed(_StoredFeed):
             wanted = np.append(wanted, (wanted[0] + 1) % self.n_site)
         data = self._prob.require_data().load(wanted)
         read = self._prob.prepare(data, at=wanted).by_site
+        read = read._replace(inputs=jax.tree.map(lambda a: a[wanted], self._inputs))
         for_M = read.for_M.take(index[:, at_M])._replace(
             number=number[:, at_M], weight=weight[:, at_M]
         )
@@ -478,7 +481,7 @@ def _checked(prob: HybridProblem, simulator: Simulator | None, n_site: int | Non
             "A simulator needs n_site, the number of sites that the posterior stands for. It "
             "weighs the likelihood against the globals' priors, and sets the length of an epoch."
         )
-    if prob.state.rows:
+    if prob.state.rows or prob.state.structure:
         raise ValueError(
             f"{type(prob.approx).__name__} has values for each site, and a simulator never shows "
             "a site twice. Use MeanHVIApproximation or MeanScalingHVIApproximation, or store "

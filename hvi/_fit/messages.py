@@ -21,9 +21,8 @@ from hvi._fit.tempering import derived_weights
 from hvi._guide.training import NEVER, Hook
 from hvi._messages.inner import STEPS
 from hvi._messages.likelihoods import Likelihoods
-from hvi._messages.population import above_of
 from hvi._messages.propagation import Propagation, Sweep, usual_draws
-from hvi._messages.views import first_sweep, problem_at
+from hvi._messages.views import above_of, first_sweep, problem_at
 from hvi._model.parameters import Zeta
 from hvi._objective.loss import Objective
 from hvi._problem.build import assemble, default_network
@@ -80,7 +79,8 @@ class MessageTrainer(Trainer):
         super().__init__(prob, objective, seed, total, sites_only)
         n_draw = solver.chosen_draws or usual_draws(len(prob.model.pars.both))
         likelihoods = Likelihoods(prob, objective.places, min(solver.n_MC_chunk or n_draw, n_draw))
-        above, numbers = above_of(prob, objective.places.M.one), tuple(np.asarray(seed).tolist())
+        above = above_of(prob, objective.places.M.one, sites_only)
+        numbers = tuple(np.asarray(seed).tolist())
         self.course = Propagation(above, likelihoods, n_draw, numbers, sites_only)
         self._fresh = bool(np.isnan(prob.state.rows["mean"]).all())
         sweep, n_chunk = first_sweep(prob, self.course), len(list(likelihoods.parts()))
@@ -137,7 +137,10 @@ class MessageTrainer(Trainer):
                 "parameters a site effect.",
                 ConvergenceWarning,
             )
-        return problem_at(self.prob, self.course, carry._replace(population=population), points)
+        probo = problem_at(self.prob, self.course, carry._replace(population=population), points)
+        for doubt in probo.model.guide.doubts(probo.state):
+            warn(doubt)
+        return probo
 
     def faults(self, probo: HybridProblem, reason: str) -> str:
         pool, ids, parts = self.state.carry.pool, self.prob.site_ids, []

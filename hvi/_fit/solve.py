@@ -35,7 +35,7 @@ from hvi._fit.windows import short_warm_up
 from hvi._guide.training import NEVER, Hook
 from hvi._jax.random import seed_of
 from hvi._jax.settings import own_settings
-from hvi._messages.population import suits
+from hvi._messages.views import suits
 from hvi._objective.particles import Particles
 from hvi._problem.problem import HybridProblem, rebuilt
 from hvi._problem.results import Fit, FitInfo, runnable

@@ -9,7 +9,11 @@ from dataclasses import dataclass, field
 
 from numpyro.distributions import Distribution
 
+from hvi._errors import listing
 from hvi._guide.latents import Globals, Latent, Sites
+from hvi._guide.shared.effect import checked_choices
+from hvi._guide.shared.field import Matern
+from hvi._guide.shared.groups import Group
 from hvi._guide.site_effects.covariance import covariance_of
 from hvi._guide.site_effects.latents import SiteEffects
 from hvi._guide.site_effects.population import Omega
@@ -105,35 +109,58 @@ class SiteEffectsApproximation(Approximation):
         effects: The site parameters that scatter. The others follow g exactly. None means all.
         sd_priors: By name, a prior of an effect's sd on the unconstrained scale. The default is
             half-Cauchy, with the sd of the parameter's own prior as its scale.
+        groups: Names from `SiteData.groups`, or `Group`s. Each level of each gets an effect, which
+            its sites share. Groups may be nested or crossed.
+        spatial: A `Matern` field over `SiteData.coords`, which is added too.
     """
 
     weight_prior_sd: float = 1.0
     effects: Sequence[str] | None = None
     sd_priors: Mapping[str, Distribution] | None = field(default=None, hash=False)
+    groups: Sequence[str | Group] = ()
+    spatial: Matern | None = None
 
     def __post_init__(self) -> None:
         if not 0 < self.weight_prior_sd < math.inf:
             raise ValueError(f"weight_prior_sd must be positive, got {self.weight_prior_sd}.")
-        if self.effects is not None:
-            names = (self.effects,) if isinstance(self.effects, str) else tuple(self.effects)
-            if not names:
-                raise ValueError("effects is empty. Name one, or use MeanHVIApproximation.")
-            object.__setattr__(self, "effects", names)
-        if not isinstance(self.sd_priors, Mapping | None):
-            raise TypeError(f"sd_priors must be a dict by parameter name, got {self.sd_priors!r}.")
-        object.__setattr__(self, "sd_priors", dict(self.sd_priors) if self.sd_priors else None)
+        if isinstance(self.groups, Mapping):
+            raise TypeError(
+                'groups takes names, such as ["region"]. The labels go in SiteData(groups=...).'
+            )
+        groups = (self.groups,) if isinstance(self.groups, str | Group) else self.groups or ()
+        vars(self).update(checked_choices(self.effects, self.sd_priors), groups=tuple(groups))
+        names = [group.name for group in self._groups]
+        if repeated := {name for name in names if names.count(name) > 1}:
+            raise ValueError(f"groups names {listing(repeated)} twice. Name each group once.")
+        if not isinstance(self.spatial, Matern | None):
+            raise TypeError(f"spatial must be an hvi.Matern() or None, got {self.spatial!r}.")
+
+    @property
+    def _groups(self) -> list[Group]:
+        return [group if isinstance(group, Group) else Group(group) for group in self.groups]
+
+    @property
+    def _shared(self) -> list[Group | Matern]:
+        return [*self._groups, *filter(None, [self.spatial])]
 
     def __repr__(self) -> str:
         text = f"coupling={self.coupling!r}, weight_prior_sd={self.weight_prior_sd!r}"
         text += f", effects={self.effects}" * bool(self.effects)
         text += f", sd_priors of {tuple(self.sd_priors or ())}" * bool(self.sd_priors)
+        text += f", groups={self.groups}" * bool(self.groups)
+        text += f", spatial={self.spatial}" * bool(self.spatial)
         return f"{type(self).__qualname__}({text})"
 
     def shares_values_with(self, other: Approximation) -> bool:
-        return super().shares_values_with(other) and self.effects == vars(other)["effects"]
+        same = ("effects", "_shared")
+        return super().shares_values_with(other) and all(
+            getattr(self, name) == getattr(other, name) for name in same
+        )
 
     def latents(self, pars: Parameters) -> tuple[Latent, ...]:
         covariance = covariance_of(pars.M, self.effects, self.sd_priors)
         plain = tuple(j for j in range(len(pars.M)) if j not in covariance.effects)
         sites = SiteEffects(pars, coupling=bool(self.coupling), plain=plain)
-        return Globals(pars), NetworkWeights(float(self.weight_prior_sd)), Omega(covariance), sites
+        above = Globals(pars), NetworkWeights(float(self.weight_prior_sd)), Omega(covariance)
+        shared = [latent for one in self._shared for latent in one.latents(pars.M, self.effects)]
+        return *above, *shared, sites

@@ -13,12 +13,13 @@ import numpy as np
 from jaxtyping import Float, Int, UInt32
 
 from hvi._data.batch import BATCH_AXES, Batch, padded, parts, take
+from hvi._data.site_data import SiteData
 from hvi._devices.hosts import Hosts
 from hvi._devices.placement import BY_DRAW, BY_PARTICLE, BY_SITE, WHOLE, Axes, Place, host
 from hvi._errors import listing
 from hvi._guide.families import Family, PointMass
 from hvi._guide.latents import GLOBALS, SITES, Latent, Trace
-from hvi._guide.state import SITE, Role, Slot, State, Values
+from hvi._guide.state import SITE, Role, Slot, State, Structure, Values
 from hvi._jax.arrays import full_precision
 from hvi._jax.coordinates import each, joined
 from hvi._jax.random import key_of
@@ -61,7 +62,13 @@ class Guide:
 
     def find(self, kind: type[L]) -> L | None:
         """The latent of this class, for readers that report on it."""
-        return next((latent for latent in self.latents if isinstance(latent, kind)), None)
+        return next(iter(self.all_of(kind)), None)
+
+    def all_of(self, kind: type[L]) -> tuple[L, ...]:
+        return tuple(latent for latent in self.latents if isinstance(latent, kind))
+
+    def doubts(self, state: State) -> list[str]:
+        return [doubt for latent in self.latents if (doubt := latent.doubt(state))]
 
     @property
     def replaces_priors(self) -> bool:
@@ -98,6 +105,24 @@ class Guide:
     def q_of(self, state: State) -> Arrays:
         """The shared values that it needs outside a fit."""
         return state.q | {k: a for latent in self.latents for k, a in latent.derived(state).items()}
+
+    def structure(self, data: SiteData, state: State) -> dict[str, Structure]:
+        """That of each latent which has one, with `data` as the training sites."""
+        each = {
+            one.name: one.structure(data, state.structure.get(one.name)) for one in self.latents
+        }
+        return {name: own for name, own in each.items() if own is not None}
+
+    def inputs(
+        self, state: State, at: Int[np.ndarray, " site"], data: SiteData | None = None
+    ) -> dict[str, Arrays] | None:
+        """`Batch.inputs` for the sites `at` these positions in `data`, or among the fitted ones."""
+        inputs = {}
+        for one in (one for one in self.latents if one.name in state.structure):
+            own = state.structure[one.name]
+            places: Any = own["places"] if data is None else one.places(data, own)
+            inputs[one.name] = one.inputs(own, places[at], self.g.dtype)
+        return inputs or None
 
     def noise(self, n_particle: int, n_site: int, chosen: Arrays) -> Arrays:
         """Noise of zeros, but for the `chosen` latents. Theirs may lack the axis of sites."""

@@ -19,9 +19,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from hvi._data.batch import Batch
+from hvi._data.site_data import SiteData
 from hvi._guide.families import Family, Gaussian
 from hvi._guide.sources import Shared, Source
-from hvi._guide.state import SITE, Role, Slot, State, Values
+from hvi._guide.state import SITE, Role, Slot, State, Structure, Values
 from hvi._guide.training import Hook, Optimiser
 from hvi._jax.arrays import ranked
 from hvi._jax.coordinates import are_few, each, joined, product
@@ -124,6 +125,23 @@ class Latent:
     def slots(self) -> tuple[Slot, ...]:
         return ()
 
+    def places(self, data: SiteData, structure: Structure | None) -> np.ndarray | None:
+        """What it reads of each site, if anything, such as the level of its group. Sites first."""
+        return None
+
+    def structure(self, data: SiteData, fitted: Structure | None) -> Structure | None:
+        """What it keeps of the training sites: their "places", and whatever follows from them."""
+        places = self.places(data, fitted)
+        return None if places is None else {"places": places}
+
+    def inputs(self, structure: Structure, places: np.ndarray, dtype: str) -> PyTree:
+        """Its entry in `Batch.inputs` for the sites at `places`, with sites last."""
+        return np.moveaxis(places.astype(dtype if places.dtype.kind == "f" else np.int32), 0, -1)
+
+    def numbers(self, batch: Batch) -> Array:
+        """On the site plate, sites with the same number get the same noise in a prediction."""
+        return batch.number
+
     def draw(self, trace: Trace) -> Draw:
         """A draw, from `trace.noise[self.name]`."""
         return Draw()
@@ -172,6 +190,10 @@ class Latent:
 
     def site_optimiser(self, packing: Packing) -> Optimiser | None:
         """A better default than Adam for the sites' rows."""
+        return None
+
+    def doubt(self, state: State) -> str | None:
+        """What speaks against its fitted values, if anything. The last sentence is the remedy."""
         return None
 
     def conclude(self, fitted: Fitted, converged: bool) -> State:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
@@ -16,6 +17,8 @@ from hvi._model.varying import Input
 from hvi._types import Array, Arrays, PyTree
 
 SITE = "site"
+# What a latent keeps beside its slots: arrays by name, whose sizes follow from the fitted sites.
+Structure: TypeAlias = dict[str, np.ndarray]
 
 
 class Role(enum.Enum):
@@ -100,6 +103,8 @@ class PopulationDraws(NamedTuple):
         omega: Omega's free coordinates.
         mean, slope: g at the mean covariates, and its mean slope per sd of each covariate.
         linearised: Whether the network is taken as linear in its weights.
+        structure: By latent, those arrays of its `Structure` that vary.
+        divergence: With those, the log of their posterior over their prior, given all else.
     """
 
     index: Int[np.ndarray, " array"]  # type: ignore[assignment]
@@ -108,14 +113,17 @@ class PopulationDraws(NamedTuple):
     mean: Float[np.ndarray, "par draw"]
     slope: Float[np.ndarray, "covariate par draw"]
     linearised: bool = True
+    structure: dict[str, Structure] = {}  # noqa: RUF012  it is never changed
+    divergence: Float[np.ndarray, " draw"] | None = None
 
     @property
     def n_draw(self) -> int:
         return self.omega.shape[-1]
 
     def at(self, draws: Int[np.ndarray, " draw"]) -> PopulationDraws:
-        shift, omega, mean, slope = (a[..., draws] for a in self[1:5])
-        return self._replace(shift=shift, omega=omega, mean=mean, slope=slope)
+        varying = self._replace(index=None, linearised=None)  # type: ignore[arg-type]
+        taken = jax.tree.map(lambda a: a[..., draws], varying)
+        return taken._replace(index=self.index, linearised=self.linearised)
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,6 +145,7 @@ class State:
             hold its centre and a Gaussian approximation.
         likelihood_weights: Each site's, once `likelihood_weight="auto"` has derived them.
         inputs: How `g_t` reads the drivers, where parameters vary in time.
+        structure: By latent, the levels of a group or the knots of a field, with their values.
     """
 
     schema: Schema | None = None
@@ -151,6 +160,7 @@ class State:
     draws: PopulationDraws | None = None
     likelihood_weights: np.ndarray | None = None
     inputs: tuple[Input, ...] | None = None
+    structure: dict[str, Structure] = field(default_factory=dict)
 
     @property
     def trained(self) -> bool:

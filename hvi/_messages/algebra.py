@@ -10,6 +10,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
+from scipy import linalg
 
 from hvi._stacks import (
     Matrices,
@@ -87,3 +89,12 @@ class Integrated:
         covariance = times(response, prior.covariance, flip(response))
         covariance[self.z, self.z] += times(self.root, flip(self.root))
         return Normals(mean, covariance)
+
+
+def at_least(
+    precision: Float[np.ndarray, "value value"], floor: Float[np.ndarray, "value value"]
+) -> Float[np.ndarray, "value value"]:
+    """`precision`, raised in each direction in which it is below `floor`."""
+    values, axes = linalg.eigh(precision, floor)
+    back = floor @ axes
+    return precision + (back * np.maximum(1 - values, 0)) @ back.T

@@ -7,6 +7,7 @@ so that it does not lose what the network can memorise.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,28 +16,37 @@ from jaxtyping import Bool, Float
 from scipy import linalg, optimize
 
 from hvi._data.batch import site_sample
-from hvi._devices.placement import Place
-from hvi._guide.families import Gaussian
-from hvi._guide.guide import Guide
-from hvi._guide.inner import InnerWeights
-from hvi._guide.latents import Block, Globals
+from hvi._guide.shared.effect import SharedEffect
 from hvi._guide.site_effects.covariance import Covariance
-from hvi._guide.site_effects.joint import covariance_in
-from hvi._guide.site_effects.latents import SiteEffects
-from hvi._guide.site_effects.population import Omega
-from hvi._guide.site_effects.weights import NetworkWeights
+from hvi._guide.state import State
 from hvi._jax.static import Programs
-from hvi._messages.algebra import Integrated, Messages, Normals
+from hvi._messages.algebra import Integrated, Messages, Normals, at_least
+from hvi._messages.hamiltonian import Energy
+from hvi._messages.posterior import Curvature, draw_population
+from hvi._model.densities import Points
 from hvi._model.parameters import Layout, Parameters
-from hvi._problem.problem import HybridProblem
 from hvi._problem.regression import Beta, Regressor
-from hvi._stacks import Matrices, apply, diagonal, times
+from hvi._stacks import Matrices, Vectors, apply, diagonal, times
 
 _ITERATIONS, _SETTLED = 8, 0.01  # of the search for beta in one visit; in its sds
 # Messages hold only near the draws, so in one visit a global or g may move only so many `widths`.
 _TRUST, _NETWORK_REACH = (0.01, 0.3), 0.5
 _MOST_WIDENING, _OMEGA_STEP, _HALVINGS = 2.0, 0.4, 4
 _SITES_FOR_INFORMATION, _OUTDATED = 2048, 2.0
+_QUICK_SITE, _QUICK_WHOLE = 3e4, 5e7  # operations, for a Laplace approximation at every visit
+
+
+class Shared(NamedTuple):
+    """The effects that sites share: their values and their hyperparameters, each in a row.
+
+    Attributes:
+        penalty: Minus the log prior of the values, but for its constant.
+    """
+
+    values: Float[np.ndarray, " value"]
+    hyper: Float[np.ndarray, " free"]
+    hyper_sd: Float[np.ndarray, " free"]
+    penalty: Float[np.ndarray, ""]
 
 
 class Population(NamedTuple):
@@ -49,6 +59,7 @@ class Population(NamedTuple):
         trust: How far each global may move next, with the sign of its last move.
         omega_sd: The sd of each of Omega's coordinates.
         anchored: Whether the prior pulls the weights to g's `anchor`.
+        shared: The effects of groups and of space, which `prior` includes.
     """
 
     beta: Beta
@@ -59,20 +70,24 @@ class Population(NamedTuple):
     omega: Float[np.ndarray, " free"]
     omega_sd: Float[np.ndarray, " free"]
     anchored: Bool[np.ndarray, ""]
+    shared: Shared | None = None
+
+
+class Follower:
+    """What follows the network as it moves the sites' v. Here, nothing does."""
+
+    def __call__(self, moved: Vectors) -> tuple[Vectors | float, float]:
+        """What it adds to that move, and to the loss."""
+        return 0.0, 0.0
+
+    def settled(self, moved: Vectors, share: float) -> Shared | None:
+        """The shared effects after a `share` of the way that they would follow."""
+        return None
 
 
 def widths(layout: Layout, centre: np.ndarray) -> Float[np.ndarray, " par"]:
     """A unit for each coordinate, which stays modest under a vague prior."""
     return np.minimum(layout.scale, np.maximum(np.abs(centre), 1))
-
-
-def at_least(
-    precision: Float[np.ndarray, "value value"], floor: Float[np.ndarray, "value value"]
-) -> Float[np.ndarray, "value value"]:
-    """`precision`, raised in each direction in which it is below `floor`."""
-    values, axes = linalg.eigh(precision, floor)
-    back = floor @ axes
-    return precision + (back * np.maximum(1 - values, 0)) @ back.T
 
 
 @dataclass(frozen=True)
@@ -86,6 +101,29 @@ class Above:
 
     def factor(self, omega: Float[np.ndarray, " free"]) -> Matrices:
         return self.covariance.factor(omega[:, None])
+
+    def rows_of(self, effect: SharedEffect) -> np.ndarray:
+        """The coordinates of v that have it."""
+        return self.g.n_global + np.array(effect.covariance.effects)
+
+    def first_shared(self) -> Shared | None:
+        return None
+
+    def offset(self, shared: Shared | None) -> Vectors | float:
+        """What the `shared` effects add to v."""
+        return 0.0
+
+    def centres(self, beta: Beta, shared: Shared | None) -> Vectors:
+        return self.g.centres(beta)[0] + self.offset(shared)
+
+    def widest(self, now: Population, omega: np.ndarray) -> Float[np.ndarray, "par column"]:
+        """A factor of the widest prior under which each site must keep a posterior."""
+        factor = self.factor(omega)[..., 0]
+        # A likelihood that bends upwards in a parameter without an effect would drive g away.
+        return np.hstack([factor, np.diag(self.pars.M.scale)[:, ~factor.any(axis=1)]])
+
+    def neg_log_prior(self, now: Population) -> float:
+        return self.g.neg_log_prior(now.beta[:, None], None, bool(now.anchored))[0][0]
 
     def prior_precision(self, beta: Beta) -> Beta:
         """The curvature of the prior in each `uncertain` value."""
@@ -104,7 +142,7 @@ class Above:
             total += slopes.reshape(-1, size).T @ pulled.reshape(-1, size)
         return total * (self.g.n_site / len(self.g.sample)) + np.diag(self.prior_precision(beta))
 
-    def _factor_of(self, precision: np.ndarray, now: Population) -> np.ndarray:
+    def factor_of(self, precision: np.ndarray, now: Population) -> np.ndarray:
         """A factor of the inverse, whose first columns move the globals and what follows them.
 
         Early messages can leave no precision. The prior and the last spread then bound it.
@@ -123,8 +161,8 @@ class Above:
     def spread(self, now: Population, messages: Messages, rng: np.random.Generator) -> Population:
         """With the Laplace approximation taken anew."""
         by_site = Integrated(messages.precision, self.factor(now.omega)).precision()
-        now = self.with_factor(now, self._factor_of(self.precision(now.beta, by_site), now))
-        return now._replace(scales=self._scales(now, by_site, rng))
+        now = self.with_factor(now, self.factor_of(self.precision(now.beta, by_site), now))
+        return now._replace(scales=self.scales(now, by_site, rng))
 
     def is_outdated(self, now: Population, messages: Messages) -> bool:
         """Whether the messages now give a global quite another precision than its spread has."""
@@ -146,7 +184,7 @@ class Above:
         prior = now.prior._replace(covariance=np.where(np.isnan(covariance), typical, covariance))
         return now._replace(factor=factor, prior=prior)
 
-    def _scales(self, now: Population, by_site: Matrices, rng: np.random.Generator) -> Beta:
+    def scales(self, now: Population, by_site: Matrices, rng: np.random.Generator) -> Beta:
         """A gradient from noise with the sites' precision has a weight's own as its variance."""
         n, sizes = self.g.n_global, self.g.sizes
         if len(self.g.uncertain) == len(now.beta):
@@ -156,12 +194,16 @@ class Above:
         precision = np.repeat([a.sum() / max(a.size, 1) for a in squares], sizes) + self.g.precision
         return np.concatenate([np.zeros(n), precision**-0.5])
 
+    def follower(self, now: Population, by_site: Matrices, pull: Vectors) -> Follower:
+        return Follower()
+
     def moved(self, now: Population, messages: Messages, held: bool) -> Population:
         """With beta nearer its mode. If the weights are `held`, only the globals move."""
         n, at, start = self.g.n_global, self.g.uncertain, now.prior.mean
         sites = Integrated(messages.precision, self.factor(now.omega))
         by_site, pull = sites.precision(), sites.at(messages.slope(start))[1]
         factor, scales = now.factor, now.scales.copy()
+        offset, follower = self.offset(now.shared), self.follower(now, by_site, pull)
         scales[at] = 0
         if held:
             factor, scales = linalg.block_diag(factor[:n, :n], 0 * factor[n:, n:]), 0 * scales
@@ -177,12 +219,13 @@ class Above:
 
         def loss(step: Beta) -> tuple[float, Beta]:
             centres, penalty = self.g.centres(beta := beta_at(step))
-            bend = apply(by_site, centres - start)
+            added, cost = follower(moved := centres + offset - start)
+            bend = apply(by_site, moved := moved + added)
             prior, slope = self.g.neg_log_prior(beta[:, None], None, bool(now.anchored))
             gradient = self.g.pull_back(beta, bend - pull) + slope[:, 0]
             past = beta[:n] - np.clip(beta[:n], now.beta[:n] - reach, now.beta[:n] + reach)
             gradient[:n] += stiffness * past
-            total = np.sum((0.5 * bend - pull) * (centres - start)) + penalty + prior[0]
+            total = np.sum((0.5 * bend - pull) * moved) + penalty + prior[0] + cost
             by_step = scales * gradient
             by_step[at] = factor.T @ gradient[at]
             total += 0.5 * np.sum(stiffness * past**2)
@@ -191,9 +234,12 @@ class Above:
         options = {"maxiter": _ITERATIONS, "gtol": _SETTLED, "ftol": 0, "maxls": 8}
         best = optimize.minimize(loss, 0 * now.beta, jac=True, method="L-BFGS-B", options=options)
         centres, step = self.g.centres(beta_at(best.x))[0], best.x
+        shared = follower.settled(wanted := centres + offset - start, 1)
         limit = np.concatenate([1.2 * reach, _NETWORK_REACH * unit[n:]])
+        centres = centres + self.offset(shared)
         if (far := np.max(np.sqrt(np.mean((centres - start) ** 2, axis=1)) / limit)) > 1:
-            centres = self.g.centres(beta_at(step := step / far))[0]
+            shared = follower.settled(wanted, 1 / far)
+            centres = self.centres(beta_at(step := step / far), shared)
         moved = (beta := beta_at(step))[:n] - now.beta[:n]
         change = np.where(
             moved * now.trust < 0, -0.5, np.where(np.abs(moved) > 0.5 * reach, 1.5, 1)
@@ -201,7 +247,8 @@ class Above:
         trust = change * now.trust
         trust = np.sign(trust) * np.clip(np.abs(trust), *_TRUST)
         now = now._replace(anchored=np.array(now.anchored or self.g.has_collapsed(beta)))
-        return now._replace(beta=beta, prior=now.prior._replace(mean=centres), trust=trust)
+        prior = now.prior._replace(mean=centres)
+        return now._replace(beta=beta, prior=prior, trust=trust, shared=shared)
 
     def omega_loss(
         self, omega: np.ndarray, messages: Messages, prior: Normals
@@ -209,12 +256,19 @@ class Above:
         """Minus the log density, as a mean over beta; its gradient; the sites; and their slopes."""
         sites = Integrated(messages.precision, self.factor(omega))
         (gain, pull), by_site = sites.at(messages.slope(prior.mean)), sites.precision()
-        shaken = times(by_site, prior.covariance)
-        spread = times(shaken[sites.z], by_site[:, sites.z]) - by_site[sites.z, sites.z]
-        slope = -0.5 * (pull[sites.z] @ pull[sites.z].T + spread.sum(axis=-1))
         total, gradient = self.covariance.neg_log_prior(self.programs, omega[:, None])
-        gradient += self.covariance.pull_back(omega[:, None], slope[..., None])
-        return total[0] - gain.sum() + 0.5 * diagonal(shaken).sum(), gradient[:, 0], sites, pull
+        shaken = times(by_site, prior.covariance)
+        gradient = gradient[:, 0] + self.omega_slope(omega, by_site, pull, shaken)
+        return total[0] - gain.sum() + 0.5 * diagonal(shaken).sum(), gradient, sites, pull
+
+    def omega_slope(
+        self, omega: np.ndarray, by_site: Matrices, pull: Vectors, shaken: Matrices
+    ) -> Float[np.ndarray, " free"]:
+        """That of minus the sites' log evidence. `shaken` is `by_site` times v's covariance."""
+        z = slice(self.g.n_global, None)
+        spread = times(shaken[z], by_site[:, z]) - by_site[z, z]
+        slope = -0.5 * (pull[z] @ pull[z].T + spread.sum(axis=-1))
+        return self.covariance.pull_back(omega[:, None], slope[..., None])[:, 0]
 
     def information(self, omega: np.ndarray, sites: Integrated) -> Float[np.ndarray, "free free"]:
         """The expected curvature in Omega's coordinates, with about that of their prior."""
@@ -224,31 +278,78 @@ class Above:
         pairs = (flat @ flat.T).reshape(n, n, n, n).swapaxes(1, 2).reshape(n * n, -1)
         slopes = slopes.reshape(len(omega), -1)
         total = 0.5 * self.g.n_site / len(at) * slopes @ pairs @ slopes.T
-        points = omega[:, None] + 1e-4 * np.hstack([np.eye(len(omega)), -np.eye(len(omega))])
-        ends = np.split(self.covariance.neg_log_prior(self.programs, points)[1], 2, axis=1)
-        prior = np.maximum(np.diag(np.subtract(*ends)) / 2e-4, 1)
-        return at_least(total + np.diag(prior), np.diag(prior))
+        return with_prior(total, lambda at: self.covariance.neg_log_prior(self.programs, at), omega)
 
     def scored(self, now: Population, messages: Messages) -> Population:
         """With a step of Omega towards its mode."""
         before, gradient, sites, _ = self.omega_loss(now.omega, messages, now.prior)
-        covariance = np.linalg.inv(self.information(now.omega, sites))
-        step, now = -covariance @ gradient, now._replace(omega_sd=np.sqrt(np.diag(covariance)))
-        step /= max(np.abs(step).max() / _OMEGA_STEP, 1)
-        for _ in range(_HALVINGS):
-            if self.omega_loss(now.omega + step, messages, now.prior)[0] < before:
-                return now._replace(omega=now.omega + step)
-            step /= 2
+        omega, omega_sd = scoring_step(
+            now.omega,
+            lambda omega: self.omega_loss(omega, messages, now.prior)[0] < before,
+            gradient,
+            self.information(now.omega, sites),
+        )
+        return now._replace(omega=omega, omega_sd=omega_sd)
+
+    def is_due(self, step: int) -> bool:
+        """Whether the spread is taken anew at this step. A costly one is, ever more rarely."""
+        g = self.g
+        quick = g.operations <= _QUICK_SITE or g.operations * len(g.sample) <= _QUICK_WHOLE
+        return quick or int(np.log1p(step) * 2.5) != int(np.log1p(step + 1) * 2.5)
+
+    def updated(
+        self, now: Population, messages: Messages, rng: np.random.Generator, step: int, held: bool
+    ) -> Population:
+        """After a visit. While the weights are `held`, so is Omega."""
+        if self.is_due(step) or self.is_outdated(now, messages):
+            now = self.spread(now, messages, rng)
+        now = self.moved(now, messages, held)
+        return now if held else self.scored(now, messages)
+
+    def drawn(
+        self, rng: np.random.Generator, now: Population, messages: Messages, missing: Curvature
+    ) -> Points:
+        """Draws of `(x, omega)`, and after them of any shared effects."""
+        return draw_population(rng, self, now, messages, missing)
+
+    def completed(
+        self, state: State, now: Population, messages: Messages, rest: Points | None
+    ) -> State:
+        """With the shared effects, whose draws are the `rest` of those from `drawn`."""
+        return state
+
+
+class Held(Above):
+    """A population that stays as it is, while new sites are fitted under it."""
+
+    def spread(self, now: Population, messages: Messages, rng: np.random.Generator) -> Population:
+        return self.updated(now, messages, rng, 0, True)
+
+    def updated(
+        self, now: Population, messages: Messages, rng: np.random.Generator, step: int, held: bool
+    ) -> Population:
         return now
 
 
-def suits(guide: Guide) -> bool:
-    """Whether messages can fit this guide: that of site effects, with nothing added or changed."""
-    kinds = [type(latent) for latent in guide.latents if type(latent) is not InnerWeights]
-    families = {latent.family for latent in guide.latents if isinstance(latent, Block)}
-    return kinds == [Globals, NetworkWeights, Omega, SiteEffects] and families == {Gaussian()}
+def with_prior(
+    information: Float[np.ndarray, "free free"], prior: Energy, at: Float[np.ndarray, " free"]
+) -> Float[np.ndarray, "free free"]:
+    """`information`, with about the curvature of the coordinates' prior."""
+    points = at[:, None] + 1e-4 * np.hstack([np.eye(len(at)), -np.eye(len(at))])
+    ends = np.split(prior(points)[1], 2, axis=1)
+    own = np.diag(np.maximum(np.diag(np.subtract(*ends)) / 2e-4, 1))
+    return at_least(information + own, own)
 
 
-def above_of(prob: HybridProblem, place: Place) -> Above:
-    model = prob.model
-    return Above(model.programs, model.pars, Regressor(prob, place), covariance_in(model.guide))
+def scoring_step(
+    point: Float[np.ndarray, " free"],
+    is_better: Callable[[np.ndarray], bool],
+    gradient: Float[np.ndarray, " free"],
+    information: Float[np.ndarray, "free free"],
+) -> tuple[Float[np.ndarray, " free"], Float[np.ndarray, " free"]]:
+    """The point after a step of Fisher scoring, and the sd of each of its coordinates."""
+    covariance = np.linalg.inv(information)
+    step = -covariance @ gradient
+    step /= max(np.abs(step).max() / _OMEGA_STEP, 1)
+    tried = (point + step / 2**k for k in range(_HALVINGS))
+    return next(filter(is_better, tried), point), np.sqrt(np.diag(covariance))

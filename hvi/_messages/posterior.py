@@ -10,30 +10,25 @@ evidence in Omega. The curvature takes the third and fourth. `Curvature` measure
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from hvi._data.batch import parts
-from hvi._messages.algebra import Integrated, Messages
-from hvi._messages.population import Above, Population, at_least
+from hvi._messages.algebra import Integrated, Messages, at_least
+from hvi._messages.hamiltonian import Energy, Plan, hamiltonian
 from hvi._messages.visit import Sample
 from hvi._model.densities import Points
 from hvi._stacks import apply, dot, flip, times
 
+if TYPE_CHECKING:
+    from hvi._messages.population import Above, Population
+
 _NUMBERS_AT_ONCE = 1 << 17
-_LEAST_PIVOT = 0.6  # below it, a message widens its site's prior by more than it can be trusted to
-_LINEAR_WITHIN, _LEAST_LEFT = (4.0, 1.0), 0.3  # the first for x and for omega
-_LEAPS, _ACCEPTANCE = 4, 0.8
+LEAST_PIVOT = 0.6  # below it, a message widens its site's prior by more than it can be trusted to
+LINEAR_WITHIN, LEAST_LEFT = (4.0, 1.0), 0.3  # the first for x and for omega
 _MOST_OPERATIONS, _MOST_DIFFERENCES = 3e9, 128
-
-
-class Plan(NamedTuple):
-    n_chain: int
-    n_warmup: int
-    n_kept: int
 
 
 _PLANS = Plan(128, 8, 32), Plan(64, 6, 16)
@@ -125,7 +120,7 @@ class Density:
             sites, moved = Integrated(precision, factor), x.T @ jacobian
             start = self._slope[:, None, part]
             gain, pull = sites.at(there := start - apply(precision, moved))
-            gain = np.where(sites.pivots.min(axis=0) > _LEAST_PIVOT, gain, -np.inf)
+            gain = np.where(sites.pivots.min(axis=0) > LEAST_PIVOT, gain, -np.inf)
             total -= np.sum(gain + 0.5 * dot(start + there, moved), axis=-1)
             by_x -= np.sum(jacobian @ pull.swapaxes(1, 2), axis=0)
             own = np.einsum("ips,jps->ijp", pull[sites.z], pull[sites.z])
@@ -150,38 +145,20 @@ def joint_precision(
         gradient = above.g.pull_back(now.beta, slope) - above.g.pull_back(now.beta, 0 * slope)
         cross[k] = now.factor.T @ gradient[above.g.uncertain]
     own[count:, :count] = own[:count, count:].T
-    left = at_least(0.5 * (own + own.T) - cross @ cross.T, _LEAST_LEFT * expected)
+    left = at_least(0.5 * (own + own.T) - cross @ cross.T, LEAST_LEFT * expected)
     return np.block([[np.eye(len(now.factor)), cross.T], [cross, left + cross @ cross.T]])
 
 
-def _hamiltonian(
-    rng: np.random.Generator,
-    density: Callable[[Points], tuple[np.ndarray, Points]],
-    start: Points,
-    factor: np.ndarray,
-    plan: Plan,
-) -> Iterator[Points]:
-    """Chains side by side, in the frame in which `factor` makes the Gaussian standard."""
-    points, step = start, 0.9 * len(start) ** -0.25
-    energy, slope = density(points)
-    for i in range(plan.n_warmup + plan.n_kept):
-        steps = step * rng.uniform(0.4, 1.2, plan.n_chain)
-        first = rng.standard_normal(points.shape)
-        new, new_slope, momentum = points, slope, first
-        for _ in range(_LEAPS):
-            momentum = momentum - 0.5 * steps * (factor.T @ new_slope)
-            new = np.nan_to_num(new + steps * (factor @ momentum))
-            new_energy, new_slope = density(new)
-            momentum = momentum - 0.5 * steps * (factor.T @ new_slope)
-        gain = energy - new_energy + 0.5 * (dot(first, first) - dot(momentum, momentum))
-        chance = np.nan_to_num(np.exp(np.minimum(gain, 0)))
-        taken = rng.random(plan.n_chain) < chance
-        points, slope = np.where(taken, new, points), np.where(taken, new_slope, slope)
-        energy = np.where(taken, new_energy, energy)
-        if i < plan.n_warmup:
-            step *= np.exp(1.5 * (chance.mean() - _ACCEPTANCE))
-        else:
-            yield points
+def corrected(density: Energy, added: np.ndarray, origin: Points, reach: np.ndarray) -> Energy:
+    """With more curvature at `origin`. That is local, so it levels off past its `reach`."""
+
+    def with_correction(points: Points) -> tuple[np.ndarray, Points]:
+        energy, slope = density(points)
+        bent = np.tanh((points - origin) / reach)
+        pull = added @ (reach * bent)
+        return energy + 0.5 * dot(pull, reach * bent), slope + pull * (1 - bent**2)
+
+    return with_correction
 
 
 def draw_population(
@@ -190,28 +167,15 @@ def draw_population(
     """Draws of `(x, omega)`."""
     n_x, precision = len(now.factor), joint_precision(above, now, messages)
     added = -np.block([[np.zeros((n_x, n_x)), missing.cross], [missing.cross.T, missing.own]])
-    added = at_least(precision + added, _LEAST_LEFT * precision) - precision
+    added = at_least(precision + added, LEAST_LEFT * precision) - precision
     factor = np.linalg.cholesky(np.linalg.inv(precision + added))
     centre = np.concatenate([np.zeros(n_x), now.omega])[:, None]
     n_par = len(above.covariance.layout)
     cost = above.g.n_site * n_par * (40 * n_par + 3 * n_par**2 + 0.2 * n_x) + 0.3 * len(factor) ** 2
-    affordable = (
-        p for p in _PLANS if cost * p.n_chain * (p.n_warmup + p.n_kept) * _LEAPS < _MOST_OPERATIONS
-    )
+    affordable = (plan for plan in _PLANS if cost * plan.n_gradient < _MOST_OPERATIONS)
     if (plan := next(affordable, None)) is None:
         half = rng.standard_normal((len(factor), _GAUSSIAN_DRAWS // 2))
         return centre + factor @ np.hstack([half, -half])
     under_messages, origin = Density(above, now, messages), np.pad(missing.omega, (n_x, 0))[:, None]
-    reach = np.repeat(_LINEAR_WITHIN, [n_x, len(now.omega)])[:, None]
-
-    def density(points: Points) -> tuple[np.ndarray, Points]:
-        energy, slope = under_messages(points)
-        # The correction is local, so it levels off outside the range that it is about.
-        bent = np.tanh((points - origin) / reach)
-        pull = added @ (reach * bent)
-        return energy + 0.5 * dot(pull, reach * bent), slope + pull * (1 - bent**2)
-
-    with np.errstate(all="ignore"):
-        start = centre + factor @ rng.standard_normal((len(factor), plan.n_chain))
-        start = np.where(np.isfinite(density(start)[0]), start, centre)
-        return np.hstack(list(_hamiltonian(rng, density, start, factor, plan)))
+    reach = np.repeat(LINEAR_WITHIN, [n_x, len(now.omega)])[:, None]
+    return hamiltonian(rng, corrected(under_messages, added, origin, reach), centre, factor, plan)

@@ -15,7 +15,7 @@ from hvi._messages.algebra import Integrated, Messages, Normals
 from hvi._messages.inner import Adam, Weights
 from hvi._messages.likelihoods import Likelihoods
 from hvi._messages.population import Above, Population, widths
-from hvi._messages.posterior import Curvature, draw_population, missing_curvature
+from hvi._messages.posterior import Curvature, missing_curvature
 from hvi._messages.visit import BySite, Pool, draw, floored, updated
 from hvi._model.densities import Points
 from hvi._stacks import apply, diagonal, dot, eye_like, flip
@@ -24,7 +24,6 @@ _LEAST_DRAWS, _RATE, _POOL_GAIN = 32, 0.6, 3
 _LEAST_PRECISION, _WIDEST = -0.5, 4.0  # relative to an Omega that is so many sds wider
 _LEAST_SHARE, _MOST_INFLATION = -0.25, 1.0  # the first is one site's, of the globals' precision
 _FEW_SITES, _ROOMIEST = 300, 0.05  # the second in `widths`
-_QUICK_SITE, _QUICK_WHOLE = 3e4, 5e7  # operations, for a Laplace approximation at every visit
 _WORTH_AN_UPDATE = 0.1  # the share of the pools that is new
 _CREEP, _STRICTER = 0.1, 0.6  # in Omega's sds; for sites, whose many moves average out
 _WINDOWED_PACE = 0.5
@@ -143,10 +142,7 @@ class Propagation:
             # g may have collapsed only because Omega started wide, so it gets a second try.
             now = now._replace(anchored=np.array(False))
         omega = now.omega if held or self.sites_only else self.cavity(now)
-        widest = above.factor(self._wider(now, np.minimum(_WIDEST * now.omega_sd, 3)))[..., 0]
-        # A likelihood that bends upwards in a parameter without an effect would drive g away.
-        plain = ~widest.any(axis=1)
-        widest = np.hstack([widest, np.diag(above.pars.M.scale)[:, plain]])
+        widest = above.widest(now, self._wider(now, np.minimum(_WIDEST * now.omega_sd, 3)))
         pace, parts, loss = self.pace, [], 0.0
         p, z = slice(n_global), slice(n_global, None)
         priors = now.prior if pooled else self._roomier(now)
@@ -182,20 +178,11 @@ class Propagation:
                 sweep = sweep._replace(adam=adam)
         whole = [np.concatenate(arrays, axis=-1) for arrays in zip(*parts, strict=True)]
         messages = Messages(*whole[:2])
-        loss += above.g.neg_log_prior(now.beta[:, None], None, bool(now.anchored))[0][0]
-        if not (self.sites_only or step % (1 + int(_WORTH_AN_UPDATE / share))):
-            now = self.updated(now, messages, step, held)
+        loss += above.neg_log_prior(now)
+        if not step % (1 + int(_WORTH_AN_UPDATE / share)):
+            with one_blas_thread:
+                now = above.updated(now, messages, self.rng(step), step, held)
         return sweep._replace(messages=messages, pool=Pool(*whole[2:]), population=now), loss
-
-    @one_blas_thread
-    def updated(self, now: Population, messages: Messages, step: int, held: bool) -> Population:
-        above, g = self.above, self.above.g
-        quick = g.operations <= _QUICK_SITE or g.operations * len(g.sample) <= _QUICK_WHOLE
-        due = int(np.log1p(step) * 2.5) != int(np.log1p(step + 1) * 2.5)
-        if quick or due or above.is_outdated(now, messages):
-            now = above.spread(now, messages, self.rng(step))
-        now = above.moved(now, messages, held)
-        return now if held else above.scored(now, messages)
 
     def position(self, sweep: Sweep) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """Where the globals, g, the sites and Omega lie, with sites last; and the variances."""
@@ -206,6 +193,9 @@ class Propagation:
         shared[n:] += _CREEP**2 * diagonal(self.above.covariance.matrix(now.omega[:, None]))
         omega, variance = ([a[:n_sd, None], a[None, n_sd:]] for a in (now.omega, now.omega_sd**2))
         own = _STRICTER**2 * diagonal(sites.covariance)[n:]
+        if now.shared is not None:
+            omega.append(now.shared.hyper[None])
+            variance.append(now.shared.hyper_sd[None] ** 2)
         return [now.prior.mean, sites.mean[n:], *omega], [shared, own, *variance]
 
     def distance(self, sweep: Sweep, before: list[np.ndarray]) -> float:
@@ -236,5 +226,5 @@ class Propagation:
                 cross[half] += len(usable) / len(chosen) * part.cross
         missing = Curvature(omega, _agreed(*own), _agreed(*cross))
         with one_blas_thread, contextlib.suppress(np.linalg.LinAlgError):
-            return now, draw_population(self.rng(step), above, now, messages, missing)
+            return now, above.drawn(self.rng(step), now, messages, missing)
         return now, None

@@ -11,22 +11,59 @@ import dataclasses
 import numpy as np
 from scipy import linalg
 
+from hvi._devices.placement import Place
+from hvi._guide.families import Gaussian
+from hvi._guide.guide import Guide
+from hvi._guide.inner import InnerWeights
+from hvi._guide.latents import Block, Globals
+from hvi._guide.shared.effect import SharedEffect
+from hvi._guide.shared.groups import NewLevels
 from hvi._guide.site_effects.arrays import factor_of, values_of
-from hvi._guide.site_effects.joint import joint_of
-from hvi._guide.site_effects.population import OMEGA, omega_values
+from hvi._guide.site_effects.joint import covariance_in, joint_of
+from hvi._guide.site_effects.latents import SiteEffects
+from hvi._guide.site_effects.population import OMEGA, Omega, omega_values
+from hvi._guide.site_effects.weights import NetworkWeights
 from hvi._guide.state import NetworkSpread, PopulationDraws
-from hvi._messages.algebra import Integrated, Messages, Normals
+from hvi._messages.algebra import Integrated, Messages, Normals, at_least
 from hvi._messages.inner import Adam
-from hvi._messages.population import Above, Population, at_least, widths
+from hvi._messages.population import Above, Held, Population, widths
 from hvi._messages.propagation import Propagation, Sweep
+from hvi._messages.shared import HeldShared, SharedAbove
 from hvi._messages.visit import Pool, floored
 from hvi._model.densities import Points
 from hvi._problem.problem import HybridProblem
+from hvi._problem.regression import Regressor
 from hvi._stacks import Matrices, apply, flip, invert_lower, times
 from hvi._types import PyTree
 
 _FIRST_SD, _FIRST_TRUST, _FIRST_OMEGA_SD = 0.3, 0.15, 0.5  # the first two in `widths`
 _LEAST_OWN = 0.1  # of the globals' variance given the weights, as the Laplace approximation has it
+
+
+def suits(guide: Guide) -> bool:
+    """Whether messages can fit this guide: that of site effects, with nothing added or changed."""
+    optional = InnerWeights, SharedEffect, NewLevels
+    kinds = [type(latent) for latent in guide.latents if not isinstance(latent, optional)]
+    families = {latent.family for latent in guide.latents if isinstance(latent, Block)}
+    return kinds == [Globals, NetworkWeights, Omega, SiteEffects] and families == {Gaussian()}
+
+
+def above_of(prob: HybridProblem, place: Place, sites_only: bool) -> Above:
+    model, state = prob.model, prob.state
+    plain = model.programs, model.pars, Regressor(prob, place), covariance_in(model.guide)
+    if not (effects := model.guide.all_of(SharedEffect)):
+        return Held(*plain) if sites_only else Above(*plain)
+    structures = tuple(state.structure[one.name] for one in effects)
+    for one, own in zip(effects, structures, strict=True):
+        one.require_places(prob.require_data(), own["places"], alone=not sites_only)
+    if not sites_only:
+        renewed = (
+            one.renewed(own["places"], own) for one, own in zip(effects, structures, strict=True)
+        )
+        return SharedAbove(*plain, effects, tuple(renewed))
+    if state.draws is None:
+        raise ValueError("The groups or the spatial effect have no posterior. Solve again first.")
+    return HeldShared(*plain, effects, structures, state.draws)
 
 
 def _precision(factor: Matrices) -> Matrices:
@@ -54,7 +91,7 @@ def _first_messages(prob: HybridProblem, above: Above, now: Population) -> Messa
     precision[:n, :n] = times(flip(coupling), own, coupling) + share
     centre = np.vstack([start[:n], np.where(held, start[n:], rows["mean"])])
     shift = apply(precision, centre)
-    shift[n:] += apply(shared, (centre - start)[n:])
+    shift[n:] += apply(shared, (centre - start + ~fresh * above.offset(now.shared))[n:])
     z, factor = slice(n, None), above.factor(now.omega)[..., 0]
     return floored(Messages(precision, shift), centre, z, precision[z, z], factor, 0)
 
@@ -66,23 +103,27 @@ def first_sweep(prob: HybridProblem, method: Propagation) -> Sweep:
     if joint.index != g.index:
         factor = linalg.block_diag(factor[:n, :n], np.zeros((len(g.uncertain) - n,) * 2))
     omega = above.covariance.of_values(omega_values(dict(prob.state.q)))
-    prior = Normals(g.centres(g.start)[0], np.zeros((size, size, g.n_site)))
+    shared = above.first_shared()
+    prior = Normals(above.centres(g.start, shared), np.zeros((size, size, g.n_site)))
     trust, omega_sd = np.full(n, _FIRST_TRUST), np.full(len(omega), _FIRST_OMEGA_SD)
     anchored = np.array(prob.state.draws is not None and g.is_anchored(g.start))
-    now = Population(g.start, factor, 0 * g.start, prior, trust, omega, omega_sd, anchored)
+    now = Population(g.start, factor, 0 * g.start, prior, trust, omega, omega_sd, anchored, shared)
     messages = _first_messages(prob, above, now := above.with_factor(now, factor))
-    if not method.sites_only:
-        now = above.spread(now, messages, method.rng())
+    now = above.spread(now, messages, method.rng())
     inner = prob.model.inner_weights(prob.state.q)
     return Sweep(messages, Pool.empty(size, g.n_site), now, adam=Adam.at(inner) if inner else None)
 
 
 def _rows(prob: HybridProblem, above: Above, sweep: Sweep) -> dict[str, np.ndarray]:
-    """Each site's Gaussian given the globals and the weights, with sites last."""
+    """Each site's Gaussian given the globals and the weights, with sites last.
+
+    It is that with the shared effects at zero. In a draw, the site responds to all of them.
+    """
     (messages, _, now, *_), layout, n = sweep, above.pars.M, above.g.n_global
     sites = Integrated(messages.precision, above.factor(now.omega))
     z, response = sites.z, sites.response()
-    mean = sites.posterior(messages.slope(now.prior.mean), now.prior).mean[z]
+    alone = now.prior._replace(mean=now.prior.mean - above.offset(now.shared))
+    mean = sites.posterior(messages.slope(alone.mean), alone).mean[z]
     covariance, coupling = times(sites.root, flip(sites.root)), response[z, :n]
     if above.pars.pbm_covars:
         for at, slopes in above.g.slopes(now.beta, np.arange(above.g.n_site)):
@@ -123,11 +164,16 @@ def problem_at(
     n = g.n_global
     changes: PyTree = {"stage": "posterior", "likelihood_weights": sweep.weights}
     of_globals, draws, weights = now.factor[:n] @ now.factor[:n].T, None, prob.built.weights
+    rest = None
     if points is not None:
-        shift, omega = now.factor @ points[: len(now.factor)], points[len(now.factor) :]
+        x, omega, rest = np.split(points, np.cumsum([len(now.factor), len(now.omega)]))
+        shift = now.factor @ x
         beta = now.beta + np.pad(shift[:n].mean(axis=1), (0, len(now.beta) - n))
         shift[:n] -= shift[:n].mean(axis=1, keepdims=True)
-        of_globals, prior = shift[:n] @ shift[:n].T / omega.shape[1], g.centres(beta)[0]
+        of_globals, prior = (
+            shift[:n] @ shift[:n].T / omega.shape[1],
+            above.centres(beta, now.shared),
+        )
         now = now._replace(beta=beta, prior=now.prior._replace(mean=prior))
         now, lines = now._replace(omega=above.covariance.mean(omega)), g.lines(beta, shift, True)
         arrays: PyTree = (a.astype(dtype) for a in (shift, omega, lines[0], lines[1:]))
@@ -142,4 +188,5 @@ def problem_at(
         name: np.ascontiguousarray(np.moveaxis(rows[name], -1, 0), dtype)
         for name in prob.state.rows
     }
-    return prob.with_values(weights, dataclasses.replace(prob.state, **changes))
+    state = dataclasses.replace(prob.state, **changes)
+    return prob.with_values(weights, above.completed(state, now, sweep.messages, rest))

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from hvi._data.arrays import lookup
 from hvi._data.batch import Batch, padded
 from hvi._data.site_data import SiteData
 from hvi._devices.placement import fetch
@@ -16,7 +17,7 @@ from hvi._labelled import LabelledArray
 from hvi._model.parameters import Layout, Zeta
 from hvi._model.process import Start
 from hvi._predict.evaluate import Drawn
-from hvi._predict.selection import NEW, Chunk, lookup, select
+from hvi._predict.selection import NEW, Chunk, select
 from hvi._problem.problem import HybridProblem
 from hvi._problem.results import Fit, Prediction, runnable
 from hvi._types import Array, Indices, PyTree

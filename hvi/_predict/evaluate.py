@@ -117,7 +117,7 @@ def _posterior_draws(
     streams = [(at_sites if one.plate else Stream.GLOBALS) + one.channel for one in guide.latents]
     seeds = derive(seed, np.array(streams, np.uint32)).T  # one hash for all compiles faster
     noise = {
-        one.name: normals(own, one.n_noise, draws, batch.number if one.plate else None, dtype)
+        one.name: normals(own, one.n_noise, draws, one.numbers(batch) if one.plate else None, dtype)
         for one, own in zip(guide.latents, seeds, strict=True)
     }
     noise = place.pin(noise, guide.noise_axes)

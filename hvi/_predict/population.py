@@ -9,6 +9,10 @@ import numpy as np
 
 from hvi._devices.placement import host, host_places
 from hvi._errors import require_count, warn
+from hvi._guide.shared.effect import SharedEffect
+from hvi._guide.shared.field import Field
+from hvi._guide.shared.groups import GroupEffect
+from hvi._guide.site_effects.covariance import Covariance
 from hvi._guide.site_effects.joint import covariance_in, joint_of
 from hvi._guide.state import PopulationDraws, State
 from hvi._jax.random import Stream, derive, seed_of
@@ -18,28 +22,45 @@ from hvi._objective.loss import Objective
 from hvi._predict.evaluate import Sampler, drawn_state, prior_draws, state_sampler
 from hvi._problem.problem import HybridProblem
 from hvi._problem.regression import Regressor
-from hvi._problem.results import Fit, Population, runnable
+from hvi._problem.results import Fit, GroupDraws, Population, SpatialDraws, runnable
 from hvi._types import Key
+
+
+def _sd_and_cor(covariance: Covariance, free: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    matrix = np.moveaxis(covariance.matrix(np.asarray(free, float)), -1, 0)
+    sd = np.sqrt(np.einsum("djj->dj", matrix))
+    cor = matrix / np.maximum(sd[:, None] * sd[..., None], 1e-300)
+    np.einsum("djj->dj", cor)[...] = 1
+    return sd, cor
 
 
 def labelled_population(prob: HybridProblem, draws: PopulationDraws) -> Population:
     """On the host."""
-    covariance = covariance_in(prob.model.guide)
-    omega = np.moveaxis(covariance.matrix(np.asarray(draws.omega, float)), -1, 0)
-    sd, names = np.sqrt(np.einsum("djj->dj", omega)), prob.model.pars.names_M
-    cor = omega / np.maximum(sd[:, None] * sd[..., None], 1e-300)
-    cor[:, range(len(names)), range(len(names))] = 1
+    guide, names = prob.model.guide, prob.model.pars.M.labels
     labels = {"par": names, "par2": names}
     labels |= {"covariate": prob.schema.covariates} if prob.schema.covariates else {}
 
-    def named(values: np.ndarray, *dims: str) -> LabelledArray:
+    def named(values: np.ndarray, *dims: str, **own: np.ndarray) -> LabelledArray:
         coords = {dim: labels[dim] for dim in dims if dim in labels}
-        return LabelledArray(values.astype(prob.model.dtype), ("draw", *dims), coords)
+        return LabelledArray(values.astype(prob.model.dtype), ("draw", *dims), coords | own)
 
+    def spread(covariance: Covariance, free: np.ndarray) -> tuple[LabelledArray, LabelledArray]:
+        sd, cor = _sd_and_cor(covariance, free)
+        return named(sd, "par"), named(cor, "par", "par2")
+
+    groups, spatial = {}, None
+    for one in guide.all_of(GroupEffect):
+        own, levels = draws.structure[one.name], prob.state.structure[one.name]["nodes"]
+        effect = named(one.spread_out(own["value"]).T, "level", "par", level=levels)
+        groups[one.group] = GroupDraws(*spread(one.covariance, own["hyper"]), effect)
+    if field := guide.find(Field):
+        shapes = field.shapes(np.asarray(draws.structure[field.name]["hyper"], float))
+        spatial = SpatialDraws(
+            **{k: named(field.spread_out(a).T, "par") for k, a in shapes.items()}
+        )
     slope = named(np.moveaxis(draws.slope, -1, 0), "covariate", "par") if len(draws.slope) else None
-    return Population(
-        named(draws.mean.T, "par"), slope, named(sd, "par"), named(cor, "par", "par2")
-    )
+    omega = spread(covariance_in(guide), draws.omega)
+    return Population(named(draws.mean.T, "par"), slope, *omega, groups, spatial)
 
 
 def draws_at(
@@ -60,7 +81,11 @@ def posterior_draws(key: Key, prob: HybridProblem, n_draw: int) -> PopulationDra
         joint.centre[:, None] + joint.factor @ rng.standard_normal((n_draw, len(joint.centre))).T
     )
     shift, omega = np.split(points, [joint.n_shift])
-    return draws_at(prob, joint.index, shift, omega, True)
+    centres = {
+        name: {key: own[key][..., None].repeat(n_draw, -1) for key in ("hyper", "value")}
+        for name, own in prob.state.structure.items()
+    }
+    return draws_at(prob, joint.index, shift, omega, True)._replace(structure=centres)
 
 
 @own_settings()
@@ -77,7 +102,8 @@ def sample_population(key: Key, prob: Fit | HybridProblem, n_sample: int = 1000)
 
     Returns:
         On the host and the unconstrained scale: `mean` (draw, par), `slope` (draw, covariate, par),
-        `sd` (draw, par) and `cor` (draw, par, par2).
+        `sd` (draw, par) and `cor` (draw, par, par2). Each of `groups` has `sd`, `cor` and `effect`
+        (draw, level, par). `spatial` has `sd` and `range` (draw, par), or is None.
 
     Examples:
         >>> import hvi
@@ -103,16 +129,16 @@ def _prior_state(key: Key, prob: HybridProblem, objective: Objective, n_draw: in
     covariance, seed, g = covariance_in(prob.model.guide), seed_of(key), Regressor(prob, host())
     one = np.zeros(1, np.uint32)
     shared = np.asarray(prior_draws(objective, n_draw, seed, one).P, float)
-    numbers = np.arange(n_draw, dtype=np.uint32)
-    chosen = covariance.sd_priors.draw_prior(
-        derive(seed, Stream.NETWORK), numbers, one, prob.model.dtype
-    )
     rngs = [np.random.default_rng([*seed, k]) for k in range(n_draw)]
-    omega = list(map(covariance.draw_prior, rngs, np.asarray(chosen)[..., 0].T))
+    omega = covariance.prior_draws(derive(seed, Stream.NETWORK), rngs, prob.model.dtype)
     weights = [rng.normal(0, g.precision**-0.5) for rng in rngs]
     shift = np.vstack([shared, np.transpose(weights)]) - g.start[:, None]
     index = tuple(range(len(jax.tree.leaves(prob.built.weights))))
-    draws = draws_at(prob, index, shift, np.transpose(omega), False)
+    structure = {
+        one.name: one.prior_draws(derive(seed, one.channel), rngs, prob.state, prob.model.dtype)
+        for one in prob.model.guide.all_of(SharedEffect)
+    }
+    draws = draws_at(prob, index, shift, omega, False)._replace(structure=structure)
     return dataclasses.replace(prob.state, draws=draws)
 
 

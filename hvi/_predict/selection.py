@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 
-from hvi._data.arrays import Ids, SiteArray, as_positions, streams_of
+from hvi._data.arrays import Ids, SiteArray, as_positions, lookup, streams_of
 from hvi._data.batch import Batch, padded, take
 from hvi._data.lazy import LazyRows
 from hvi._data.site_data import SiteData
@@ -130,11 +130,13 @@ class Selection:
             batch = batch._replace(x=batch.x | own, shared=shared)
         batch = batch.take(index)
         weight = (np.arange(width) < data.n_site).astype(self.prob.model.dtype)
-        if self.fitted is not None:
-            batch = batch._replace(
-                rows={k: take(a, number) for k, a in self.prob.state.rows.items()}
-            )
-        batch = batch._replace(number=number.astype(np.uint32), weight=weight)
+        state, guide = self.prob.state, self.prob.model.guide
+        if self.fitted is None:
+            inputs = guide.inputs(state, index, data)
+        else:
+            inputs = guide.inputs(state, number)
+            batch = batch._replace(rows={k: take(a, number) for k, a in state.rows.items()})
+        batch = batch._replace(number=number.astype(np.uint32), weight=weight, inputs=inputs)
         return Chunk(part, data, batch if batch.series is None else self._drifted(part, batch))
 
     def _drifted(self, part: slice, batch: Batch) -> Batch:
@@ -188,15 +190,6 @@ def _warn_of_fitted_ids(prob: HybridProblem, data: SiteData, positions: np.ndarr
         'to use it, or sites="new" if that is meant.',
         DataWarning,
     )
-
-
-def lookup(known: Ids, asked: Ids) -> tuple[Int[np.ndarray, " site"], Bool[np.ndarray, " site"]]:
-    """Where each id that is asked for lies among the known ones, and whether it is there."""
-    if (known.dtype.kind in "iuf") != (asked.dtype.kind in "iuf"):
-        known, asked = known.astype(str), asked.astype(str)
-    order = np.argsort(known)
-    at = order[np.minimum(np.searchsorted(known, asked, sorter=order), len(known) - 1)]
-    return at, known[at] == asked
 
 
 def _match_ids(known: Ids, asked: Ids) -> Int[np.ndarray, " site"]:

@@ -238,6 +238,7 @@ def assemble(
         draws=state.draws,
         likelihood_weights=state.likelihood_weights,
         inputs=varying.inputs if varying else None,
+        structure=state.structure if data is None else model.guide.structure(data, state),
     )
     built = Assembled(model, weights, frozen, fixed | model.networks_at(q), state)
     for some in (data, s["test_data"]):

@@ -311,8 +311,7 @@ def fitted_of(prob: HybridProblem, data: SiteData | None = None) -> Fitted:
         source = prob.require_data() if data is None else data
         return prob.prepare(source.load(positions), observed=False).xM
 
-    values = Values(prob.built.weights, prob.built.frozen, dict(prob.state.q))
-    return Fitted(prob.model.guide, values, prob.state, covariates)
+    return Fitted(prob.model.guide, values_of(prob), prob.state, covariates)
 
 
 def precision_of(prob: HybridProblem) -> contextlib.AbstractContextManager[object]:

@@ -195,6 +195,8 @@ def _carry_over(
         spread = spread.without_globals()
     stage = state.stage if same_family else "point"  # another family's shape is yet to be fitted
     fitted: PyTree = {"q": q, "rows": rows, "scaling": state.scaling, "spread": spread}
+    if same_family and built.model.pars.M.blocks == pars.M.blocks:
+        fitted["structure"] = state.structure
     layouts = [(p.P.meanings, p.M.meanings, p.M.blocks) for p in (built.model.pars, pars)]
     if new["approx"] == old["approx"] and layouts[0] == layouts[1]:
         fitted["draws"] = state.draws

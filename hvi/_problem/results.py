@@ -99,6 +99,50 @@ def runnable(prob: Fit | HybridProblem) -> HybridProblem:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
+class GroupDraws:
+    """Draws of one group's effects, on the unconstrained scale.
+
+    Attributes:
+        sd: The sds between its levels, (draw, par). That of a parameter without an effect is 0.
+        cor: Their correlations, (draw, par, par2).
+        effect: What each fitted level adds to its sites, (draw, level, par).
+    """
+
+    sd: LabelledArray
+    cor: LabelledArray
+    effect: LabelledArray
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class SpatialDraws:
+    """Draws of each site parameter's Matérn field. Without a field, both figures are 0.
+
+    Attributes:
+        sd: The field's sd on the unconstrained scale, (draw, par).
+        range: Its range, in km or else in the coordinates' unit, (draw, par).
+    """
+
+    sd: LabelledArray
+    range: LabelledArray
+
+
+def _by_par(title: str, values: LabelledArray, of: str = "") -> dict[str, np.ndarray]:
+    return {
+        f"{title} {name}{of}": a
+        for name, a in zip(values.coords["par"], np.asarray(values).T, strict=True)
+    }
+
+
+def _spread(sd: LabelledArray, cor: LabelledArray, of: str = "") -> dict[str, np.ndarray]:
+    pairs, values = itertools.combinations(enumerate(sd.coords["par"]), 2), np.asarray(cor)
+    return _by_par("sd", sd, of) | {
+        f"cor {a}, {b}{of}": values[:, j, k] for (j, a), (k, b) in pairs
+    }
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
 class Population:
     """Draws of the population of sites, `N(g(x), Omega)`, on the unconstrained scale.
 
@@ -107,24 +151,25 @@ class Population:
         slope: Its mean derivative per sd of a covariate, (draw, covariate, par); or None.
         sd: Omega's sds, (draw, par). That of a parameter without an effect is 0.
         cor: Omega's correlations, (draw, par, par2).
+        groups: The effects of each group, by its name.
+        spatial: The spatial effect, or None.
     """
 
     mean: LabelledArray
     slope: LabelledArray | None
     sd: LabelledArray
     cor: LabelledArray
+    groups: dict[str, GroupDraws] = field(default_factory=dict)
+    spatial: SpatialDraws | None = None
 
     def by_name(self) -> dict[str, np.ndarray]:
         """Each quantity's draws on the host, but for the sds and correlations that are 0.
 
         Returns:
-            Arrays (draw,), under names such as "mean K", "slope K ~ clay", "sd K" and "cor K, r".
+            Arrays (draw,), under names such as "mean K", "slope K ~ clay", "sd K", "cor K, r",
+            "sd K | region" and "range K | space".
         """
-        names, (mean, sd, cor) = (
-            self.sd.coords["par"],
-            map(np.asarray, (self.mean, self.sd, self.cor)),
-        )
-        each = {f"mean {name}": mean[:, j] for j, name in enumerate(names)}
+        names, each = self.sd.coords["par"], _by_par("mean", self.mean)
         if self.slope is not None:
             slope = np.asarray(self.slope)
             covariates = self.slope.coords.get(
@@ -134,9 +179,12 @@ class Population:
                 *map(enumerate, (covariates, names))
             ):
                 each[f"slope {name} ~ {covariate}"] = slope[:, k, j]
-        spread = {f"sd {name}": sd[:, j] for j, name in enumerate(names)}
-        for j, k in itertools.combinations(range(len(names)), 2):
-            spread[f"cor {names[j]}, {names[k]}"] = cor[:, j, k]
+        spread = _spread(self.sd, self.cor)
+        for name, group in self.groups.items():
+            spread |= _spread(group.sd, group.cor, f" | {name}")
+        if self.spatial is not None:
+            spread |= _by_par("sd", self.spatial.sd, " | space")
+            spread |= _by_par("range", self.spatial.range, " | space")
         return each | {name: draws for name, draws in spread.items() if draws.any()}
 
 

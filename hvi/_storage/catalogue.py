@@ -14,6 +14,8 @@ from numpyro.distributions import constraints
 from numpyro.distributions import transforms as nt
 
 from hvi._guide import approximations
+from hvi._guide.shared.field import Matern
+from hvi._guide.shared.groups import Group
 from hvi._model.likelihood import JointLikelihood, ar1_likelihood, neg_logden_indep_normal
 from hvi._model.network import MLP
 from hvi._model.skewed import Skewed, SkewedAR1
@@ -67,7 +69,7 @@ _APPROXIMATIONS = {
     "MeanHVIApproximation": "coupling",
     "MeanScalingHVIApproximation": "coupling blocks",
     "MeanVarSepHVIApproximation": "coupling",
-    "SiteEffectsApproximation": "coupling weight_prior_sd effects sd_priors",
+    "SiteEffectsApproximation": "coupling weight_prior_sd effects sd_priors groups spatial",
 }
 _DOMAINS = ("real", "positive", "nonnegative", "unit_interval")
 
@@ -103,6 +105,8 @@ _ENTRIES = {
     "Transform": _by_name(Transform, "kind loc scale"),
     "Skewed": _by_name(Skewed, "sd power growth offset"),
     "SkewedAR1": _by_name(SkewedAR1, "sd power growth offset rho time"),
+    "Group": _by_name(Group, "name effects sd_priors"),
+    "Matern": _by_name(Matern, "nu effects sd_priors range_prior n_knot"),
     "MLP": _by_name(MLP, "weights biases activations"),
 }
 _NAMES = {entry.kind: name for name, entry in _ENTRIES.items()}

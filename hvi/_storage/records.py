@@ -33,13 +33,22 @@ Record = dict[str, Any]
 # The fields are spelled out, so that renaming an attribute cannot change the format unnoticed.
 DATA_FIELDS = (
     *("xM", "xP", "y_o", "y_sd", "y_unc", "site_ids", "covariates", "categories"),
-    *("obs_labels", "date_origins", "impute"),
+    *("obs_labels", "date_origins", "impute", "groups", "coords"),
 )
 SCHEMA_FIELDS = (
     *("n_covariate", "covariates", "categories", "drivers", "date_origins", "streams", "y_unc"),
 )
-STATE_FIELDS = ("site_ids", "x_mean", "x_sd", "q", "rows", "stage", "likelihood_weights")
-DRAW_FIELDS = ("index", "shift", "omega", "mean", "slope", "linearised")
+STATE_FIELDS = (
+    "site_ids",
+    "x_mean",
+    "x_sd",
+    "q",
+    "rows",
+    "stage",
+    "likelihood_weights",
+    "structure",
+)
+DRAW_FIELDS = ("index", "shift", "omega", "mean", "slope", "linearised", "structure", "divergence")
 INPUT_FIELDS = ("name", "width", "mean", "sd", "is_date")
 INFO_FIELDS = (
     *("reason", "converged", "steps", "skipped_steps", "epochs", "devices"),
@@ -112,6 +121,14 @@ def upgraded(content: Record) -> Record:
         content["state"]["inputs"] = None
         content["settings"] |= {"networks": {}, "time_varying": [], "g_t": None}
         content["settings"] |= {"network_prior_sd": 1.0, "window": None}
+    if content["version"] < 4:
+        content["state"]["structure"] = {}
+        if draws := content["state"]["draws"]:
+            draws |= {"structure": {}, "divergence": None}
+        for data in filter(None, (content["train_data"], content["test_data"])):
+            data |= {"groups": {}, "coords": {}}
+        if (approx := content["settings"]["approx"])["type"] == "SiteEffectsApproximation":
+            approx |= {"groups": [], "spatial": None}
     return content
 
 

@@ -43,6 +43,7 @@ _TRUNCATED = (
     dist.RightTruncatedDistribution,
     dist.TwoSidedTruncatedDistribution,
 )
+_DRAWS = "index", "shift", "omega", "mean", "slope", "linearised"
 _APPROXIMATIONS: dict[str, Any] = {
     "mean": ap.MeanHVIApproximation,
     "mean_var_sep": ap.MeanVarSepHVIApproximation,
@@ -147,6 +148,8 @@ def _approximation_record(prob: HybridProblem, lacks: list[Record]) -> Record:
     if type(prob.approx) not in kinds:
         raise TypeError(f"The exchange format has no {_label(prob.approx)}. Use a built-in approx.")
     record = {"kind": kinds[type(prob.approx)], **vars(prob.approx)}
+    if any([record.pop("groups", None), record.pop("spatial", None)]):
+        raise ValueError("The exchange format has no groups= or spatial=. Use hvi.save.")
     if record.pop("sd_priors", None):
         lacks.append(lack("approx", "priors of Omega's sds"))
     return record
@@ -191,7 +194,7 @@ def problem_record(prob: HybridProblem, data: bool = True) -> Record:
         "posterior": posterior,
         "rows": {name: np.asarray(a) for name, a in state.rows.items()},
         "spread": state.spread and jax.tree.map(np.asarray, state.spread._asdict()),
-        "draws": state.draws and state.draws._asdict(),
+        "draws": state.draws and {name: getattr(state.draws, name) for name in _DRAWS},
         "likelihood_weights": state.likelihood_weights,
         "schema": {name: named(value) for name, value in vars(prob.schema).items()},
         "site_ids": prob.site_ids,

@@ -23,7 +23,7 @@ from hvi._model.densities import Points, neg_log_prior
 from hvi._model.parameters import Blocks, Layout, parameter_of
 from hvi._model.transforms import Transform
 from hvi._stacks import Matrices, flip, times
-from hvi._types import Array, Arrays
+from hvi._types import Array, Arrays, Seed
 
 _LKJ = 2.0
 
@@ -176,7 +176,13 @@ class Covariance:
         chosen = self.sd_priors.prior_terms(omega[np.array(self._chosen, int)])
         return self._default_prior(omega)[0] + sum(chosen)
 
-    def draw_prior(self, rng: np.random.Generator, chosen: Float[np.ndarray, " sd"]) -> np.ndarray:
+    def prior_draws(self, seed: Seed, rngs: Sequence[np.random.Generator], dtype: str) -> Points:
+        """One point for each of `rngs`. The coordinates with `sd_priors` come from `seed`."""
+        numbers, one = np.arange(len(rngs), dtype=np.uint32), np.zeros(1, np.uint32)
+        chosen = np.asarray(self.sd_priors.draw_prior(seed, numbers, one, dtype))[..., 0].T
+        return np.transpose(list(map(self._prior_draw, rngs, chosen)))
+
+    def _prior_draw(self, rng: np.random.Generator, chosen: Float[np.ndarray, " sd"]) -> np.ndarray:
         """One point from the prior, given the coordinates that are drawn from `sd_priors`."""
         free = np.log(
             self.layout.scale[list(self.effects)] * np.abs(rng.standard_cauchy(self.n_sd))
@@ -210,11 +216,16 @@ def covariance_of(
         raise ValueError(
             f"sd_priors names {listing(unknown)}. Name parameters with an effect: {listing(names)}."
         )
-    priors = [parameter_of(name, prior, None) for name, prior in (sd_priors or {}).items()]
-    if signed := [p.name for p in priors if p.transform.on_host([-np.inf, np.inf]).min() < 0]:
+    at = tuple(j for j, name in enumerate(layout.labels) if name in names)
+    return Covariance(layout, at, positive_priors("sd_priors", sd_priors or {}))
+
+
+def positive_priors(title: str, priors: Mapping[str, object]) -> Layout:
+    """Those of sds or other sizes, by name."""
+    each = [parameter_of(name, prior, None) for name, prior in priors.items()]
+    if signed := [p.name for p in each if p.transform.on_host([-np.inf, np.inf]).min() < 0]:
         raise ValueError(
-            f"The sd_priors of {listing(signed)} allow a negative sd. Give a prior on positive "
+            f"The {title} of {listing(signed)} allow a negative value. Give a prior on positive "
             "numbers, such as HalfNormal(0.5)."
         )
-    at = tuple(j for j, name in enumerate(layout.labels) if name in names)
-    return Covariance(layout, at, Layout(tuple(priors)))
+    return Layout(tuple(each))

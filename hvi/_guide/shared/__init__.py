@@ -1,0 +1,1 @@
+"""Effects that several sites share: those of groups, and a field in space."""

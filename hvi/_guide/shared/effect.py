@@ -1,0 +1,233 @@
+"""What the effects of groups and of space have in common.
+
+Such an effect has values at some nodes: a group's levels, or the knots of a field. Each site is
+linked to a few nodes, and adds a weighted sum of their values to the network's prediction. The
+values have a normal prior, whose covariance a few hyperparameters set.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from hvi._data.site_data import SiteData
+from hvi._guide.families import Family, Gaussian
+from hvi._guide.latents import Draw, Latent, Trace
+from hvi._guide.site_effects.covariance import Covariance
+from hvi._guide.state import State, Structure
+from hvi._jax.arrays import namespace
+from hvi._jax.static import Programs
+from hvi._model.densities import Points
+from hvi._types import Array, Arrays, Seed
+
+Hyper: TypeAlias = Float[np.ndarray, " free"]
+AtNodes: TypeAlias = Float[np.ndarray, "effect node *draw"]
+
+
+def checked_choices(
+    effects: Sequence[str] | None, sd_priors: Mapping[str, object] | None
+) -> dict[str, Any]:
+    """The arguments that every kind of effect takes, as they are kept."""
+    names = (effects,) if isinstance(effects, str) else None if effects is None else tuple(effects)
+    if names == ():
+        raise ValueError("effects is empty. Name one, or use MeanHVIApproximation.")
+    if not isinstance(sd_priors, Mapping | None):
+        raise TypeError(f"sd_priors must be a dict by parameter name, got {sd_priors!r}.")
+    return {"effects": names, "sd_priors": dict(sd_priors) if sd_priors else None}
+
+
+class Links(NamedTuple):
+    """How some sites are tied to the nodes. `fresh` ones also have a part that no node sets."""
+
+    node: Int[np.ndarray, "link site"]
+    weight: Float[np.ndarray, "effect link site"]
+    fresh: Bool[np.ndarray, " site"]
+
+    def of(self, values: Float[Array, "effect node draw"]) -> Float[Array, "effect draw site"]:
+        """The weighted sums, in NumPy or in compiled code."""
+        each = zip(self.node, self.weight.swapaxes(0, 1), strict=True)
+        return sum(values[:, node].swapaxes(1, 2) * weight[:, None] for node, weight in each)  # type: ignore[return-value]
+
+
+class NodePrior(ABC):
+    """The prior of an effect's values, which fall into independent blocks of one size.
+
+    Attributes:
+        position: Where each value lies, counting through the blocks in turn.
+        by_node: Whether a block is one node, and all have the same covariance.
+        start: The hyperparameters before a fit.
+    """
+
+    position: Int[np.ndarray, "effect node"]
+    by_node: bool
+    start: Hyper
+
+    @abstractmethod
+    def covariances(self, hyper: Hyper) -> Float[np.ndarray, "block size size"]:
+        """That of each block, or one for all."""
+
+    @abstractmethod
+    def slopes(self, hyper: Hyper) -> list[tuple[int, Float[np.ndarray, "size size"]]]:
+        """For each hyperparameter, which of the `covariances` it changes, and the derivative."""
+
+    @abstractmethod
+    def neg_log_prior(
+        self, programs: Programs, hyper: Points
+    ) -> tuple[Float[np.ndarray, " point"], Points]:
+        """Minus the log density of hyperparameters, and its gradient."""
+
+    @abstractmethod
+    def draw_hypers(self, seed: Seed, rngs: Sequence[np.random.Generator], dtype: str) -> Points:
+        """Draws from their prior."""
+
+    def draw(self, rng: np.random.Generator, hyper: Hyper) -> AtNodes:
+        """Values from the prior."""
+        factors = np.linalg.cholesky(self.covariances(hyper))
+        noise = rng.standard_normal(self.position.size).reshape(-1, factors.shape[-1], 1)
+        return (factors @ noise).ravel()[self.position]
+
+
+@dataclass(frozen=True)
+class SharedEffect(Latent, ABC):
+    """Its `Structure` has the fitted sites' "places", the "nodes", their "value", and "hyper".
+
+    Draws of the population have the last two, with a further axis of draws.
+
+    Attributes:
+        covariance: Which site parameters have this effect, and the priors of its sds.
+        family: A point mass leaves out the noise of `fresh` sites.
+        drawn: Whether the state's draws are used, in place of its centre.
+    """
+
+    covariance: Covariance
+    family: Family = dataclasses.field(default_factory=Gaussian, kw_only=True)
+    drawn: bool = dataclasses.field(default=False, kw_only=True)
+
+    @abstractmethod
+    def places(self, data: SiteData, structure: Structure | None) -> np.ndarray:
+        """Raise if `data` lack them, or have others than the fitted `structure`."""
+
+    @abstractmethod
+    def nodes_for(self, places: np.ndarray) -> Structure:
+        """The "nodes" that a fit to these sites has, and whatever else follows from them."""
+
+    @abstractmethod
+    def prior(self, structure: Structure) -> NodePrior:
+        """That of the values at its nodes."""
+
+    @abstractmethod
+    def links(self, structure: Structure, places: np.ndarray) -> Links:
+        """Those of any sites."""
+
+    @abstractmethod
+    def additions(self, structure: Structure, places: np.ndarray) -> Additions:
+        """What takes up the `fresh` part of these sites, if they are to be fitted alone."""
+
+    @abstractmethod
+    def require_places(self, data: SiteData, places: np.ndarray, alone: bool) -> None:
+        """Raise unless this effect can be fitted to these sites, `alone` or beside earlier ones."""
+
+    @abstractmethod
+    def shapes(self, hyper: Points) -> dict[str, np.ndarray]:
+        """What compiled code needs of the hyperparameters, with points last."""
+
+    def prior_draws(
+        self, seed: Seed, rngs: Sequence[np.random.Generator], state: State, dtype: str
+    ) -> Structure:
+        """Its part of the population's draws, from the priors."""
+        prior = self.prior(state.structure[self.name])
+        hyper = prior.draw_hypers(seed, rngs, dtype)
+        return {"hyper": hyper, "value": np.stack(list(map(prior.draw, rngs, hyper.T)), axis=-1)}
+
+    def variances(self, hyper: Hyper) -> Float[np.ndarray, " par"]:
+        """What it adds to those of a new site."""
+        return self.spread_out(self.covariance.sd(hyper[:, None])[:, 0] ** 2)
+
+    def values_at(self, structure: Structure, places: np.ndarray, values: AtNodes) -> AtNodes:
+        """Values at the nodes of `structure`, carried to other places."""
+        carried = self.links(structure, places).of(values.reshape(*values.shape[:2], -1))
+        return np.swapaxes(carried, 1, 2).reshape(len(values), len(places), *values.shape[2:])
+
+    def renewed(self, places: np.ndarray, fitted: Structure | None) -> Structure:
+        """With the nodes that a fit to these sites has, and any `fitted` values carried there."""
+        new = self.nodes_for(places) | {"places": places}
+        if fitted is None:
+            prior = self.prior(new)
+            return new | {"value": np.zeros(prior.position.shape), "hyper": prior.start}
+        value = self.values_at(fitted, new["nodes"], fitted["value"])
+        return fitted | new | {"value": value}
+
+    def structure(self, data: SiteData, fitted: Structure | None) -> Structure:
+        places = self.places(data, fitted)
+        if fitted is not None:
+            return fitted | {"places": places}
+        self.require_places(data, places, alone=True)
+        return self.renewed(places, None)
+
+    def inputs(self, structure: Structure, places: np.ndarray, dtype: str) -> Arrays:
+        node, weight, fresh = self.links(structure, places)
+        return {"node": node.astype(np.int32), "weight": weight.astype(dtype), "fresh": fresh}
+
+    @property
+    def varies(self) -> bool:
+        return self.family.n_noise(self.covariance.layout) > 0
+
+    def reshaped(self, change: Callable[[Family], Family]) -> Latent:
+        return dataclasses.replace(self, family=change(self.family))
+
+    def for_prediction(self, state: State) -> Latent:
+        return dataclasses.replace(self, drawn=state.draws is not None)
+
+    def derived(self, state: State) -> Arrays:
+        own: Any = jax.tree.map(lambda a: a[..., None], state.structure[self.name])
+        if self.drawn and state.draws is not None:
+            own = state.draws.structure[self.name]
+        arrays = self.shapes(np.asarray(own["hyper"], float)) | {"value": own["value"]}
+        return {self.name: jax.tree.map(lambda a: a.astype(state.q["mu_P"].dtype), arrays)}
+
+    def draw(self, trace: Trace) -> Draw:
+        n_particle = trace.noise[self.name].shape[1]
+        own = trace.values.q[self.name]
+        return Draw(jax.tree.map(lambda a: jnp.broadcast_to(a, (*a.shape[:-1], n_particle)), own))
+
+    def offset(self, trace: Trace) -> Array:
+        return self.spread_out(self.links_in(trace).of(trace.draws[self.name]["value"]))
+
+    def links_in(self, trace: Trace) -> Links:
+        return Links(*(trace.batch.inputs[self.name][field] for field in Links._fields))
+
+    def spread_out(self, effects: Float[Array, "effect ..."]) -> Float[Array, "par ..."]:
+        """With zeros for the site parameters that lack this effect."""
+        at = self.covariance.effects
+        rows = range(len(self.covariance.layout))
+        return namespace(effects).stack(
+            [effects[at.index(j)] if j in at else 0 * effects[0] for j in rows]
+        )
+
+    def require_gradients(self) -> None:
+        raise ValueError(
+            "Only messages can fit groups and spatial effects. Leave out groups= and spatial=, or "
+            'else any optimiser, simulator and method="gradient".'
+        )
+
+
+class Additions(NamedTuple):
+    """New nodes. Each one's value is what the old ones give it, plus `scale` times an unknown.
+
+    Attributes:
+        covariance: That of the unknowns of one node.
+        node: Each site's new node, or -1.
+    """
+
+    nodes: np.ndarray
+    scale: Float[np.ndarray, "effect node"]
+    covariance: Callable[[Hyper], Float[np.ndarray, "effect effect"]]
+    node: Int[np.ndarray, " site"]

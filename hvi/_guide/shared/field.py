@@ -1,0 +1,339 @@
+"""A spatial effect: for each site parameter, an independent Matérn field.
+
+The field is fitted at knots, which are all the sites' places unless those are too many. Knots are
+then spread evenly, and every fitted site lies within their `reach`. There the field is defined as
+an interpolation of the nearest knots, and Omega takes up whatever is finer.
+
+Further out, a draw follows Matheron's rule: a draw f from the prior, plus the kriging of what the
+knots' values differ from it. f is a sum of random waves, so neighbouring new sites are alike.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jaxtyping import Float
+from numpy.polynomial import Polynomial
+from scipy.spatial import KDTree, distance
+
+from hvi._data.arrays import refuse_sites
+from hvi._data.batch import parts
+from hvi._data.site_data import SiteData
+from hvi._data.space import points_of
+from hvi._errors import listing, require_choice, require_count
+from hvi._guide.latents import Latent, Trace
+from hvi._guide.shared.effect import (
+    Additions,
+    Hyper,
+    Links,
+    NodePrior,
+    SharedEffect,
+    checked_choices,
+)
+from hvi._guide.site_effects.covariance import covariance_of, positive_priors
+from hvi._guide.state import State, Structure
+from hvi._jax.random import Stream, derive
+from hvi._jax.static import Programs
+from hvi._model.densities import Points, neg_log_prior
+from hvi._model.parameters import Layout
+from hvi._model.priors import Z95
+from hvi._types import Array, Arrays, Seed
+
+Places = Float[np.ndarray, "site 3"]
+# The correlation is p(z) exp(-z), where z = sqrt(2 nu) distance / range.
+_POLYNOMIALS = {0.5: Polynomial([1]), 1.5: Polynomial([1, 1]), 2.5: Polynomial([1, 1, 1 / 3])}
+_AXES, _NEIGHBOURS, _WAVES, _JITTER = 3, 12, 16, 1e-6
+_VALUES, _KNOTS = 2048, (64, 1500)  # by default: in all, and the least and most for one effect
+_SMOOTH, _COARSE, _SHORTEST = (
+    3,
+    2,
+    0.005,
+)  # two ranges in reaches; and one as a share of the sites' extent
+_SITES_AT_ONCE = 4096
+
+
+@dataclass(frozen=True)
+class Matern:
+    """A spatial effect, which is alike at sites whose `coords` are near each other.
+
+    Each site parameter gets its own field, with a posterior for its sd and its range. With
+    z = sqrt(2 nu) distance / range, the correlation is exp(-z), times 1 + z for nu=1.5 or
+    1 + z + z**2 / 3 for nu=2.5. So it is near 0.5 at one range, and 0.14 at two.
+
+    Attributes:
+        nu: The smoothness: 0.5, 1.5 or 2.5.
+        effects: The site parameters that have a field. None means those with a site effect.
+        sd_priors: As in `SiteEffectsApproximation`, for the fields' sds.
+        range_prior: The prior of each range, in km or else in the coordinates' unit. The default
+            is log-normal, with 90% between the distance of neighbours and that across all sites.
+        n_knot: The most places at which the field is fitted. The default is 2,048 shared out
+            among the effects, and from 64 to 1,500. Time grows with its cube.
+    """
+
+    nu: float = 1.5
+    effects: Sequence[str] | None = field(default=None, kw_only=True)
+    sd_priors: Mapping[str, dist.Distribution] | None = field(
+        default=None, hash=False, repr=False, kw_only=True
+    )
+    range_prior: dist.Distribution | None = field(
+        default=None, hash=False, repr=False, kw_only=True
+    )
+    n_knot: int | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        require_choice("nu", self.nu, tuple(_POLYNOMIALS))
+        if self.n_knot is not None:
+            require_count("n_knot", self.n_knot, 2)
+        vars(self).update(checked_choices(self.effects, self.sd_priors))
+
+    def latents(self, layout: Layout, effects: Sequence[str] | None) -> tuple[Latent, ...]:
+        """Its part of the guide.
+
+        Args:
+            layout: The site parameters.
+            effects: Those of them that have a site effect.
+
+        Returns:
+            The latent of the fields.
+        """
+        alone = dataclasses.replace(layout, blocks=tuple((j,) for j in range(len(layout))))
+        sds = covariance_of(alone, self.effects or effects, self.sd_priors)
+        n_knot = self.n_knot or int(np.clip(_VALUES // sds.n_sd, *_KNOTS))
+        return (Field(sds, float(self.nu), n_knot, _ranges(self.range_prior)),)
+
+
+def _ranges(prior: dist.Distribution | None) -> Layout | None:
+    return None if prior is None else positive_priors("range_prior", {"range": prior})
+
+
+def _correlation(nu: float, scaled: np.ndarray) -> np.ndarray:
+    """At distances in ranges."""
+    z = math.sqrt(2 * nu) * scaled
+    return np.polynomial.polynomial.polyval(z, _POLYNOMIALS[nu].coef) * np.exp(-z)
+
+
+def _knots(places: Places, most: int) -> tuple[Places, float]:
+    """Each one is the place furthest from those before it. And the furthest that is then left."""
+    axes, chosen = np.ascontiguousarray(places.T), []
+    squares, at = (
+        np.full(len(places), np.inf),
+        np.linalg.norm(places - places.mean(0), axis=1).argmin(),
+    )
+    while len(chosen) < most and squares[at] > 0:
+        chosen.append(at)
+        np.minimum(squares, sum((axis - axis[at]) ** 2 for axis in axes), out=squares)
+        at = squares.argmax()
+    return places[chosen], math.sqrt(squares[at])
+
+
+class _KnotsPrior(NodePrior):
+    """The hyperparameters are the coordinates of the sds, and then those of the ranges."""
+
+    by_node = False
+
+    def __init__(self, effect: Field, structure: Structure) -> None:
+        self._sds, self._nu, self._ranges = effect.covariance, effect.nu, effect.ranges(structure)
+        self._effect, self._distance = effect, distance.cdist(*[structure["nodes"]] * 2)
+        self.position = np.arange(self._sds.n_sd * len(self._distance)).reshape(self._sds.n_sd, -1)
+        self.start = np.concatenate([self._sds.start, self._ranges.loc.repeat(self._sds.n_sd)])
+
+    def covariances(self, hyper: Hyper) -> Float[np.ndarray, "effect node node"]:
+        sd, lengths = (a[..., None] for a in self._effect.shapes(hyper[:, None]).values())
+        jitter = _JITTER * np.eye(len(self._distance))
+        return sd**2 * (_correlation(self._nu, self._distance / lengths) + jitter)
+
+    def slopes(self, hyper: Hyper) -> list[tuple[int, Float[np.ndarray, "node node"]]]:
+        steps = (self._effect.shapes((hyper + step)[:, None]) for step in (1e-5, -1e-5))
+        of_sd, of_range = np.subtract(*(np.log(list(one.values()))[..., 0] for one in steps)) / 2e-5
+        (sd, lengths), p = self._effect.shapes(hyper[:, None]).values(), _POLYNOMIALS[self._nu]
+        z = math.sqrt(2 * self._nu) * self._distance / lengths[..., None]
+        wider = sd[..., None] ** 2 * z * np.polynomial.polynomial.polyval(z, (p - p.deriv()).coef)
+        by_sd = 2 * of_sd[:, None, None] * self.covariances(hyper)
+        return [*enumerate(by_sd), *enumerate(of_range[:, None, None] * wider * np.exp(-z))]
+
+    def neg_log_prior(
+        self, programs: Programs, hyper: Points
+    ) -> tuple[Float[np.ndarray, " point"], Points]:
+        of_sds, of_ranges = np.split(hyper, 2)
+        total, by_sd = self._sds.neg_log_prior(programs, of_sds)
+        own, by_range = neg_log_prior(programs, self._ranges, of_ranges.reshape(1, -1))
+        total += own.reshape(of_ranges.shape).sum(axis=0)
+        return total, np.concatenate([by_sd, by_range.reshape(of_ranges.shape)])
+
+    def draw_hypers(self, seed: Seed, rngs: Sequence[np.random.Generator], dtype: str) -> Points:
+        numbers = (np.arange(count, dtype=np.uint32) for count in (len(rngs), self._sds.n_sd))
+        of_ranges = self._ranges.draw_prior(derive(seed, Stream.SIMULATOR), *numbers, dtype)
+        return np.vstack([self._sds.prior_draws(seed, rngs, dtype), np.asarray(of_ranges[0]).T])
+
+
+@dataclass(frozen=True)
+class Field(SharedEffect):
+    """A place is a point in three dimensions, and the nodes are the knots.
+
+    Its `Structure` also has the names of the "axes", the knots' "reach", and the 5% and 95%
+    quantiles of the default prior of the ranges, "span".
+    """
+
+    nu: float
+    n_knot: int
+    range_prior: Layout | None
+
+    name = "spatial"
+
+    def places(self, data: SiteData, structure: Structure | None) -> Places:
+        names = sorted(data.coords)
+        if structure is not None and names != structure["axes"].tolist():
+            raise ValueError(
+                f"The spatial effect was fitted with the coords {listing(structure['axes'])}, and "
+                f"these data have {listing(names) or 'none'}. Give them the same, with NaN for a "
+                "site whose place is unknown."
+            )
+        if not 0 < len(names) <= _AXES:
+            raise ValueError(
+                f"A spatial effect needs one to three coordinates, and the data have {len(names)}. "
+                'Give them coords={"lat": ..., "lon": ...}, or such as "x" and "y".'
+            )
+        points = points_of(data.coords)
+        return np.pad(points, ((0, 0), (0, _AXES - points.shape[1])))
+
+    def require_places(self, data: SiteData, places: Places, alone: bool) -> None:
+        remedy = (
+            "A spatial effect needs them at every fitted site. Fill them in, or leave those out."
+        )
+        refuse_sites(np.isnan(places[:, 0]), data.site_ids, "The coords are missing", remedy)
+        if alone and not np.ptp(places, axis=0).any():
+            raise ValueError(
+                "All sites have the same coords, so a spatial effect cannot be told from their "
+                "mean. Check the coords, or leave out spatial=."
+            )
+
+    def structure(self, data: SiteData, fitted: Structure | None) -> Structure:
+        return super().structure(data, fitted) | {"axes": np.array(sorted(data.coords))}
+
+    def nodes_for(self, places: Places) -> Structure:
+        knots, reach = _knots(places, self.n_knot)
+        across = distance.pdist(knots).max()
+        apart = np.median(KDTree(knots).query(knots, [2])[0])
+        span = np.array([np.clip(apart, _SHORTEST * across, 0.25 * across), across])
+        return {"nodes": knots, "reach": np.array(reach), "span": span}
+
+    def ranges(self, structure: Structure) -> Layout:
+        """The prior of a range."""
+        low, high = np.log(structure["span"])
+        default = dist.LogNormal((low + high) / 2, (high - low) / (2 * Z95), validate_args=False)
+        return self.range_prior or _ranges(default)  # type: ignore[return-value]
+
+    def prior(self, structure: Structure) -> NodePrior:
+        return _KnotsPrior(self, structure)
+
+    def shapes(self, hyper: Points) -> dict[str, np.ndarray]:
+        of_sds, of_ranges = np.split(hyper, 2)
+        lengths = np.exp(of_ranges)
+        if self.range_prior is not None:
+            lengths = self.range_prior.on_host([of_ranges])["range"]
+        return {"sd": self.covariance.sd(of_sds), "range": lengths}
+
+    def _kriging(
+        self, structure: Structure, places: Places
+    ) -> tuple[Links, Float[np.ndarray, "effect site"]]:
+        """With the share of the field's variance that the knots leave."""
+        knots, reach = structure["nodes"], float(structure["reach"])
+        known = ~np.isnan(places[:, 0])
+        ranks = range(1, min(_NEIGHBOURS, len(knots)) + 1)
+        away, node = KDTree(knots).query(np.where(known[:, None], places, knots[0]), ranks)
+        on_knot, fresh = known & (away[:, 0] == 0), ~known | (away[:, 0] > reach * (1 + 1e-9))
+        weight = np.zeros((self.covariance.n_sd, *node.shape))
+        weight[:, on_knot, 0], left = 1, np.ones(weight.shape[:2]) * ~on_knot
+        fitted = np.maximum(self.shapes(structure["hyper"][:, None])["range"], _SMOOTH * reach)
+        between = np.flatnonzero(known & ~on_knot)
+        for at in (between[part] for part in parts(len(between), _SITES_AT_ONCE)):
+            near = np.moveaxis(knots[node[at]], -1, 0)
+            apart = np.sqrt(sum((axis[:, None] - axis[..., None]) ** 2 for axis in near))
+            # Within reach all effects have one range, so that a fit's links never change.
+            lengths = np.where(fresh[at], fitted, _SMOOTH * reach)[..., None]
+            lengths = lengths if fresh[at].any() else lengths[:1]
+            among = _correlation(self.nu, apart / lengths[..., None]) + _JITTER * np.eye(len(ranks))
+            towards = _correlation(self.nu, away[at] / lengths)
+            weight[:, at] = np.linalg.solve(among, towards[..., None])[..., 0]
+            left[:, at] = np.maximum(1 - np.sum(weight[:, at] * towards, axis=-1), _JITTER)
+        return Links(node.T, weight.swapaxes(1, 2), fresh), left
+
+    def links(self, structure: Structure, places: Places) -> Links:
+        return self._kriging(structure, places)[0]
+
+    def additions(self, structure: Structure, places: Places) -> Additions:
+        fresh, node = self.links(structure, places).fresh, np.full(len(places), -1)
+        knots, node[fresh] = np.unique(places[fresh], axis=0, return_inverse=True)
+        scale = np.sqrt(self._kriging(structure, knots)[1])
+        return Additions(
+            knots, scale, lambda h: np.diag(self.shapes(h[:, None])["sd"][:, 0] ** 2), node
+        )
+
+    def doubt(self, state: State) -> str | None:
+        structure = state.structure[self.name]
+        sd, lengths = (a[:, 0] for a in self.shapes(structure["hyper"][:, None]).values())
+        seen = structure["value"].std(axis=1) > 0.5 * sd
+        short = seen & (lengths < _COARSE * structure["reach"])
+        if not short.any():
+            return None
+        names = np.array(self.covariance.layout.labels)[list(self.covariance.effects)][short]
+        return (
+            f"The spatial range of {listing(names)} is as short as {lengths[short].min():.3g}, and "
+            f"sites lie up to {float(structure['reach']):.3g} from the nearest of the "
+            f"{len(structure['nodes']):,} knots. Finer patterns count as site effects, and the "
+            "range comes out too long. Raise Matern(n_knot=), or give fewer parameters a field."
+        )
+
+    def inputs(self, structure: Structure, places: Places, dtype: str) -> Arrays:
+        """A site whose place is unknown lies far from all knots."""
+        away = np.nan_to_num(places - structure["nodes"][0], nan=100 * structure["span"][1])
+        return super().inputs(structure, places, dtype) | {"point": away.T.astype(dtype)}
+
+    def derived(self, state: State) -> Arrays:
+        knots = state.structure[self.name]["nodes"]
+        return super().derived(state) | {
+            "knots": (knots - knots[0]).T.astype(state.q["mu_P"].dtype)
+        }
+
+    @property
+    def n_noise(self) -> int:
+        """A wave takes two amplitudes, and a frequency from a t with 2 nu degrees of freedom."""
+        return _WAVES * self.covariance.n_sd * (2 + _AXES + round(2 * self.nu)) * self.varies
+
+    def _waves(
+        self, trace: Trace, points: Float[Array, "3 place"]
+    ) -> Float[Array, "effect draw place"]:
+        """A draw of the field from its prior."""
+        own, eps = trace.draws[self.name], trace.noise[self.name]
+        eps = eps.reshape(_WAVES, -1, *own["sd"].shape)
+
+        def added(total: Array, eps: Array) -> tuple[Array, None]:
+            (a, b), direction, spread = jnp.split(eps[..., None], [2, 2 + _AXES])
+            unit = own["range"][..., None] * jnp.sqrt(jnp.mean(spread**2, axis=0) + 1e-12)
+            phase = sum(k / unit * x[None, None] for k, x in zip(direction, points, strict=True))
+            return total + a * jnp.cos(phase) + b * jnp.sin(phase), None
+
+        zeros = jnp.zeros((*own["sd"].shape, points.shape[1]), eps.dtype)
+        return jax.lax.scan(added, zeros, eps)[0] * own["sd"][..., None] / math.sqrt(_WAVES)
+
+    def offset(self, trace: Trace) -> Array:
+        if not self.n_noise:
+            return super().offset(trace)
+        links, points = self.links_in(trace), trace.batch.inputs[self.name]["point"]
+
+        def unexplained() -> Array:
+            at_knots = self._waves(trace, trace.values.q["knots"]).swapaxes(1, 2)
+            return (self._waves(trace, points) - links.of(at_knots)) * links.fresh[None, None]
+
+        shape = jax.eval_shape(unexplained)
+        own = jax.lax.cond(
+            links.fresh.any(), unexplained, lambda: jnp.zeros(shape.shape, shape.dtype)
+        )
+        return super().offset(trace) + self.spread_out(own)
