@@ -26,6 +26,7 @@ nav:
       - fitting.md
       - results.md
       - population.md
+      - maps.md
   - Going further:
       - devices.md
       - scaling.md

@@ -9,6 +9,7 @@ from hvi._analysis.cross_validation import CrossValidation, cross_validate
 from hvi._analysis.effects import covariate_effects, plot_covariate_effects
 from hvi._analysis.evidence import Loo, compare, log_evidence, loo
 from hvi._analysis.export import to_datatree, to_netcdf
+from hvi._analysis.maps import plot_map, predict_map
 from hvi._analysis.pareto import pareto_k
 from hvi._analysis.plots import (
     plot_calibration,
@@ -145,11 +146,13 @@ __all__ = [
     "plot_calibration",
     "plot_covariate_effects",
     "plot_loss",
+    "plot_map",
     "plot_observed_vs_predicted",
     "plot_pairs",
     "plot_sd_vs_mean",
     "plot_series",
     "predict_hvi",
+    "predict_map",
     "predict_point_hvi",
     "predict_summary",
     "sample_hmc",

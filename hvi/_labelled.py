@@ -19,12 +19,14 @@ from hvi._devices.movers import Mover, as_mover
 from hvi._errors import listing, require_count, warn
 from hvi._jax.settings import own_settings
 from hvi._jax.static import Static
+from hvi._raster import Raster
 from hvi._types import Array, PyTree
 
 if TYPE_CHECKING:
     import xarray as xr
 
 Extra = Mapping[str, tuple[tuple[str, ...], np.ndarray]]
+RASTER = "raster"  # the extra coordinate, with no axes, of sites that are a raster's cells
 # NumPy alone would take "20100101" for a year, and "today" for a date.
 _ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d([T ][\d:.]+)?)?")
 _BLANK = ("", "None", "nan", "NaT")
@@ -32,6 +34,32 @@ _OWN_LABELS = (
     "The sites have their own labels on axis {0!r}, so this would mean other rows at each. Choose "
     "one site at a time: sel(site=..., {0}=...)."
 )
+
+
+def on_raster(raster: Raster | None) -> dict[str, tuple[tuple[str, ...], np.ndarray]]:
+    """The `extra_coords` that say which raster, if any, the site ids are cells of."""
+    return {} if raster is None else {RASTER: ((), np.array(raster, object))}
+
+
+def raster_of(array: LabelledArray) -> Raster | None:
+    """That which an array's sites are cells of, if it still has sites."""
+    if RASTER not in array.extra_coords or "site" not in array.coords:
+        return None
+    return array.extra_coords[RASTER][1].item()
+
+
+def _with_entries(known: Shaped[np.ndarray, " label"], wanted: ArrayLike) -> ArrayLike:
+    """`wanted`, with the name of an array parameter replaced by "k[0]", "k[1]" and so on."""
+    if known.dtype.kind not in "UO" or (asked := np.asarray(wanted)).dtype.kind not in "UO":
+        return wanted
+    labels = known.tolist()
+    entries = {
+        name: [label for label in labels if str(label).startswith(f"{name}[")]
+        for name in {*asked.flat}.difference(labels)
+    }
+    if not any(entries.values()):
+        return wanted
+    return [label for name in asked.flat for label in entries.get(name) or [name]]
 
 
 def _date(value: object, year: bool = False) -> np.datetime64:
@@ -240,6 +268,7 @@ class LabelledArray:
         stands for all that it names: "2010" is the whole year, and "2010-03-31" the whole day.
 
         Where sites have dates of their own, a range must mean the same rows at all chosen sites.
+        The name of an array parameter, "k", stands for the list of "k[0]", "k[1]" and so on.
 
         Args:
             **labels: For any axis, by its name: one label, a list of them, or a slice.
@@ -295,6 +324,7 @@ class LabelledArray:
             if ((own != own[:1]) & (own == own)).any():  # padding differs even from itself
                 raise ValueError(_OWN_LABELS.format(dim))
             known = own[0]
+        wanted = _with_entries(known, wanted)
         asked = np.asarray(wanted, dtype="M8" if known.dtype.kind == "M" else None)
         if known.dtype.kind == "M":  # the finer unit, so that no time is rounded to a label
             unit = np.promote_types(known.dtype, asked.dtype)
@@ -348,11 +378,22 @@ class LabelledArray:
         return self._reduce(jnp.std if isinstance(self.data, jax.Array) else np.std, dim)
 
     def to_xarray(self) -> xr.DataArray:
-        """A copy on the host, as an `xarray.DataArray` with the same axes and labels."""
+        """A copy on the host, as an `xarray.DataArray` with the same axes and labels.
+
+        Sites that are cells of a raster become its two dimensions, which come last, with NaN at
+        all other cells.
+        """
         import xarray as xr
 
-        coords = {**self.coords, **self.extra_coords}
-        return xr.DataArray(np.array(self.data), dims=self.dims, coords=coords)
+        coords: dict[str, Any] = {dim: ((dim,), labels) for dim, labels in self.coords.items()}
+        coords |= {name: entry for name, entry in self.extra_coords.items() if name != RASTER}
+        if (raster := raster_of(self)) is None:
+            return xr.DataArray(np.array(self.data), dims=self.dims, coords=coords)
+        _, cells = coords.pop("site")
+        coords = {name: raster.gridded(dims, a, cells) for name, (dims, a) in coords.items()}
+        coords |= {name: tuple(entry) for name, entry in raster.coords.items()}
+        dims, values = raster.gridded(self.dims, np.asarray(self.data), cells)
+        return xr.DataArray(values, dims=dims, coords=coords, attrs=raster.attributes)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.data, dtype=dtype, copy=copy)

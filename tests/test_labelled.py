@@ -176,3 +176,13 @@ def test_one_label_that_names_several_dates_warns():
     with pytest.warns(UserWarning, match="several dates in '2010-02'"):
         assert flow.sel(obs="2010-02").data == 31
     assert flow.isel(obs=[0, 31, 59]).sel(obs="2010-02").data == 31
+
+
+def test_an_array_parameter_is_selected_by_its_name():
+    names = ["r", "k[0]", "k[1]", "kk[0]", "m[0,0]", "m[0,1]"]
+    theta = hvi.LabelledArray(np.arange(6), ["par"], {"par": names})
+    assert theta.sel(par="k").coords["par"].tolist() == ["k[0]", "k[1]"]
+    assert theta.sel(par="kk").dims == ("par",) and theta.sel(par="k[1]").dims == ()
+    assert theta.sel(par=["m", "r", "k[1]"]).data.tolist() == [4, 5, 0, 2]
+    with pytest.raises(KeyError, match="has no 'q'"):
+        theta.sel(par=["k", "q"])

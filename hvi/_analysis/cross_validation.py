@@ -127,6 +127,7 @@ def cross_validate(
     key: Key,
     k: int | None = None,
     groups: Any = None,
+    block_size: float | None = None,
     folds: Any = None,
     periods: Periods | None = None,
     level: float = 0.9,
@@ -150,7 +151,10 @@ def cross_validate(
         solver: The default is `HybridPosteriorSolver()`.
         key: An int seed or a JAX key. The folds are those of `k_fold` with this key.
         k: The number of folds; 5 unless `folds` or `periods` is given.
-        groups: Labels of sites that must be held out together, as in `k_fold`.
+        groups: Labels of sites that must be held out together, or the name of one of the data's
+            `groups`, as in `k_fold`.
+        block_size: Instead of `groups`, hold out whole squares of this size: in km for `lat` and
+            `lon`, and otherwise in the units of the data's `coords`.
         folds: Instead of `k` and `groups`, each site's fold.
         periods: Instead of sites, hold out periods as in `k_fold`: a number of equal blocks after
             the model's warm-up, or a list of `(first, last)`. Each fit has all sites and drivers,
@@ -179,7 +183,16 @@ def cross_validate(
     scored = functools.partial(score_prediction, level=level, by=by)
     k = 5 if k is None and folds is None and periods is None else k
     warm_up = problem.model.process.warm_up
-    splits = k_fold(data, k, key=key, groups=groups, folds=folds, periods=periods, warm_up=warm_up)
+    splits = k_fold(
+        data,
+        k,
+        key=key,
+        groups=groups,
+        folds=folds,
+        periods=periods,
+        warm_up=warm_up,
+        block_size=block_size,
+    )
     folding = (
         SiteFolds(data, splits) if periods is None else PeriodFolds(data, splits, periods, warm_up)
     )

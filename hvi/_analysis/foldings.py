@@ -15,7 +15,7 @@ from hvi._analysis.pairing import on_host, site_ids
 from hvi._data.arrays import streams_of
 from hvi._data.site_data import SiteData
 from hvi._data.splits import Periods, labels_of, periods_of, with_observations
-from hvi._labelled import LabelledArray
+from hvi._labelled import LabelledArray, on_raster
 from hvi._problem.results import Prediction
 
 Splits = Sequence[tuple[SiteData, SiteData]]
@@ -109,7 +109,8 @@ class SiteFolds(Folding):
         )
         theta_P = _by_fold([p.theta_P for p in parts])
         prediction = Prediction(theta_P=theta_P, warm_up=parts[0].warm_up, **by_site)
-        return HeldOut(prediction, LabelledArray(fold, ("site",), {"site": ids}), self.data)
+        folds = LabelledArray(fold, ("site",), {"site": ids}, on_raster(self.data.raster))
+        return HeldOut(prediction, folds, self.data)
 
 
 class PeriodFolds(Folding):

@@ -1,11 +1,13 @@
 """What a fit knows about its data's layout, and matching new data to it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
-from hvi._data.arrays import SiteArray, SiteMatrix, streams_of
+from hvi._data.arrays import SiteArray, streams_of
 from hvi._data.site_data import SiteData
 from hvi._errors import listing
 from hvi._jax.arrays import namespace
@@ -22,6 +24,7 @@ class Schema:
         drivers: The number of axes of each driver at one site.
         streams: The names of the observation streams, or None where `y_o` is one array.
         y_unc: Each stream's `y_unc`, where that is one number for all observations.
+        ranges: What `ranges_in` gave for the training data, kept by a fit that was saved.
     """
 
     n_covariate: int
@@ -31,6 +34,7 @@ class Schema:
     date_origins: dict[str, str]
     streams: tuple[str, ...] | None
     y_unc: dict[str, float] = field(default_factory=dict)
+    ranges: Float[np.ndarray, "2 covariate"] | None = field(default=None, compare=False)
 
     def match(self, data: SiteData) -> SiteData:
         """Put the covariates and drivers of in-memory `data` in the training data's layout."""
@@ -40,7 +44,7 @@ class Schema:
         matched = object.__new__(SiteData)
         vars(matched).update(
             vars(data),
-            xM=self._covariates(data),
+            xM=self.covariates_of(data),
             xP=xP,
             covariates=self.covariates,
             categories=self.categories,
@@ -65,7 +69,24 @@ class Schema:
             )
         return values
 
-    def _covariates(self, data: SiteData) -> SiteMatrix | None:
+    def ranges_in(self, data: SiteData | None) -> Float[np.ndarray, "2 covariate"] | None:
+        """Each covariate's least and greatest value in the training data, if those are known."""
+        if not self.n_covariate:
+            return np.zeros((2, 0))
+        if data is None:
+            return self.ranges
+        low, high = np.full((2, self.n_covariate), np.nan)
+        for _, some in covariate_blocks(data):
+            x = np.asarray(self.covariates_of(some), np.float64)
+            low, high = np.fmin(low, np.fmin.reduce(x)), np.fmax(high, np.fmax.reduce(x))
+        return np.stack([low, high])
+
+    def for_network(self, data: SiteData) -> SiteData:
+        """`data` for work that does not run the process model: stand-ins replace the drivers."""
+        return without_series(data, {k: np.zeros((1,) * (1 + n)) for k, n in self.drivers.items()})
+
+    def covariates_of(self, data: SiteData) -> Any:
+        """Those of in-memory `data`, in the training data's columns."""
         if self.n_covariate == 0:
             return None
         if self.covariates is None or data.covariates in (None, self.covariates):
@@ -102,6 +123,22 @@ class Schema:
                 f"{listing(data.covariates)}. Add or rename the columns."
             )
         return xp.stack([columns[name] for name in self.covariates], axis=1)
+
+
+def without_series(data: SiteData, xP: dict[str, np.ndarray] | None = None) -> SiteData:
+    """With these drivers and no observations. Unlike `replace`, this copies and checks nothing."""
+    bare = object.__new__(SiteData)
+    vars(bare).update(vars(data), xP=xP or {}, date_origins={})
+    vars(bare).update(dict.fromkeys(("y_o", "y_sd", "y_unc", "obs_labels")))
+    return bare
+
+
+def covariate_blocks(data: SiteData) -> Iterator[tuple[slice, SiteData]]:
+    """Some sites at a time, in memory and without their drivers and observations."""
+    bare = without_series(data)
+    for start in range(0, data.n_site, _SITES_PER_READ):
+        part = slice(start, start + _SITES_PER_READ)
+        yield part, bare.load(part)
 
 
 def schema_of(data: SiteData) -> Schema:

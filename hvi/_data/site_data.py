@@ -40,6 +40,7 @@ from hvi._data.stores.store import open_store, write_store
 from hvi._errors import listing
 from hvi._files import PathLike
 from hvi._jax.static import Static
+from hvi._raster import Raster
 from hvi._types import Indices
 
 if TYPE_CHECKING:
@@ -54,7 +55,8 @@ _ARRAYS = ("xM", "xP", "y_o", "y_sd", "y_unc")
 class SiteData:
     """Covariates, drivers and observations of many sites. Every array has sites first.
 
-    NaN means missing. The attributes keep raw values and NaNs, and cannot be changed.
+    NaN means missing. The attributes keep raw values and NaNs, and cannot be changed. `raster` is
+    the grid whose cells the sites are, if `from_xarray` read one, and otherwise None.
 
     Args:
         xM: Covariates (site, covariate), a DataFrame of them, or None.
@@ -99,6 +101,7 @@ class SiteData:
     impute: bool
     groups: dict[str, np.ndarray]
     coords: dict[str, np.ndarray]
+    raster: Raster | None
 
     def __init__(
         self,
@@ -159,6 +162,7 @@ class SiteData:
         impute: bool = False,
         groups: Mapping[str, ArrayLike] | None = None,
         coords: Mapping[str, ArrayLike] | None = None,
+        raster: Raster | None = None,
     ) -> None:
         if not isinstance(xP, Mapping):
             raise TypeError('xP must map names to arrays, such as {"rain": rain}; use {} for none.')
@@ -191,6 +195,7 @@ class SiteData:
             impute=bool(impute),
             groups=checked_groups(groups, n_site),
             coords=checked_coords(coords, ids),
+            raster=raster,
         )
         self._check_values()
 
@@ -229,6 +234,8 @@ class SiteData:
         max_padding_bytes: float = 1e9,
         skiprows: SkipRows = None,
         sites_skiprows: SkipRows = None,
+        groups: Names = None,
+        coords: Names = None,
     ) -> Self:
         """Read long tables, with one row for each site and time.
 
@@ -265,6 +272,8 @@ class SiteData:
             skiprows: Lines of the observations' files to skip, as in pandas: a number of lines
                 at the top, or a list of line numbers that count from 0.
             sites_skiprows: Likewise for the sites table.
+            groups: Columns of either table whose labels are constant within a site.
+            coords: Likewise for coordinates, such as `["lat", "lon"]`.
 
         Returns:
             The sites in memory: `xM` is (site, covariate), and each stream is (site, obs).
@@ -293,6 +302,8 @@ class SiteData:
             missing_covariates,
             impute,
             date_origin,
+            groups,
+            coords,
         )
         reading = Reading("sites", encoding, sites_sheet, sites_skiprows)
         table = SitesTable(sites, reading, unlisted_sites, unobserved_sites)
@@ -305,7 +316,7 @@ class SiteData:
         cls,
         dataset: DatasetSource,
         *,
-        site: str = "site",
+        site: str | tuple[str, str] | list[str] = "site",
         covariates: Names,
         drivers: Names,
         observed: Names,
@@ -326,6 +337,8 @@ class SiteData:
         encoding: str | None = None,
         sites_sheet: str | None = None,
         sites_skiprows: SkipRows = None,
+        groups: Names = None,
+        coords: Names = None,
     ) -> Self:
         """Read an xarray Dataset. A dict `{name: variable}` in place of a list renames variables.
 
@@ -333,7 +346,8 @@ class SiteData:
             dataset: A Dataset, the path of a NetCDF file or Zarr store, or several as a list or
                 a pattern such as "gauges/*.nc".
             site: The dimension of sites, or a variable of ids along it. It may be any axis.
-                Several files that lack it take their ids from their names.
+                Several files that lack it take their ids from their names. Two dimensions, such
+                as `("lat", "lon")`, make a site of each cell of a raster that has covariates.
             covariates: Variables along `site`. A second dimension gives one covariate for each
                 of its labels, unless drivers or observations have it too.
             drivers: Variables or coordinates. One without `site` is shared by all sites.
@@ -342,11 +356,13 @@ class SiteData:
             obs_labels: A variable that labels the obs axis. The default is the coordinate of each
                 stream's own dimension.
             categorical: Covariates whose values are levels even if they are numbers.
-            missing_covariates: "error", or "drop" to leave such sites out with a warning.
+            missing_covariates: "error", or "drop" to leave such sites out with a warning. A
+                raster's cells that lack some are always left out, unless `impute` is set.
             impute: Keep sites with missing covariates; they get the training sites' mean.
             date_origin: Date drivers count days from this date. The default is 2000-01-01.
             lazy: Leave drivers and observations in the dataset, and read them as needed.
-                Covariates stay there too if they are one numeric (site, covariate) variable.
+                Covariates stay there too if they are one numeric (site, covariate) variable,
+                but not those of a raster.
             sites: A DataFrame or a file with one row a site, matched by its column `site`. It
                 may hold covariates, drivers and `sd`.
             unlisted_sites: For sites that `sites` lacks: "error", or "drop" and warn.
@@ -358,6 +374,8 @@ class SiteData:
             encoding: Likewise.
             sites_sheet: Likewise.
             sites_skiprows: Likewise.
+            groups: Variables, or columns of `sites`, with one label a site.
+            coords: Likewise for coordinates. The default for a raster is its axes.
 
         Returns:
             The sites: `xM` is (site, covariate), and each stream is (site, obs).
@@ -371,6 +389,7 @@ class SiteData:
         from hvi._data.readers.cells import make_dialect
         from hvi._data.readers.datasets import read_dataset
         from hvi._data.readers.files import Reading
+        from hvi._data.readers.rasters import read_raster
         from hvi._data.readers.sources import SitesTable
 
         request = Request(
@@ -383,10 +402,14 @@ class SiteData:
             missing_covariates,
             impute,
             date_origin,
+            groups,
+            coords,
         )
         dialect = make_dialect(decimal, date_format, na_values, keep_default_na)
         reading = Reading("sites", encoding, sites_sheet, sites_skiprows)
         table = SitesTable(sites, reading, unlisted_sites, unobserved_sites)
+        if isinstance(site, tuple | list):
+            return cls._restore(**read_raster(dataset, table, site, request, lazy, coords is None))
         whole = assemble(dataset, table, site, request, dialect, lazy)
         return cls._restore(**read_dataset(whole, site, request, lazy))
 
@@ -505,6 +528,8 @@ class SiteData:
                 kept["covariates"] = None
         if tuple(changes.get("covariates", kept["covariates"]) or ()) != self.covariates:
             kept["categories"] = None
+        if "site_ids" in changes:  # they were what placed the sites on it
+            kept["raster"] = None
         drivers = changes.get("xP", self.xP)
         kept["date_origins"] = {k: v for k, v in self.date_origins.items() if k in drivers}
         data = SiteData._restore(**(kept | changes))

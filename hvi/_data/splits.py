@@ -13,22 +13,28 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
-from hvi._data.arrays import SiteMatrix, streams_of
+from hvi._data.arrays import SiteMatrix, refuse_sites, streams_of
 from hvi._data.batch import parts
 from hvi._data.lazy import LazyRows
 from hvi._data.site_data import SiteData
+from hvi._data.space import blocks_of, points_of
 from hvi._errors import listing, require_count
 from hvi._jax.settings import own_settings
 from hvi._labelled import Range, ordered
 from hvi._types import Key
 
-SiteLabels: TypeAlias = ArrayLike | Mapping[Any, Any]  # in the order of the sites, or by id
+SiteLabels: TypeAlias = ArrayLike | Mapping[Any, Any] | str  # in order, by id, or a grouping
 Periods: TypeAlias = int | Sequence[tuple[Any, Any] | slice]
 _VALUES_AT_ONCE = 1 << 20
 
 
 def split_sites(
-    data: SiteData, test_fraction: float = 0.2, *, key: Key, groups: SiteLabels | None = None
+    data: SiteData,
+    test_fraction: float = 0.2,
+    *,
+    key: Key,
+    groups: SiteLabels | None = None,
+    block_size: float | None = None,
 ) -> tuple[SiteData, SiteData]:
     """Split sites at random into training and test sites. Both keep the order of `data`.
 
@@ -38,7 +44,10 @@ def split_sites(
             side is ever empty.
         key: An int seed or a JAX key.
         groups: A label for each site; sites with the same label stay together. Either in the
-            order of `data`, or by site id: a dict, or a Series with a named index.
+            order of `data`, or by site id: a dict, or a Series with a named index. Or the name
+            of one of `data.groups`, where a site that is in no group goes alone.
+        block_size: Instead of `groups`, keep together the sites in each square of this size: in
+            km for `lat` and `lon`, and otherwise in the units of `data.coords`.
 
     Returns:
         `(train, test)`, which together hold every site once.
@@ -50,7 +59,7 @@ def split_sites(
     """
     if not isinstance(test_fraction, numbers.Real) or not 0 < float(test_fraction) < 1:
         raise ValueError(f"test_fraction must lie between 0 and 1, got {test_fraction!r}.")
-    codes = _group_codes(data, groups, least=2)
+    codes = _group_codes(data, groups, block_size, least=2)
     sizes = np.bincount(codes)
     order = _generator(key).permutation(len(sizes))
     taken = np.abs(np.cumsum(sizes[order])[:-1] - test_fraction * data.n_site).argmin() + 1
@@ -67,6 +76,7 @@ def k_fold(
     folds: SiteLabels | None = None,
     periods: Periods | None = None,
     warm_up: int = 0,
+    block_size: float | None = None,
 ) -> list[tuple[SiteData, SiteData]]:
     """Cross-validation folds, in which every site, or every period, is held out exactly once.
 
@@ -81,6 +91,7 @@ def k_fold(
             equal, consecutive blocks. A list gives each period as `(first, last)` of the
             `obs_labels`, or else of the positions, as in `LabelledArray.sel`.
         warm_up: The number of first rows that belong to no period.
+        block_size: As in `split_sites`.
 
     Returns:
         `(train, test)` for each fold. With `periods` both have all sites and drivers: `test` has
@@ -96,15 +107,19 @@ def k_fold(
         (array([ 1.,  1., nan, nan]), array([nan, nan,  1.,  1.]))
     """
     if periods is not None:
-        if any(argument is not None for argument in (k, groups, folds)):
+        if any(argument is not None for argument in (k, groups, folds, block_size)):
             raise ValueError(
-                "periods holds out times at all sites, while k, groups and folds hold out sites. "
-                "Pass periods alone, or leave it out."
+                "periods holds out times at all sites, while k, groups, block_size and folds hold "
+                "out sites. Pass periods alone, or leave it out."
             )
         return _by_period(data, periods_of(periods, require_count("warm_up", warm_up, 0)))
     if folds is not None:
-        if groups is not None:
-            raise ValueError("Pass groups or folds, not both: folds already place every site.")
+        if groups is not None or block_size is not None:
+            other = "block_size" if groups is None else "groups"
+            raise ValueError(f"Pass {other} or folds, not both: folds already place every site.")
+        if isinstance(folds, str):
+            labels = _grouping("folds", folds, data)
+            folds = np.array([label or None for label in labels.tolist()], object)
         fold = _codes("folds", folds, data)
         n_fold = int(fold.max()) + 1
         if n_fold < 2 or k not in (None, n_fold):
@@ -112,7 +127,7 @@ def k_fold(
         k = n_fold
     else:
         k = require_count("k", k, 2)
-        codes = _group_codes(data, groups, least=k)
+        codes = _group_codes(data, groups, block_size, least=k)
         fold = _deal(np.bincount(codes), k, _generator(key))[codes]
     return [(data.subset(fold != i), data.subset(fold == i)) for i in range(k)]
 
@@ -144,12 +159,50 @@ def _generator(key: Key | None) -> np.random.Generator:
     return np.random.default_rng(seed)
 
 
-def _group_codes(data: SiteData, groups: SiteLabels | None, least: int) -> Int[np.ndarray, " site"]:
-    codes = np.arange(data.n_site) if groups is None else _codes("groups", groups, data)
+def _group_codes(
+    data: SiteData, groups: SiteLabels | None, block_size: float | None, least: int
+) -> Int[np.ndarray, " site"]:
+    """The same number, counted from 0, for the sites that stay together."""
+    unit, remedy = "site" if groups is None else "group", ""
+    if block_size is not None:
+        if groups is not None:
+            raise ValueError("Pass groups or block_size, not both: the blocks are the groups.")
+        codes, unit, remedy = _blocks(data, block_size), "block", " Lower block_size."
+    elif isinstance(groups, str):
+        labels = _grouping("groups", groups, data)
+        codes = np.unique(labels, return_inverse=True)[1]
+        codes = np.where(labels == "", -1 - np.arange(data.n_site), codes)
+        codes = np.unique(codes, return_inverse=True)[1]
+    else:
+        codes = np.arange(data.n_site) if groups is None else _codes("groups", groups, data)
     if (n_group := int(codes.max()) + 1) < least:
-        unit = "site" if groups is None else "group"
-        raise ValueError(f"This split needs at least {least} {unit}s, but the data have {n_group}.")
+        raise ValueError(
+            f"This split needs at least {least} {unit}s, but the data have {n_group}.{remedy}"
+        )
     return codes
+
+
+def _grouping(argument: str, name: str, data: SiteData) -> np.ndarray:
+    if name not in data.groups:
+        raise ValueError(
+            f"{argument}={name!r} is not among data.groups, which has "
+            f"{listing(data.groups) or 'none'}. Give the data that grouping, or pass its labels."
+        )
+    return data.groups[name]
+
+
+def _blocks(data: SiteData, size: float) -> Int[np.ndarray, " site"]:
+    if isinstance(size, bool) or not isinstance(size, numbers.Real) or not 0 < float(size) < np.inf:
+        raise ValueError(f"block_size must be a positive length, got {size!r}.")
+    if not data.coords:
+        raise ValueError("block_size needs coordinates. Read the data with coords=.")
+    refuse_sites(
+        np.isnan(points_of(data.coords)[:, 0]),
+        data.site_ids,
+        "block_size needs every site's coordinates, and they are missing",
+        "Fill them in, or leave those sites out.",
+    )
+    return blocks_of(data.coords, float(size))
 
 
 def _codes(name: str, labels: SiteLabels, data: SiteData) -> Int[np.ndarray, " site"]:

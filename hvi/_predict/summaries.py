@@ -23,7 +23,7 @@ from hvi._devices.placement import fetch
 from hvi._files import PathLike, replacing
 from hvi._jax.arrays import namespace
 from hvi._jax.settings import own_settings
-from hvi._labelled import LabelledArray
+from hvi._labelled import RASTER, LabelledArray
 from hvi._predict.outputs import Results, Wanted, labelled, output_names
 from hvi._predict.predict import Predictor, joined_on_host, posterior_predictor
 from hvi._predict.selection import NEW, Chunk, Selection
@@ -35,13 +35,13 @@ _MARK = "hvi_prediction"
 _NUMBERS_AT_ONCE = 1 << 17  # so many stay in a CPU's cache
 
 
-class _Slab(NamedTuple):
+class Slab(NamedTuple):
     """Part of a variable: some sites if one of its `dims` is "site", or else all of it."""
 
     name: str
     dims: tuple[str, ...]
     values: np.ndarray
-    attributes: Mapping[str, str] = {}
+    attributes: Mapping[str, Any] = {}
 
 
 class _File:
@@ -51,13 +51,11 @@ class _File:
         self._writer, self._n_site = writer, n_site
         self._variables: dict[str, Put] = {}
 
-    def write(self, slabs: Iterable[_Slab], sites: slice) -> None:
+    def write(self, slabs: Iterable[Slab], sites: slice) -> None:
         """Write the values at `sites`. Empty arrays are left out."""
         for name, dims, values, attributes in slabs:
             if not values.size or (name in self._variables and "site" not in dims):
                 continue
-            if values.dtype.kind in "OST":
-                values = values.astype(object).astype(str)
             if name not in self._variables:
                 sizes = zip(dims, values.shape, strict=True)
                 shape = tuple(self._n_site if dim == "site" else size for dim, size in sizes)
@@ -83,7 +81,7 @@ def _check_replaceable(path: Path) -> None:
 
 
 @contextmanager
-def _writing(path: Path, n_site: int, n_bytes: int) -> Iterator[_File]:
+def writing(path: Path, n_bytes: int) -> Iterator[Writer]:
     """Yield a file of about `n_bytes`, which appears at `path` if the block succeeds."""
     if isinstance(container := format_for(path), Folder):
         raise ValueError(f"{str(path)!r} names no format. End it in .nc for NetCDF, or in .zarr.")
@@ -94,7 +92,7 @@ def _writing(path: Path, n_site: int, n_bytes: int) -> Iterator[_File]:
                 "GB free. Choose another disk, or write fewer draws or sites."
             )
         with container.writer(new) as writer:
-            yield _File(writer, n_site)
+            yield writer
             writer.attributes[_MARK] = 1
 
 
@@ -120,19 +118,30 @@ def _arrays(
             yield field + suffixes[name], f"{field}[{name!r}]", suffixes[name], array
 
 
-def _slabs(selection: Selection, results: Results, lead: str) -> Iterator[_Slab]:
+def _storable(labels: np.ndarray) -> np.ndarray:
+    return labels.astype(object).astype(str) if labels.dtype.kind in "OST" else labels
+
+
+def slabs_of(selection: Selection, results: Results, lead: str) -> Iterator[Slab]:
     """The variables for one chunk's results, and their labels."""
     for name, title, suffix, array in _arrays(selection, results, lead):
         renamed = {dim: dim if dim in (lead, "site") else dim + suffix for dim in array.dims}
         attributes = {"long_name": title}
         for dim, labels in array.coords.items():
             if dim != "site":
-                yield _Slab(renamed[dim], (renamed[dim],), labels)
+                yield Slab(renamed[dim], (renamed[dim],), _storable(labels))
         for label, (dims, labels) in array.extra_coords.items():
-            attributes["coordinates"] = label + suffix
-            yield _Slab(label + suffix, tuple(renamed[dim] for dim in dims), labels)
+            if label != RASTER:
+                attributes["coordinates"] = label + suffix
+                yield Slab(label + suffix, tuple(renamed[dim] for dim in dims), _storable(labels))
         name += "_draws" if lead == "draw" else ""
-        yield _Slab(name, tuple(renamed.values()), array.data, attributes)
+        yield Slab(name, tuple(renamed.values()), array.data, attributes)
+
+
+def unpadded(results: Results, n_lead: int, n_site: int) -> Results:
+    """A chunk's results on the host, with so many draws or summaries, and so many sites."""
+    results = jax.tree.map(lambda a: a[:n_lead], fetch(results))
+    return Results(results.theta_P, *jax.tree.map(lambda a: a[:, :n_site], results[1:]))
 
 
 def write_prediction(
@@ -147,10 +156,6 @@ def write_prediction(
     target = Path(path).expanduser()
     size = predictor.draw_bytes * len(selection) * (len(names) + draws * predictor.n_draw)
 
-    def unpadded(results: Results, n_lead: int, count: int) -> Results:
-        results = jax.tree.map(lambda a: a[:n_lead], fetch(results))
-        return Results(results.theta_P, *jax.tree.map(lambda a: a[:, :count], results[1:]))
-
     def chunks() -> Iterator[tuple[Chunk, tuple[Results, Results | None]]]:
         if draws:
             return predictor.mapped(lambda results: (summarised(results), results))
@@ -159,21 +164,24 @@ def write_prediction(
     with ExitStack() as stack:
         with hosts.together():
             if hosts.leads:
-                write = stack.enter_context(_writing(target, len(selection), size)).write
-                write([_Slab("site", ("site",), selection.site_ids)], slice(0, len(selection)))
+                write = _File(stack.enter_context(writing(target, size)), len(selection)).write
+                write(
+                    [Slab("site", ("site",), _storable(selection.site_ids))],
+                    slice(0, len(selection)),
+                )
         for chunk, (stats, results) in chunks():
             part = chunk.part
             these = dataclasses.replace(selection, positions=selection.positions[part])
-            slabs = [_Slab("stat", ("stat",), np.array(names))]
-            slabs += _slabs(these, unpadded(stats, len(names), len(these)), "stat")
+            slabs = [Slab("stat", ("stat",), np.array(names))]
+            slabs += slabs_of(these, unpadded(stats, len(names), len(these)), "stat")
             if results:
-                slabs += _slabs(these, unpadded(results, predictor.n_draw, len(these)), "draw")
+                slabs += slabs_of(these, unpadded(results, predictor.n_draw, len(these)), "draw")
             with hosts.together():
                 if hosts.leads:
                     write(slabs, part)
         with hosts.together():
             if hosts.leads:
-                write([_Slab("entropy", (), np.asarray(predictor.entropy))], slice(0))
+                write([Slab("entropy", (), np.asarray(predictor.entropy))], slice(0))
             stack.close()
     return target
 
@@ -214,7 +222,22 @@ def on_host(
     return stats.reshape(len(stats), *values.shape[1:])
 
 
-def _checked(quantiles: Sequence[float]) -> tuple[float, ...]:
+def summariser(
+    predictor: Predictor, quantiles: tuple[float, ...]
+) -> tuple[Callable[[Results], Results], list[str]]:
+    """What turns a chunk's draws into their `statistics`, and the names of those."""
+    reduce = on_host if predictor.objective.places.P.platform == "cpu" else on_device
+
+    def summarised(results: Results) -> Results:
+        def of(a: Array) -> Array:  # a state may count, or be a flag
+            return reduce(a.astype(results.theta_M.dtype), predictor.n_draw, quantiles)
+
+        return jax.tree.map(of, results)
+
+    return summarised, ["mean", "sd", *(f"q{100 * q:.10g}" for q in quantiles)]
+
+
+def checked_quantiles(quantiles: Sequence[float]) -> tuple[float, ...]:
     try:
         levels = np.atleast_1d(np.asarray(quantiles, np.float64))
     except (TypeError, ValueError):
@@ -287,7 +310,7 @@ def predict_summary(
         is labelled "mean", "sd", "q5", "q50" and so on. With `path`, that path, for
         `xarray.open_dataset`.
     """
-    levels, wanted = _checked(quantiles), Wanted(output_names(outputs))
+    levels, wanted = checked_quantiles(quantiles), Wanted(output_names(outputs))
     if draws and path is None:
         raise ValueError(
             "draws=True needs a path to write to. For draws in memory, use predict_hvi."
@@ -297,15 +320,7 @@ def predict_summary(
         key, prob, data, sites, i_sites, n_sample_pred, start, **options
     )
     place, selection = predictor.objective.places.P, predictor.selection
-    names = ["mean", "sd", *(f"q{100 * q:.10g}" for q in levels)]
-    reduce = on_host if place.platform == "cpu" else on_device
-
-    def summarised(results: Results) -> Results:
-        def of(a: Array) -> Array:  # a state may count, or be a flag
-            return reduce(a.astype(results.theta_M.dtype), predictor.n_draw, levels)
-
-        return jax.tree.map(of, results)
-
+    summarised, names = summariser(predictor, levels)
     if path is not None:
         return write_prediction(path, predictor, summarised, names, bool(draws))
     predictor.require_room(

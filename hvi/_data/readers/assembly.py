@@ -1,7 +1,7 @@
 """One Dataset from a path or from a file for each site, with the columns of a sites table."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -11,11 +11,11 @@ import xarray as xr
 from hvi._data.dates import doubt_dates
 from hvi._data.readers.cells import Column, Dialect, columns_of
 from hvi._data.readers.files import Table
-from hvi._data.readers.ids import site_codes, site_rows, typed_ids
+from hvi._data.readers.ids import group_labels, site_codes, site_rows, typed_ids
 from hvi._data.readers.netcdf import decoded, open_dataset
 from hvi._data.readers.paths import ids_from_names, several
 from hvi._data.readers.sources import SitesTable, listed_ids, naming_skiprows
-from hvi._data.readers.variables import Request
+from hvi._data.readers.variables import GroupColumn, Request
 from hvi._errors import DataWarning, listing, warn
 from hvi._files import PathLike
 
@@ -33,11 +33,11 @@ def assemble(
     lazy: bool,
 ) -> xr.Dataset:
     """The Dataset that holds all that `request` names."""
-    covariates, sds = list(request.covariates.values()), request.sds.values()
-    wanted = [*covariates, *request.drivers.values(), *(sd for sd in sds if isinstance(sd, str))]
-    table = sites.read(site, wanted, covariates)
+    per_site, sds = request.per_site, request.sds.values()
+    wanted = [*per_site, *request.drivers.values(), *(sd for sd in sds if isinstance(sd, str))]
+    table = sites.read(site, wanted, per_site)
     if (sources := several(source)) is None:
-        dataset = _open(source)
+        dataset = opened(source)
     elif lazy:
         raise ValueError(
             "lazy=True takes one dataset. Read the files in groups, and store them with "
@@ -49,7 +49,7 @@ def assemble(
     if site not in (*dataset.dims, *dataset.variables) or dataset[site].ndim != 1:
         raise ValueError(
             f"site={site!r} must name the dimension of sites, or ids along it. The dataset's "
-            f"dimensions are {listing(dataset.dims)}; stack several into one if needed. For "
+            f"dimensions are {listing(dataset.dims)}; for a raster, name two of them. For "
             "files that hold one site each, pass a list of them."
         )
     if table is None:
@@ -63,7 +63,8 @@ def assemble(
         return _join(dataset, columns_of(table, site, dialect), sites, site, request)
 
 
-def _open(source: object) -> xr.Dataset:
+def opened(source: object) -> xr.Dataset:
+    """A Dataset, or the one at a path."""
     if isinstance(source, str | os.PathLike):
         return open_dataset(source)
     if not isinstance(source, xr.Dataset):
@@ -73,7 +74,7 @@ def _open(source: object) -> xr.Dataset:
 
 def _load(source: object, site: str, names: Collection[str | None]) -> xr.Dataset:
     """The variables `names` and their coordinates, decoded by this file's own attributes."""
-    whole = _open(source)
+    whole = opened(source)
     part = whole[[name for name in whole.variables if name in names]]
     variables = {k: decoded(k, v) for k, v in part.variables.items() if k not in part.dims}
     part = xr.Dataset(variables, {k: part.variables[k] for k in part.dims if k in part.variables})
@@ -141,21 +142,27 @@ def _join(
         numbered = dataset.assign_coords({site: dataset[site]})  # ids that are mere positions
         dataset, rows = numbered.isel({dim: rows >= 0}), rows[rows >= 0]
     declared = {request.covariates.get(name, name) for name in request.categorical}
-    added = {}
+    grouping = [name for name in request.groups.values() if name in columns]
+    added: dict[Hashable, xr.Variable] = {
+        GroupColumn(name): xr.Variable([dim], group_labels(columns[name])[rows])
+        for name in grouping
+    }
+    others = {*request.drivers.values(), *request.sds.values(), *request.coords.values()}
     for name, column in columns.items():
         is_covariate = name in request.covariates.values()
-        if name == site:
+        if name == site or not (is_covariate or name in others):
             continue
         values = (column.covariate(name in declared) if is_covariate else column.quantities())[rows]
+        wins = name in request.per_site
         if name in dataset.variables and not dataset.variables[name].equals(
             xr.Variable([dim], values)
         ):
-            used = listed.table.label if is_covariate else "the dataset"
+            used = listed.table.label if wins else "the dataset"
             warn(
                 f"{name!r} differs between the dataset and {listed.table.label}. That of {used} "
                 "is used; rename one of the two to choose.",
                 DataWarning,
             )
-        if is_covariate or name not in dataset.variables:
+        if wins or name not in dataset.variables:
             added[name] = xr.Variable([dim], values)
     return dataset.assign(added)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
+from jaxtyping import Shaped
 
 from hvi._data.arrays import Ids, SiteArray
 from hvi._data.dates import as_ticks, doubt_dates, doubt_positions, first_sites, time_driver
@@ -18,6 +19,7 @@ from hvi._data.readers.cells import as_text, as_texts
 from hvi._data.readers.netcdf import Validity, unpacked
 from hvi._data.readers.spellings import doubt_levels
 from hvi._data.readers.variables import (
+    GroupColumn,
     PerSite,
     Request,
     as_days,
@@ -137,22 +139,30 @@ class _Reader:
                 f"Covariate {variable!r} has the dimensions {self.variable(variable).dims}. "
                 f"Give it {self.dim!r} and one other at the most."
             )
-        values = self.array(variable, lazy=False)
-        if values.dtype.kind == "O" and pd.api.types.infer_dtype(values.ravel()) in _NUMBERS:
-            values = np.where(pd.isna(values), np.nan, values).astype(float)
-        values = as_texts(values) if values.dtype.kind in "OSUT" else values
+        values = _plain(self.array(variable, lazy=False))
         if not dims:
             return {name: values}
         if dims[0] not in along:
             return dict(zip(self.column_names(name, dims[0]), values.T, strict=True))
+        cause = f"Covariate {variable!r} varies along {dims[0]!r}"
+        return {name: self._constant(values, cause, "Average it, or list it in drivers.")}
+
+    def per_site(self, argument: str, variable: Hashable) -> PerSite:
+        """A group or a coordinate, which must be constant along any other dimension."""
+        title, dims = f"{variable!r} in {argument}", self.other_dims(variable)
+        if self.dim not in self.variable(variable).dims:
+            raise ValueError(f"{title} lacks the dimension {self.dim!r}. Give each site a value.")
+        values = _plain(self.array(variable, lazy=False))
+        cause = f"{title} varies along {listing(dims)}"
+        return self._constant(values.reshape(len(values), -1), cause, "Give each site one value.")
+
+    def _constant(self, values: Shaped[np.ndarray, "site obs"], cause: str, remedy: str) -> PerSite:
         gaps = is_missing(values)
         first = values[np.arange(len(values)), gaps.argmin(axis=1)]
         if (varies := (~gaps & (values != first[:, None])).any(axis=1)).any():
-            raise ValueError(
-                f"Covariate {variable!r} varies along {dims[0]!r} at site(s) "
-                f"{listing(self.ids[varies].tolist())}. Average it, or list it in drivers."
-            )
-        return {name: first}
+            sites = listing(self.kept_ids[varies].tolist())
+            raise ValueError(f"{cause} at site(s) {sites}. {remedy}")
+        return first
 
     def column_names(self, name: str, dim: Hashable) -> list[str]:
         labels = self.dataset[dim].values
@@ -162,6 +172,13 @@ class _Reader:
 
 
 _NUMBERS = ("floating", "integer", "mixed-integer-float", "boolean")
+
+
+def _plain(values: np.ndarray) -> np.ndarray:
+    """Objects as the numbers or the texts that they are."""
+    if values.dtype.kind == "O" and pd.api.types.infer_dtype(values.ravel()) in _NUMBERS:
+        values = np.where(pd.isna(values), np.nan, values).astype(float)
+    return as_texts(values) if values.dtype.kind in "OSUT" else values
 
 
 def _date_axes(reader: _Reader, request: Request) -> dict[Hashable, DateAxis]:
@@ -194,6 +211,7 @@ def read_dataset(dataset: xr.Dataset, site: str, request: Request, lazy: bool) -
             )
     along = [dim for v in (*streams.values(), *drivers.values()) for dim in reader.other_dims(v)]
     arguments = _covariates(reader, request, along)
+    arguments |= _places(reader, request)
     axes = _date_axes(reader, request)
     forced, observed = ({k: reader.other_dims(k) for k in v.values()} for v in (drivers, streams))
     reader.moves = pair_by_date(forced, observed, axes)
@@ -262,6 +280,19 @@ def _covariates(reader: _Reader, request: Request, along: Sequence[Hashable]) ->
     keep = request.sites_to_keep(columns, reader.ids)
     reader.rows = None if keep.all() else np.flatnonzero(keep)
     return encode({name: values[keep] for name, values in columns.items()})
+
+
+def _places(reader: _Reader, request: Request) -> dict[str, Any]:
+    """The `groups` and `coords` of the sites that stay."""
+    groups = {}
+    for name, variable in request.groups.items():
+        listed = GroupColumn(variable) in reader.dataset.variables
+        labels = reader.per_site("groups", GroupColumn(variable) if listed else variable)
+        if labels.dtype.kind == "O":
+            doubt_levels(f"Variable {variable!r}", None, pd.unique(labels))
+        groups[name] = labels
+    coords = {name: reader.per_site("coords", v) for name, v in request.coords.items()}
+    return {"groups": groups, "coords": coords}
 
 
 def _sd(

@@ -8,7 +8,7 @@ import pandas as pd
 from jaxtyping import Int
 
 from hvi._data.arrays import Ids
-from hvi._data.readers.cells import Column
+from hvi._data.readers.cells import Column, PerRow
 from hvi._data.readers.spellings import bare, fold
 from hvi._errors import DataWarning, listing, warn
 
@@ -30,6 +30,20 @@ def site_codes(column: Column) -> tuple[Codes, list[str]]:
             np.argmax(codes == ids.index("")),
             "the site id is empty. Give every row its id, or remove the row if it is not data.",
         )
+    return _merged(codes, ids)
+
+
+def group_labels(column: Column) -> PerRow:
+    """Each row's group, written as an id would be, or "" where it is missing."""
+    labels = column.levels()
+    codes, distinct = pd.factorize(labels[known := labels != ""])
+    codes, ids = _merged(codes, distinct.tolist())
+    labels[known] = np.array(ids, object)[codes]
+    return labels
+
+
+def _merged(codes: Codes, ids: list[str]) -> tuple[Codes, list[str]]:
+    """With 7 and 7.0 as one id, if all are whole numbers."""
     whole = [_WHOLE.fullmatch(re.sub(r"\D", "", t) if _SPACED.fullmatch(t) else t) for t in ids]
     # After 999, 1.000 is a thousand and not site 1 again.
     doubtful = any(map(_THOUSANDS.fullmatch, ids)) and not all(m and m[2] for m in whole)

@@ -28,15 +28,15 @@ def bare(text: str) -> str:
     return first or text
 
 
-def doubt_levels(where: str, name: str, levels: Iterable[str]) -> None:
-    """Point out the first two levels that may be one."""
+def doubt_levels(where: str, name: str | None, levels: Iterable[str]) -> None:
+    """Point out the first two levels that may be one, of the covariate `name` or of groups."""
+    remedy = f", or pass categorical=[{name!r}] if they differ" if name else " if they are one"
     seen: dict[str, str] = {}
     for level in levels:
         # A final sign is a grade, as in A and A-.
         if (first := seen.setdefault(bare(level) + "-" * level.endswith("-"), level)) != level:
             warn(
-                f"{where}: {level!r} is read as another level than {first!r}. Correct it, or "
-                f"pass categorical=[{name!r}] if they differ.",
+                f"{where}: {level!r} is read as another level than {first!r}. Correct it{remedy}.",
                 DataWarning,
             )
             return

@@ -14,10 +14,10 @@ from hvi._data.dates import as_ticks, doubt_dates, time_driver
 from hvi._data.readers.cells import Column, Dialect, Numbers, PerRow, columns_of
 from hvi._data.readers.events import COLUMNS, Events, without_events
 from hvi._data.readers.files import Reading, Table, TableSource
-from hvi._data.readers.ids import Codes, doubt_ids, site_codes, site_rows, typed_ids
+from hvi._data.readers.ids import Codes, doubt_ids, group_labels, site_codes, site_rows, typed_ids
 from hvi._data.readers.pasted import doubt_copies
 from hvi._data.readers.sources import SitesTable, listed_ids, naming_skiprows, read_observations
-from hvi._data.readers.spellings import fold
+from hvi._data.readers.spellings import doubt_levels, fold
 from hvi._data.readers.variables import (
     PerSite,
     Request,
@@ -28,11 +28,14 @@ from hvi._data.readers.variables import (
     named,
 )
 from hvi._errors import DataWarning, listing, warn
+from hvi._raster import blanks
 
 _Padded: TypeAlias = Shaped[np.ndarray, "site obs"]
 
 
-def _one_per_site(column: Column, values: PerRow, codes: Codes, ids: list[str]) -> PerSite:
+def _one_per_site(
+    column: Column, values: PerRow, codes: Codes, ids: list[str], role: str
+) -> PerSite:
     """Each site's value of a column that is constant within sites, apart from empty cells."""
     first = np.unique(codes, return_index=True)[1]
     filled = np.flatnonzero(~is_missing(values))
@@ -40,11 +43,12 @@ def _one_per_site(column: Column, values: PerRow, codes: Codes, ids: list[str]) 
     first[sites] = filled[at]
     if len(differing := filled[values[filled] != values[first][codes[filled]]]):
         row, site = differing[0], codes[differing[0]]
+        remedy = "list the column in drivers" if role == "covariate" else "put it in a sites table"
         column.refuse(
             row,
-            f"the covariate is {values[row]} here but {values[first[site]]} in row "
-            f"{column.table.rows[first[site]]}, both at site {ids[site]!r}. A covariate has one "
-            "value a site: correct it, or list the column in drivers.",
+            f"the {role} is {values[row]} here but {values[first[site]]} in row "
+            f"{column.table.rows[first[site]]}, both at site {ids[site]!r}. A {role} has one "
+            f"value a site: correct it, or {remedy}.",
         )
     return values[first]
 
@@ -81,8 +85,7 @@ class _Grid:
     def pad(self, values: PerRow) -> _Padded:
         """One value a row as (site, obs), padded with NaN, NaT or ""."""
         filled = np.arange(self.counts.max()) < self.counts[:, None]
-        blank = {"U": "", "M": "NaT", "m": "NaT"}.get(values.dtype.kind, np.nan)
-        padded = np.full(filled.shape, np.array(blank, values.dtype))
+        padded = blanks(filled.shape, values.dtype)
         padded[filled] = values[self.order]
         return padded
 
@@ -122,10 +125,14 @@ class _Joined:
         self._compare(name, parse, self.long[name])
         return parse(self.long[name])
 
-    def by_site(self, name: str, parse: Callable[[Column], PerRow]) -> PerSite:
+    def by_site(
+        self, name: str, parse: Callable[[Column], PerRow], role: str = "covariate"
+    ) -> PerSite:
         """A value for each site, from the observations if the column is only there."""
         if name not in self.short:
-            return _one_per_site(self.long[name], parse(self.long[name]), self.codes, self.ids)
+            return _one_per_site(
+                self.long[name], parse(self.long[name]), self.codes, self.ids, role
+            )
         self._compare(name, parse, self.short[name])
         return parse(self.short[name])[self.rows]
 
@@ -183,6 +190,17 @@ def _covariates(joined: _Joined, request: Request) -> tuple[dict[str, Any], np.n
     return encode({name: values[complete] for name, values in columns.items()}), keep
 
 
+def _places(joined: _Joined, request: Request, keep: Bool[np.ndarray, " site"]) -> dict[str, Any]:
+    """The `groups` and `coords` of the sites that stay."""
+    groups, coords = {}, {}
+    for name, column in request.groups.items():
+        groups[name] = joined.by_site(column, group_labels, "group")[keep]
+        doubt_levels(f"Column {column!r}", None, dict.fromkeys(groups[name]))
+    for name, column in request.coords.items():
+        coords[name] = joined.by_site(column, Column.numbers, "coordinate")[keep]
+    return {"groups": groups, "coords": coords}
+
+
 def read_tables(
     observations: TableSource | Sequence[TableSource],
     reading: Reading,
@@ -196,7 +214,7 @@ def read_tables(
     drivers, streams, sds = request.drivers, request.streams, request.sds
     long_only = [*streams.values(), *named("obs_labels", request.obs_labels)]
     by_row = [*drivers.values(), *(sd for sd in sds.values() if isinstance(sd, str))]
-    by_site = list(request.covariates.values())
+    by_site = request.per_site
     wanted = long_only + by_row + by_site
     formats = dialect.date_format
     if isinstance(formats, Mapping) and (unused := [k for k in formats if k not in wanted]):
@@ -224,6 +242,7 @@ def _arguments(
     site, long = joined.site.name, joined.site.table
     formats = joined.site.dialect.date_format
     arguments, keep = _covariates(joined, request)
+    arguments |= _places(joined, request, keep)
     ids, grid = typed_ids(joined.ids)[keep], _Grid(joined.codes, keep)
     labels = None if request.obs_labels is None else joined.long[request.obs_labels].labels()
     n_padded = len(streams) + sum(column in long.columns for column in drivers.values())

@@ -1,7 +1,7 @@
 """What the readers of tables and datasets share: names, covariates, days and doubts."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from jaxtyping import Bool, Float, Shaped
@@ -15,6 +15,12 @@ _MAX_LEVEL_CELLS = 250_000_000  # 2 GB of 0/1 columns
 Names: TypeAlias = str | Sequence[str] | Mapping[str, str] | None
 Noise: TypeAlias = str | float | Mapping[str, str | float] | None
 PerSite: TypeAlias = Shaped[np.ndarray, " site"]  # numbers, dates or texts
+
+
+class GroupColumn(NamedTuple):
+    """The key of a table's labels in a dataset, where the same column may be a number too."""
+
+    name: str
 
 
 def doubt_codes(values: np.ndarray, where: Callable[[int], str], remedy: str) -> None:
@@ -40,6 +46,8 @@ def named(argument: str, value: Names) -> dict[str, str]:
     if value is None:
         return {}
     if isinstance(value, Mapping):
+        if any(np.ndim(column) for column in value.values()):
+            raise TypeError(f"{argument} takes names here, not values. Add those to the source.")
         return {name: str(column) for name, column in value.items()}
     names = [value] if isinstance(value, str) else [str(name) for name in value]
     if repeated := sorted({name for name in names if names.count(name) > 1}):
@@ -74,7 +82,10 @@ class Request:
         missing_covariates: str,
         impute: bool,
         date_origin: Origin,
+        groups: Names,
+        coords: Names,
     ) -> None:
+        self.groups, self.coords = named("groups", groups), named("coords", coords)
         self.covariates, self.drivers = named("covariates", covariates), named("drivers", drivers)
         self.streams, self.obs_labels = named("observed", observed), obs_labels
         self.sds = _sd_by_stream(sd, self.streams)
@@ -88,6 +99,11 @@ class Request:
         known = (*self.covariates, *self.covariates.values())
         if unknown := [name for name in self.categorical if name not in known]:
             raise ValueError(f"categorical names {listing(unknown)}. Add them to covariates too.")
+
+    @property
+    def per_site(self) -> list[str]:
+        """The columns that have one value a site."""
+        return [*self.covariates.values(), *self.groups.values(), *self.coords.values()]
 
     def shaped(self, by_stream: dict[str, Any]) -> Any:
         """One array where one stream was named, and otherwise the dict. None if it is empty."""

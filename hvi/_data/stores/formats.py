@@ -32,14 +32,16 @@ class Variable:
 
     Attributes:
         chunks: The shape of compressed chunks, which only Zarr has. None keeps the rows raw.
+        fill: The value that other tools are to take for no data.
     """
 
     name: str
     dims: Sequence[str]
     shape: tuple[int, ...]
     dtype: np.dtype
-    attributes: Mapping[str, str]
+    attributes: Mapping[str, Any]
     chunks: tuple[int, ...] | None = None
+    fill: float | None = None
 
 
 class Writer(NamedTuple):
@@ -93,7 +95,7 @@ def _cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return values.astype(dtype)
 
 
-def _portable(variable: Variable) -> tuple[np.dtype, dict[str, str]]:
+def _portable(variable: Variable) -> tuple[np.dtype, dict[str, Any]]:
     """The nearest type that every NetCDF and Zarr reader knows, and attributes to go with it."""
     dtype, attributes = variable.dtype, dict(variable.attributes)
     if dtype.kind in "Mm":
@@ -172,7 +174,9 @@ class NetCDF:
                     file.dimensions[dim] = size
             dtype, own = _portable(variable)
             stored = h5py.string_dtype() if dtype.kind == "O" else dtype
-            array = file.create_variable(variable.name, tuple(variable.dims), stored)
+            array = file.create_variable(
+                variable.name, tuple(variable.dims), stored, fillvalue=variable.fill
+            )
             array.attrs.update(own)
             return _put_into(array, dtype, shield)
 
@@ -237,6 +241,7 @@ class Zarr:
                 else chunks,
                 dimension_names=variable.dims,
                 attributes=own,
+                fill_value=variable.fill,
                 **(raw if chunks is None else {}),
             )
             return _put_into(array, dtype, shield)

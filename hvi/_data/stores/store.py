@@ -13,6 +13,7 @@ from hvi._data.lazy import LazyRows
 from hvi._data.stores.formats import Variable, decoded, format_for, format_of
 from hvi._errors import listing
 from hvi._files import PathLike, append_array, replacing
+from hvi._raster import Raster, blanks
 
 VERSION = 1
 _MANIFEST = "hvi_sites"
@@ -106,8 +107,7 @@ class _Spool:
     def _padded(self, block: _Block) -> _Block:
         if block.shape[1:] == self.tail:
             return np.ascontiguousarray(block, self.dtype)
-        blank = np.array({"U": "", "M": "NaT", "m": "NaT"}.get(self.dtype.kind, np.nan), self.dtype)
-        padded = np.full((len(block), *self.tail), blank)
+        padded = blanks((len(block), *self.tail), self.dtype)
         padded[:, : block.shape[1]] = block
         return padded
 
@@ -132,20 +132,21 @@ class _Collector:
 
     def add(self, chunk: Mapping[str, Any], number: int) -> None:
         arrays, n_site = dict(_arrays(chunk)), len(chunk["site_ids"])
-        settings = {name: chunk[name] for name in _SETTINGS}
+        settings = {name: chunk[name] for name in (*_SETTINGS, "raster")}
         if not self.spools:
             self.settings = settings
             for i, key in enumerate(arrays):
                 self.spools[key] = _Spool(_title(key), self.scratch / str(i), key[0] != "xM")
         differing = [_title(key) for key in arrays.keys() ^ self.spools.keys()]
-        differing += [name for name in _SETTINGS if settings[name] != self.settings[name]]
+        differing += [name for name in settings if settings[name] != self.settings[name]]
         if differing:
             raise ValueError(
                 f"Chunk {number} differs from chunk 1 in {listing(sorted(differing))}. Give all "
                 "chunks the same covariates, categories, drivers, streams, groups, coords and "
                 "options."
             )
-        self.default_ids &= np.array_equal(chunk["site_ids"], np.arange(n_site))
+        counted = np.array_equal(chunk["site_ids"], np.arange(n_site))
+        self.default_ids &= counted and chunk["raster"] is None
         for key, array in arrays.items():
             if key[0] == "obs_labels" and array.ndim == 1:
                 array = np.asarray(array)[None]
@@ -179,7 +180,8 @@ class _Collector:
                 {"variable": name, "field": field, "name": label, "shared": shared}
                 | {"shape": shape, "dtype": spool.dtype.str}
             )
-        return variables, json.dumps({"version": VERSION, **self.settings, "arrays": entries})
+        manifest = {"version": VERSION, **self.settings, "arrays": entries}
+        return variables, json.dumps(manifest, default=Raster.to_json)
 
 
 def write_store(path: PathLike, chunks: Iterable[Mapping[str, Any]]) -> None:
@@ -268,6 +270,8 @@ def open_store(path: PathLike) -> dict[str, Any]:
     try:
         arguments: dict[str, Any] = {"xM": None, "xP": {}}
         arguments |= {name: manifest[name] for name in _SETTINGS}
+        if raster := manifest.get("raster"):
+            arguments["raster"] = Raster.from_json(raster)
         for entry in manifest["arrays"]:
             array, field = _open_array(source, entry), entry["field"]
             if entry["name"] is None:
