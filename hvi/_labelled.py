@@ -52,12 +52,12 @@ def _with_entries(known: Shaped[np.ndarray, " label"], wanted: ArrayLike) -> Arr
     """`wanted`, with the name of an array parameter replaced by "k[0]", "k[1]" and so on."""
     if known.dtype.kind not in "UO" or (asked := np.asarray(wanted)).dtype.kind not in "UO":
         return wanted
-    labels = known.tolist()
-    entries = {
-        name: [label for label in labels if str(label).startswith(f"{name}[")]
-        for name in {*asked.flat}.difference(labels)
-    }
-    if not any(entries.values()):
+    labels, entries = known.tolist(), dict[str, list[str]]()
+    absent = {*asked.flat}.difference(labels)
+    for label in labels if absent else ():
+        if (name := str(label).rpartition("[")[0]) and name in absent:
+            entries.setdefault(name, []).append(label)
+    if not entries:
         return wanted
     return [label for name in asked.flat for label in entries.get(name) or [name]]
 

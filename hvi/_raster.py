@@ -88,3 +88,19 @@ class Raster:
 
     def __repr__(self) -> str:
         return f"Raster({dict(zip(self.dims, self.shape, strict=True))})"
+
+
+def require_same_cells(ours: Raster | None, theirs: Raster | None) -> None:
+    """Refuse to match sites by id where both are cells, of rasters with other axes."""
+    if ours is None or theirs is None:
+        return
+    axes = [
+        [one.coords[dim].values for dim in one.dims if dim in one.coords] for one in (ours, theirs)
+    ]
+    # Within a single's rounding, since one file may hold the axes as floats and another as doubles.
+    rounded = [[a.astype(np.float32) if a.dtype.kind == "f" else a for a in own] for own in axes]
+    if ours.shape != theirs.shape or not all(map(np.array_equal, *rounded)):
+        raise ValueError(
+            "These data lie on another raster than the sites that they are matched with, so equal "
+            "ids do not mean the same cells. Give both the same axes, as reindex_like does."
+        )

@@ -83,8 +83,7 @@ def covariate_effects(
 
 def _network_means(prob: HybridProblem, xM: np.ndarray) -> np.ndarray:
     """g at raw covariates in the fit's layout. It needs no drivers, so they are stand-ins."""
-    drivers = {name: np.zeros((1,) * (1 + ndim)) for name, ndim in prob.schema.drivers.items()}
-    return fitted_of(prob, SiteData(xM, drivers)).means(np.arange(len(xM)))
+    return fitted_of(prob, prob.schema.for_network(SiteData(xM, {}))).means(np.arange(len(xM)))
 
 
 def _effect(ax: Axes, values: np.ndarray, theta: np.ndarray) -> None:

@@ -16,8 +16,9 @@ from hvi._data.batch import counted
 from hvi._data.site_data import SiteData
 from hvi._data.splits import labels_of
 from hvi._errors import DataWarning, listing, warn
-from hvi._labelled import LabelledArray
+from hvi._labelled import LabelledArray, raster_of
 from hvi._problem.results import Prediction
+from hvi._raster import require_same_cells
 
 Labels: TypeAlias = Shaped[np.ndarray, "*site obs"]
 
@@ -72,6 +73,7 @@ def sites_of(array: LabelledArray, data: SiteData) -> SiteData:
     """The sites of a predicted array, taken from `data` by id and read into memory."""
     if not isinstance(data, SiteData):
         raise TypeError(f"data must be an hvi.SiteData, got {type(data).__name__}.")
+    require_same_cells(raster_of(array), data.raster)
     asked = site_ids(array)
     if np.array_equal(asked, data.site_ids):
         return data.load() if data.on_disk else data

@@ -126,18 +126,18 @@ def callback_hook(callback: Callable[[FitState], object], per_epoch: int) -> Hoo
 class ProgressBar:
     """A progress bar on standard error. "auto" shows it in a terminal or a notebook."""
 
-    def __init__(self, progress: bool | str, step: int) -> None:
+    def __init__(self, progress: bool | str, step: int, unit: str = "step") -> None:
         self._bar: Any = None
         watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
         if watched if progress == "auto" else progress:
             from tqdm import tqdm
 
             delay = 0.5 if progress == "auto" else 0
-            self._bar = tqdm(initial=step, unit="step", leave=progress is True, delay=delay)
+            self._bar = tqdm(initial=step, unit=unit, leave=progress is True, delay=delay)
 
-    def show(self, step: int, total: int | None, loss: float) -> None:
+    def show(self, step: int, total: int | None, loss: float | None = None) -> None:
         if self._bar is not None:
-            self._bar.total, self._bar.postfix = total, f"loss {loss:.6g}"
+            self._bar.total, self._bar.postfix = total, None if loss is None else f"loss {loss:.6g}"
             self._bar.update(step - self._bar.n)
 
     def close(self) -> None:

@@ -13,13 +13,14 @@ from hvi._data.batch import Batch, padded
 from hvi._data.site_data import SiteData
 from hvi._devices.placement import fetch
 from hvi._errors import DataWarning, listing, warn
-from hvi._labelled import LabelledArray
+from hvi._labelled import LabelledArray, raster_of
 from hvi._model.parameters import Layout, Zeta
 from hvi._model.process import Start
 from hvi._predict.evaluate import Drawn
 from hvi._predict.selection import NEW, Chunk, select
 from hvi._problem.problem import HybridProblem
 from hvi._problem.results import Fit, Prediction, runnable
+from hvi._raster import require_same_cells
 from hvi._types import Array, Indices, PyTree
 
 _UNEVEN = 1.2  # months and years differ by less
@@ -52,6 +53,7 @@ def _require_continuable(prob: HybridProblem, start: object, data: SiteData | No
         )
     if data is None:
         raise ValueError("start= needs data, with the drivers of the steps that follow.")
+    require_same_cells(raster_of(start.theta_M), getattr(data, "raster", None))
     names = [tuple(theta.coords["par"]) for theta in (start.theta_P, start.theta_M)]
     varies = (start._earlier.read.value is None) != (prob.model.varying is None)
     if varies or names != [prob.model.pars.names_P, prob.model.pars.names_M]:

@@ -22,7 +22,7 @@ from hvi._jax.random import Stream, derive, key_of
 from hvi._jax.static import Static, program
 from hvi._jax.trailing import map_trailing
 from hvi._jax.tuning import tile_options
-from hvi._labelled import LabelledArray
+from hvi._labelled import LabelledArray, on_raster
 from hvi._model.parameters import ZETA_AXES, Zeta
 from hvi._model.process import Result, Start, named_states
 from hvi._objective.loss import Objective
@@ -278,7 +278,7 @@ def results_at(
 def _output(selection: Selection, name: str, values: Array, lead: tuple[str, ...]) -> LabelledArray:
     n_own = values.ndim - len(lead) - 1
     dims = (*lead, "site", *(f"obs_{k}" if k else "obs" for k in range(n_own)))
-    coords, extra = {"site": selection.site_ids}, {}
+    coords, extra = {"site": selection.site_ids}, on_raster(selection.data.raster)
     if n_own and (labels := selection.labels(name, values.shape[len(lead) + 1])) is not None:
         if labels.ndim == 1:
             coords["obs"] = labels
@@ -289,7 +289,8 @@ def _output(selection: Selection, name: str, values: Array, lead: tuple[str, ...
 
 def _state(selection: Selection, values: Array, lead: tuple[str, ...]) -> LabelledArray:
     own = (f"state_{k}" for k in range(values.ndim - len(lead) - 1))
-    return LabelledArray(values, (*lead, "site", *own), {"site": selection.site_ids})
+    coords, extra = {"site": selection.site_ids}, on_raster(selection.data.raster)
+    return LabelledArray(values, (*lead, "site", *own), coords, extra)
 
 
 def _varying(selection: Selection, values: Array, lead: tuple[str, ...]) -> LabelledArray:
@@ -337,7 +338,9 @@ def labelled(
         theta_P=LabelledArray(
             results.theta_P, (*lead, "par"), {"par": np.array(pars.names_P, str)}
         ),
-        theta_M=LabelledArray(results.theta_M, (*lead, "site", "par"), site_coords),
+        theta_M=LabelledArray(
+            results.theta_M, (*lead, "site", "par"), site_coords, on_raster(selection.data.raster)
+        ),
         y=outputs(results.y),
         entropy=entropy,
         y_rep=outputs(results.y_rep),

@@ -1,5 +1,6 @@
 """Predicting from a problem's posterior in chunks of sites, with no second copy of the whole."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -156,6 +157,9 @@ class Predictor:
         start: Continuation | None = None,
     ) -> None:
         prob, places = selection.prob, places_of(gdevs)
+        undriven = bool(prob.schema.drivers) and not selection.data.xP
+        if not (run := run and not (undriven and wanted.outputs == () and not noise)):
+            selection = dataclasses.replace(selection, data=prob.schema.for_network(selection.data))
         self.selection, self.n_draw, self._run = selection, n_draw, run
         self.sampler: Sampler | None = None
         self.draws: PopulationDraws | None = None
@@ -362,7 +366,7 @@ def predict_hvi(
             "auto" is a GPU if there is one.
         chunk_size: The sites computed at once. It bounds working memory and changes no draw.
         outputs: The outputs of `f`, or states of a `StepModel`, that `y` keeps. The default is
-            all outputs.
+            all outputs. With `[]`, the data may come without drivers.
         start: An earlier prediction of a `StepModel`. The steps in `data` carry on from its last
             states, with its draws and no warm-up. Sites are matched by id.
 
@@ -396,7 +400,7 @@ def sample_posterior(
     gdevs: GDevs | str | None = None,
     chunk_size: int | None = None,
 ) -> Prediction:
-    """The parameter draws of `predict_hvi`, without running the process model.
+    """The parameter draws of `predict_hvi`, without running the process model or using drivers.
 
     Args:
         key: An int seed or a JAX key.

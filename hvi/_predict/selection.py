@@ -20,6 +20,7 @@ from hvi._problem.build import check_data
 from hvi._problem.model import Model
 from hvi._problem.problem import HybridProblem
 from hvi._problem.results import Fit, runnable
+from hvi._raster import require_same_cells
 from hvi._types import Indices
 
 _FAR, _COMPARED = 20, 64  # standard deviations, and sites
@@ -181,7 +182,7 @@ def _warn_of_fitted_ids(prob: HybridProblem, data: SiteData, positions: np.ndarr
         if prob.train_data is None or not prob.schema.n_covariate or data.xM is None:
             return
         some = prob.train_data.load(at[known][:_COMPARED]), data.load(positions[known][:_COMPARED])
-        was, now = (prob.schema.match(sites).xM for sites in some)
+        was, now = (prob.schema.covariates_of(sites) for sites in some)
         if not np.allclose(was, now, atol=0, equal_nan=True):
             return
     warn(
@@ -219,6 +220,8 @@ def select(
         return Selection(prob, source, positions, positions)
     if sites is NEW and prob.state.rows and prob.state.stage == "posterior":
         _warn_of_fitted_ids(prob, data, positions)
+    if sites == "fitted" and prob.train_data is not None:
+        require_same_cells(prob.train_data.raster, data.raster)
     fitted = _match_ids(prob.site_ids, data.site_ids[positions]) if sites == "fitted" else None
     return Selection(prob, data, positions, fitted)
 

@@ -143,7 +143,7 @@ def save(path: PathLike, fit_or_problem: Fit | HybridProblem, data: bool = True)
         "settings": settings,
         "parameters": {p.name: parameter_record(p) for p in pars.both},
         "network": network,
-        "state": state_record(prob.state),
+        "state": state_record(prob),
         "train_data": data_record(prob.train_data if data else None),
         "test_data": data_record(prob.test_data if data else None),
         "probe": probe,

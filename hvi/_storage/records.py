@@ -26,6 +26,7 @@ from hvi._objective.loss import Objective, site_terms
 from hvi._problem.build import Assembled
 from hvi._problem.model import Model
 from hvi._problem.problem import HybridProblem
+from hvi._raster import Raster
 from hvi._types import Array, PyTree, Scalar
 
 Record = dict[str, Any]
@@ -65,7 +66,8 @@ def fields_of(value: object, names: tuple[str, ...]) -> Record:
 def data_record(data: SiteData | None) -> Record | None:
     if data is None:
         return None
-    return fields_of(data, DATA_FIELDS) | ({} if data.y_sd is None else {"y_unc": None})
+    record = fields_of(data, DATA_FIELDS) | {"raster": data.raster and data.raster.to_json()}
+    return record | ({} if data.y_sd is None else {"y_unc": None})
 
 
 def _compact(value: PyTree) -> PyTree:
@@ -81,12 +83,14 @@ def build_data(record: Record | None) -> SiteData | None:
     if record is None:
         return None
     noise = {name: _compact(record[name]) for name in ("y_sd", "y_unc")}
-    return SiteData._restore(**{name: record[name] for name in DATA_FIELDS} | noise)
+    raster = Raster.from_json(text) if (text := record.get("raster")) else None
+    return SiteData._restore(**{name: record[name] for name in DATA_FIELDS} | noise, raster=raster)
 
 
-def state_record(state: State) -> Record:
+def state_record(prob: HybridProblem) -> Record:
+    state, ranges = prob.state, prob.schema.ranges_in(prob.train_data)
     return fields_of(state, STATE_FIELDS) | {
-        "schema": fields_of(state.schema, SCHEMA_FIELDS),
+        "schema": fields_of(state.schema, SCHEMA_FIELDS) | {"ranges": ranges},
         "scaling": fields_of(state.scaling, ("kind", "loc", "scale")),
         "spread": state.spread and fields_of(state.spread, ("index", "factor")),
         "draws": state.draws and fields_of(state.draws, DRAW_FIELDS),
@@ -100,7 +104,7 @@ def build_state(record: Record) -> State:
     schema["categories"] = {name: tuple(levels) for name, levels in schema["categories"].items()}
     scaling, spread = record["scaling"], record["spread"]
     return State(
-        schema=Schema(**schema),
+        schema=Schema(**schema, ranges=record["schema"].get("ranges")),
         scaling=Scaling(scaling["kind"], tuple(scaling["loc"]), tuple(scaling["scale"])),
         spread=spread and NetworkSpread(spread["index"], spread["factor"]),
         draws=record["draws"] and PopulationDraws(*(record["draws"][k] for k in DRAW_FIELDS)),

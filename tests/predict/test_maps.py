@@ -146,8 +146,11 @@ def test_a_raster_is_fitted_saved_and_held_out_by_blocks(tmp_path):
     np.testing.assert_equal(cv.prediction.theta_M.to_xarray().count("par").squeeze().values, LAND)
     hvi.save(tmp_path / "fit.hvi", prob)
     assert hvi.load(tmp_path / "fit.hvi", f=line).train_data.raster == data.raster
+    flipped = cells(raster.isel(x=slice(None, None, -1)), observed="flux", sd=0.3)
     with pytest.raises(ValueError, match="another raster"):
-        hvi.predict_hvi(0, prob, cells(raster.isel(x=slice(None, None, -1))), sites="fitted")
+        hvi.predict_hvi(0, prob, flipped, sites="fitted")
+    with pytest.raises(ValueError, match="another raster"):
+        hvi.score_prediction(cv.prediction, flipped)
 
 
 @far_is_known
