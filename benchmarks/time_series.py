@@ -58,9 +58,13 @@ def catchments(name: str, period: slice, others: bool) -> hvi.SiteData:
     if name == "gauged":
         order = np.random.default_rng(0).permutation(200)
         dataset = dataset.isel(gauge_id=np.sort(order[100:] if others else order[:100]))
-    drivers = ["precipitation", "temperature", "pet"]
     return hvi.SiteData.from_xarray(
-        dataset, site="gauge_id", covariates=covariates, drivers=drivers, observed=["discharge"]
+        dataset,
+        site="gauge_id",
+        covariates=covariates,
+        drivers=["precipitation", "temperature", "pet"],
+        observed=["discharge"],
+        coords=["lat", "lon"],
     )
 
 

@@ -46,9 +46,15 @@ class Collapsed:
     def here(self) -> Given:
         return Given(self, self.point)
 
+    @property
+    def gradient(self) -> Float[np.ndarray, " free"]:
+        """That of minus the log density, `here`."""
+        return self.here.gradient + self.above.hyper_prior(self.point[:, None])[1][:, 0]
+
     def is_lower(self, point: Float[np.ndarray, " free"]) -> bool:
+        here, there = self.above.hyper_prior(np.column_stack([self.point, point]))[0]
         try:
-            return bool(Given(self, point).energy < self.here.energy)
+            return bool(Given(self, point).energy + there < self.here.energy + here)
         except np.linalg.LinAlgError:
             return False
 
@@ -61,7 +67,8 @@ class Collapsed:
                     energy[k], gradient[:, k] = given.energy, given.gradient
             except np.linalg.LinAlgError:
                 continue
-        return energy, gradient
+        prior, slope = self.above.hyper_prior(points)
+        return energy + prior, gradient + slope
 
     def operations(self) -> float:
         """About those of one gradient, with the time of small steps counted as such."""
@@ -77,7 +84,7 @@ class Given:
 
     Attributes:
         mode: That of x and of the effects' values, counted from the population's.
-        energy: Minus the log density of the point.
+        energy: Minus the log density of the point, but for its prior.
     """
 
     def __init__(self, whole: Collapsed, point: Float[np.ndarray, " free"]) -> None:
@@ -91,9 +98,8 @@ class Given:
         slope = gram.pull_back(pull.T[..., None]) - np.concatenate([whole.tilt, held])[:, None]
         self.mode = self.system.solve(slope)[:, 0]
         self._pull = pull - apply(self._by_site, gram(self.mode))
-        prior, self._by_prior = above.hyper_prior(point[:, None])
         twice = whole.values @ held - slope[:, 0] @ self.mode + self.system.log_det
-        self.energy = prior[0] - gain.sum() + 0.5 * (twice + sum(p.log_det for p in self._priors))
+        self.energy = 0.5 * (twice + sum(p.log_det for p in self._priors)) - gain.sum()
 
     @property
     def is_trusted(self) -> bool:
@@ -126,7 +132,7 @@ class Given:
             learned = share * prior.precision - prior.precision @ left @ prior.precision
             by_covariance = 0.5 * (learned - weighed.swapaxes(1, 2) @ weighed)
             each += [np.vdot(by_covariance[block], slope) for block, slope in slopes]
-        return each + self._by_prior[:, 0]
+        return np.array(each)
 
     def divergence(self, unknowns: Columns) -> Float[np.ndarray, " column"]:
         """At each of these draws, a term whose mean is the values' divergence from their prior."""

@@ -212,7 +212,7 @@ class SharedAbove(Above):
         if held:
             return now
         information = whole.here.curvature()[0]
-        point, sd = scoring_step(whole.point, whole.is_lower, whole.here.gradient, information)
+        point, sd = scoring_step(whole.point, whole.is_lower, whole.gradient, information)
         assert now.shared is not None
         shared = now.shared._replace(hyper=point[n:], hyper_sd=sd[n:])
         return now._replace(omega=point[:n], omega_sd=sd[:n], shared=shared)

@@ -33,7 +33,7 @@ def van_genuchten(theta, x):
     return theta["theta_s"] * (theta["residual"] + (1 - theta["residual"]) * saturation)
 
 
-def unsoda_folds(shared):
+def unsoda_sites(shared):
     folder = shared / "data" / "unsoda_retention"
     covariates = ["sand_pct", "silt_pct", "clay_pct", "bulk_density"]
     points, sites = (pd.read_csv(folder / f"{name}.csv") for name in ("observations", "sites"))
@@ -47,9 +47,15 @@ def unsoda_folds(shared):
         drivers=["suction_cm"],
         observed="theta",
         sd=0.015,
+        groups=["profile_group", "publication_id"],
     )
     assert data.n_site == 574
-    fold = sites.set_index("site").profile_group.loc[data.site_ids].to_numpy() % 5
+    return data
+
+
+def unsoda_folds(shared):
+    data = unsoda_sites(shared)
+    fold = data.groups["profile_group"].astype(int) % 5
     return [(data.subset(fold != k), data.subset(fold == k)) for k in range(5)]
 
 

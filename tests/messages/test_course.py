@@ -149,7 +149,7 @@ def test_ensembles_and_folds_use_messages():
         (lambda: problem(approx=hvi.SiteEffectsApproximation(effects=["c"])), "Name site param"),
         (
             lambda: problem(approx=hvi.SiteEffectsApproximation(sd_priors={"a": dist.Normal()})),
-            "allow a negative sd",
+            "allow a negative value",
         ),
         (lambda: hvi.sample_population(0, problem()), "not fitted yet"),
         (lambda: hvi.loo(0, problem()), "needs a posterior"),
