@@ -26,6 +26,7 @@ nav:
       - fitting.md
       - results.md
       - population.md
+      - structure.md
       - maps.md
   - Going further:
       - devices.md
@@ -33,6 +34,7 @@ nav:
       - chains.md
       - simulation.md
       - julia.md
+      - extending.md
   - Reference:
       - faq.md
       - limits.md

@@ -94,31 +94,31 @@ def problem(data: hvi.SiteData, **changes: Any) -> hvi.HybridProblem:
 
 
 def numpyro_model(data: hvi.SiteData) -> None:
-    """The same model, non-centred. Its deterministic sites are named as in `drawn`."""
+    """The same model. Any field is integrated out. Its sites are named as in `drawn`."""
     loc, scale = (jnp.array([getattr(p, k) for p in PRIORS.values()]) for k in ("loc", "scale"))
 
-    def effects(of: str, n_level: int) -> Any:
-        sd, cor = numpyro.sample(f"sd{of}", dist.HalfCauchy(scale)), dist.LKJCholesky(2, 2.0)
-        factor = numpyro.sample(f"_factor{of}", cor)
-        numpyro.deterministic(f"cor{of}", factor[1, 0])
-        return numpyro.sample(f"_eps{of}", dist.Normal().expand([n_level, 2])) @ factor.T * sd
+    def factor(of: str) -> Any:
+        sd = numpyro.sample(f"sd{of}", dist.HalfCauchy(scale))
+        unit = numpyro.sample(f"_factor{of}", dist.LKJCholesky(2, 2.0))
+        numpyro.deterministic(f"cor{of}", unit[1, 0])
+        return sd[:, None] * unit
 
-    x = (data.xM - data.xM.mean()) / data.xM.std()
-    zeta = numpyro.sample("mean", dist.Normal(loc, scale)) + effects("", data.n_site)
-    zeta += x * numpyro.sample("slope", dist.Normal(0, scale))
+    x, own = (data.xM - data.xM.mean()) / data.xM.std(), factor("")
+    mean = numpyro.sample("mean", dist.Normal(loc, scale))
+    mean += x * numpyro.sample("slope", dist.Normal(0, scale))
     for name, labels in data.groups.items():
         levels, at = np.unique(labels, return_inverse=True)
-        zeta += numpyro.deterministic(f"effect {name}", effects(f" {name}", len(levels)))[at]
+        eps = numpyro.sample(f"_eps {name}", dist.Normal().expand([len(levels), 2]))
+        mean += numpyro.deterministic(f"effect {name}", eps @ factor(f" {name}").T)[at]
     if data.coords:
         apart = spatial.distance.cdist(*[np.column_stack(list(data.coords.values()))] * 2)
-        length = numpyro.sample("range", RANGE.expand([2]))
-        factor = jnp.linalg.cholesky(
-            matern(apart / length[:, None, None]) + 1e-6 * np.eye(len(apart))
-        )
-        eps = numpyro.sample("_eps space", dist.Normal().expand([2, len(apart)]))
-        zeta += jnp.einsum("jab,jb->aj", factor, eps) * numpyro.sample(
-            "sd space", dist.HalfCauchy(scale)
-        )
+        sd = numpyro.sample("sd space", dist.HalfCauchy(scale))[:, None, None]
+        fields = sd**2 * matern(apart / numpyro.sample("range", RANGE.expand([2]))[:, None, None])
+        total = jnp.kron(own @ own.T, np.eye(len(apart))) + jax.scipy.linalg.block_diag(*fields)
+        flat = numpyro.sample("_sites", dist.MultivariateNormal(mean.T.ravel(), total))
+        zeta = flat.reshape(2, -1).T
+    else:
+        zeta = mean + numpyro.sample("_eps", dist.Normal().expand([data.n_site, 2])) @ own.T
     theta = jnp.exp(numpyro.deterministic("sites", zeta)).T[..., None]
     y = curve(dict(zip(PRIORS, theta, strict=True)), data.xP)
     numpyro.sample("y", dist.Normal(y, numpyro.sample("sigma", SIGMA)), obs=data.y_o)

@@ -178,6 +178,6 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Import the optional subpackages on first use."""
-    if name in ("examples", "julia"):
+    if name in ("examples", "extend", "julia"):
         return importlib.import_module(f"hvi.{name}")
     raise AttributeError(f"module 'hvi' has no attribute {name!r}")

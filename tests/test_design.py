@@ -56,7 +56,7 @@ def test_only_named_readers_know_of_gaussians_and_site_effects():
 
     readers = "_guide/", "_messages/", "_storage/", "julia/", "_problem/regression.py"
     readers += "_predict/population.py", "_chains/population.py"
-    readers += "_analysis/summary.py", "_analysis/evidence.py"
+    readers += "_analysis/summary.py", "_analysis/evidence.py", "extend.py"
     assert files_with(test) and not files_with(test, outside=readers)
 
 

@@ -46,4 +46,4 @@ def test_docstrings(path):
 
 def test_the_api_page_lists_every_public_name():
     listed = re.findall(r"^::: hvi\.(\w+)$", (ROOT / "docs" / "api.md").read_text("utf-8"), re.M)
-    assert set(listed) - {"julia"} == set(hvi.__all__)
+    assert set(listed) - {"extend", "julia"} == set(hvi.__all__)

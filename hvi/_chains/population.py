@@ -17,6 +17,7 @@ from hvi._chains.nuts import Coordinates, Target, target_of
 from hvi._errors import warn
 from hvi._guide.guide import Guide, LogTerms
 from hvi._guide.latents import SITES
+from hvi._guide.shared.effect import SharedEffect
 from hvi._guide.site_effects.joint import covariance_in, joint_of
 from hvi._guide.site_effects.population import DRAWN_OMEGA
 from hvi._guide.site_effects.weights import SHIFT, NetworkWeights, moved_weights
@@ -77,7 +78,7 @@ class _Coordinates(Coordinates):
 def population_target(prob: HybridProblem) -> tuple[WithPopulation, Target]:
     guide, arrays = prob.model.guide, jax.tree.leaves(prob.built.weights)
     covariance_in(guide, "population=True")
-    if prob.state.structure:
+    if guide.all_of(SharedEffect):
         raise ValueError(
             "population=True cannot sample groups or a spatial effect. Leave it out to sample the "
             "globals and the sites, with those effects at their centre."

@@ -88,7 +88,11 @@ class Given:
     """
 
     def __init__(self, whole: Collapsed, point: Float[np.ndarray, " free"]) -> None:
-        above, self._whole, self._point = whole.above, whole, point
+        above, self._point = whole.above, point
+        self._above, self._values = (
+            above,
+            whole.values,
+        )  # `whole` would make a cycle of large arrays
         self._omega, self._hyper = np.split(point, [len(above.covariance)])
         self._sites = Integrated(whole.messages.precision, above.factor(self._omega))
         self._by_site, (gain, pull) = self._sites.precision(), self._sites.at(whole.slope)
@@ -109,12 +113,12 @@ class Given:
 
     @cached_property
     def _weighed(self) -> Float[np.ndarray, " value"]:
-        values = self._whole.values + self.mode[self.system.gram.n_x :]
-        return self._whole.above.design.weighed(self._priors, values)
+        values = self._values + self.mode[self.system.gram.n_x :]
+        return self._above.design.weighed(self._priors, values)
 
     @cached_property
     def _slopes(self) -> list[list[tuple[int, np.ndarray]]]:
-        above = self._whole.above
+        above = self._above
         return [
             p.slopes(own)
             for p, own in zip(above.node_priors, above.split(self._hyper), strict=True)
@@ -122,7 +126,7 @@ class Given:
 
     @cached_property
     def gradient(self) -> Float[np.ndarray, " free"]:
-        above, shaken = self._whole.above, times(self._by_site, self.system.at_sites())
+        above, shaken = self._above, times(self._by_site, self.system.at_sites())
         each = list(above.omega_slope(self._omega, self._by_site, self._pull, shaken))
         for k, (prior, slopes) in enumerate(zip(self._priors, self._slopes, strict=True)):
             left, weighed = self.system.of_blocks(k), above.design.blocks(k, self._weighed)
@@ -136,15 +140,15 @@ class Given:
 
     def divergence(self, unknowns: Columns) -> Float[np.ndarray, " column"]:
         """At each of these draws, a term whose mean is the values' divergence from their prior."""
-        design, system = self._whole.above.design, self.system
-        values = self._whole.values[:, None] + unknowns[system.gram.n_x :]
+        design, system = self._above.design, self.system
+        values = self._values[:, None] + unknowns[system.gram.n_x :]
         given_x = system.log_det + np.linalg.slogdet(system.of_x)[1]
         twice = given_x + sum(prior.log_det for prior in self._priors) - design.n_value
         return 0.5 * (twice + dot(values, design.weighed(self._priors, values)))
 
     def _pushes(self) -> Iterator[Float[np.ndarray, " value"]]:
         """For each hyperparameter, its derivative of the covariance times the weighed values."""
-        design = self._whole.above.design
+        design = self._above.design
         for k, (prior, slopes) in enumerate(zip(self._priors, self._slopes, strict=True)):
             shape = len(prior.precision), -1, prior.precision.shape[1]
             for block, slope in slopes:
@@ -155,7 +159,7 @@ class Given:
 
     def curvature(self) -> tuple[Float[np.ndarray, "free free"], Columns]:
         """The information, and the slope of `mode` in the point."""
-        above, gram, n = self._whole.above, self.system.gram, len(self._omega)
+        above, gram, n = self._above, self.system.gram, len(self._omega)
         pushes = np.column_stack(list(self._pushes()))
         moves = np.zeros((*gram.J.shape[:2], len(self._point)))
         z = self._sites.z

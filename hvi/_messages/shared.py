@@ -114,9 +114,19 @@ class SharedAbove(Above):
         """Each effect's own."""
         return np.split(hyper, np.cumsum([len(prior.start) for prior in self.node_priors])[:-1])
 
+    @cached_property
+    def _latest(self) -> dict[bytes, list[Prior]]:
+        return {}
+
     def priors(self, hyper: Hyper) -> list[Prior]:
-        each = zip(self.node_priors, self.split(hyper), self.design.terms, strict=True)
-        return [Prior.of(prior.covariances(own), term.shape[0]) for prior, own, term in each]
+        """The latest are kept, since those of a field are costly and serve several visits."""
+        if (key := hyper.tobytes()) not in self._latest:
+            self._latest.clear()
+            each = zip(self.node_priors, self.split(hyper), self.design.terms, strict=True)
+            self._latest[key] = [
+                Prior.of(p.covariances(own), term.shape[0]) for p, own, term in each
+            ]
+        return self._latest[key]
 
     def hyper_prior(self, points: Points) -> tuple[Float[np.ndarray, " point"], Points]:
         """Minus the log prior of `(omega, hyper)`, and its gradient."""

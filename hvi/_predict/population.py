@@ -82,8 +82,11 @@ def posterior_draws(key: Key, prob: HybridProblem, n_draw: int) -> PopulationDra
     )
     shift, omega = np.split(points, [joint.n_shift])
     centres = {
-        name: {key: own[key][..., None].repeat(n_draw, -1) for key in ("hyper", "value")}
-        for name, own in prob.state.structure.items()
+        one.name: {
+            key: prob.state.structure[one.name][key][..., None].repeat(n_draw, -1)
+            for key in ("hyper", "value")
+        }
+        for one in prob.model.guide.all_of(SharedEffect)
     }
     return draws_at(prob, joint.index, shift, omega, True)._replace(structure=centres)
 

@@ -1,4 +1,4 @@
-"""A family and a latent that hvi does not have, each written here, against closed forms."""
+"""A likelihood, a family and a latent that hvi does not have, against closed forms."""
 
 import dataclasses
 
@@ -7,13 +7,21 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 import hvi
-from hvi._guide.approximations import Approximation
-from hvi._guide.families import Deviation, Family
-from hvi._guide.latents import Draw, Globals, Latent, Sites
-from hvi._guide.state import Role, Slot
+from hvi.extend import (
+    Approximation,
+    Deviation,
+    Draw,
+    Family,
+    Globals,
+    Latent,
+    Observation,
+    Role,
+    Sites,
+    Slot,
+)
 
 SOLVER = hvi.HybridPosteriorSolver(n_MC=32)
 LEVELS = [0.025, 0.5, 0.975]
@@ -102,12 +110,50 @@ def test_a_fit_with_it_is_printed_replaced_and_saved(skewed_fit, tmp_path):
         np.testing.assert_equal(other.state.q, prob.state.q)
 
 
+@dataclasses.dataclass(frozen=True)
+class Censored(Observation):
+    """A unit normal, recorded as zero where it is negative."""
+
+    can_draw = True
+
+    def pointwise(self, y_o, y_pred, y_unc, theta, x=None):
+        normal = jax.scipy.stats.norm
+        return -jnp.where(y_o > 0, normal.logpdf(y_o, y_pred), normal.logcdf(0, y_pred))
+
+    def draw(self, key, y_pred, y_unc, theta, x):
+        return jnp.maximum(y_pred + jax.random.normal(key, y_pred.shape), 0)
+
+
+def test_a_censored_likelihood_matches_quadrature(tmp_path):
+    y = np.maximum(np.random.default_rng(0).normal(-0.5, 1, (10, 3)), 0)
+    y[0, 1], grid = np.nan, np.linspace(-3, 2, 500)
+    prob = hvi.HybridProblem(
+        f=lambda theta, x: theta["level"] * jnp.ones(3),
+        train_data=hvi.SiteData(None, {}, y),
+        theta_P={"level": 0.0},
+        theta_M={},
+        priors={"level": dist.Normal(0.0, 1.0)},
+        py=Censored(),
+    )
+    hvi.save(tmp_path / "fit.hvi", hvi.solve(prob, SOLVER, key=0))
+    fit = hvi.load(tmp_path / "fit.hvi", f=prob.f, py=Censored())
+    pred = hvi.predict_hvi(0, fit, n_sample_pred=4000, noise=True)
+    log = stats.norm.logpdf(y[y > 0, None], grid).sum(0) + np.sum(y == 0) * stats.norm.logsf(grid)
+    weights = special.softmax(log - grid**2 / 2)
+    mean, sd = weights @ grid, np.cov(grid, aweights=weights, ddof=0) ** 0.5
+    level = np.asarray(pred.theta_P)
+    np.testing.assert_allclose([level.mean(), level.std()], [mean, sd], atol=0.1 * sd)
+    assert np.mean(np.asarray(pred.y_rep) == 0) == pytest.approx(
+        weights @ stats.norm.sf(grid), abs=0.015
+    )
+
+
 N_GROUP, N_SITE, GROUP_SD, NOISE_SD = 4, 48, 0.5, 0.3
 
 
 @dataclasses.dataclass(frozen=True)
 class GroupEffects(Latent):
-    """An effect for each group, with the prior N(0, GROUP_SD**2). Sites take turns in groups."""
+    """An effect for each group, with the prior N(0, GROUP_SD**2)."""
 
     name = "groups"
     n_noise = N_GROUP
@@ -115,6 +161,9 @@ class GroupEffects(Latent):
     def slots(self):
         zeros = np.zeros(N_GROUP)
         return Slot("group_mean", zeros, role=Role.LOCATION), Slot("group_log_sd", zeros - 3)
+
+    def places(self, data, structure):
+        return data.groups["plot"].astype(int)
 
     def draw(self, trace):
         mean, log_sd = trace.values.q["group_mean"], trace.values.q["group_log_sd"]
@@ -125,7 +174,7 @@ class GroupEffects(Latent):
         return jnp.sum((trace.draws[self.name] / GROUP_SD) ** 2, axis=0) / 2
 
     def offset(self, trace):
-        return trace.draws[self.name][trace.batch.number % N_GROUP].T[None]
+        return trace.draws[self.name][trace.batch.inputs[self.name]].T[None]
 
 
 class GroupedApproximation(hvi.SiteEffectsApproximation):
@@ -140,7 +189,9 @@ def grouped():
     observed = level[:, None] + NOISE_SD * rng.normal(size=(N_SITE, 1))
     return hvi.HybridProblem(
         f=lambda theta, x: theta["level"],
-        train_data=hvi.SiteData(None, {}, observed, y_sd=NOISE_SD),
+        train_data=hvi.SiteData(
+            None, {}, observed, y_sd=NOISE_SD, groups={"plot": np.arange(N_SITE) % N_GROUP}
+        ),
         theta_M={"level": 0.0},
         priors={"level": dist.Normal(0.0, 1.0)},
         approx=GroupedApproximation(),
@@ -156,8 +207,9 @@ def test_group_effects_get_the_posterior_of_the_mixed_model(grouped):
     mean = residuals.sum(axis=0) / (omega + NOISE_SD**2) / precision
     np.testing.assert_allclose(prob.state.q["group_mean"], mean, atol=0.1 * precision**-0.5)
     np.testing.assert_allclose(np.exp(prob.state.q["group_log_sd"]), precision**-0.5, rtol=0.05)
-    new = hvi.sample_posterior(1, prob, prob.train_data, n_sample_pred=4000).theta_M.data[..., 0]
-    by_group = np.asarray(new).reshape(-1, N_GROUP).mean(axis=0)
+    others = prob.train_data.subset(np.arange(N_GROUP)[::-1]).replace(site_ids=[*"abcd"])
+    new = hvi.sample_posterior(1, prob, others, n_sample_pred=20_000).theta_M.data[..., 0]
+    by_group = np.asarray(new).mean(axis=0)[::-1]
     np.testing.assert_allclose(by_group - by_group.mean(), mean - mean.mean(), atol=0.03)
 
 
