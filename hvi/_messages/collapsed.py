@@ -25,7 +25,7 @@ from hvi._stacks import apply, dot, times
 if TYPE_CHECKING:
     from hvi._messages.shared import SharedAbove
 
-_PLANS = Plan(8, 8, 128), Plan(8, 8, 64), Plan(8, 6, 32), Plan(4, 6, 32)
+_PLANS = (8, 8, 64), (8, 6, 32), (4, 6, 32)  # chains, and their draws of warm-up and kept
 _N_DRAW, _MOST_PROBED = 1024, 24
 _OPERATIONS, _FOR_EACH_SITE = 1e11, 2e7  # that the chains may take
 
@@ -191,7 +191,9 @@ def draw_collapsed(
     origin = np.concatenate([missing.omega, whole.point[n:]])[:, None]
     density = corrected(whole, added, origin, np.full_like(origin, LINEAR_WITHIN[1]))
     n_gradient = (_OPERATIONS + _FOR_EACH_SITE * len(whole.J)) / whole.operations()
-    if plan := next((plan for plan in _PLANS if plan.n_gradient < n_gradient), None):
+    # About a quarter turn. Half a turn would only change a draw's sign, and tell nothing of an sd.
+    plans = (Plan(*sizes, round(1.5 * len(factor) ** 0.25)) for sizes in _PLANS)
+    if plan := next((plan for plan in plans if plan.n_gradient < n_gradient), None):
         points = hamiltonian(rng, density, whole.point[:, None], factor, plan)
         each = max(_N_DRAW // points.shape[1], 2)
         drawn = []

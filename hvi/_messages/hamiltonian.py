@@ -9,17 +9,18 @@ from hvi._model.densities import Points
 from hvi._stacks import dot
 
 Energy: TypeAlias = Callable[[Points], tuple[np.ndarray, Points]]  # with its gradient
-LEAPS, _ACCEPTANCE = 4, 0.8
+_ACCEPTANCE = 0.8
 
 
 class Plan(NamedTuple):
     n_chain: int
     n_warmup: int
     n_kept: int
+    n_leap: int = 4
 
     @property
     def n_gradient(self) -> int:
-        return self.n_chain * (self.n_warmup + self.n_kept) * LEAPS
+        return self.n_chain * (self.n_warmup + self.n_kept) * self.n_leap
 
 
 def hamiltonian(
@@ -50,7 +51,7 @@ def _chains(
         steps = step * rng.uniform(0.4, 1.2, plan.n_chain)
         first = rng.standard_normal(points.shape)
         new, new_slope, momentum = points, slope, first
-        for _ in range(LEAPS):
+        for _ in range(plan.n_leap):
             momentum = momentum - 0.5 * steps * (factor.T @ new_slope)
             new = np.nan_to_num(new + steps * (factor @ momentum))
             new_energy, new_slope = density(new)

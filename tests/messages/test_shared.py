@@ -247,9 +247,9 @@ ONE_PLACE, ONE_GAP = np.ones(N_FITTED), np.where(np.arange(N_FITTED) == 5, np.na
         (lambda: changed("nested", groups=dict.fromkeys(LABELS, ONE_PLACE)), "only one level"),
         (
             lambda: changed("nested", groups=dict.fromkeys(LABELS, ONE_GAP)),
-            "'region' is missing.*5",
+            "'plot' is missing.*5",
         ),
-        (lambda: changed("nested", groups=None), "has the group 'region', and these data do not"),
+        (lambda: changed("nested", groups=None), "has the group 'plot', and these data do not"),
         (lambda: changed("spatial", coords={"x": ONE_PLACE}), "same coords"),
         (lambda: changed("spatial", coords={"x": ONE_GAP}), "coords are missing.*5"),
         (lambda: changed("spatial", coords=None), "needs one to three coordinates"),
