@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Float
+from scipy import special
 
 from hvi._messages.algebra import Integrated, Messages, at_least
-from hvi._messages.hamiltonian import Plan, hamiltonian
+from hvi._messages.hamiltonian import Energy, Plan, hamiltonian
 from hvi._messages.linear import Columns, Slopes, System
 from hvi._messages.population import Population, with_prior
 from hvi._messages.posterior import LEAST_LEFT, LEAST_PIVOT, LINEAR_WITHIN, Curvature, corrected
@@ -25,9 +26,9 @@ from hvi._stacks import apply, dot, times
 if TYPE_CHECKING:
     from hvi._messages.shared import SharedAbove
 
-_PLANS = (8, 8, 64), (8, 6, 32), (4, 6, 32)  # chains, and their draws of warm-up and kept
+_PLANS = (8, 8, 128), (8, 8, 64), (8, 6, 32), (4, 6, 32)  # chains, warm-up, draws
 _N_DRAW, _MOST_PROBED = 1024, 24
-_OPERATIONS, _FOR_EACH_SITE = 1e11, 2e7  # that the chains may take
+_OPERATIONS, _FOR_EACH_SITE = 1.5e11, 2e7  # that the chains may take
 
 
 class Collapsed:
@@ -177,6 +178,27 @@ def _antithetic(rng: np.random.Generator, size: int, count: int) -> Columns:
     return np.hstack([half, -half])
 
 
+def _split_normal(
+    density: Energy, centre: Points, factor: Float[np.ndarray, "free free"], noise: Points
+) -> Points:
+    """Moves from the centre, with a width of their own to each side of each principal axis.
+
+    The density two sds out sets those. Only the longest axes are probed: skew is worst along the
+    ridge on which an sd trades off against a range.
+    """
+    axes, lengths, _ = np.linalg.svd(factor)
+    axes, widths = axes * lengths, np.ones((2, len(factor), 1))
+    probes = 2 * axes[:, :_MOST_PROBED]
+    energy, slopes = density(centre + np.hstack([0 * centre, -probes, probes]))
+    tilt = slopes[:, 0] @ probes
+    rise = (energy[1:] - energy[0]).reshape(2, -1) + np.stack([tilt, -tilt])
+    widths[:, :_MOST_PROBED, 0] = np.sqrt(2 / np.clip(np.where(np.isfinite(rise), rise, 2), 0.5, 8))
+    (below, above), level = widths, special.ndtr(noise) * widths.sum(axis=0)
+    lower = below * special.ndtri(level / (2 * below))
+    upper = -above * special.ndtri((below + above - level) / (2 * above))
+    return axes @ (np.where(level < below, lower, upper) - np.clip(axes.T @ slopes[:, :1], -1, 1))
+
+
 def draw_collapsed(
     rng: np.random.Generator, whole: Collapsed, missing: Curvature
 ) -> tuple[Points, Columns]:
@@ -201,13 +223,8 @@ def draw_collapsed(
             own = given.mode[:, None] + given.system.coloured(_antithetic(rng, len(response), each))
             drawn.append(np.vstack([own, given.divergence(own)]))
         return points.repeat(each, axis=1), np.hstack(drawn)
-    # The mean lies where the gradients at the points around it cancel, which allows for skew.
-    probes = np.hstack([factor, -factor]) if len(factor) <= _MOST_PROBED else factor[:, :0]
-    energy, slopes = density(whole.point[:, None] + np.hstack([0 * origin, probes]))
-    bends = np.add(*np.split(slopes[:, 1:] - slopes[:, :1], 2, axis=1))
-    skew = 0.5 * bends @ np.logical_and(*np.split(np.isfinite(energy[1:]), 2))
-    shift = -factor @ np.clip(factor.T @ (slopes[:, 0] + skew), -1, 1)
-    moved = shift[:, None] + factor @ _antithetic(rng, len(factor), _N_DRAW)
+    noise = _antithetic(rng, len(factor), _N_DRAW)
+    moved = _split_normal(density, whole.point[:, None], factor, noise)
     here = whole.here
     unknowns = here.mode[:, None] + here.system.coloured(_antithetic(rng, len(response), _N_DRAW))
     both = np.vstack([unknowns + response @ moved, here.divergence(unknowns)])

@@ -51,11 +51,8 @@ Places = Float[np.ndarray, "site 3"]
 _POLYNOMIALS = {0.5: Polynomial([1]), 1.5: Polynomial([1, 1]), 2.5: Polynomial([1, 1, 1 / 3])}
 _AXES, _NEIGHBOURS, _WAVES, _JITTER = 3, 12, 16, 1e-6
 _VALUES, _KNOTS = 2048, (64, 1500)  # by default: in all, and the least and most for one effect
-_SMOOTH, _COARSE, _SHORTEST = (
-    3,
-    2,
-    0.005,
-)  # two ranges in reaches; and one as a share of the sites' extent
+_SMOOTH, _COARSE = 3, 2  # ranges, in reaches
+_SHORTEST = 0.005  # a range, as a share of the sites' extent
 _SITES_AT_ONCE = 4096
 
 
@@ -122,10 +119,8 @@ def _correlation(nu: float, scaled: np.ndarray) -> np.ndarray:
 def _knots(places: Places, most: int) -> tuple[Places, float]:
     """Each one is the place furthest from those before it. And the furthest that is then left."""
     axes, chosen = np.ascontiguousarray(places.T), []
-    squares, at = (
-        np.full(len(places), np.inf),
-        np.linalg.norm(places - places.mean(0), axis=1).argmin(),
-    )
+    squares = np.full(len(places), np.inf)
+    at = np.linalg.norm(places - places.mean(0), axis=1).argmin()
     while len(chosen) < most and squares[at] > 0:
         chosen.append(at)
         np.minimum(squares, sum((axis - axis[at]) ** 2 for axis in axes), out=squares)
