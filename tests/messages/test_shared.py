@@ -13,7 +13,7 @@ import numpyro.distributions as dist
 import pytest
 from numpy.testing import assert_allclose
 from scipy import spatial, special, stats
-from support import hierarchy
+from support import hierarchy, internals
 from support.common import quietly
 from support.hierarchy import C_SD, LOC, NOISE, SCALE, SOLVER, sample
 from support.toys import assert_close, assert_same
@@ -126,7 +126,7 @@ def assert_exact(pred, truth, at, gap=0.15, ratio=0.1):
     sd = np.sqrt(np.diag(covariance))
     assert_allclose((draws.mean(axis=0) - truth.mean[at]) / sd, 0, atol=gap)
     assert_allclose(draws.std(axis=0) / sd, 1, atol=ratio)
-    assert_allclose(np.corrcoef(draws.T), covariance / np.outer(sd, sd), atol=0.15)
+    assert_allclose(np.corrcoef(draws.T), covariance / np.outer(sd, sd), atol=gap)
 
 
 @each_case
@@ -209,6 +209,46 @@ def test_a_fit_goes_on_with_more_sites(case):
     assert_allclose((draws_of(pred).mean(axis=0) - truth.mean[:-2]) / sd, 0, atol=0.2)
 
 
+@each_case
+def test_the_normal_that_large_fits_draw_from_is_nearly_exact(case, monkeypatch):
+    internals.draw_sizes_without_chains(monkeypatch)
+    pred = sample(hvi.solve(problem(case), SOLVER, key=0))
+    assert_exact(pred, exact(case), range(N_FITTED), gap=0.25, ratio=0.2)
+
+
+def along_a_line(length, n_knot):
+    """A fit of 300 sites whose sizes are all but known, and the exact posterior of the sites."""
+    data, rng = hierarchy.sites(300), np.random.default_rng(0)
+    z = 3**0.5 * np.abs(np.subtract.outer(*[km := rng.uniform(0, 100, 300)] * 2)) / length
+    x = (data.xM - data.xM.mean()) / data.xM.std()
+    prior = SCALE**2 * (1 + x @ x.T) + (1 + z) * np.exp(-z) + 0.2**2 * np.eye(300)
+    y = rng.normal(rng.multivariate_normal([LOC] * 300, prior)[:, None], NOISE, (300, 3))
+    data = data.replace(xP={"t": 0 * y}, y_o=y, coords={"km": km})
+    small, one, long = (dist.LogNormal(np.log(size), 0.01) for size in (0.2, 1, length))
+    field = hvi.Matern(sd_priors={"a": one}, range_prior=long, n_knot=n_knot)
+    approx = hvi.SiteEffectsApproximation(sd_priors={"a": small}, spatial=field)
+    covariance = np.linalg.inv(np.linalg.inv(prior) + 3 / NOISE**2 * np.eye(300))
+    mean = LOC + covariance @ (y - LOC).sum(axis=1) / NOISE**2
+    return (
+        hvi.solve(problem("spatial", train_data=data, approx=approx), SOLVER, key=0),
+        mean,
+        covariance,
+    )
+
+
+def test_a_field_on_fewer_knots_than_sites_is_nearly_exact():
+    found, mean, covariance = along_a_line(20, n_knot=30)
+    draws, sd = np.asarray(sample(found).theta_M)[..., 0], np.sqrt(np.diag(covariance))
+    assert_allclose((draws.mean(axis=0) - mean) / sd, 0, atol=0.3)
+    assert_allclose(draws.std(axis=0) / sd, 1, atol=0.1)
+
+
+def test_too_few_knots_are_named():
+    with pytest.warns(UserWarning, match=r"range of 'a' is as short as 4.*Raise Matern\(n_knot"):
+        found = along_a_line(4, n_knot=16)[0]
+    assert "structure" in [one.name for one in hvi.check(0, found).findings]
+
+
 def test_a_mesh_gives_the_same_draws():
     gdevs = hvi.GDevs(*[hvi.device_mesh(jax.devices("cpu")[:3])] * 2)
     prob = problem("spatial", approx=approximation("region", "space"))
@@ -238,6 +278,11 @@ def changed(case, **changes):
     return problem(case, train_data=fitted_sites().replace(**changes))
 
 
+def too_many_levels():
+    groups = dict.fromkeys(LABELS, np.arange(9000))
+    return problem("nested", train_data=hierarchy.sites(9000).replace(groups=groups))
+
+
 ONE_PLACE, ONE_GAP = np.ones(N_FITTED), np.where(np.arange(N_FITTED) == 5, np.nan, range(N_FITTED))
 
 
@@ -257,6 +302,7 @@ ONE_PLACE, ONE_GAP = np.ones(N_FITTED), np.where(np.arange(N_FITTED) == 5, np.na
         (lambda: sample(fit("spatial"), data=new_sites().replace(coords=None)), "with NaN for"),
         (lambda: sample(fit("nested"), data=new_sites().replace(groups=None)), "label it None"),
         (lambda: approximation("region", "region"), "twice"),
+        (lambda: hvi.solve(too_many_levels(), SOLVER, key=0), "The limit is 8,192.*merge levels"),
         (lambda: hvi.Matern(nu=2), "nu must be one of"),
         (lambda: problem("spatial", approx=approximation("space", effects="c")), "Name site"),
         (

@@ -285,3 +285,8 @@ def shaken(precision, push, eps, least):
     from hvi._guide.site_effects.latents import _shaken
 
     return _shaken(*(jnp.asarray(a, "f4") for a in (precision, push, eps, least)))
+
+
+def draw_sizes_without_chains(monkeypatch):
+    """Draw the sds and ranges of shared effects as a fit does that is too large for chains."""
+    monkeypatch.setattr("hvi._messages.collapsed._PLANS", ())
