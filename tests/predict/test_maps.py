@@ -98,6 +98,34 @@ def test_a_map_holds_the_summaries_of_each_cell(name, tmp_path, monkeypatch, cap
     xr.testing.assert_equal(found.a_sd.lat.variable, RASTER.lat.variable)
 
 
+@pytest.mark.filterwarnings("error::hvi.DataWarning")
+def test_a_map_has_the_effects_of_groups_and_space_whatever_the_chunks(tmp_path):
+    rng, axes = np.random.default_rng(0), ("y", "x")
+    y, x = np.mgrid[:8, :12].astype(float)
+    x0, region = rng.uniform(-1, 1, y.shape), x // 2
+    a = x0 + np.sin(y) + np.array([2, -2, 1, -1, 0, 0])[region.astype(int)]
+    t = np.linspace(0, 1, 6)
+    flux = rng.normal(a[..., None] + 2 * t, 0.1)
+    layers = {"x0": (axes, x0), "region": (axes, region), "flux": ((*axes, "day"), flux)}
+    raster = xr.Dataset(layers | {"t": ("day", t)}, {"y": y[:, 0], "x": x[0]})
+    data = cells(raster, covariates=["x0"], groups=["region"], observed="flux", sd=0.1)
+    seen = (x < 10) & ((x + y) % 3 > 0)  # the last region is new
+    prob = line_problem(
+        train_data=data.subset(seen.ravel()),
+        g=hvi.MLP.create(0, [1, 1]),
+        approx=hvi.SiteEffectsApproximation(groups=["region"], spatial=hvi.Matern()),
+    )
+    fit = quietly(hvi.solve, prob, hvi.HybridPosteriorSolver(), key=0, epochs=30)
+    whole, chunked = (
+        xr.load_dataset(hvi.predict_map(0, fit, data, tmp_path / "map.nc", chunk_size=size))
+        for size in (None, 7)
+    )
+    xr.testing.assert_allclose(whole, chunked, atol=1e-5)
+    between = ~seen & (x < 10)
+    assert np.std((whole.a_mean.values - a)[between]) < 0.25 * np.std(np.sin(y))
+    assert whole.a_sd.values[x >= 10].min() > 2 * whole.a_sd.values[between].max()
+
+
 def test_a_fit_saved_without_data_still_flags_cells(tmp_path):
     hvi.save(tmp_path / "fit.hvi", fitted(), data=False)
     prob = hvi.load(tmp_path / "fit.hvi", f=line)
