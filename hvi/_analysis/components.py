@@ -76,7 +76,11 @@ def _stage_M(
 
     shared = {"g": values.weights, "q": values.q}
     (sent, total), pull_back, terms = jax.vjp(of, shared, batch.rows, has_aux=True)
-    return (sent.zeta, terms) if slopes is None else pull_back((slopes, jnp.ones_like(total)))
+    if slopes is None:
+        return sent.zeta, terms
+    by_shared, by_row = pull_back((slopes, jnp.ones_like(total)))
+    axes = objective.guide.axes(values)
+    return place.pin(by_shared, {"g": axes.weights, "q": axes.q}), by_row
 
 
 def _users_noise(eps: tuple[ArrayLike, ArrayLike], prob: HybridProblem, n_site: int) -> Arrays:
@@ -134,8 +138,9 @@ def elbo_components(
     particles = Particles.of(loss, users[SITES].shape[1] if users else require_count("n_MC", n_MC))
     rows = fitted_of(prob).started_rows(Hosts.of(places)) if selection.fitted is not None else {}
     values = values_of(prob)
-    shared = places.M.put((seed_of(key), values._replace(q=loss.start(values.q))))
-    stage = functools.partial(loss.programs.jit(_stage_M, particles), *shared)
+    values = loss.guide.put(values._replace(q=loss.start(values.q)), places.M)
+    compiled = loss.programs.jit(_stage_M, particles)
+    stage = functools.partial(compiled, places.M.put(seed_of(key)), values)
 
     def inputs(chunk: Chunk, counts: bool = True) -> tuple[Batch, Arrays]:
         batch, chosen = chunk.batch.for_M, Arrays()

@@ -315,7 +315,7 @@ def sample_hmc(
     _check_room(predictor(n_sample), first)
     objective = Objective(prob.model, Places(first, first))
     kind, target = population_target(prob) if population else (Whitened, target_of(prob))
-    place = Place(local, "particles") if len(local) > 1 else first
+    place = Place(local, ("particles",)) if len(local) > 1 else first
     nuts = Nuts(objective, place, n_warmup, float(target_accept), int(max_tree_depth), kind)
     kept = run_chains(nuts, target, seeds, n_sample, progress)
     if kept.zeta.shape[1] < _LEAST_DRAWS:

@@ -15,6 +15,7 @@ from hvi._jax.settings import own_settings
 T = TypeVar("T")
 Device: TypeAlias = jax.Device  # type: ignore[valid-type]
 Mover: TypeAlias = Callable[[Any], Any] | Device
+Split: TypeAlias = Literal["sites", "particles", "weights"]
 AXIS = "devices"
 GPU_HELP = (
     'To use an NVIDIA GPU, install its driver and run `pip install -U "jax[cuda13]"` (cuda12 '
@@ -62,7 +63,11 @@ class MeshMover:
     """Splits a stage over several devices. Called on a pytree, it copies it to each."""
 
     devices: tuple[Device, ...]
-    split: str
+    split: str | tuple[str, ...]
+
+    @property
+    def splits(self) -> tuple[str, ...]:
+        return (self.split,) if isinstance(self.split, str) else self.split
 
     @property
     def mesh(self) -> Mesh:
@@ -141,19 +146,28 @@ def gpu_device(i: int = 0, force: bool = False) -> DeviceMover:
 
 
 def device_mesh(
-    devices: Sequence[Mover] | None = None, split: Literal["sites", "particles"] = "sites"
+    devices: Sequence[Mover] | None = None, split: Split | Sequence[Split] = "sites"
 ) -> MeshMover:
-    """The mover that splits a stage's sites, or its particles, over several devices.
+    """The mover that splits a stage's sites, its particles or `g`'s weights over several devices.
 
     Args:
         devices: `jax.Device`s or one-device movers. The default is every device of JAX's default
             backend, on all hosts.
-        split: What each device gets a share of.
+        split: What each device gets a share of: "sites", "particles", or "weights" with their
+            optimiser's state. With `("weights", "sites")` or `("weights", "particles")`, the same
+            devices share out the network by its weights, and the process model by the other.
 
     Returns:
         A mover for `GDevs`. Called on a pytree, it copies every array to each device.
     """
-    require_choice("split", split, ("sites", "particles"))
+    names = tuple(split) if isinstance(split, list | tuple) and split else (split,)
+    for name in names:
+        require_choice("split", name, ("sites", "particles", "weights"))
+    if len(names) > 1 + (names.count("weights") == 1):
+        raise ValueError(
+            f'A mesh cannot split {split!r}. Name one of them, or pair "weights" with either '
+            '"sites" or "particles".'
+        )
     asked = jax.devices() if devices is None else devices
     members: tuple[Device, ...] = tuple(
         d.device if isinstance(d, DeviceMover) else d for d in asked
@@ -165,12 +179,23 @@ def device_mesh(
             f"A mesh needs distinct devices of one kind, got {list(members)}. "
             "Remove the repeats, and use GDevs to pair a CPU with a GPU."
         )
-    return MeshMover(members, split)
+    if "weights" in names and len({d.process_index for d in members}) > 1:
+        raise ValueError(
+            "Weights can be split only among the devices of one process. Pass "
+            'jax.local_devices(), and give gdev_P its own mesh of all, with split="sites".'
+        )
+    ordered: Any = sorted(names, key=lambda name: name != "weights")
+    return MeshMover(members, tuple(ordered) if len(ordered) > 1 else ordered[0])
 
 
 def local_devices(devices: object) -> tuple[Device, ...]:
     """Check a list of devices or movers, one of them, or a mesh. None means all of this process."""
     if isinstance(devices, MeshMover):
+        if "weights" in devices.splits:
+            raise ValueError(
+                "Each chain or member needs the whole network on its device, so devices cannot "
+                "split the weights. For a network too large for a GPU, pass hvi.cpu_device()."
+            )
         devices = devices.devices
     if isinstance(devices, jax.Device | DeviceMover):
         devices = [devices]

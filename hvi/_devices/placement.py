@@ -1,7 +1,8 @@
 """A mover resolved to what compiled code needs: shardings, memory, and splitting a function."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -23,6 +24,7 @@ from hvi._devices.movers import (
     local_cpus,
     local_gpus,
 )
+from hvi._jax.shards import Sharded, cut, is_sharded
 from hvi._types import Array, PyTree
 
 
@@ -37,22 +39,35 @@ def require_room(what: str, needed: int, free: int, remedy: str) -> None:
 
 @dataclass(frozen=True)
 class Axes:
-    """Which axis of an array runs over particles, and which over sites. None: it has none."""
+    """What a mesh can split an array by.
+
+    Attributes:
+        particles, sites: The axis that runs over them. None: it has none.
+        weights: A mesh that splits weights keeps it, if it is large, as `Sharded`.
+    """
 
     particles: int | None = None
     sites: int | None = None
+    weights: bool = False
 
 
 WHOLE, BY_SITE, BY_PARTICLE = Axes(), Axes(sites=-1), Axes(particles=-1)
-BY_DRAW = Axes(particles=-2, sites=-1)
+BY_DRAW, BY_WEIGHT = Axes(particles=-2, sites=-1), Axes(weights=True)
+
+
+def _each(fn: Callable[[Axes, Any], PyTree], axes: PyTree, tree: PyTree) -> PyTree:
+    """`fn` of each array of `tree` and its `Axes`, of which `axes` is a tree prefix."""
+    return jax.tree.map(
+        lambda these, part: jax.tree.map(partial(fn, these), part, is_leaf=is_sharded), axes, tree
+    )
 
 
 @dataclass(frozen=True)
 class Place:
-    """The devices of one stage. `split` is None for a single device."""
+    """The devices of one stage, and what they share out. `split` is None for a single device."""
 
     devices: tuple[Device, ...]
-    split: str | None = None
+    split: tuple[str, ...] | None = None
 
     @cached_property
     def mesh(self) -> Mesh:
@@ -85,6 +100,11 @@ class Place:
         return Place((self.devices[self.local[0]],))
 
     @property
+    def for_network(self) -> "Place":
+        """The fewest of these devices that hold the network, with no split of sites or draws."""
+        return Place(self.devices, ("weights",)) if self.splits("weights") else self.one
+
+    @property
     def sharing(self) -> int:
         """How many of these devices draw on one `memory`, as virtual CPU devices do."""
         return len(self.local) if self.platform == "cpu" else 1
@@ -92,24 +112,34 @@ class Place:
     def own_sites(self, width: int) -> np.ndarray:
         """Which of a batch's `width` sites this process's devices hold."""
         sites = np.arange(width)
-        if self.split != "sites":
+        if not self.splits("sites"):
             return sites
         return sites.reshape(len(self.devices), -1)[self.local].ravel()
 
+    def splits(self, what: str) -> bool:
+        return what in (self.split or ())
+
     def parts(self, what: str) -> int:
         """Into how many parts this place cuts "sites" or "particles"."""
-        return len(self.devices) if self.split == what else 1
+        return len(self.devices) if self.splits(what) else 1
 
     def _specs(self, axes: PyTree, tree: PyTree) -> PyTree:
         """A partition spec for each array of `tree`, of which `axes` is a tree prefix."""
 
-        def spec(these: Axes, array: Array) -> PartitionSpec:
-            axis = these.sites if self.split == "sites" else these.particles
-            if axis is None:
-                return PartitionSpec()
-            return PartitionSpec(*[None] * (axis % np.ndim(array)), AXIS)
+        def spec(these: Axes, array: Array | Sharded) -> PyTree:
+            if isinstance(array, Sharded):
+                return jax.tree.map(lambda _: array.sharding.spec, array)
+            for what, axis in (("sites", these.sites), ("particles", these.particles)):
+                if axis is not None and self.splits(what):
+                    return PartitionSpec(*[None] * (axis % np.ndim(array)), AXIS)
+            return PartitionSpec()
 
-        return jax.tree.map(lambda a, part: jax.tree.map(partial(spec, a), part), axes, tree)
+        return _each(spec, axes, tree)
+
+    def _cut(self, tree: PyTree, axes: PyTree) -> PyTree:
+        if not self.splits("weights"):
+            return tree
+        return _each(lambda these, a: cut(a, self.mesh) if these.weights else a, axes, tree)
 
     def shardings(self, axes: PyTree, tree: PyTree) -> PyTree:
         """How `tree` lies here. `axes` is a tree prefix of `Axes`."""
@@ -119,12 +149,16 @@ class Place:
 
     def put(self, tree: PyTree, axes: PyTree = WHOLE) -> PyTree:
         """Move `tree` here, split as `axes` says."""
-        shardings = self.shardings(axes, tree)
+        shardings = self.shardings(axes, tree := self._cut(tree, axes))
         if jax.process_count() == 1:
             return jax.device_put(tree, shardings)
         if self.split is None:
             shardings = jax.tree.map(lambda _: self.whole, tree)
         return jax.tree.map(_put_among_hosts, tree, shardings)
+
+    def passed(self, tree: PyTree, axes: PyTree) -> PyTree:
+        """For one call of compiled code. One device takes NumPy arrays faster than `put` works."""
+        return tree if self.split is None else self.put(tree, axes)
 
     def put_own(self, tree: PyTree, width: int) -> PyTree:
         """Move arrays here whose last axis holds only the `own_sites` of `width`."""
@@ -137,9 +171,10 @@ class Place:
         )
 
     def pin(self, tree: PyTree, axes: PyTree = WHOLE) -> PyTree:
-        """Inside compiled code, keep `tree` split as `axes` says."""
+        """Inside compiled code, keep `tree` as `put` would leave it."""
         if self.split is None:
             return tree
+        tree = self._cut(tree, axes)
         return jax.lax.with_sharding_constraint(tree, self.shardings(axes, tree))
 
     def shard_map(
@@ -161,6 +196,18 @@ class Place:
 
         return shared_out
 
+    def with_weights(
+        self, fn: Callable[..., Any], in_axes: PyTree, out_axes: PyTree
+    ) -> Callable[..., Any]:
+        """`shard_map` for a function whose first argument holds the network's weights.
+
+        Where those are split, each device takes all sites and draws through its part of a layer.
+        To work on sites of its own, it would need all the weights.
+        """
+        if not self.splits("weights"):
+            return self.shard_map(fn, in_axes, out_axes)
+        return lambda values, *rest: self.pin(self.pin(fn(values, *self.pin(rest))), out_axes)
+
     def memory(self) -> int:
         """The bytes that one of these devices can still take, as far as is known."""
         (device,) = self.one.devices
@@ -171,7 +218,7 @@ class Place:
 
     def __str__(self) -> str:
         names = ", ".join(f"{d.platform}:{d.id}" for d in self.devices)
-        return names if self.split is None else f"{self.split} over {names}"
+        return names if self.split is None else f"{' and '.join(self.split)} over {names}"
 
 
 def _unchanged(array: Array) -> PyTree:
@@ -187,7 +234,7 @@ def fetch(tree: PyTree) -> PyTree:
             a = jax.jit(_unchanged, out_shardings=a.sharding.update(spec=PartitionSpec()))(a)
         return np.asarray(a)
 
-    return jax.tree.map(whole, tree)
+    return jax.tree.map(whole, tree, is_leaf=is_sharded)
 
 
 def _put_among_hosts(array: Array, to: Sharding) -> PyTree:
@@ -206,6 +253,13 @@ def host() -> Place:
     return Place(((local_cpus() or jax.local_devices())[0],))
 
 
+@contextmanager
+def in_main_memory() -> Iterator[None]:
+    """Make new arrays on the `host`. JAX's default device may be too small for a whole network."""
+    with jax.default_device(host().devices[0]):
+        yield
+
+
 def _reachable(place: Place) -> Place:
     owners = {d.process_index for d in place.devices}
     if owners != {jax.process_index()} and len(owners) < jax.process_count():
@@ -222,7 +276,7 @@ def place_of(mover: Mover) -> Place:
     if isinstance(mover, DeviceMover):
         return _reachable(Place((mover.device,)))
     if isinstance(mover, MeshMover):
-        return _reachable(Place(mover.devices, mover.split if len(mover.devices) > 1 else None))
+        return _reachable(Place(mover.devices, mover.splits if len(mover.devices) > 1 else None))
     moved = mover(np.zeros(1, np.float32))
     if not isinstance(moved, jax.Array):
         return place_of(cpu_device())
@@ -256,4 +310,9 @@ def places_of(gdevs: GDevs | str | None) -> Places:
         return Places(place, place)
     if not isinstance(gdevs, GDevs):
         raise TypeError(f'gdevs must be hvi.GDevs(gdev_M, gdev_P) or "auto", got {gdevs!r}.')
-    return Places(place_of(gdevs.gdev_M), place_of(gdevs.gdev_P))
+    M, P = place_of(gdevs.gdev_M), place_of(gdevs.gdev_P)
+    if P.splits("weights") and not M.splits("weights"):
+        raise ValueError(
+            "gdev_P splits the weights, but the network runs on gdev_M. Give that mesh to gdev_M."
+        )
+    return Places(M, P)

@@ -16,6 +16,7 @@ from hvi._errors import listing, warn
 from hvi._files import PathLike, replacing
 from hvi._fit.loop import Trainer
 from hvi._guide.training import Hook
+from hvi._jax.shards import is_sharded
 from hvi._jax.signatures import digest_of
 from hvi._types import PyTree
 
@@ -110,12 +111,12 @@ class Checkpoint(Hook[Trainer]):
             raise self._refusal("it is already past this fit's number of epochs")
 
         def restored(like: PyTree, name: str) -> PyTree:
-            (leaves, structure), arrays = jax.tree.flatten(like), groups.get(name, [])
+            (leaves, structure), arrays = jax.tree.flatten(like, is_sharded), groups.get(name, [])
             if [(a.shape, a.dtype) for a in leaves] != [(a.shape, a.dtype) for a in arrays]:
                 raise self._refusal("its arrays do not have the shapes of this fit's")
             return jax.tree.unflatten(structure, arrays)
 
-        state.carry = fit.placed(restored(state.carry, "carry"))
+        fit.set_carry(restored(state.carry, "carry"))
         fit.set_inactive(**restored(state.inactive, "held"))
         state.best = restored(state.carry, "best") if "best" in groups else None
         state.step = 0
@@ -139,7 +140,7 @@ class Checkpoint(Hook[Trainer]):
         arrays: dict[str, Any] = {
             f"{name}.{k}": np.asarray(a)
             for name, tree in groups.items()
-            for k, a in enumerate(jax.tree.leaves(tree))
+            for k, a in enumerate(jax.tree.leaves(tree, is_sharded))
         }
         try:
             with replacing(self.path) as partial, open(partial, "wb") as file:

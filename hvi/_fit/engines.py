@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from hvi._data.batch import BATCH_AXES, Batch
-from hvi._devices.placement import BY_PARTICLE, Place, fetch
+from hvi._devices.placement import BY_PARTICLE, WHOLE, Place, fetch
 from hvi._fit.feeds import Block, Steps
 from hvi._fit.step import Active, Carry, Clock, Constants, Stepper, TrainState
+from hvi._jax.shards import opened
 from hvi._jax.static import program
 from hvi._jax.tuning import is_small, step_options
 from hvi._model.parameters import Zeta
@@ -55,9 +56,9 @@ def _steps(
     clock, particles, objective = Clock(*times), stepper.particles, stepper.objective
 
     def one_step(so_far: PyTree) -> PyTree:
-        i = so_far[2]
+        carry, i = opened(so_far[0]), so_far[2]
         (for_M, noise), for_P, step = block.M.at(i), block.P.at(i)[0], clock.first + i
-        active, for_P = stepper.read(so_far[0], constants, for_M)[0], stepper.for_P(for_P, step)
+        active, for_P = stepper.read(carry, constants, for_M)[0], stepper.for_P(for_P, step)
 
         @jax.value_and_grad
         def of_chunk(active: Active, chunk: Count) -> Scalar:
@@ -74,15 +75,16 @@ def _steps(
                 lambda chunk, sums: jax.tree.map(jnp.add, sums, of_chunk(active, chunk)),
                 (jnp.zeros((), objective.model.dtype), jax.tree.map(jnp.zeros_like, active)),
             )
-        carry, loss = stepper.update(so_far[0], constants, for_M, clock, step, loss, gradient)
+        carry, loss = stepper.update(carry, constants, for_M, clock, step, loss, gradient)
         losses = jax.lax.dynamic_update_index_in_dim(
             so_far[1], loss, i, 0, allow_negative_indices=False
         )
         return carry, losses, jnp.where(jnp.isnan(loss), clock.stop, i + 1) if plain else i + 1
 
-    start = carry, jnp.zeros(len(block.M.batch.number), objective.model.dtype), clock.start
-    ended = jax.lax.while_loop(lambda so_far: so_far[2] < clock.stop, one_step, start)
-    return objective.places.M.pin(ended[:2])
+    losses = jnp.zeros(len(block.M.batch.number), objective.model.dtype)
+    start = stepper.pinned(carry), losses, clock.start
+    carry, losses, _ = jax.lax.while_loop(lambda so_far: so_far[2] < clock.stop, one_step, start)
+    return stepper.pinned(carry), objective.places.M.pin(losses)
 
 
 class Fused:
@@ -195,7 +197,8 @@ def _backward(
 ) -> tuple[Scalar, Active]:
     (_, loss), pull_back = _stage_M(stepper, carry, constants, steps, times)
     own = loss, pull_back((slopes, jnp.ones_like(loss)))[0]
-    return own if sums is None else jax.tree.map(jnp.add, sums, own)
+    sums = own if sums is None else jax.tree.map(jnp.add, sums, own)
+    return stepper.objective.places.M.pin(sums, (WHOLE, stepper.active_axes))
 
 
 def _finish(
@@ -203,7 +206,7 @@ def _finish(
 ) -> tuple[Carry, Scalar]:
     clock, sums = Clock(*times), _backward(stepper, carry, constants, steps, times, *rest)
     batch, step = steps.at(clock.start)[0], clock.first + clock.start
-    return stepper.update(carry, constants, batch, clock, step, *sums)
+    return stepper.update(carry, constants, batch, clock, step, *opened(sums))
 
 
 def send(sent: Crossing, place: Place) -> Crossing:

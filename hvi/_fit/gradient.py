@@ -12,13 +12,14 @@ import numpy as np
 
 from hvi._data.arrays import Ids
 from hvi._data.batch import Batch, take
+from hvi._devices.placement import WHOLE
 from hvi._fit.engines import Run, engine_for, step_arguments
 from hvi._fit.feeds import Block, Feed
 from hvi._fit.loop import Settings, Trainer
 from hvi._fit.optimiser import FOR_SHARED, FOR_SITES, Adam, PerSite, users_optimiser
 from hvi._fit.solvers import Alg, Solver
 from hvi._fit.step import Active, Carry, Clock, Constants, Stepper, TrainState
-from hvi._guide.state import SITE, Slot, Values
+from hvi._guide.state import SITE, Slot, Values, weight_slots
 from hvi._guide.training import NEVER, Optimiser
 from hvi._jax.packing import Packing
 from hvi._jax.tuning import step_options
@@ -32,11 +33,10 @@ _STEPS_EXPLAINED = 51
 
 
 def _per_value(
-    packing: Packing, slots: list[Slot], of: Callable[[Slot], np.ndarray | float], other: float
+    packing: Packing, slots: PyTree, of: Callable[[Slot], np.ndarray | float], other: float
 ) -> list[Array]:
-    """A property of each slot, packed. The network's arrays, and large ones, get `other`."""
-    tree = jax.tree.map(lambda a: np.broadcast_to(other, a.shape), packing.like)
-    tree.get("q", tree).update({s.name: np.broadcast_to(of(s), s.start.shape) for s in slots})
+    """A property of each slot, packed. Large arrays get `other`."""
+    tree = jax.tree.map(lambda slot: np.broadcast_to(of(slot), slot.start.shape), slots)
     joined, *large = packing.pack(tree)
     return [joined, *(np.array(other, packing.dtype) for _ in large)]
 
@@ -67,14 +67,17 @@ class GradientTrainer(Trainer):
         self.feed, self.per_epoch = feed, feed.shuffle.per_epoch
         guide, place, dtype = prob.model.guide, objective.places.M, prob.model.dtype
         self._q = q = objective.start(dict(prob.state.q))
-        slots = [slot for slot in guide.slots_on(None) if objective.fits(slot) and not sites_only]
-        shared: PyTree = {"q": {slot.name: q[slot.name] for slot in slots}}
-        shared |= {} if sites_only else {"g": prob.built.weights}
+        own = {s.name: s for s in guide.slots_on(None) if objective.fits(s) and not sites_only}
+        slots: PyTree = {"q": own}
+        shared: PyTree = {"q": {name: q[name] for name in own}}
+        if not sites_only:
+            slots["g"], shared["g"] = weight_slots(prob.built.weights), prob.built.weights
         packing = Packing.of(shared, dtype, _LARGEST_PACKED)
         rows, by_row, row_units = self._rows(getattr(solver, "alg_sites", None))
         optimiser = self._optimiser(solver.alg, packing, FOR_SHARED)
+        axes = WHOLE, *(slot.axes for slot in packing.large(slots))
         self.stepper = Stepper(
-            particles, optimiser, by_row, self.per_epoch if prob.model.window else 1
+            particles, optimiser, axes, by_row, self.per_epoch if prob.model.window else 1
         )
         self.engine = engine_for(self.stepper, feed.sample, feed.shuffle.width)
         self._calls_python = self.hosts.size == 1 and prob.model.calls_python(feed.sample)
@@ -88,9 +91,11 @@ class GradientTrainer(Trainer):
         epochs = _per_value(packing, slots, lambda slot: slot.rest_epochs, 0)[0].astype(np.int64)
         steps = np.minimum(epochs * self.per_epoch, NEVER).astype(np.int32)
         rests = steps if steps.any() else None
-        self._constants = place.put(Constants(seed, values, units, row_units, rests))
+        self._constants = place.put(
+            Constants(seed, guide.put(values, place), units, row_units, rests)
+        )
         start = self.stepper.programs.jit(Stepper.start, self.stepper)
-        carry = start(place.put(Active(packing.pack(shared), rows)))
+        carry = start(place.put(Active(packing.pack(shared), rows), self.stepper.active_axes))
         self.state = TrainState(carry, place.put(inactive), np.zeros(0, dtype), total=total)
         self._latest: tuple[int, Block] | None = None
 
@@ -109,7 +114,8 @@ class GradientTrainer(Trainer):
         own = [o for one in guide.latents if alg is None and (o := one.site_optimiser(packing))]
         optimiser = own[0] if own else PerSite(self._optimiser(alg, packing, FOR_SITES))
         packed = packing.pack({name: take(a) for name, a in rows.items()})
-        return packed, optimiser, _per_value(packing, slots, lambda slot: slot.unit, 1)
+        by_name = {slot.name: slot for slot in slots}
+        return packed, optimiser, _per_value(packing, by_name, lambda slot: slot.unit, 1)
 
     def settings(self) -> Settings:
         stepper, feed, state = self.stepper, self.feed, self.state
@@ -128,6 +134,10 @@ class GradientTrainer(Trainer):
 
     def placed(self, tree: PyTree) -> PyTree:
         return self.objective.places.M.put(tree)
+
+    def set_carry(self, carry: Carry) -> None:
+        self.state.carry = carry  # lets go of the old one, so that the devices never hold both
+        self.state.carry = self.objective.places.M.put(carry, self.stepper.carry_axes(carry))
 
     @property
     def constants(self) -> Constants:

@@ -19,6 +19,7 @@ from hvi._fit.gradient import GradientTrainer
 from hvi._fit.loop import Ending, Trainer
 from hvi._fit.residuals import site_misfit
 from hvi._guide.training import Hook, next_review
+from hvi._jax.shards import is_sharded
 from hvi._predict.evaluate import evaluate_posterior
 from hvi._predict.selection import select
 from hvi._problem.problem import HybridProblem
@@ -109,7 +110,7 @@ class Patience(Hook[Trainer]):
         if fit.step % fit.per_epoch:
             return
         state, n_draw, score = fit.state, _PATIENCE_DRAWS if fit.objective.draws else 1, 0.0
-        prob = fit.problem(carry := jax.tree.map(np.array, state.carry))
+        prob = fit.problem(carry := jax.tree.map(np.array, state.carry, is_leaf=is_sharded))
         for visit in evaluate_posterior(0, select(prob, prob.test_data), fit.objective, n_draw):
             nLy = np.asarray(fetch(visit.terms().nLy), np.float64)[:n_draw, : visit.chunk.n_site]
             log_density = np.logaddexp.reduce(np.where(np.isnan(nLy), -np.inf, -nLy), axis=0)
@@ -162,7 +163,7 @@ class SameFit(Hook[Trainer]):
         if fit.hosts.size == 1:
             return
         own, state = fit.settings(), fit.state
-        start = jax.tree.leaves(own.start)
+        start = jax.tree.leaves(own.start, is_sharded)
         numbers = {
             "key": hash(tuple(np.asarray(fit.seed).tolist())) % 2**32,
             "method": len(fit.method),

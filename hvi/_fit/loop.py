@@ -89,6 +89,10 @@ class Trainer(ABC):
         """A part of the state, moved to where the method keeps it."""
         return tree
 
+    def set_carry(self, carry: PyTree) -> None:
+        """Go on from a carry that is in NumPy."""
+        self.state.carry = carry
+
     def set_inactive(self, **values: PyTree) -> None:
         self.state.inactive = self.state.inactive | self.placed(values)
 

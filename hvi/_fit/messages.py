@@ -79,7 +79,7 @@ class MessageTrainer(Trainer):
         super().__init__(prob, objective, seed, total, sites_only)
         n_draw = solver.chosen_draws or usual_draws(len(prob.model.pars.both))
         likelihoods = Likelihoods(prob, objective.places, min(solver.n_MC_chunk or n_draw, n_draw))
-        above = above_of(prob, objective.places.M.one, sites_only)
+        above = above_of(prob, objective.places.M.for_network, sites_only)
         numbers = tuple(np.asarray(seed).tolist())
         self.course = Propagation(above, likelihoods, n_draw, numbers, sites_only)
         self._fresh = bool(np.isnan(prob.state.rows["mean"]).all())

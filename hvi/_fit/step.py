@@ -13,9 +13,11 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from hvi._data.batch import Batch
+from hvi._devices.placement import BY_WEIGHT, WHOLE, Axes
 from hvi._guide.state import Values
 from hvi._guide.training import NEVER, Optimiser, Push
 from hvi._jax.packing import Packing
+from hvi._jax.shards import is_sharded
 from hvi._jax.static import Programs
 from hvi._model.process import Crossing
 from hvi._objective.loss import Loss, Objective, stage_M
@@ -126,10 +128,15 @@ class Active(NamedTuple):
 
 @dataclass(frozen=True)
 class Stepper:
-    """The settings of a step. Its methods are pure, and equal steppers share compiled code."""
+    """The settings of a step. Its methods are pure, and equal steppers share compiled code.
+
+    Attributes:
+        axes: Those of the shared values' slots, for each packed array.
+    """
 
     particles: Particles
     shared: Optimiser
+    axes: tuple[Axes, ...]
     rows: Optimiser | None
     per_epoch: int = 1  # only windows need it
 
@@ -140,6 +147,23 @@ class Stepper:
     @property
     def programs(self) -> Programs:
         return self.objective.programs
+
+    @property
+    def active_axes(self) -> Active:
+        axes: PyTree = list(self.axes)
+        return Active(axes, WHOLE)
+
+    def carry_axes(self, carry: Carry) -> Carry:
+        """An array of the optimiser's lies as the values of its shape do, or else as weights."""
+        whole = {a.shape for a, axes in zip(carry.shared, self.axes, strict=True) if axes == WHOLE}
+        whole -= {a.shape for a, axes in zip(carry.shared, self.axes, strict=True) if axes != WHOLE}
+        state = jax.tree.map(
+            lambda a: WHOLE if a.shape in whole else BY_WEIGHT, carry.state, is_leaf=is_sharded
+        )
+        return Carry(self.active_axes.shared, state, WHOLE)
+
+    def pinned(self, carry: Carry) -> Carry:
+        return self.objective.places.M.pin(carry, self.carry_axes(carry))
 
     @cached_property
     def table_packing(self) -> Packing:
@@ -158,8 +182,7 @@ class Stepper:
         if self.rows is not None:
             state = jax.vmap(self.rows.init, -1, -1)(active.rows)
             table = self.table_packing.pack((active.rows, state))[0].T
-        carry = Carry(active.shared, self.shared.init(active.shared), table)
-        return self.objective.places.M.pin(carry)
+        return self.pinned(Carry(active.shared, self.shared.init(active.shared), table))
 
     def values(self, shared: list[Array], inactive: Values) -> Values:
         active = self.shared.packing.unpack(shared)
@@ -249,5 +272,4 @@ class Stepper:
         if self.rows is not None:
             target = jnp.where(good & (batch.weight > 0), batch.number, len(table))
             table = table.at[target].set(self.table_packing.pack(rows)[0].T, mode="drop")
-        carry = self.objective.places.M.pin(Carry(shared, state, table))
-        return carry, jnp.where(good, loss, jnp.nan)
+        return self.pinned(Carry(shared, state, table)), jnp.where(good, loss, jnp.nan)

@@ -33,7 +33,6 @@ from hvi._jax.static import program
 from hvi._jax.tuning import tile_options
 from hvi._model.parameters import Zeta
 from hvi._model.process import Result
-from hvi._objective.gradient import on_one_device
 from hvi._objective.loss import Objective, after_process, nLy_at_site
 from hvi._objective.tiles import is_tiled
 from hvi._predict.evaluate import Drawn, Visit, chunk_width, evaluate
@@ -83,8 +82,9 @@ def _of_series(
     fn: Callable[[_Series], T], prob: HybridProblem, places: Places, at: np.ndarray, n_step: int
 ) -> Iterator[T]:
     """`fn` of each stream at each chunk of the sites `at`."""
-    objective, selection = on_one_device(Objective(prob.model, places)), select(prob, i_sites=at)
-    values, guide = objective.places.M.put(values_of(prob)), prob.model.guide
+    objective = Objective(prob.model, Places(places.M.for_network, places.P.one))
+    guide, selection = prob.model.guide, select(prob, i_sites=at)
+    values = guide.put(values_of(prob), objective.places.M)
     sample = selection.chunk(0, 2).batch
     tiled = is_tiled(objective, sample, len(at) * (1 + 2 * n_step))
     options = tile_options() if tiled else {}

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int, UInt32
@@ -15,18 +16,27 @@ from jaxtyping import Float, Int, UInt32
 from hvi._data.batch import BATCH_AXES, Batch, padded, parts, take
 from hvi._data.site_data import SiteData
 from hvi._devices.hosts import Hosts
-from hvi._devices.placement import BY_DRAW, BY_PARTICLE, BY_SITE, WHOLE, Axes, Place, host
+from hvi._devices.placement import (
+    BY_DRAW,
+    BY_PARTICLE,
+    BY_SITE,
+    BY_WEIGHT,
+    WHOLE,
+    Axes,
+    Place,
+    host,
+)
 from hvi._errors import listing
 from hvi._guide.families import Family, PointMass
 from hvi._guide.latents import GLOBALS, SITES, Latent, Trace
-from hvi._guide.state import SITE, Role, Slot, State, Structure, Values
+from hvi._guide.state import SITE, Role, Slot, State, Structure, Values, weight_slots
 from hvi._jax.arrays import full_precision
 from hvi._jax.coordinates import each, joined
 from hvi._jax.random import key_of
 from hvi._jax.static import Programs, program
 from hvi._model.network import Keys, Regression
 from hvi._model.parameters import Parameters, Zeta
-from hvi._types import Array, Arrays
+from hvi._types import Array, Arrays, PyTree
 
 L = TypeVar("L", bound=Latent)
 _SITES_PER_CHUNK = 16_384
@@ -83,6 +93,16 @@ class Guide:
     @property
     def noise_axes(self) -> dict[str, Axes]:
         return {latent.name: BY_DRAW if latent.plate else BY_PARTICLE for latent in self.latents}
+
+    def axes(self, values: Values) -> Values:
+        """How a mesh holds these values, by their slots. Frozen arrays lie as weights do."""
+        own = {slot.name: slot.axes for slot in self.slots_on(None)}
+        weights = jax.tree.map(lambda slot: slot.axes, weight_slots(values.weights))
+        q: PyTree = {name: own.get(name, WHOLE) for name in values.q}
+        return Values(weights, BY_WEIGHT, q)
+
+    def put(self, values: Values, place: Place) -> Values:
+        return place.put(values, self.axes(values))
 
     def _with(self, change: Callable[[Latent], Latent]) -> Guide:
         return dataclasses.replace(self, latents=tuple(map(change, self.latents)))
@@ -185,7 +205,7 @@ class Guide:
         axes = WHOLE, self.noise_axes, BY_PARTICLE, BATCH_AXES, BY_SITE
         with full_precision():
             trace, shared = self.draw_shared(values, noise, training)
-            run = at_sites if place is None else place.shard_map(at_sites, axes, BY_DRAW)
+            run = at_sites if place is None else place.with_weights(at_sites, axes, BY_DRAW)
             zeta_M, by_site = run(values, noise, trace.draws, batch, dropout)
         return Zeta(trace.draws[GLOBALS], zeta_M), shared, by_site
 

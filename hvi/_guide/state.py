@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from hvi._data.schema import Schema
+from hvi._devices.placement import BY_WEIGHT, WHOLE, Axes
 from hvi._model.network import Scaling
 from hvi._model.varying import Input
 from hvi._types import Array, Arrays, PyTree
@@ -34,12 +35,13 @@ class Slot:
     """A trainable array.
 
     Attributes:
-        name: Its key in `State.q`, or on the site plate in `State.rows`.
+        name: Its key in `State.q`, or on the site plate in `State.rows`; or its path in `g`.
         start: Its first value, for one member of the plate. In a site's location, NaN stands for
             the network's prediction.
         plate: None, or `SITE` for an array that each site has, and that is split with the sites.
         unit: The cap on its `step_unit`.
         rest_epochs: For so many epochs at the start of a fit, and then at its end, it stays put.
+        axes: How a mesh holds a shared one: `WHOLE` on each device, or split `BY_WEIGHT`.
     """
 
     name: str
@@ -48,6 +50,15 @@ class Slot:
     role: Role = Role.SHAPE
     unit: np.ndarray | float = 1.0
     rest_epochs: int = 0
+    axes: Axes = WHOLE
+
+
+def weight_slots(weights: PyTree) -> PyTree:
+    """A slot in place of each of the network's arrays."""
+    return jax.tree.map_with_path(
+        lambda path, w: Slot(jax.tree_util.keystr(path), w, role=Role.LOCATION, axes=BY_WEIGHT),
+        weights,
+    )
 
 
 def step_unit(value: Array, unit: Array) -> Array:

@@ -41,6 +41,11 @@ class Packing:
         shapes = map(jax.ShapeDtypeStruct, self.shapes, self.dtypes)
         return jax.tree.unflatten(self.structure, list(shapes))
 
+    def large(self, tree: PyTree) -> list[PyTree]:
+        """Those leaves of `tree` that stand for the large arrays."""
+        pairs = zip(jax.tree.leaves(tree), self.shapes, strict=True)
+        return [leaf for leaf, shape in pairs if math.prod(shape) > self.largest]
+
     def pack(self, tree: PyTree) -> list[Array]:
         small, large = [], []
         for leaf, shape in zip(jax.tree.leaves(tree), self.shapes, strict=True):

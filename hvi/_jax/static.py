@@ -8,6 +8,8 @@ from typing import Any, Generic, TypeVar
 import jax
 import numpy as np
 
+from hvi._jax.shards import opened
+
 T = TypeVar("T")
 _MOST_PROGRAMS = 128
 
@@ -37,6 +39,14 @@ class Static(Generic[T]):
             return False
         (a, a_shape), (b, b_shape) = jax.tree.flatten(self.value), jax.tree.flatten(other.value)
         return len({a_shape, b_shape}) == 1 and all(map(_same, a, b))
+
+
+def _bound(fn: Callable[..., T], static: tuple[Hashable, ...]) -> Callable[..., T]:
+    def bound(*args: Any) -> T:
+        return fn(*static, *opened(args))
+
+    bound.__name__ = getattr(fn, "__name__", "program")  # profiles and errors show it
+    return bound
 
 
 class Programs:
@@ -70,8 +80,8 @@ class Programs:
             return self.put(key, make() if known is None else known)
 
     def jit(self, fn: Callable[..., Any], *static: Hashable, **options: Any) -> Any:
-        """`jax.jit` of `fn`, with its first arguments set to `static`."""
-        bound = self.get((fn, static), lambda: functools.partial(fn, *static))
+        """`jax.jit` of `fn`, with its first arguments set to `static` and the others `opened`."""
+        bound = self.get((fn, static), lambda: _bound(fn, static))
         return self.get((bound, Static(options)), lambda: jax.jit(bound, **options))
 
 

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen
 
+from hvi._devices.placement import in_main_memory
 from hvi._errors import listing
 from hvi._jax.random import key_of, seed_of
 from hvi._jax.static import Static
@@ -46,7 +47,8 @@ class NNXNetwork:
         from flax import nnx
 
         leaves = jax.tree.leaves(weights)  # jnp.asarray would compile a program for each shape
-        leaves = [jax.device_put(w) if isinstance(w, np.ndarray) else w for w in leaves]
+        with in_main_memory():
+            leaves = [jax.device_put(w) if isinstance(w, np.ndarray) else w for w in leaves]
         params = jax.tree.unflatten(self.weight_structure.value, leaves)
         return nnx.merge(self.graph.value, params, frozen, copy=True)
 

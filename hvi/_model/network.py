@@ -18,6 +18,7 @@ from jax.scipy.special import logit, ndtri
 from jaxtyping import Float
 from scipy import special
 
+from hvi._devices.placement import in_main_memory
 from hvi._errors import require_choice
 from hvi._jax.coordinates import apart, each
 from hvi._jax.random import key_of, seed_of
@@ -285,6 +286,7 @@ def is_unbound(g: PyTree) -> bool:
     return _is_flax(g, "linen") and g.scope is None
 
 
+@in_main_memory()
 def split_network(
     g: PyTree,
     init_key: Key,

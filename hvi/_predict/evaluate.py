@@ -163,7 +163,7 @@ def state_sampler(
     """Draws from `guide` at this state, whose draws of the population are taken in their order."""
     guide, place = (guide or objective.guide).for_prediction(state), objective.places.M
     values = Values(prob.built.weights, prob.built.frozen, guide.q_of(state))
-    shared = place.put((seed_of(key), values))
+    shared = place.put(seed_of(key)), guide.put(values, place)
     return lambda chunk: _posterior_draws(
         objective, guide, n_draw, *shared, place.put(chunk.batch.for_M, BY_SITE)
     )

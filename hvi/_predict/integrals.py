@@ -84,7 +84,7 @@ def site_ratios(
     """Each chunk, with its ratios in turn. `shape` is the shared draws, and the rounds at each."""
     (n_draw, n_round), prob, place = shape, selection.prob, objective.places.M
     guide, dtype = guide.for_prediction(state), prob.model.dtype
-    values = place.put(Values(prob.built.weights, prob.built.frozen, guide.q_of(state)))
+    values = guide.put(Values(prob.built.weights, prob.built.frozen, guide.q_of(state)), place)
     shared = {
         latent.name: rng.standard_normal((latent.n_noise, n_draw)).astype(dtype)
         for latent in guide.latents

@@ -13,7 +13,7 @@ from jaxtyping import Float
 from scipy import linalg
 
 from hvi._data.batch import padded, parts, site_sample
-from hvi._devices.placement import Place
+from hvi._devices.placement import Place, fetch
 from hvi._guide.site_effects import laplace
 from hvi._guide.site_effects.weights import NetworkWeights
 from hvi._guide.state import Values
@@ -32,9 +32,9 @@ _COLLAPSED = 0.1  # in prior variances; one path through a network takes more th
 _SITES_AT_ONCE, _SLOPES_AT_ONCE, _MOST_OPERATIONS = 1 << 16, 1 << 22, 2e10
 
 
-@program()
+@program(2)
 def _pulled_back(
-    model: Model, values: Values, xM: Array, slope: Array, share: Scalar
+    model: Model, place: Place, values: Values, xM: Array, slope: Array, share: Scalar
 ) -> tuple[tuple[Array, Scalar], PyTree]:
     """g and a `share` of the weight penalty; and the gradient of that plus `slope` times g."""
 
@@ -45,7 +45,8 @@ def _pulled_back(
         return model.guide.means(Values(weights, values.frozen, {"mu_P": mu_P}), xM), share * own
 
     results, pull_back = jax.vjp(of, values.mu_P, values.weights)
-    return results, pull_back((slope, jnp.ones((), model.dtype)))
+    by_global, by_weight = pull_back((slope, jnp.ones((), model.dtype)))
+    return results, (by_global, place.pin(by_weight, model.guide.axes(values).weights))
 
 
 @program(2)
@@ -61,7 +62,7 @@ def _slopes(model: Model, index: tuple[int, ...], values: Values, xM: Array) -> 
 
 
 class Regressor:
-    """Runs a problem's network at all its sites, on one device. Without data, at their mean.
+    """Runs a problem's network at all its sites, at `place`. Without data, at their mean.
 
     Attributes:
         index: The arrays of weights that get a distribution, by their position in pytree order.
@@ -74,7 +75,9 @@ class Regressor:
     def __init__(self, prob: HybridProblem, place: Place) -> None:
         latent = prob.model.guide.find(NetworkWeights)
         assert latent is not None
-        self._model, self._place, self._frozen = prob.model, place, place.put(prob.built.frozen)
+        self._model, self._place = prob.model, place
+        self._axes = prob.model.guide.axes(Values(prob.built.weights, None, {}))
+        self._frozen = place.put(prob.built.frozen, self._axes.frozen)
         arrays, self._structure = jax.tree.flatten(prob.built.weights)
         self.n_global = len(prob.model.pars.P)
         self._shapes = [(self.n_global,), *(a.shape for a in arrays)]
@@ -143,9 +146,8 @@ class Regressor:
         return mu_P, jax.tree.unflatten(self._structure, arrays)
 
     def _values(self, beta: Beta) -> Values:
-        """In NumPy. They follow the covariates to the device, far faster than by `put`."""
         mu_P, weights = self.split(beta)
-        return Values(weights, self._frozen, {"mu_P": mu_P})
+        return Values(self._place.passed(weights, self._axes.weights), self._frozen, {"mu_P": mu_P})
 
     def _run(
         self, beta: Beta, slope: Vectors | None, chunks: list[tuple[slice, Array]]
@@ -156,7 +158,7 @@ class Regressor:
             if slope is not None:
                 own[:, : part.stop - part.start] = slope[:, part]
             share = np.array(part.start == 0, dtype)
-            yield _pulled_back(self._model, values, xM, own, share)[slope is not None]
+            yield _pulled_back(self._model, self._place, values, xM, own, share)[slope is not None]
 
     def centres(self, beta: Beta) -> tuple[Vectors, float]:
         """v at each site: the globals and g. And the weight penalty."""
@@ -167,7 +169,7 @@ class Regressor:
     def pull_back(self, beta: Beta, slope: Vectors) -> Beta:
         """The gradient in beta of the weight penalty, and of what has this slope in v."""
         each = self._run(beta, slope[self.n_global :], self._chunks)
-        gradient = np.sum([self.joined(*a) for a in each], axis=0)
+        gradient = np.sum([self.joined(*fetch(a)) for a in each], axis=0)
         gradient[: self.n_global] += slope[: self.n_global].sum(axis=1)
         return gradient
 

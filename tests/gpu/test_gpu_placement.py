@@ -55,6 +55,11 @@ def test_gradient_is_the_same_and_work_is_shared(split):
     check.check_mesh_shares_the_work(gpus(2)[:2], split)
 
 
+@pytest.mark.parametrize("split", ["weights", ("weights", "sites")])
+def test_fit_is_the_same_and_weights_are_shared(split):
+    check.check_mesh_shares_the_weights(gpus(2)[:2], split)
+
+
 @pytest.mark.parametrize("mover", ["first", "sites", "particles"])
 def test_unmodified_diffrax_model(mover):
     pytest.importorskip("diffrax")

@@ -152,6 +152,11 @@ class Steps:
         """The arrays that stage M and stage P of a staged fit hold."""
         return (self._fit.state.carry, self._fit.constants, self._block.M), self._block.P
 
+    def trained(self):
+        """The arrays of the shared values, and those of their optimiser's state."""
+        carry = self._fit.state.carry
+        return jax.tree.leaves(carry.shared), jax.tree.leaves(carry.state)
+
     def wrapped_transfers(self, wrap):
         """A context in which arrays go between the stages by `wrap(send)`."""
         from hvi._fit import engines
@@ -219,6 +224,35 @@ def prediction_programs(predict):
         predict()
     assert len(seen) == 2
     return seen
+
+
+def program_bytes(work, devices):
+    """`work()`, and by each program that it runs on any of `devices`, the bytes on one device.
+
+    Those are of its arguments, its results and its temporary arrays.
+    """
+    from hvi._jax.static import Programs
+
+    seen, jit, known = {}, Programs.jit, set()
+
+    def watched(programs, fn, *static, **options):
+        compiled = jit(programs, fn, *static, **options)
+
+        def call(*args):
+            arrays = [a for a in jax.tree.leaves(args) if isinstance(a, jax.Array)]
+            key = compiled, jax.tree.structure(args)
+            traced = any(isinstance(a, jax.core.Tracer) for a in arrays)
+            if not traced and key not in known and any(a.devices() & {*devices} for a in arrays):
+                known.add(key)
+                sizes = compiled.lower(*args).compile().memory_analysis()
+                own = [getattr(sizes, f"{k}_size_in_bytes") for k in ("argument", "output", "temp")]
+                seen[fn.__name__] = np.maximum(seen.get(fn.__name__, 0), own)
+            return compiled(*args)
+
+        return mock.Mock(wraps=compiled, side_effect=call)
+
+    with mock.patch.object(Programs, "jit", watched):
+        return work(), seen
 
 
 def product_precisions(work):

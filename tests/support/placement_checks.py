@@ -3,6 +3,7 @@
 They need 64-bit mode.
 """
 
+import collections
 import functools
 import re
 from unittest import mock
@@ -187,7 +188,7 @@ def device_names(gdevs):
 
     def name(mover):
         names = ", ".join(sorted(f"{d.platform}:{d.id}" for d in devices_for(mover)))
-        return f"{mover.split} over {names}" if hasattr(mover, "split") else names
+        return f"{' and '.join(mover.splits)} over {names}" if hasattr(mover, "split") else names
 
     return {"M": name(gdevs.gdev_M), "P": name(gdevs.gdev_P)}
 
@@ -257,6 +258,50 @@ def check_mesh_shares_the_work(devices, split):
     assert (step_costs(compiled) < 1.25 * alone / len(devices)).all()
     sent = re.findall(r"= (.*) (?:all-reduce|all-gather|all-to-all)\S*\(", compiled.as_text())
     assert sent and not any("1021" in shapes for shapes in sent)
+
+
+def wide(key, n_in, n_out):
+    """No count of devices from 2 to 4 divides the longest axis of its second array."""
+    return hvi.MLP.create(key, [n_in, 240, 251, 240, n_out])
+
+
+@functools.cache
+def wide_problem(effects=False):
+    return problem(effects=effects).replace(g=wide)
+
+
+def weight_bytes(prob):
+    return sum(a.nbytes for a in jax.tree.leaves(prob.built.weights))
+
+
+def bytes_by_device(arrays):
+    held = collections.Counter()
+    for shard in (shard for a in arrays for shard in a.addressable_shards):
+        held[shard.device] += shard.data.nbytes
+    return held
+
+
+def check_mesh_shares_the_weights(devices, split):
+    """The fit is the same, and each device holds and computes its share of the network."""
+    prob, solver = wide_problem(), hvi.HybridPosteriorSolver(n_MC=5)
+    gdevs = both(hvi.device_mesh(devices, split))
+    fit, alone = (solve_quietly(prob, solver, gdevs=g, epochs=10) for g in (gdevs, None))
+    assert fit.info.devices == device_names(gdevs)
+    assert_same(fitted_values(fit), fitted_values(alone), 1e-8)
+    steps, share = internals.Steps(prob, solver, gdevs), weight_bytes(prob) / len(devices)
+    steps.run_one()
+    for arrays, copies in zip(steps.trained(), (1, 2), strict=True):  # Adam has two moments
+        held = bytes_by_device(arrays)
+        assert held.keys() == {*devices}
+        assert all(1 <= size / (copies * share) < 1.1 for size in held.values())
+    mesh, one = (
+        step_costs(function.lower(*args).compile())
+        for function, args in (
+            steps.program(),
+            internals.Steps(prob, solver, both(devices[0])).program(),
+        )
+    )
+    assert (mesh < 1.25 * one / len(devices)).all()
 
 
 def check_error_on_one_device(devices):

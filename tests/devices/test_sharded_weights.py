@@ -1,0 +1,210 @@
+"""The network's weights, and their optimiser's state, split over virtual devices."""
+
+import functools
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import xarray as xr
+from flax import linen
+from support import internals
+from support import placement_checks as check
+from support.common import as_fitted, devices_of, values
+from support.flax_nnx import needing_nnx, nnx
+from support.placement_checks import assert_same, fitted_values, solve_quietly, wide_problem
+
+import hvi
+
+pytestmark = pytest.mark.usefixtures("x64")
+slow = pytest.mark.slow
+SOLVER, WITH_SITES = hvi.HybridPosteriorSolver(n_MC=5), ("weights", "sites")
+
+
+def cpus(count):
+    return jax.devices("cpu")[:count]
+
+
+def mesh(count=4, split=WITH_SITES):
+    return check.both(hvi.device_mesh(cpus(count), split))
+
+
+def never_whole(prob, work, copies=1):
+    """`work()` on a mesh of 4, and the names of its programs there.
+
+    None takes or gives more than its share of so many `copies` of the network.
+    """
+    result, sizes = internals.program_bytes(work, cpus(4)[1:])
+    for name, (taken, given, _) in sizes.items():
+        assert max(taken, given) < 0.45 * copies * check.weight_bytes(prob), name
+    return result, sizes.keys()
+
+
+def assert_same_fit(prob, solver=SOLVER, gdevs=None, copies=3, **options):
+    there = functools.partial(solve_quietly, prob, solver, gdevs=gdevs or mesh(), **options)
+    fit, programs = never_whole(prob, there, copies)
+    assert programs & {"_steps", "_finish", "_pulled_back"}
+    alone = solve_quietly(prob, solver, **options)
+    assert_same(fitted_values(fit), fitted_values(alone), 1e-8)
+    return fit, alone
+
+
+@pytest.mark.parametrize(
+    ("count", "split"),
+    [(4, "weights"), (4, WITH_SITES), pytest.param(3, ("particles", "weights"), marks=slow)],
+)
+def test_fit_is_the_same_and_weights_are_shared(count, split):
+    check.check_mesh_shares_the_weights(cpus(count), split)
+
+
+def with_equinox(key, n_in, n_out):
+    mlp = eqx.nn.MLP(n_in, 201, 201, 3, jnp.tanh, key=key)
+    last = eqx.nn.Linear(201, n_out, key=key)
+    return eqx.nn.Sequential([mlp, eqx.nn.LayerNorm(201), eqx.nn.Dropout(0.2), last])
+
+
+def with_nnx(key, n_in, n_out):
+    dense = functools.partial(nnx.Linear, rngs=(rngs := nnx.Rngs(key)))
+    layers = dense(n_in, 201), nnx.Dropout(0.2, rngs=rngs), dense(201, 301), jnp.tanh
+    return nnx.Sequential(*layers, dense(301, 201), dense(201, n_out))
+
+
+class WithLinen(linen.Module):
+    @linen.compact
+    def __call__(self, x, train):
+        x = linen.Conv(181, 3)(linen.Dense(201)(x[:, None])).mean(axis=0)
+        return linen.Dense(2)(linen.Dropout(0.2, deterministic=not train)(jnp.tanh(x)))
+
+
+@pytest.mark.parametrize(
+    "g", [with_equinox, needing_nnx(with_nnx), WithLinen()], ids=["eqx", "nnx", "linen"]
+)
+def test_every_kind_of_network_with_dropout(g):
+    assert_same_fit(check.problem().replace(g=g), hvi.HybridPointSolver())
+
+
+@pytest.mark.parametrize(
+    "alg",
+    [
+        optax.chain(optax.clip_by_global_norm(1.0), optax.adafactor(0.01)),
+        pytest.param(optax.adamw(0.01), marks=slow),
+        pytest.param(optax.flatten(optax.lamb(0.01)), marks=slow),
+    ],
+    ids=["factored", "elementwise", "flat"],
+)
+def test_an_optimiser_never_sees_the_padding(alg):
+    prob = wide_problem().replace(weight_penalty=lambda g: jnp.mean(jnp.cos(g.weights[1])))
+    assert_same_fit(prob, hvi.HybridPointSolver(alg))
+
+
+def test_staged_with_chunks_of_particles():
+    gdevs = hvi.GDevs(hvi.device_mesh(cpus(4), "weights"), hvi.device_mesh(cpus(2)))
+    solver = hvi.HybridPosteriorSolver(n_MC=4, n_MC_chunk=2)
+    assert_same_fit(wide_problem(), solver, gdevs, copies=4)  # with the sum of the gradients
+
+
+@slow
+@pytest.mark.parametrize("f", [check.checked_pool, "host"])
+def test_models_that_run_apart(f):
+    def on_host(theta, x):
+        return theta["scale"] * np.cumsum(x["supply"], axis=-1) * theta["gain"] / theta["k"]
+
+    assert_same_fit(wide_problem().replace(f=hvi.HostModel(on_host) if f == "host" else f))
+
+
+@pytest.mark.parametrize("method", ["messages", pytest.param("gradient", marks=slow)])
+def test_site_effects_and_the_posterior_of_the_weights(method):
+    prob, solver = wide_problem(effects=True), hvi.HybridPosteriorSolver(method=method)
+    copies = 1 if method == "messages" else 3
+    fit, alone = assert_same_fit(prob, solver, copies=copies, epochs=6)
+    assert_same(fit.probo.state.spread.factor, alone.probo.state.spread.factor, 1e-5)
+    predict = functools.partial(hvi.predict_hvi, 0, fit, check.sites(5, 1), n_sample_pred=4)
+    assert_same(never_whole(prob, lambda: predict(gdevs=mesh()), 2)[0], predict())
+
+
+@slow
+def test_derived_likelihood_weights_and_new_sites():
+    prob = wide_problem(effects=True).replace(likelihood_weight="auto", pbm_covars=["scale"])
+    fit, _ = assert_same_fit(prob.replace(g=check.wide), copies=1, epochs=6)
+    for method in ("messages", "gradient"):
+        new = functools.partial(hvi.condition, 0, fit, check.sites(4, 1), method=method)
+        found, _ = never_whole(prob, functools.partial(new, gdevs=mesh()))
+        assert_same(found.state.rows, new().state.rows, 1e-5)
+
+
+def test_predictions_maps_and_components(tmp_path):
+    prob = as_fitted(wide_problem(), sd=0.02)
+    layers = {k: (("y", "x"), np.linspace(0, 1, 15).reshape(3, 5)) for k in "ab"}
+    cells = hvi.SiteData.from_xarray(
+        xr.Dataset(layers), site=("y", "x"), covariates=["a", "b"], drivers=None, observed=None
+    )
+
+    def results(gdevs):
+        path = hvi.predict_map(0, prob, cells, tmp_path / "map.nc", n_sample_pred=5, gdevs=gdevs)
+        terms = hvi.elbo_components(0, prob, n_MC=5, gdevs=gdevs, gradient=True)
+        return *check.predictions(prob, gdevs), xr.load_dataset(path).k_sd.values, vars(terms)
+
+    found, programs = never_whole(prob, lambda: results(mesh()))
+    assert programs >= {"_posterior_draws", "_stage_M"}
+    assert jax.tree.map(np.shape, found[-1]["gradient"]["g"]) == jax.tree.map(
+        np.shape, prob.built.weights
+    )
+    for ours, wanted in zip(found, results(None), strict=True):
+        assert_same(ours, wanted)
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "effects"),
+    [
+        (4, 1, False),
+        (4, 2, False),
+        (1, 4, False),
+        pytest.param(2, 4, False, marks=slow),
+        pytest.param(4, 2, True, marks=slow),
+    ],
+)
+def test_a_checkpoint_resumes_on_any_number_of_devices(first, then, effects, tmp_path):
+    prob = wide_problem(effects).replace(test_data=check.sites(4, 1))
+    solve = functools.partial(solve_quietly, prob, SOLVER, epochs=6, patience=6)
+    solve = functools.partial(solve, checkpoint=tmp_path / "fit.ckpt")
+    stopped = solve(gdevs=mesh(first), callback=lambda state: state.epoch == 3)
+    assert stopped.info.epochs == 3
+    resumed, _ = never_whole(prob, lambda: solve(gdevs=mesh(then)), 3 * 4 / then)
+    np.testing.assert_array_equal(resumed.losses[: len(stopped.losses)], stopped.losses)
+    assert_same(fitted_values(resumed), fitted_values(solve(checkpoint=None)), 1e-8)
+
+
+def test_a_saved_fit_goes_on_anywhere(tmp_path):
+    fit = solve_quietly(wide_problem(), SOLVER, gdevs=mesh())
+    hvi.save(tmp_path / "fit.hvi", fit)
+    loaded = hvi.load(tmp_path / "fit.hvi", f=check.pool)
+    np.testing.assert_equal(check.flat(values(loaded.probo)), check.flat(values(fit.probo)))
+    again = solve_quietly(loaded, SOLVER, gdevs=mesh(2))
+    assert_same(fitted_values(again), fitted_values(solve_quietly(fit, SOLVER)), 1e-8)
+
+
+def test_a_factory_makes_its_weights_in_main_memory():
+    def g(key, n_in, n_out):
+        made.append(eqx.nn.Linear(n_in, n_out, key=key))
+        return made[-1]
+
+    made = []
+    with jax.default_device(cpus(4)[-1]):  # as a GPU would be
+        check.problem().replace(g=g)
+    assert devices_of(made) == {*cpus(1)}
+
+
+def test_what_cannot_be_split_is_refused():
+    for split in (("sites", "particles"), ("weights", "weights")):
+        with pytest.raises(ValueError, match='pair "weights" with'):
+            hvi.device_mesh(split=split)
+    for split in ("weight", (), ("weights", "site")):
+        with pytest.raises(ValueError, match="split"):
+            hvi.device_mesh(split=split)
+    weights = hvi.device_mesh(split="weights")
+    with pytest.raises(ValueError, match="Give that mesh to gdev_M"):
+        hvi.solve(wide_problem(), SOLVER, key=0, gdevs=hvi.GDevs(gdev_P=weights))
+    with pytest.raises(ValueError, match="needs the whole network"):
+        hvi.sample_hmc(0, as_fitted(wide_problem()), devices=weights)
