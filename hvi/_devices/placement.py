@@ -24,7 +24,7 @@ from hvi._devices.movers import (
     local_cpus,
     local_gpus,
 )
-from hvi._jax.shards import Sharded, cut, is_sharded
+from hvi._jax.shards import Sharded, cut, is_large, is_sharded
 from hvi._types import Array, PyTree
 
 
@@ -206,7 +206,13 @@ class Place:
         """
         if not self.splits("weights"):
             return self.shard_map(fn, in_axes, out_axes)
-        return lambda values, *rest: self.pin(self.pin(fn(values, *self.pin(rest))), out_axes)
+
+        def on_all(values: PyTree, *rest: PyTree) -> PyTree:
+            # XLA would split a bias like its layer, and then all that it is packed with.
+            values = jax.tree.map(lambda a: a if is_large(a) else self.pin(a), values)
+            return self.pin(self.pin(fn(values, *self.pin(rest))), out_axes)
+
+        return on_all
 
     def memory(self) -> int:
         """The bytes that one of these devices can still take, as far as is known."""

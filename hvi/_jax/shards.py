@@ -6,7 +6,6 @@ pieces may differ, and it is `opened` to its own shape. Nothing that computes se
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field
 
 import jax
@@ -16,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from hvi._jax.arrays import namespace
 from hvi._types import Array, PyTree
 
-LARGEST_WHOLE = 4096  # numbers; a smaller array costs less to copy than to exchange in pieces
+_LARGEST_WHOLE = 4096  # numbers; a smaller array costs less to copy than to exchange in pieces
 
 
 @jax.tree_util.register_dataclass
@@ -46,10 +45,15 @@ def is_sharded(node: object) -> bool:
     return isinstance(node, Sharded)
 
 
+def is_large(array: Array) -> bool:
+    return np.size(array) > _LARGEST_WHOLE
+
+
 def cut(array: Array | Sharded, mesh: Mesh) -> Array | Sharded:
     """A large array, ready to be split along its longest axis. A small one stays as it is."""
-    if isinstance(array, Sharded) or math.prod(shape := np.shape(array)) <= LARGEST_WHOLE:
+    if isinstance(array, Sharded) or not is_large(array):
         return array
+    shape = array.shape
     axis, padding = int(np.argmax(shape)), [(0, 0)] * len(shape)
     sharding = NamedSharding(mesh, PartitionSpec(*[None] * axis, *mesh.axis_names))
     if missing := -shape[axis] % mesh.size:

@@ -109,15 +109,16 @@ def test_staged_with_chunks_of_particles():
 @pytest.mark.parametrize("f", [check.checked_pool, "host"])
 def test_models_that_run_apart(f):
     def on_host(theta, x):
-        return theta["scale"] * np.cumsum(x["supply"], axis=-1) * theta["gain"] / theta["k"]
+        return (theta["scale"] * theta["gain"] / theta["k"])[:, None] * x["supply"]
 
     assert_same_fit(wide_problem().replace(f=hvi.HostModel(on_host) if f == "host" else f))
 
 
-@pytest.mark.parametrize("method", ["messages", pytest.param("gradient", marks=slow)])
-def test_site_effects_and_the_posterior_of_the_weights(method):
-    prob, solver = wide_problem(effects=True), hvi.HybridPosteriorSolver(method=method)
-    copies = 1 if method == "messages" else 3
+@pytest.mark.parametrize(
+    ("method", "n_MC", "copies"), [("messages", 16, 1), pytest.param("gradient", 4, 3, marks=slow)]
+)
+def test_site_effects_and_the_posterior_of_the_weights(method, n_MC, copies):
+    prob, solver = wide_problem(effects=True), hvi.HybridPosteriorSolver(n_MC=n_MC, method=method)
     fit, alone = assert_same_fit(prob, solver, copies=copies, epochs=6)
     assert_same(fit.probo.state.spread.factor, alone.probo.state.spread.factor, 1e-5)
     predict = functools.partial(hvi.predict_hvi, 0, fit, check.sites(5, 1), n_sample_pred=4)

@@ -5,6 +5,7 @@ They need 64-bit mode.
 
 import collections
 import functools
+import math
 import re
 from unittest import mock
 
@@ -260,9 +261,9 @@ def check_mesh_shares_the_work(devices, split):
     assert sent and not any("1021" in shapes for shapes in sent)
 
 
-def wide(key, n_in, n_out):
-    """No count of devices from 2 to 4 divides the longest axis of its second array."""
-    return hvi.MLP.create(key, [n_in, 240, 251, 240, n_out])
+def wide(key, n_in, n_out, width=240):
+    """No count of devices from 2 to 4 divides the longest axes of its large arrays."""
+    return hvi.MLP.create(key, [n_in, width, width + 11, width, n_out])
 
 
 @functools.cache
@@ -283,8 +284,8 @@ def bytes_by_device(arrays):
 
 def check_mesh_shares_the_weights(devices, split):
     """The fit is the same, and each device holds and computes its share of the network."""
-    prob, solver = wide_problem(), hvi.HybridPosteriorSolver(n_MC=5)
-    gdevs = both(hvi.device_mesh(devices, split))
+    prob = problem(47, 24).replace(g=functools.partial(wide, width=600))
+    solver, gdevs = hvi.HybridPosteriorSolver(n_MC=5), both(hvi.device_mesh(devices, split))
     fit, alone = (solve_quietly(prob, solver, gdevs=g, epochs=10) for g in (gdevs, None))
     assert fit.info.devices == device_names(gdevs)
     assert_same(fitted_values(fit), fitted_values(alone), 1e-8)
@@ -293,15 +294,18 @@ def check_mesh_shares_the_weights(devices, split):
     for arrays, copies in zip(steps.trained(), (1, 2), strict=True):  # Adam has two moments
         held = bytes_by_device(arrays)
         assert held.keys() == {*devices}
-        assert all(1 <= size / (copies * share) < 1.1 for size in held.values())
+        assert all(1 <= size / (copies * share) < 1.05 for size in held.values())
     mesh, one = (
-        step_costs(function.lower(*args).compile())
+        function.lower(*args).compile()
         for function, args in (
             steps.program(),
             internals.Steps(prob, solver, both(devices[0])).program(),
         )
     )
-    assert (mesh < 1.25 * one / len(devices)).all()
+    assert (step_costs(mesh) < 1.25 * step_costs(one) / len(devices)).all()
+    sent = re.findall(r"= (.*) (?:all-\w+|collective|reduce-scatter)\S*\(", mesh.as_text())
+    shapes = re.findall(r"\[([\d,]+)\]", "".join(sent))
+    assert max(8 * math.prod(map(int, shape.split(","))) for shape in shapes) < 0.05 * share
 
 
 def check_error_on_one_device(devices):
