@@ -1,6 +1,6 @@
 """How fitting and prediction scale, as ratios within one run.
 
-    python benchmarks/scaling.py [--quick] [sites] [staged] [auto] [predict]
+    python benchmarks/scaling.py [--quick] [sites] [staged] [auto] [predict] [weights]
 
 Each part runs in its own process, with the virtual CPU devices that it needs.
 """
@@ -21,7 +21,13 @@ import numpy as np
 from models import two_pool, wide_network
 
 import hvi
+from hvi._devices.placement import places_of
+from hvi._fit.feeds import stored_feed
+from hvi._fit.gradient import GradientTrainer
 from hvi._fit.placement import available_placements
+from hvi._fit.solvers import particles_of
+from hvi._fit.step import Clock
+from hvi._jax.random import seed_of
 from hvi.examples import double_mm
 
 SOLVER = hvi.HybridPosteriorSolver(n_MC=12, method="gradient")
@@ -109,7 +115,48 @@ def predict(quick: bool, folder: Path) -> None:
         report(f"peak, {len(data):,} sites x 200, {where}", peak / 1e9, 2, "GB", detail)
 
 
-PARTS = {"sites": (sites, 1), "staged": (staged, 2), "auto": (auto, 2), "predict": (predict, 1)}
+def step_bytes(prob: Any, mover: Any) -> np.ndarray:
+    """On the fullest device: the weights, the optimiser's state, and all of the compiled step."""
+    particles = particles_of(SOLVER, prob.model, places_of(hvi.GDevs(mover, mover)))
+    feed = stored_feed(prob, particles, seed := seed_of(0))
+    fit = GradientTrainer(prob, SOLVER, particles, seed, feed)
+    carry, times = fit.state.carry, np.array(Clock(0, 0, 1), np.int32)
+    step = fit.engine.compiled(small=False).lower(carry, fit.constants, fit.make_block(0), times)
+    sizes = step.compile().memory_analysis()
+    fit.close()
+    held = [
+        sum(max(shard.data.nbytes for shard in a.addressable_shards) for a in jax.tree.leaves(part))
+        for part in (carry.shared, carry.state)
+    ]
+    results = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return np.array([*held, sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + results])
+
+
+def weights(quick: bool, folder: Path) -> None:
+    """One device's bytes with the weights split over four, against those of a device alone."""
+    width = 1023 if quick else 2047  # four does not divide it
+
+    def g(key: Any, n_in: int, n_out: int) -> hvi.MLP:
+        return hvi.MLP.create(key, [n_in, *[width] * 5, n_out])
+
+    prob = double_mm.problem("omit_r0", n_batch=200).replace(g=g)
+    alone = step_bytes(prob, hvi.identity)
+    for split in (["weights"], ["weights", "sites"]):
+        each = zip(step_bytes(prob, hvi.device_mesh(split=split)), alone, strict=True)
+        for what, most, (own, whole) in zip(
+            ("weights", "optimiser", "step"), (0.26, 0.26, 0.3), each, strict=True
+        ):
+            detail = f"{own / 1e6:.1f} / {whole / 1e6:.1f} MB"
+            report(f"{what}, split by {' and '.join(split)}", own / whole, most, "x", detail)
+
+
+PARTS = {
+    "sites": (sites, 1),
+    "staged": (staged, 2),
+    "auto": (auto, 2),
+    "predict": (predict, 1),
+    "weights": (weights, 4),
+}
 
 
 def run(name: str, quick: bool) -> None:

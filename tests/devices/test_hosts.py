@@ -111,3 +111,11 @@ def test_resuming_on_both_is_exact_and_every_call_works(run, tmp_path):
     for found in results(tmp_path, "everything"):
         check.assert_same(found, wanted, 1e-7)
     xr.testing.assert_allclose(*(xr.load_dataset(tmp_path / f"{n}.nc") for n in ("hosts", "alone")))
+
+
+@pytest.mark.slow
+def test_weights_are_split_within_each_process(tmp_path):
+    assert launch(tmp_path, "sharded") == [0, 0]
+    first, second = results(tmp_path, "sharded")
+    assert first == second and "Pass jax.local_devices()" in first["all"]
+    check.assert_same(first["values"], worker.sharded(0, tmp_path, hvi.GDevs())["values"], 1e-8)

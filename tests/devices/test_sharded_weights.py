@@ -23,6 +23,13 @@ slow = pytest.mark.slow
 SOLVER, WITH_SITES = hvi.HybridPosteriorSolver(n_MC=5), ("weights", "sites")
 
 
+@pytest.fixture(autouse=True)
+def few_uncertain_weights(monkeypatch):
+    """Their dense algebra on the host would take most of the time."""
+    internals.patch(monkeypatch, "MOST_UNCERTAIN", 0)
+    internals.patch(monkeypatch, "MOST_IN_OUTPUT_LAYER", 500)
+
+
 def cpus(count):
     return jax.devices("cpu")[:count]
 

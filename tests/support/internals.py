@@ -37,6 +37,8 @@ NAMES = {
     "LONG_BYTES": "hvi._predict.predict._LONG_BYTES",
     "SCORED_AT_ONCE": "hvi._analysis.scores._NUMBERS_AT_ONCE",
     "SAVED_BLOCK_BYTES": "hvi._storage.archive._BLOCK_BYTES",
+    "MOST_UNCERTAIN": "hvi._guide.site_effects.laplace._MOST_WEIGHTS",
+    "MOST_IN_OUTPUT_LAYER": "hvi._guide.site_effects.laplace._MOST_IN_ONE_ARRAY",
     "FEW_STEPS": "hvi._fit.feeds._FEW_STEPS",
     "MOST_STEPS": "hvi._fit.feeds._MOST_STEPS",
     "LEVEL_STEPS": "hvi._fit.hooks._LEVEL_STEPS",
