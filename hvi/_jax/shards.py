@@ -32,13 +32,7 @@ class Sharded:
         return self.padded.dtype
 
     def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
-        # np.asarray(self.padded) would keep its own copy of the whole for as long as that lives.
-        assert isinstance(self.padded, jax.Array)
-        whole = np.empty(self.shape, dtype or self.dtype)
-        for shard in self.padded.addressable_shards:
-            part = whole[shard.index]
-            part[...] = np.asarray(shard.data)[tuple(map(slice, part.shape))]
-        return whole
+        return np.array(np.asarray(self.padded)[tuple(map(slice, self.shape))], dtype, copy=copy)
 
 
 def is_sharded(node: object) -> bool:

@@ -142,6 +142,62 @@ def test_derived_likelihood_weights_and_new_sites():
         assert_same(found.state.rows, new().state.rows, 1e-5)
 
 
+@slow
+def test_groups_a_field_and_leaving_sites_out():
+    rng = np.random.default_rng(0)
+    places = {"groups": {"plot": np.arange(11) % 3}, "coords": {"x": rng.random(11)}}
+    approx = hvi.SiteEffectsApproximation(groups=["plot"], spatial=hvi.Matern())
+    prob = wide_problem().replace(train_data=check.sites(11).replace(**places), approx=approx)
+    fit, _ = assert_same_fit(prob, hvi.HybridPosteriorSolver(), copies=1, epochs=6)
+    new = check.sites(3, 1).replace(groups={"plot": [0, 7, 7]}, coords={"x": [0.5, 2.0, 3.0]})
+
+    def results(gdevs):
+        drawn = hvi.sample_posterior(0, fit, new, n_sample_pred=4, gdevs=gdevs)
+        return drawn.theta_M, hvi.loo(0, fit, gdevs=gdevs).pointwise
+
+    found, programs = never_whole(prob, lambda: results(mesh()), 3)
+    assert "_drawn" in programs
+    assert_same(found, results(None), 1e-8)
+
+
+@slow
+def test_simulated_sites():
+    def simulator(key, n):
+        a = jax.random.uniform(key, (3, n, 3), minval=0.5, maxval=1.5)
+        return hvi.SiteData(a[0, :, :2], {"supply": a[1]}, a[2], y_sd=0.5)
+
+    assert_same_fit(wide_problem(), copies=4, simulator=simulator, n_site=12)
+
+
+@slow
+def test_a_network_inside_the_model_stays_whole():
+    def f(theta, x):
+        return check.pool(theta, x) + theta["bias"](x["supply"])
+
+    prob = wide_problem().replace(f=f, networks={"bias": hvi.MLP.create(0, [3, 65, 65, 3])})
+    assert_same_fit(prob, hvi.HybridPointSolver())
+
+
+@slow
+def test_placements_can_be_compared():
+    times = hvi.compare_placements(wide_problem(), SOLVER, [mesh()], show=False)
+    assert times.best.name.startswith("both: weights and sites") and times.best.stage_M > 0
+
+
+def test_arrays_that_are_not_trained_are_split_too():
+    class Quantised(eqx.Module):
+        mlp: hvi.MLP
+        table: jax.Array
+
+        def __call__(self, x):
+            return self.mlp(x) + self.table[: len(x)].mean(axis=1) / 1e5
+
+    g = Quantised(check.wide(0, 2, 2), np.arange(301 * 400).reshape(301, 400))
+    prob = as_fitted(check.problem().replace(g=g), sd=0.02)
+    found, _ = never_whole(prob, lambda: hvi.predict_point_hvi(prob, gdevs=mesh()), 2)
+    assert_same(found, hvi.predict_point_hvi(prob))
+
+
 def test_predictions_maps_and_components(tmp_path):
     prob = as_fitted(wide_problem(), sd=0.02)
     layers = {k: (("y", "x"), np.linspace(0, 1, 15).reshape(3, 5)) for k in "ab"}
