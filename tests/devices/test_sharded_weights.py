@@ -1,6 +1,7 @@
 """The network's weights, and their optimiser's state, split over virtual devices."""
 
 import functools
+import math
 
 import equinox as eqx
 import jax
@@ -38,20 +39,28 @@ def mesh(count=4, split=WITH_SITES):
     return check.both(hvi.device_mesh(cpus(count), split))
 
 
-def never_whole(prob, work, copies=1):
-    """`work()` on a mesh of 4, and the names of its programs there.
+def never_whole(prob, work, count=4):
+    """`work()` on a mesh, and the names of the programs that take or give large weights there.
 
-    None takes or gives more than its share of so many `copies` of the network.
+    Each array of that shape, or as long as all weights joined, must lie in `count` equal parts.
     """
-    result, sizes = internals.program_bytes(work, cpus(4)[1:])
-    for name, (taken, given, _) in sizes.items():
-        assert max(taken, given) < 0.45 * copies * check.weight_bytes(prob), name
-    return result, sizes.keys()
+    own = jax.tree.leaves((prob.built.weights, prob.built.frozen))
+    large = [a.shape for a in own if a.size > 4096]
+
+    def is_weights(shape):
+        padding = (np.subtract(shape, one) for one in large if len(one) == len(shape))
+        flat = len(shape) == 1 and shape[0] >= sum(map(math.prod, large))
+        return flat or any(((more >= 0) & (more < count)).all() for more in padding)
+
+    result, arrays = internals.program_arrays(work, cpus(count)[-1:])
+    found = [(name, shape, part) for name, shape, part in arrays if is_weights(shape)]
+    assert found and all(count * math.prod(part) == math.prod(shape) for _, shape, part in found)
+    return result, {name for name, *_ in found}
 
 
-def assert_same_fit(prob, solver=SOLVER, gdevs=None, copies=3, **options):
+def assert_same_fit(prob, solver=SOLVER, gdevs=None, **options):
     there = functools.partial(solve_quietly, prob, solver, gdevs=gdevs or mesh(), **options)
-    fit, programs = never_whole(prob, there, copies)
+    fit, programs = never_whole(prob, there)
     assert programs & {"_steps", "_finish", "_pulled_back"}
     alone = solve_quietly(prob, solver, **options)
     assert_same(fitted_values(fit), fitted_values(alone), 1e-8)
@@ -109,7 +118,7 @@ def test_an_optimiser_never_sees_the_padding(alg):
 def test_staged_with_chunks_of_particles():
     gdevs = hvi.GDevs(hvi.device_mesh(cpus(4), "weights"), hvi.device_mesh(cpus(2)))
     solver = hvi.HybridPosteriorSolver(n_MC=4, n_MC_chunk=2)
-    assert_same_fit(wide_problem(), solver, gdevs, copies=4)  # with the sum of the gradients
+    assert_same_fit(wide_problem(), solver, gdevs)
 
 
 @slow
@@ -121,21 +130,19 @@ def test_models_that_run_apart(f):
     assert_same_fit(wide_problem().replace(f=hvi.HostModel(on_host) if f == "host" else f))
 
 
-@pytest.mark.parametrize(
-    ("method", "n_MC", "copies"), [("messages", 16, 1), pytest.param("gradient", 4, 3, marks=slow)]
-)
-def test_site_effects_and_the_posterior_of_the_weights(method, n_MC, copies):
-    prob, solver = wide_problem(effects=True), hvi.HybridPosteriorSolver(n_MC=n_MC, method=method)
-    fit, alone = assert_same_fit(prob, solver, copies=copies, epochs=6)
+@pytest.mark.parametrize("method", ["messages", pytest.param("gradient", marks=slow)])
+def test_site_effects_and_the_posterior_of_the_weights(method):
+    prob, solver = wide_problem(effects=True), hvi.HybridPosteriorSolver(method=method)
+    fit, alone = assert_same_fit(prob, solver, epochs=6)
     assert_same(fit.probo.state.spread.factor, alone.probo.state.spread.factor, 1e-5)
     predict = functools.partial(hvi.predict_hvi, 0, fit, check.sites(5, 1), n_sample_pred=4)
-    assert_same(never_whole(prob, lambda: predict(gdevs=mesh()), 2)[0], predict())
+    assert_same(never_whole(prob, lambda: predict(gdevs=mesh()))[0], predict())
 
 
 @slow
 def test_derived_likelihood_weights_and_new_sites():
     prob = wide_problem(effects=True).replace(likelihood_weight="auto", pbm_covars=["scale"])
-    fit, _ = assert_same_fit(prob.replace(g=check.wide), copies=1, epochs=6)
+    fit, _ = assert_same_fit(prob.replace(g=check.wide), epochs=6)
     for method in ("messages", "gradient"):
         new = functools.partial(hvi.condition, 0, fit, check.sites(4, 1), method=method)
         found, _ = never_whole(prob, functools.partial(new, gdevs=mesh()))
@@ -143,19 +150,20 @@ def test_derived_likelihood_weights_and_new_sites():
 
 
 @slow
+@pytest.mark.filterwarnings("ignore:Pareto k")
 def test_groups_a_field_and_leaving_sites_out():
     rng = np.random.default_rng(0)
     places = {"groups": {"plot": np.arange(11) % 3}, "coords": {"x": rng.random(11)}}
     approx = hvi.SiteEffectsApproximation(groups=["plot"], spatial=hvi.Matern())
     prob = wide_problem().replace(train_data=check.sites(11).replace(**places), approx=approx)
-    fit, _ = assert_same_fit(prob, hvi.HybridPosteriorSolver(), copies=1, epochs=6)
+    fit, _ = assert_same_fit(prob, hvi.HybridPosteriorSolver(), epochs=6)
     new = check.sites(3, 1).replace(groups={"plot": [0, 7, 7]}, coords={"x": [0.5, 2.0, 3.0]})
 
     def results(gdevs):
         drawn = hvi.sample_posterior(0, fit, new, n_sample_pred=4, gdevs=gdevs)
         return drawn.theta_M, hvi.loo(0, fit, gdevs=gdevs).pointwise
 
-    found, programs = never_whole(prob, lambda: results(mesh()), 3)
+    found, programs = never_whole(prob, lambda: results(mesh()))
     assert "_drawn" in programs
     assert_same(found, results(None), 1e-8)
 
@@ -166,7 +174,7 @@ def test_simulated_sites():
         a = jax.random.uniform(key, (3, n, 3), minval=0.5, maxval=1.5)
         return hvi.SiteData(a[0, :, :2], {"supply": a[1]}, a[2], y_sd=0.5)
 
-    assert_same_fit(wide_problem(), copies=4, simulator=simulator, n_site=12)
+    assert_same_fit(wide_problem(), simulator=simulator, n_site=12)
 
 
 @slow
@@ -194,7 +202,7 @@ def test_arrays_that_are_not_trained_are_split_too():
 
     g = Quantised(check.wide(0, 2, 2), np.arange(301 * 400).reshape(301, 400))
     prob = as_fitted(check.problem().replace(g=g), sd=0.02)
-    found, _ = never_whole(prob, lambda: hvi.predict_point_hvi(prob, gdevs=mesh()), 2)
+    found, _ = never_whole(prob, lambda: hvi.predict_point_hvi(prob, gdevs=mesh()))
     assert_same(found, hvi.predict_point_hvi(prob))
 
 
@@ -235,7 +243,7 @@ def test_a_checkpoint_resumes_on_any_number_of_devices(first, then, effects, tmp
     solve = functools.partial(solve, checkpoint=tmp_path / "fit.ckpt")
     stopped = solve(gdevs=mesh(first), callback=lambda state: state.epoch == 3)
     assert stopped.info.epochs == 3
-    resumed, _ = never_whole(prob, lambda: solve(gdevs=mesh(then)), 3 * 4 / then)
+    resumed, _ = never_whole(prob, lambda: solve(gdevs=mesh(then)), then)
     np.testing.assert_array_equal(resumed.losses[: len(stopped.losses)], stopped.losses)
     assert_same(fitted_values(resumed), fitted_values(solve(checkpoint=None)), 1e-8)
 

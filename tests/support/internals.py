@@ -228,28 +228,27 @@ def prediction_programs(predict):
     return seen
 
 
-def program_bytes(work, devices):
-    """`work()`, and by each program that it runs on any of `devices`, the bytes on one device.
+def program_arrays(work, devices):
+    """`work()`, and the arguments and results of the programs that it runs on any of `devices`.
 
-    Those are of its arguments, its results and its temporary arrays.
+    Each is the program's name, the array's shape, and the shape of one device's part.
     """
     from hvi._jax.static import Programs
 
-    seen, jit, known = {}, Programs.jit, set()
+    seen, jit = set(), Programs.jit
 
     def watched(programs, fn, *static, **options):
         compiled = jit(programs, fn, *static, **options)
 
         def call(*args):
-            arrays = [a for a in jax.tree.leaves(args) if isinstance(a, jax.Array)]
-            key = compiled, jax.tree.structure(args)
-            traced = any(isinstance(a, jax.core.Tracer) for a in arrays)
-            if not traced and key not in known and any(a.devices() & {*devices} for a in arrays):
-                known.add(key)
-                sizes = compiled.lower(*args).compile().memory_analysis()
-                own = [getattr(sizes, f"{k}_size_in_bytes") for k in ("argument", "output", "temp")]
-                seen[fn.__name__] = np.maximum(seen.get(fn.__name__, 0), own)
-            return compiled(*args)
+            arrays = jax.tree.leaves((args, results := compiled(*args)))
+            placed = [a for a in arrays if hasattr(a, "sharding")]  # a tracer has none
+            if any(a.sharding.device_set & {*devices} for a in placed):
+                seen.update((fn.__name__, a.shape, a.sharding.shard_shape(a.shape)) for a in placed)
+                seen.update(
+                    (fn.__name__, a.shape, a.shape) for a in arrays if type(a) is np.ndarray
+                )
+            return results
 
         return mock.Mock(wraps=compiled, side_effect=call)
 

@@ -305,7 +305,8 @@ def check_mesh_shares_the_weights(devices, split):
     assert (step_costs(mesh) < 1.25 * step_costs(one) / len(devices)).all()
     sent = re.findall(r"= (.*) (?:all-\w+|collective|reduce-scatter)\S*\(", mesh.as_text())
     shapes = re.findall(r"\[([\d,]+)\]", "".join(sent))
-    assert max(8 * math.prod(map(int, shape.split(","))) for shape in shapes) < 0.05 * share
+    largest = max(math.prod(map(int, shape.split(","))) for shape in shapes)
+    assert largest <= (611 + len(devices)) * prob.n_batch  # a layer's outputs, and never weights
 
 
 def check_error_on_one_device(devices):
