@@ -41,7 +41,8 @@ class Slot:
         plate: None, or `SITE` for an array that each site has, and that is split with the sites.
         unit: The cap on its `step_unit`.
         rest_epochs: For so many epochs at the start of a fit, and then at its end, it stays put.
-        axes: How a mesh holds a shared one: `WHOLE` on each device, or split `BY_WEIGHT`.
+        sharded: Off the site plate, whether `device_mesh(split="weights")` splits it, with its
+            optimiser's state. Otherwise, or if it is small, each device holds all of it.
     """
 
     name: str
@@ -50,13 +51,18 @@ class Slot:
     role: Role = Role.SHAPE
     unit: np.ndarray | float = 1.0
     rest_epochs: int = 0
-    axes: Axes = WHOLE
+    sharded: bool = False
+
+    @property
+    def axes(self) -> Axes:
+        """How a mesh holds it."""
+        return BY_WEIGHT if self.sharded else WHOLE
 
 
 def weight_slots(weights: PyTree) -> PyTree:
     """A slot in place of each of the network's arrays."""
     return jax.tree.map_with_path(
-        lambda path, w: Slot(jax.tree_util.keystr(path), w, role=Role.LOCATION, axes=BY_WEIGHT),
+        lambda path, w: Slot(jax.tree_util.keystr(path), w, role=Role.LOCATION, sharded=True),
         weights,
     )
 

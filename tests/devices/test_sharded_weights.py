@@ -1,5 +1,6 @@
 """The network's weights, and their optimiser's state, split over virtual devices."""
 
+import dataclasses
 import functools
 import math
 
@@ -18,6 +19,7 @@ from support.flax_nnx import needing_nnx, nnx
 from support.placement_checks import assert_same, fitted_values, solve_quietly, wide_problem
 
 import hvi
+from hvi import extend
 
 pytestmark = pytest.mark.usefixtures("x64")
 slow = pytest.mark.slow
@@ -36,7 +38,8 @@ def cpus(count):
 
 
 def mesh(count=4, split=WITH_SITES):
-    return check.both(hvi.device_mesh(cpus(count), split))
+    """Its first device is not the host, so that what runs on that one alone is seen."""
+    return check.both(hvi.device_mesh(cpus(count)[::-1], split))
 
 
 def never_whole(prob, work, count=4):
@@ -156,7 +159,13 @@ def test_groups_a_field_and_leaving_sites_out():
     places = {"groups": {"plot": np.arange(11) % 3}, "coords": {"x": rng.random(11)}}
     approx = hvi.SiteEffectsApproximation(groups=["plot"], spatial=hvi.Matern())
     prob = wide_problem().replace(train_data=check.sites(11).replace(**places), approx=approx)
-    fit, _ = assert_same_fit(prob, hvi.HybridPosteriorSolver(), epochs=6)
+    fit, alone = (solve_quietly(prob, SOLVER, gdevs=g, epochs=6) for g in (mesh(), None))
+    # The globals' draws use a basis that rounding can turn, on one device too.
+    same = (
+        (f.losses, f.probo.built.weights, f.probo.state.structure["group plot"]["value"])
+        for f in (fit, alone)
+    )
+    assert_same(*same, 1e-8)
     new = check.sites(3, 1).replace(groups={"plot": [0, 7, 7]}, coords={"x": [0.5, 2.0, 3.0]})
 
     def results(gdevs):
@@ -204,6 +213,40 @@ def test_arrays_that_are_not_trained_are_split_too():
     prob = as_fitted(check.problem().replace(g=g), sd=0.02)
     found, _ = never_whole(prob, lambda: hvi.predict_point_hvi(prob, gdevs=mesh()))
     assert_same(found, hvi.predict_point_hvi(prob))
+
+
+@dataclasses.dataclass(frozen=True)
+class Table(extend.Latent):
+    sharded: bool
+
+    name = "table"
+
+    def slots(self):
+        return (extend.Slot("table", np.linspace(0, 1, 5001), sharded=self.sharded),)
+
+    def offset(self, trace):
+        return jnp.tile(jnp.mean(jnp.sin(trace.values.q["table"])), (2, 1, 1))
+
+
+@dataclasses.dataclass(frozen=True)
+class WithTable(extend.Approximation):
+    sharded: bool
+
+    def latents(self, pars):
+        return extend.Globals(pars), Table(self.sharded), extend.Sites(pars)
+
+
+@slow
+def test_any_slot_can_be_sharded():
+    for sharded, size in ((True, 1251), (False, 5001)):
+        prob = check.problem().replace(approx=WithTable(sharded))
+        shared, state = internals.Steps(prob, SOLVER, mesh()).trained()
+        sizes = [a.addressable_shards[0].data.size for a in (*shared, *state) if a.size > 5000]
+        assert sizes == [size] * 3
+    prob = prob.replace(approx=WithTable(True))
+    fit, alone = (solve_quietly(prob, SOLVER, gdevs=g) for g in (mesh(), None))
+    assert_same(fitted_values(fit), fitted_values(alone), 1e-8)
+    assert_same(hvi.predict_point_hvi(fit, gdevs=mesh()), hvi.predict_point_hvi(fit))
 
 
 def test_predictions_maps_and_components(tmp_path):
