@@ -14,8 +14,8 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from hvi._data.batch import Batch
-from hvi._devices.placement import BY_SITE, fetch
+from hvi._data.batch import Batch, padded
+from hvi._devices.placement import BY_SITE, fetch, host_places
 from hvi._guide.guide import Guide
 from hvi._guide.latents import SITES
 from hvi._guide.state import State, Values
@@ -90,13 +90,17 @@ def site_ratios(
         for latent in guide.latents
         if not latent.plate
     }
-    size, width = len(guide.pars.M), chunk_width(selection, objective, n_draw)
+    # Chunks and their noise are those of one device, so that a mesh changes no result.
+    alone = dataclasses.replace(objective, places=host_places())
+    size, width = len(guide.pars.M), chunk_width(selection, alone, n_draw)
+    index = padded(width, objective.places.padded(width, "sites"))
     wide = 1 + _WIDER / math.sqrt(size)
 
     def ratios(chunk: Chunk) -> Iterator[Ratios]:
+        chunk = chunk._replace(batch=chunk.batch.map(lambda a: np.take(a, index, axis=-1)))
         batch = place.put(chunk.batch.for_M, BY_SITE)
         for pair in range(n_round * _WIDE_EVERY):
-            eps = rng.standard_normal((size, n_draw, width)).astype(dtype)
+            eps = rng.standard_normal((size, n_draw, width)).astype(dtype).take(index, axis=-1)
             eps *= 1 if pair % _WIDE_EVERY else wide
             for own in (eps, -eps):
                 noise = shared | {SITES: own}
