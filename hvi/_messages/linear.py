@@ -125,14 +125,10 @@ class Design:
         H = np.ascontiguousarray(np.moveaxis(by_site, -1, 0))
         J = np.zeros((self.n_site, self.size, 0)) if J is None else J
         n_x, n_row = J.shape[-1], self.n_site * self.size
-        wide, pulled = (
-            np.zeros((n_x + self.n_value, n_x + self.n_dense)),
-            (H @ J).reshape(n_row, n_x),
-        )
-        wide[:n_x, :n_x], wide[n_x:, :n_x] = (
-            J.reshape(n_row, n_x).T @ pulled,
-            self.transposed @ pulled,
-        )
+        wide = np.zeros((n_x + self.n_value, n_x + self.n_dense))
+        pulled = (H @ J).reshape(n_row, n_x)
+        wide[:n_x, :n_x] = J.reshape(n_row, n_x).T @ pulled
+        wide[n_x:, :n_x] = self.transposed @ pulled
         if self.n_dense:
             blocks = sparse.bsr_array((H, np.arange(self.n_site), np.arange(self.n_site + 1)))
             wide[n_x:, n_x:] = (self.transposed @ (blocks.tocsr() @ self._dense)).toarray()
@@ -141,7 +137,7 @@ class Design:
             (rows, links, *_), (n_level, _) = (term := self.terms[self.last]), term.shape
             each = by_site[np.ix_(rows, rows)] * links.weight * flip(links.weight)
             sums = [[np.bincount(links.node[0], a, n_level) for a in row] for row in each]
-            own = np.moveaxis(sums, -1, 0)
+            own = np.array(sums).transpose(2, 0, 1)
         return Gram(self, J, wide, own)
 
     def at_sites(self, wide: Float[np.ndarray, "value dense"], own: Blocks) -> Matrices:
@@ -149,9 +145,8 @@ class Design:
         n, result = self._n_slot, np.zeros((self.size, self.size, self.n_site))
         gather = np.eye(self.size)[:, self._row]
         halved = gather * np.where(np.arange(len(self._row)) < n, 0.5, 1)
-        for part in (
-            parts(self.n_site, max(_NUMBERS_AT_ONCE // len(self._row) ** 2, 1)) if n else ()
-        ):
+        at_once = max(_NUMBERS_AT_ONCE // len(self._row) ** 2, 1)
+        for part in parts(self.n_site, at_once) if n else ():
             column, weight = self._column[:, part], self._weight[:, part]
             each = gather[:, :n] @ (wide[column[:, None], column[:n]] * weight[:n])
             result[..., part] = np.tensordot(halved, each * weight[:, None], 1)

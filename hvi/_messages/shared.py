@@ -19,6 +19,7 @@ from scipy import linalg
 
 from hvi._data.batch import parts
 from hvi._guide.shared.effect import Additions, Hyper, Links, NodePrior, SharedEffect
+from hvi._guide.site_effects.covariance import Covariance
 from hvi._guide.state import PopulationDraws, State, Structure
 from hvi._messages.algebra import Integrated, Messages
 from hvi._messages.collapsed import Collapsed, draw_collapsed
@@ -65,11 +66,11 @@ class _Axes(NamedTuple):
 
     Attributes:
         informed: Those that the sites say something about, with the Jacobian `J` of v in them.
-        others: The rest, in units of their own sds. They are taken as independent of all else.
+        others: A factor of the covariance in the rest, which is taken as independent of all else.
     """
 
     informed: Float[np.ndarray, "value column"]
-    others: Float[np.ndarray, "value other"]
+    others: Float[np.ndarray, "value value"]
     J: Slopes
 
 
@@ -131,7 +132,8 @@ class SharedAbove(Above):
     def hyper_prior(self, points: Points) -> tuple[Float[np.ndarray, " point"], Points]:
         """Minus the log prior of `(omega, hyper)`, and its gradient."""
         omega, hyper = np.split(points, [len(self.covariance)])
-        each = zip([self.covariance, *self.node_priors], [omega, *self.split(hyper)], strict=True)
+        priors: list[Covariance | NodePrior] = [self.covariance, *self.node_priors]
+        each = zip(priors, [omega, *self.split(hyper)], strict=True)
         totals, slopes = zip(*(p.neg_log_prior(self.programs, at) for p, at in each), strict=True)
         return np.sum(totals, axis=0), np.concatenate(slopes)
 
@@ -178,11 +180,13 @@ class SharedAbove(Above):
         most = max(_MOST_SLOPES // by_site[0].size, _LEAST_COLUMNS)
         count = min(np.sum(np.abs(gained) > _INFORMED), most)
         informed, others = np.split(np.argsort(-np.abs(gained)), [count])
-        axes, every = sd[:, None] * axes, np.arange(self.g.n_site)
+        # Rounding can turn or flip eigenvectors, which must not change the draws of a key.
+        rest = axes[:, others] / np.sqrt(1 + np.abs(gained[others])) @ axes[:, others].T
+        axes = sd[:, None] * axes[:, informed] * np.copysign(1, axes[:, informed].sum(axis=0))
         J = np.zeros((self.g.n_site, len(by_site), count))
-        for at, slopes in self.g.slopes(now.beta, every):
-            J[at] = np.tensordot(slopes, axes[:, informed], 1)
-        return _Axes(axes[:, informed], axes[:, others] / np.sqrt(1 + np.abs(gained[others])), J)
+        for at, slopes in self.g.slopes(now.beta, np.arange(self.g.n_site)):
+            J[at] = np.tensordot(slopes, axes, 1)
+        return _Axes(axes, sd[:, None] * rest, J)
 
     def _collapsed(self, now: Population, messages: Messages) -> tuple[Collapsed, _Axes]:
         by_site = Integrated(messages.precision, self.factor(now.omega)).precision()
@@ -234,9 +238,8 @@ class SharedAbove(Above):
         whole, axes = self._collapsed(now, messages)
         points, unknowns = draw_collapsed(rng, whole, missing)
         x, moves, divergence = np.split(unknowns, [axes.J.shape[-1], -1])
-        shift = axes.informed @ x + axes.others @ rng.standard_normal(
-            (axes.others.shape[1], x.shape[1])
-        )
+        noise = rng.standard_normal((len(axes.others), x.shape[1]))
+        shift = axes.informed @ x + axes.others @ noise
         x = linalg.solve_triangular(now.factor, shift, lower=True)
         return np.vstack([x, points, whole.values[:, None] + moves, divergence])
 
@@ -308,7 +311,7 @@ class HeldShared(Held):
     def _of_old_nodes(self, values: Sequence[np.ndarray]) -> Slopes:
         total = np.zeros((self.g.n_site, len(self.pars.both), values[0].shape[-1]))
         for one, links, own in zip(self.effects, self._links, values, strict=True):
-            total[:, self.rows_of(one)] += np.moveaxis(links.of(own), -1, 0)
+            total[:, self.rows_of(one)] += links.of(own).transpose(2, 0, 1)
         return total
 
     @cached_property
@@ -325,9 +328,8 @@ class HeldShared(Held):
 
     @cached_property
     def _uncertainty(self) -> Slopes:
-        some = np.linspace(0, self.draws.n_draw - 1, _CAVITY_DRAWS + 8 * self.g.n_global).astype(
-            int
-        )
+        count = _CAVITY_DRAWS + 8 * self.g.n_global
+        some = np.linspace(0, self.draws.n_draw - 1, count, dtype=int)
         return self._moves(some) / np.sqrt(len(some))
 
     def first_shared(self) -> Shared:
@@ -341,9 +343,8 @@ class HeldShared(Held):
         return _widened(super().widest(now, omega), self.effects, self._hypers)
 
     def _sites(self, now: Population, messages: Messages) -> tuple[Matrices, Vectors]:
-        sites = Integrated(
-            (messages := _tamed(self, now, messages)).precision, self.factor(now.omega)
-        )
+        messages = _tamed(self, now, messages)
+        sites = Integrated(messages.precision, self.factor(now.omega))
         return sites.precision(), sites.at(messages.slope(now.prior.mean))[1]
 
     def updated(
@@ -359,11 +360,8 @@ class HeldShared(Held):
     def _unknowns(self, now: Population, messages: Messages) -> Float[np.ndarray, "value draw"]:
         """Those of the new nodes at each draw. A few draws in a row share their hyperparameters."""
         assert now.shared is not None
-        (by_site, pull), design, rng = (
-            self._sites(now, messages),
-            self._design,
-            np.random.default_rng(0),
-        )
+        by_site, pull = self._sites(now, messages)
+        design, rng = self._design, np.random.default_rng(0)
         pull = pull + apply(by_site, design(now.shared.values))
         gram, each = design.gram(by_site), []
         for part in parts(self.draws.n_draw, _DRAWS_AT_ONCE):
@@ -384,11 +382,8 @@ class HeldShared(Held):
         self, state: State, now: Population, messages: Messages, rest: Points | None
     ) -> State:
         assert now.shared is not None
-        unknowns, centres, draws = (
-            np.column_stack([now.shared.values, self._unknowns(now, messages)]),
-            {},
-            {},
-        )
+        unknowns = np.column_stack([now.shared.values, self._unknowns(now, messages)])
+        centres, draws = {}, {}
         for k, ((one, own), new) in enumerate(zip(self._each, self._additions, strict=True)):
             drawn = self.draws.structure[one.name]
             old = np.concatenate([own["value"][..., None], drawn["value"]], axis=2)

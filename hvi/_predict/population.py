@@ -23,7 +23,7 @@ from hvi._predict.evaluate import Sampler, drawn_state, prior_draws, state_sampl
 from hvi._problem.problem import HybridProblem
 from hvi._problem.regression import Regressor
 from hvi._problem.results import Fit, GroupDraws, Population, SpatialDraws, runnable
-from hvi._types import Key
+from hvi._types import Array, Key
 
 
 def _sd_and_cor(covariance: Covariance, free: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -40,7 +40,7 @@ def labelled_population(prob: HybridProblem, draws: PopulationDraws) -> Populati
     labels = {"par": names, "par2": names}
     labels |= {"covariate": prob.schema.covariates} if prob.schema.covariates else {}
 
-    def named(values: np.ndarray, *dims: str, **own: np.ndarray) -> LabelledArray:
+    def named(values: Array, *dims: str, **own: np.ndarray) -> LabelledArray:
         coords = {dim: labels[dim] for dim in dims if dim in labels}
         return LabelledArray(values.astype(prob.model.dtype), ("draw", *dims), coords | own)
 

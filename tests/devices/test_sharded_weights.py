@@ -160,9 +160,13 @@ def test_groups_a_field_and_leaving_sites_out():
     approx = hvi.SiteEffectsApproximation(groups=["plot"], spatial=hvi.Matern())
     prob = wide_problem().replace(train_data=check.sites(11).replace(**places), approx=approx)
     fit, alone = (solve_quietly(prob, SOLVER, gdevs=g, epochs=6) for g in (mesh(), None))
-    # The globals' draws use a basis that rounding can turn, on one device too.
     same = (
-        (f.losses, f.probo.built.weights, f.probo.state.structure["group plot"]["value"])
+        (
+            f.losses,
+            f.probo.built.weights,
+            f.probo.state.q,
+            f.probo.state.structure["group plot"]["value"],
+        )
         for f in (fit, alone)
     )
     assert_same(*same, 1e-8)

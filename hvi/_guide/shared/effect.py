@@ -149,12 +149,14 @@ class SharedEffect(Latent, ABC):
 
     def variances(self, hyper: Hyper) -> Float[np.ndarray, " par"]:
         """What it adds to those of a new site."""
-        return self.spread_out(self.covariance.sd(hyper[:, None])[:, 0] ** 2)
+        return np.asarray(self.spread_out(self.covariance.sd(hyper[:, None])[:, 0] ** 2))
 
     def values_at(self, structure: Structure, places: np.ndarray, values: AtNodes) -> AtNodes:
         """Values at the nodes of `structure`, carried to other places."""
         carried = self.links(structure, places).of(values.reshape(*values.shape[:2], -1))
-        return np.swapaxes(carried, 1, 2).reshape(len(values), len(places), *values.shape[2:])
+        return (
+            np.swapaxes(carried, 1, 2).reshape(len(values), len(places), *values.shape[2:])
+        )
 
     def renewed(self, places: np.ndarray, fitted: Structure | None) -> Structure:
         """With the nodes that a fit to these sites has, and any `fitted` values carried there."""

@@ -118,7 +118,7 @@ def _correlation(nu: float, scaled: np.ndarray) -> np.ndarray:
 
 def _knots(places: Places, most: int) -> tuple[Places, float]:
     """Each one is the place furthest from those before it. And the furthest that is then left."""
-    axes, chosen = np.ascontiguousarray(places.T), []
+    axes, chosen = np.ascontiguousarray(places.T), list[np.intp]()
     squares = np.full(len(places), np.inf)
     at = np.linalg.norm(places - places.mean(0), axis=1).argmin()
     while len(chosen) < most and squares[at] > 0:
@@ -163,8 +163,8 @@ class _KnotsPrior(NodePrior):
         return total, np.concatenate([by_sd, by_range.reshape(of_ranges.shape)])
 
     def draw_hypers(self, seed: Seed, rngs: Sequence[np.random.Generator], dtype: str) -> Points:
-        numbers = (np.arange(count, dtype=np.uint32) for count in (len(rngs), self._sds.n_sd))
-        of_ranges = self._ranges.draw_prior(derive(seed, Stream.SIMULATOR), *numbers, dtype)
+        draws, each = (np.arange(count, dtype=np.uint32) for count in (len(rngs), self._sds.n_sd))
+        of_ranges = self._ranges.draw_prior(derive(seed, Stream.SIMULATOR), draws, each, dtype)
         return np.vstack([self._sds.prior_draws(seed, rngs, dtype), np.asarray(of_ranges[0]).T])
 
 
@@ -309,7 +309,7 @@ class Field(SharedEffect):
         own, eps = trace.draws[self.name], trace.noise[self.name]
         eps = eps.reshape(_WAVES, -1, *own["sd"].shape)
 
-        def added(total: Array, eps: Array) -> tuple[Array, None]:
+        def added(total: jax.Array, eps: Array) -> tuple[jax.Array, None]:
             (a, b), direction, spread = jnp.split(eps[..., None], [2, 2 + _AXES])
             unit = own["range"][..., None] * jnp.sqrt(jnp.mean(spread**2, axis=0) + 1e-12)
             phase = sum(k / unit * x[None, None] for k, x in zip(direction, points, strict=True))
