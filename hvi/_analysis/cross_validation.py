@@ -101,7 +101,7 @@ def _afresh(prob: HybridProblem, train: SiteData) -> HybridProblem:
     """The same settings on other data, with no value that a fit or the held-out data set."""
     layout, theta_P = prob.model.pars.P, prob.theta_P
     if prob.state.stage != "start":  # its theta_P are estimates from all sites
-        theta_P = {name: float(value) for name, value in layout.on_host(layout.loc).items()}
+        theta_P = layout.as_starts(layout.loc)
     return rebuilt(prob, State(), train_data=train, theta_P=theta_P)
 
 

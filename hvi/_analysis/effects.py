@@ -72,11 +72,11 @@ def covariate_effects(
         varied = np.repeat(xM[None], len(values), axis=0)
         varied[:, :, columns[name]] = steps[:, None]
         zeta = _network_means(problem, varied.reshape(-1, xM.shape[1]))
-        theta = np.stack(list(pars.M.on_host(zeta.T).values()), axis=1)
+        theta = np.stack(list(pars.M.by_entry(zeta.T).values()), axis=1)
         effects[name] = LabelledArray(
             theta.reshape(len(values), len(xM), -1),
             ("value", "site", "par"),
-            {"value": values, "site": sample.site_ids, "par": pars.names_M},
+            {"value": values, "site": sample.site_ids, "par": pars.M.entries},
         )
     return effects
 
@@ -122,7 +122,7 @@ def plot_covariate_effects(
     Returns:
         A new figure, with (par, covariate) panels.
     """
-    names = chosen("pars", pars, problem_of(prob).model.pars.names_M)
+    names = chosen("pars", pars, problem_of(prob).model.pars.M.entries)
     varied = chosen("covariates", covariates, list(_columns(problem_of(prob))))
     effects = covariate_effects(prob, data, covariates=varied)
     remedy = "Choose covariates or pars."

@@ -19,6 +19,7 @@ from hvi._errors import require_count, warn
 from hvi._files import PathLike, replacing
 from hvi._jax.settings import own_settings
 from hvi._labelled import LabelledArray
+from hvi._model.entries import Shape, entry_labels, shapes_in
 from hvi._problem.results import Prediction
 
 if TYPE_CHECKING:
@@ -84,6 +85,15 @@ def _own_axes(output: LabelledArray, label: str, lone: bool, names: _Names) -> d
     own = [dim for dim in output.dims if dim not in ("draw", "site")]
     own += [name for name, (dims, _) in output.extra_coords.items() if set(dims) & set(own)]
     return {name: names("axis", name if lone else f"{label}_{name}") for name in own}
+
+
+def _parameter(theta: LabelledArray, name: str, shape: Shape) -> LabelledArray:
+    """With its own axes last, under the names that ArviZ would give them."""
+    labels = theta.coords["par"].tolist()
+    at, like = [labels.index(label) for label in entry_labels(name, shape)], theta.isel(par=0)
+    own = {f"{name}_dim_{k}": np.arange(n) for k, n in enumerate(shape)}
+    values = on_host(theta.isel(par=at)).reshape(like.shape + shape)
+    return LabelledArray(values, (*like.dims, *own), like.coords | own, like.extra_coords)
 
 
 def _observed(output: LabelledArray, y_o: Float[np.ndarray, "site obs"]) -> LabelledArray:
@@ -164,6 +174,7 @@ def to_datatree(
     Returns:
         The tree, on the host. Global parameters are (chain, draw), site parameters
         (chain, draw, site), outputs (chain, draw, site, obs) and observations (site, obs).
+        An array `k` has the further axes `k_dim_0`, `k_dim_1` and so on.
 
     Examples:
         >>> import hvi
@@ -185,8 +196,10 @@ def to_datatree(
         groups.setdefault(group, {})[names(role, label)] = _variable(array, label, axes, chains)
 
     for theta in (pred.theta_P, pred.theta_M):
-        for k, label in enumerate(theta.coords["par"].tolist()):
-            add("posterior", "par", label, theta.isel(par=k), {})
+        for label, shape in shapes_in(theta.coords["par"].tolist()).items():
+            array = _parameter(theta, label, shape)
+            own = array.dims[theta.data.ndim - 1 :]
+            add("posterior", "par", label, array, {dim: names("axis", dim) for dim in own})
     for label, draws in pred.population.by_name().items() if pred.population else ():
         add("posterior", "population", label, LabelledArray(draws, ("draw",)), {})
     y, y_rep = by_stream(pred.y, data), by_stream(pred.y_rep, data)

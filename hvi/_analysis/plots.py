@@ -16,6 +16,7 @@ from hvi._data.site_data import SiteData
 from hvi._errors import listing, require_count, warn
 from hvi._jax.settings import own_settings
 from hvi._labelled import LabelledArray
+from hvi._model.entries import name_in
 from hvi._problem.results import Fit, Prediction
 
 if TYPE_CHECKING:
@@ -74,11 +75,12 @@ def _dots(ax: Axes, x: Float[np.ndarray, " dot"], y: Float[np.ndarray, " dot"]) 
 
 
 def chosen(argument: str, asked: str | Sequence[str] | None, known: Sequence[str]) -> list[str]:
-    """The names that were asked for, or all."""
+    """The names that were asked for, or all. That of an array stands for its entries."""
     names = list(known) if asked is None else [asked] if isinstance(asked, str) else list(asked)
-    if not names or any(name not in known for name in names):
+    found = [[k] if k in known else [own for own in known if name_in(own) == k] for k in names]
+    if not (found and all(found)):
         raise ValueError(f"{argument} must name some of {listing(known, 30)}, got {asked!r}.")
-    return names
+    return [label for labels in found for label in labels]
 
 
 def _trace(ax: Axes, steps: Int[np.ndarray, " step"], losses: Float[np.ndarray, " step"]) -> None:

@@ -10,6 +10,7 @@ from hvi._data.batch import prepare
 from hvi._data.site_data import SiteData
 from hvi._devices.placement import host
 from hvi._labelled import LabelledArray
+from hvi._model.parameters import Layout
 from hvi._problem.results import Prediction
 from hvi._types import Array, Arrays
 
@@ -24,7 +25,7 @@ def log_likelihood(
     None if the prediction has lost its likelihood, or was made for other rows than the data have.
     The warm-up is a gap.
     """
-    observations, fixed = pred._scoring.value if pred._scoring else ({}, {})
+    observations, fixed, layout = pred._scoring.value if pred._scoring else ({}, {}, Layout(()))
     same_rows = np.array_equal(stream.y_o, scored(pred, streams_of(data.y_o)[name]), equal_nan=True)
     if (py := observations.get(name)) is None or not same_rows:
         return None
@@ -46,10 +47,14 @@ def log_likelihood(
         x: Arrays,
         mask: Array,
     ) -> Array:
-        theta = fixed | dict(
+        entries = dict(
             zip([*pred.theta_P.coords["par"].tolist(), *names], [*shared, *own], strict=True)
         )
-        theta, x = theta | varying, x | jax.tree.map(jnp.asarray, batch.shared)
+        theta, entries = dict(fixed), entries | varying
+        for p in layout.parameters:
+            value = p.shaped([entries[label] for label in p.entries])
+            theta[p.name] = jnp.moveaxis(value, -1, 0) if p.entries[0] in varying else value
+        x = x | jax.tree.map(jnp.asarray, batch.shared)
         if py.independent:
             return -py.pointwise(y_o, y, unc, theta, x) - py.constant
         return -py.score(y_o, y, unc, theta, x, mask)

@@ -3,12 +3,11 @@
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import NormalDist
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import ArrayLike
+from jaxtyping import Float
 
 from hvi._analysis.tables import Table, as_html, as_text
 from hvi._data.batch import Batch
@@ -17,13 +16,14 @@ from hvi._guide.families import Gaussian, Normal
 from hvi._guide.guide import Guide
 from hvi._guide.latents import Block, Globals
 from hvi._guide.shared.effect import SharedEffect
+from hvi._guide.site_effects.arrays import factor_of
 from hvi._guide.site_effects.joint import covariance_in
 from hvi._guide.site_effects.population import Omega, omega_values, population
 from hvi._guide.state import SITE, Role, Values
 from hvi._jax.settings import own_settings
 from hvi._jax.static import program
 from hvi._labelled import LabelledArray
-from hvi._model.parameters import Blocks, Parameter
+from hvi._model.parameters import Blocks
 from hvi._predict.population import labelled_population
 from hvi._problem.problem import HybridProblem, fitted_of, precision_of
 from hvi._problem.results import Fit, problem_of, runnable
@@ -110,22 +110,13 @@ def some_sites(n_site: int, most: int) -> np.ndarray:
     return np.sort(np.random.default_rng(0).choice(n_site, most, replace=False))
 
 
-def _moments(p: Parameter, centre: ArrayLike, sd: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and sd of T(zeta) for a normal zeta, by Gauss-Hermite quadrature."""
-    nodes, weights = np.polynomial.hermite_e.hermegauss(64)
-    weights = weights / weights.sum()
-    theta = p.transform.on_host(np.asarray(centre)[..., None] + np.asarray(sd)[..., None] * nodes)
-    mean = theta @ weights
-    return mean, np.sqrt((theta - mean[..., None]) ** 2 @ weights)
-
-
 @program()
 def _site_values(
     guide: Guide, values: Values, batch: Batch
 ) -> tuple[Array, Array, Array, Array | None]:
-    """g(x) and each site's centre and sd, as (par, site); and Omega.
+    """g(x) and each site's centre, (par, site); its steps, (par, noise, site); and Omega.
 
-    The sd comes from moving each source of noise by one sd in turn.
+    A step comes from moving one source of noise by one sd.
     """
     sizes, predicted = [latent.n_noise for latent in guide.latents], guide.means(values, batch.xM)
     steps = np.split(np.eye(sum(sizes), sum(sizes) + 1, 1, guide.g.dtype), np.cumsum(sizes)[:-1])
@@ -136,7 +127,7 @@ def _site_values(
     noise = guide.noise(sum(sizes) + 1, batch.xM.shape[1], noise)
     zeta = guide.draw(values, batch._replace(rows=rows), noise)[0].M
     omega = population(guide.pars.M, values.q).covariance() if guide.find(Omega) else None
-    return predicted, zeta[:, 0], jnp.linalg.norm(zeta[:, 1:] - zeta[:, :1], axis=1), omega
+    return predicted, zeta[:, 0], zeta[:, 1:] - zeta[:, :1], omega
 
 
 def _read_sites(prob: HybridProblem, at: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -171,34 +162,41 @@ def _unexplained(prob: HybridProblem, of_sites: np.ndarray) -> np.ndarray:
     return of_sites + sum(one.variances(structure[one.name]["hyper"]) for one in effects)
 
 
-def _globals(prob: HybridProblem, tails: list[float], stats: list[str]) -> LabelledArray:
-    q, z, rows = prob.state.q, np.array([NormalDist().inv_cdf(t) for t in tails]), []
-    spread, draws = prob.state.spread, prob.state.draws
-    if draws is not None:
-        zeta = q["mu_P"][:, None] + draws.shift[: len(q["mu_P"])]
-        return _of_draws(prob.model.pars.P.on_host(zeta), tails, stats)
-    globals_ = prob.model.guide.find(Globals)
+def _covariance_of_globals(prob: HybridProblem) -> Float[np.ndarray, "par par"]:
+    q, layout, globals_ = prob.state.q, prob.model.pars.P, prob.model.guide.find(Globals)
     assert globals_ is not None
-    variance = globals_.variances(q) + (spread.of_globals if spread else 0)
-    for k, p in enumerate(prob.model.pars.P):
-        centre, sd = float(q["mu_P"][k]), np.sqrt(variance[k])
-        row = [*_moments(p, centre, sd), *np.sort(p.transform.on_host(centre + sd * z))]
-        point = [p.transform.on_host(centre), np.nan, np.nan, np.nan]
-        rows.append(row if prob.state.stage == "posterior" else point)
-    return _table(prob.model.pars.names_P, stats, rows)
+    factor = np.diag(np.sqrt(globals_.variances(q)))
+    if "rho_P" in q:
+        factor = factor @ factor_of(np.zeros(len(layout)), q["rho_P"], layout.blocks)
+    return factor @ factor.T + (prob.state.spread.of_globals if prob.state.spread else 0)
+
+
+def _globals(prob: HybridProblem, tails: list[float], stats: list[str]) -> LabelledArray:
+    q, layout, rows = prob.state.q, prob.model.pars.P, list[np.ndarray]()
+    if (draws := prob.state.draws) is not None:
+        zeta = q["mu_P"][:, None] + draws.shift[: len(q["mu_P"])]
+        return _of_draws(layout.by_entry(zeta), tails, stats)
+    centre = np.asarray(q["mu_P"], np.float64)
+    if prob.state.stage != "posterior":
+        points = [[a, np.nan, np.nan, np.nan] for a in layout.by_entry(centre).values()]
+        return _table(layout.entries, stats, points)
+    covariance = _covariance_of_globals(prob)
+    for p, at in layout.spans:
+        rows.extend(np.column_stack(p.statistics(centre[at], covariance[at, at], tails)))
+    return _table(layout.entries, stats, rows)
 
 
 def _sites(
     prob: HybridProblem, tails: list[float], stats: list[str]
 ) -> tuple[LabelledArray, LabelledArray | None]:
     pars, rows = prob.model.pars.M, []
-    predicted, centre, sd, omega = _read_sites(prob, some_sites(prob.n_site, MOST_SITES))
-    for j, p in enumerate(pars):
-        theta = p.transform.on_host(centre[j])
-        own = np.median(_moments(p, centre[j], sd[j])[1])
-        own = own if prob.state.stage == "posterior" and sd[j].any() else np.nan
-        rows.append([theta.mean(), theta.std(), *np.quantile(theta, tails), own])
-    sites = _table(pars.labels, [*stats, "posterior sd"], rows)
+    predicted, centre, steps, omega = _read_sites(prob, some_sites(prob.n_site, MOST_SITES))
+    for p, at in pars.spans:
+        sds = p.statistics(centre[at], np.einsum("jns,kns->jks", steps[at], steps[at])).sd
+        for theta, sd in zip(p.entries_on_host(centre[at]), sds, strict=True):
+            own = np.median(sd) if prob.state.stage == "posterior" and steps[at].any() else np.nan
+            rows.append([theta.mean(), theta.std(), *np.quantile(theta, tails), own])
+    sites = _table(pars.entries, [*stats, "posterior sd"], rows)
     if omega is None:
         return sites, None
     left = np.diag(omega := omega * np.outer(*[_has_effect(prob)] * 2))

@@ -107,20 +107,18 @@ class FromNetwork(Source):
 
     blocks: Sequence[Sequence[str]] | None = None
 
-    def _block_of(self, names: tuple[str, ...]) -> list[int]:
-        blocks = [names] if self.blocks is None else list(self.blocks)
-        named = [name for block in blocks for name in block]
-        if len(set(named)) < len(named) or not set(named) <= set(names):
-            raise ValueError(f"blocks may name each of {listing(names)} once at the most.")
-        blocks += [(name,) for name in names if name not in named]
-        return [next(k for k, b in enumerate(blocks) if name in b) for name in names]
+    def _block_of(self, layout: Layout) -> list[int]:
+        named = [layout.names] if self.blocks is None else self.blocks
+        blocks = [layout.positions(block, "blocks", "site parameters") for block in named]
+        if len(taken := set[int]().union(*blocks)) < sum(map(len, blocks)):
+            raise ValueError(f"blocks may name each of {listing(layout.names)} once at the most.")
+        blocks += [(j,) for j in range(len(layout)) if j not in taken]
+        return [next(k for k, b in enumerate(blocks) if j in b) for j in range(len(layout))]
 
     def n_output(self, layout: Layout) -> int:
-        return max(self._block_of(layout.labels)) + 1
+        return max(self._block_of(layout)) + 1
 
     def __call__(
         self, layout: Layout, q: Arrays, rows: Arrays | None, predicted: Predicted
     ) -> Coordinates:
-        return each(
-            operator.add, q[self.key], chosen(predicted.extra, self._block_of(layout.labels))
-        )
+        return each(operator.add, q[self.key], chosen(predicted.extra, self._block_of(layout)))

@@ -102,10 +102,10 @@ class NetworkSpread(NamedTuple):
     factor: Float[np.ndarray, "row weight"]
 
     @property
-    def of_globals(self) -> np.ndarray | float:
-        """The variance that the network's uncertainty adds to each global; 0 if to none."""
+    def of_globals(self) -> Float[np.ndarray, "par par"] | float:
+        """The covariance that the network's uncertainty adds to the globals; 0 if to none."""
         rows = np.asarray(self.factor, np.float64)[self.factor.shape[1] :]
-        return np.sum(rows**2, axis=1) if len(rows) else 0.0
+        return rows @ rows.T if len(rows) else 0.0
 
     def without_globals(self) -> NetworkSpread:
         return self._replace(factor=self.factor[: self.factor.shape[1]])

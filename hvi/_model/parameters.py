@@ -1,14 +1,15 @@
-"""The estimated parameters: their names, priors, transforms and correlation blocks."""
+"""The estimated parameters: how they lie along one axis, and their correlation blocks."""
 
 from __future__ import annotations
 
-import functools
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+import dataclasses
+import itertools
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -17,21 +18,15 @@ from numpy.typing import ArrayLike
 
 from hvi._devices.placement import BY_DRAW, BY_PARTICLE
 from hvi._errors import listing
-from hvi._jax.coordinates import are_few, each, joined, total
-from hvi._jax.random import Stream, derive, key_of, normals
-from hvi._model.priors import Z95, default_transform, normal_form, unconstrained_quantiles
-from hvi._model.transforms import Transform, Transforms, as_transform
-from hvi._types import Array, Arrays, Coordinates, PyTree, Seed
+from hvi._jax.random import Stream, derive, normals
+from hvi._model.coordinate import Coordinate, arithmetic_of
+from hvi._model.entries import Parameter, Shape, entry_labels, independent_of, name_in, shape_of
+from hvi._model.joint import joint_of
+from hvi._model.priors import entry_priors
+from hvi._model.transforms import is_entrywise
+from hvi._types import Array, Arrays, Coordinates, Seed
 
 Blocks = tuple[tuple[int, ...], ...]
-_MOST_TRIES = 10_000
-# Priors whose parameters can be stacked, so that one density serves all of a kind.
-_STACKABLE = (
-    dist.Beta, dist.Cauchy, dist.Exponential, dist.Gamma, dist.HalfCauchy, dist.HalfNormal,
-    dist.InverseGamma, dist.Laplace, dist.LeftTruncatedDistribution, dist.LogNormal,
-    dist.LogUniform, dist.Normal, dist.RightTruncatedDistribution, dist.StudentT,
-    dist.TwoSidedTruncatedDistribution, dist.Uniform, dist.Weibull,
-)  # fmt: skip
 
 
 class Zeta(NamedTuple):
@@ -45,124 +40,11 @@ ZETA_AXES = Zeta(BY_PARTICLE, BY_DRAW)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
-class Parameter:
-    """One estimated parameter.
-
-    `loc` and `scale` give the normal through its prior's 5% and 95% quantiles on the
-    unconstrained scale. `prior` is None where that normal is the prior exactly.
-    """
-
-    name: str
-    transform: Transform
-    loc: float
-    scale: float
-    prior: Any = field(default=None, compare=False)
-
-    def neg_log_prior(self, zeta: Array) -> Array:
-        """Minus the prior's log density at theta = T(zeta)."""
-        if self.prior is None:
-            constant = math.log(self.scale * math.sqrt(2 * math.pi))
-            z = (zeta - self.loc) * (1 / self.scale)
-            return 0.5 * z * z + constant + self.transform.log_jacobian(zeta)
-        prior = jax.tree.map(lambda a: np.asarray(a, zeta.dtype), self.prior)
-        return -prior.log_prob(self.transform(zeta)).astype(zeta.dtype)
-
-    def unconstrain(self, start: float) -> float:
-        """zeta for a start value, which must lie inside the support."""
-        if np.ndim(start) or np.asarray(start).dtype.kind not in "iuf":
-            raise ValueError(
-                f"The start of {self.name!r} must be one number, got {start!r}. Name each "
-                "element of a vector as a parameter of its own."
-            )
-        natural = self.transform if self.prior is None else default_transform(self.name, self.prior)
-        for what, onto in (("prior's support", natural), ("transform's range", self.transform)):
-            if not np.isfinite(onto.inverse(start)):
-                low, high = sorted(onto.on_host([-np.inf, np.inf]).tolist())
-                raise ValueError(
-                    f"The start {self.name} = {start} is outside its {what}, ({low:g}, {high:g}). "
-                    "Choose a start strictly inside it, or change the prior or transform."
-                )
-        return float(self.transform.inverse(start))
-
-    def draw_prior(self, dtype: str, seed: Seed) -> Float[Array, ""]:
-        """zeta from `prior`. A transform that covers part of its support cuts it off there."""
-        prior = jax.tree.map(lambda a: np.asarray(a, dtype), self.prior)
-
-        def attempt(so_far: PyTree) -> tuple[Array, Array]:
-            theta = prior.sample(jax.random.fold_in(key_of(seed), so_far[0]))
-            return so_far[0] + np.int32(1), self.transform.traced_inverse(theta).astype(dtype)
-
-        def outside(so_far: PyTree) -> Array:
-            return jnp.isnan(so_far[1]) & (so_far[0] < _MOST_TRIES)
-
-        first: PyTree = np.int32(0), np.array(np.nan, dtype)
-        return jax.lax.while_loop(outside, attempt, first)[1]
-
-
-@dataclass(frozen=True)
-class _Unrolled:
-    """A layout's arithmetic, parameter by parameter."""
-
-    parameters: tuple[Parameter, ...]
-
-    def theta(self, zeta: Coordinates) -> Coordinates:
-        return [p.transform(zeta[k]) for k, p in enumerate(self.parameters)]
-
-    def prior_terms(self, zeta: Coordinates) -> tuple[Any, Any]:
-        return (
-            sum(p.neg_log_prior(zeta[k]) for k, p in enumerate(self.parameters)),
-            -sum(p.transform.log_jacobian(zeta[k]) for k, p in enumerate(self.parameters)),
-        )
-
-
-@dataclass(frozen=True)
-class _Batched:
-    """The same on whole arrays, with one piece of program for each kind of prior or transform."""
-
-    parameters: tuple[Parameter, ...]
-
-    @property
-    def _transforms(self) -> Transforms:
-        return Transforms(tuple(p.transform for p in self.parameters))
-
-    def theta(self, zeta: Coordinates) -> Coordinates:
-        return self._transforms(joined(zeta))
-
-    def prior_terms(self, zeta: Coordinates) -> tuple[Any, Any]:
-        zeta = joined(zeta)
-        log_jacobian = self._transforms.log_jacobian(zeta)
-
-        def normal(z: Array, jacobian: Array, loc: float, scale: float, counts: float) -> Array:
-            z = (z - loc) * (counts / scale)
-            return 0.5 * z * z + counts * (jnp.log(scale * math.sqrt(2 * math.pi)) + jacobian)
-
-        numbers = [(p.loc, p.scale, float(p.prior is None)) for p in self.parameters]
-        terms = each(normal, zeta, log_jacobian, numbers=list(zip(*numbers, strict=True)))
-        return total(terms) + self._other_priors(zeta), -total(log_jacobian)
-
-    def _other_priors(self, zeta: Float[Array, "par ..."]) -> Any:
-        """Minus the log density of the priors that are not normal in zeta."""
-        kinds: dict[object, list[int]] = {}
-        for k, p in enumerate(self.parameters):
-            if p.prior is not None:
-                kind = jax.tree.structure(p.prior) if type(p.prior) in _STACKABLE else k
-                kinds.setdefault(kind, []).append(k)
-
-        def term(rows: list[int]) -> Array:
-            own = tuple(self.parameters[k] for k in rows)
-            if len(own) == 1:
-                return own[0].neg_log_prior(zeta[rows[0]])
-            priors = jax.tree.map(lambda *a: np.array(a, zeta.dtype), *(p.prior for p in own))
-            theta = _Batched(own).theta(zeta[np.array(rows)])
-            log_density = jax.vmap(lambda prior, value: prior.log_prob(value))(priors, theta)
-            return -jnp.sum(log_density, axis=0).astype(zeta.dtype)
-
-        return sum(map(term, kinds.values()))
-
-
-@dataclass(frozen=True)
 class Layout:
     """How named parameters lie along one flat axis of unconstrained coordinates, zeta.
+
+    Its length, `labels`, `loc`, `scale` and iteration are by coordinate. On their own scale the
+    parameters have `entries`, of which a simplex has one more.
 
     Attributes:
         blocks: The coordinates that may be correlated, by position.
@@ -171,80 +53,150 @@ class Layout:
     parameters: tuple[Parameter, ...]
     blocks: Blocks = ()
 
-    def __iter__(self) -> Iterator[Parameter]:
-        return iter(self.parameters)
+    @cached_property
+    def _coordinates(self) -> tuple[Coordinate, ...]:
+        return tuple(one for p in self.parameters for one in p.coordinates)
+
+    @cached_property
+    def spans(self) -> tuple[tuple[Parameter, slice], ...]:
+        """Each parameter, with where its coordinates lie."""
+        ends = itertools.accumulate((len(p.coordinates) for p in self.parameters), initial=0)
+        slices = itertools.starmap(slice, itertools.pairwise(ends))
+        return tuple(zip(self.parameters, slices, strict=True))
+
+    def __iter__(self) -> Iterator[Coordinate]:
+        return iter(self._coordinates)
 
     def __len__(self) -> int:
         """The number of coordinates."""
-        return len(self.parameters)
+        return len(self._coordinates)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The name of each parameter: the keys of theta."""
+        return tuple(p.name for p in self.parameters)
 
     @property
     def labels(self) -> tuple[str, ...]:
         """The name of each coordinate."""
-        return tuple(p.name for p in self)
+        return tuple(one.name for one in self)
+
+    @property
+    def entries(self) -> tuple[str, ...]:
+        """The name of each number of theta."""
+        return tuple(label for p in self.parameters for label in p.entries)
 
     @property
     def loc(self) -> Float[np.ndarray, " par"]:
-        return np.array([p.loc for p in self])
+        return np.array([one.loc for one in self])
 
     @property
     def scale(self) -> Float[np.ndarray, " par"]:
-        return np.array([p.scale for p in self])
+        return np.array([one.scale for one in self])
 
     @property
-    def meanings(self) -> list[tuple[str, Transform]]:
+    def meanings(self) -> list[tuple[str, Hashable]]:
         """A fitted coordinate means the same in another layout only if this is the same there."""
-        return [(p.name, p.transform) for p in self]
+        return [meaning for p in self.parameters for meaning in p.meanings]
 
-    @property
-    def _form(self) -> _Unrolled | _Batched:
-        return (_Unrolled if are_few(self) else _Batched)(self.parameters)
+    def positions(
+        self, names: Iterable[str], what: str, among: str = "some of these"
+    ) -> tuple[int, ...]:
+        """The coordinates that whole names or labels stand for, in the order given.
+
+        An error calls the user's argument `what`, and what it may name `among`.
+        """
+        names, every = list(names), range(len(self))
+        known = {label: every[k : k + 1] for k, label in enumerate(self.labels)}
+        known |= {p.name: every[at] for p, at in self.spans}
+        unknown = [name for name in names if name not in known]
+        for p in self.parameters:
+            if tied := [name for name in unknown if name in p.entries]:
+                raise ValueError(
+                    f"{what} names {listing(tied)}, but the entries of {p.name!r} do not vary one "
+                    f"by one. Name all of {p.name!r}, or its unconstrained coordinates: "
+                    f"{listing(one.name for one in p.coordinates)}."
+                )
+        if unknown:
+            choices = listing(dict.fromkeys((*self.names, *self.labels)), 30) or "there are none"
+            raise ValueError(f"{what} names {listing(unknown)}. Name {among}: {choices}.")
+        return tuple(k for name in names for k in known[name])
+
+    def spans_of(self, labels: Iterable[str]) -> list[tuple[Parameter, slice]]:
+        """Those of the parameters that have these coordinates, in their order."""
+        owner = {one.name: span for span in self.spans for one in span[0].coordinates}
+        return list({owner[label][0].name: owner[label] for label in labels}.values())
+
+    def _entries(self, zeta: Coordinates) -> list[Sequence[Array]]:
+        values = list(arithmetic_of(self._coordinates).theta(zeta))
+        return [p.combine(values[at]) for p, at in self.spans]
 
     def constrain(self, zeta: Coordinates) -> Arrays:
-        """theta by name."""
-        return dict(zip(self.labels, self._form.theta(zeta), strict=True))
+        """theta by name. A parameter's own axes come first."""
+        pairs = zip(self.parameters, self._entries(zeta), strict=True)
+        return {p.name: p.shaped(entries) for p, entries in pairs}
 
-    def stacked(self, zeta: Float[Array, "par ..."]) -> Float[Array, "... par"]:
-        """theta, in the order of `labels`."""
+    def stacked(self, zeta: Float[Array, "par ..."]) -> Float[Array, "... entry"]:
+        """theta, in the order of `entries`."""
         if not self.parameters:
             return jnp.moveaxis(zeta, 0, -1)
-        return jnp.stack(self._form.theta(zeta), axis=-1)
+        return jnp.stack([a for entries in self._entries(zeta) for a in entries], axis=-1)
 
     def on_host(self, zeta: Coordinates) -> dict[str, np.ndarray]:
-        """`constrain` in NumPy float64."""
-        return {p.name: p.transform.on_host(zeta[k]) for k, p in enumerate(self)}
+        """theta by name in NumPy float64. A parameter's own axes come last."""
+        return {p.name: p.on_host(zeta[at]) for p, at in self.spans}
 
-    def unconstrain(self, starts: Mapping[str, float]) -> Float[np.ndarray, " par"]:
+    def by_entry(self, zeta: Coordinates) -> dict[str, np.ndarray]:
+        """The same by the labels in `entries`."""
+        values = (a for p, at in self.spans for a in p.entries_on_host(zeta[at]))
+        return dict(zip(self.entries, values, strict=True))
+
+    def as_starts(self, zeta: Float[np.ndarray, " par"]) -> dict[str, Any]:
+        """The reverse of `unconstrain`: floats, and arrays."""
+        return {name: a if a.ndim else float(a) for name, a in self.on_host(zeta).items()}
+
+    def as_text(self, zeta: Coordinates) -> str:
+        """theta at one point, for a message."""
+        return ", ".join(f"{label}={value:.4g}" for label, value in self.by_entry(zeta).items())
+
+    def unconstrain(self, starts: Mapping[str, ArrayLike]) -> Float[np.ndarray, " par"]:
         """zeta for start values by name."""
-        return np.array([p.unconstrain(starts[p.name]) for p in self])
+        return np.array([z for p in self.parameters for z in p.unconstrain(starts[p.name])])
 
-    def inverse(self, theta: Float[np.ndarray, "... par"]) -> list[np.ndarray]:
-        """The coordinates of what `stacked` gave, in NumPy float64."""
-        return [p.transform.inverse(theta[..., k]) for k, p in enumerate(self)]
+    def inverse(self, theta: Float[np.ndarray, "... entry"]) -> list[np.ndarray]:
+        """The coordinates of what `stacked` gave, in NumPy float64.
+
+        A value that was rounded onto an end of its range gets a coordinate that is far out.
+        """
+        ends = np.cumsum([len(p.entries) for p in self.parameters], dtype=int)
+        parts = np.split(np.moveaxis(theta, -1, 0), ends)
+        return [z for p, own in zip(self.parameters, parts, strict=False) for z in p.inverse(own)]
 
     def pull_back(self, zeta: Coordinates, theta_bar: Mapping[str, ArrayLike]) -> list[np.ndarray]:
-        """The cotangent of each coordinate, named those of theta, in NumPy."""
+        """The cotangent of each coordinate, given those of what `on_host` gives."""
         return [
-            np.asarray(theta_bar[p.name]) * p.transform.slope(np.asarray(zeta[k]))
-            for k, p in enumerate(self)
+            a for p, at in self.spans for a in p.pull_back(zeta[at], np.asarray(theta_bar[p.name]))
         ]
 
     def prior_terms(self, zeta: Coordinates) -> tuple[Any, Any]:
         """Minus the log prior of theta, and minus the log Jacobian of the transforms."""
-        return self._form.prior_terms(zeta)
+        terms = arithmetic_of(self._coordinates).prior_terms(zeta)
+        for p, at in self.spans:
+            terms = p.with_joint_terms(terms, zeta, at)
+        return terms
 
     def draw_prior(
         self, seed: Seed, draws: Integer[Array, " draw"], sites: Integer[Array, " site"], dtype: str
     ) -> Float[Array, "par draw site"]:
         """zeta from the priors, as a function of the seed and the numbers of draw and site."""
         eps, zeta = normals(seed, len(self), draws, sites, dtype), list[Array]()
-        for k, p in enumerate(self):
-            if p.prior is None:
-                zeta.append(p.loc + p.scale * eps[k])
-            else:
-                seeds = derive(derive(seed, Stream.SIMULATOR, k), draws[:, None], sites[None])
-                one = functools.partial(p.draw_prior, dtype)
-                zeta.append(jax.vmap(jax.vmap(one, 1), 1)(seeds))
+        for p, at in self.spans:
+
+            def seeds(k: int, first: int = at.start) -> Array:
+                own = derive(seed, Stream.SIMULATOR, first + k)
+                return derive(own, draws[:, None], sites[None])
+
+            zeta.extend(p.draw_prior(eps[at], seeds, dtype))
         return jnp.stack(zeta) if zeta else eps
 
 
@@ -259,7 +211,7 @@ class Parameters:
     @property
     def both(self) -> Layout:
         """The globals, and then the site parameters."""
-        return Layout((*self.P, *self.M))
+        return Layout((*self.P.parameters, *self.M.parameters))
 
     @property
     def names_P(self) -> tuple[str, ...]:
@@ -270,55 +222,104 @@ class Parameters:
         return self.M.labels
 
 
-def parameter_of(name: str, prior: object, chosen: object) -> Parameter:
+def require_prior(name: str, prior: object, shape: Shape) -> dist.Distribution:
+    """A continuous distribution of that shape, or one that can be repeated to it."""
     if not isinstance(prior, dist.Distribution):
         raise TypeError(
             f"The prior of {name!r} is {prior!r}. Give an instance from numpyro.distributions, "
             "such as LogNormal(0.0, 1.0)."
         )
-    if prior.shape() != () or prior.support.is_discrete:
-        raise ValueError(f"The prior of {name!r} must be a continuous distribution of one number.")
-    transform = natural = default_transform(name, prior)
-    if chosen is not None:
-        transform = as_transform(name, chosen)
-    normal = normal_form(name, prior)
-    if normal is not None and normal[0] == transform:
-        if not (math.isfinite(normal[1]) and 0 < normal[2] < math.inf):
-            raise ValueError(f"The prior of {name!r} needs a finite mean and a positive sd.")
-        return Parameter(name, transform, normal[1], normal[2])
-    low, high = unconstrained_quantiles(name, prior, transform)
-    if not np.isfinite(natural.inverse(transform.on_host([low, high]))).all():
-        raise ValueError(f"The transform of {name!r} leaves its prior's support. Use the default.")
-    loc, scale = (low + high) / 2, (high - low) / (2 * Z95)
-    return Parameter(name, transform, loc, scale, prior)
+    if prior.support.is_discrete:
+        raise ValueError(f"The prior of {name!r} must be a continuous distribution.")
+    own, n_batch = tuple(prior.shape()), len(prior.batch_shape)
+    tail = shape[len(shape) - len(own) :]
+    if len(own) > len(shape) or any(
+        n != wanted and (n != 1 or k >= n_batch)
+        for k, (n, wanted) in enumerate(zip(own, tail, strict=True))
+    ):
+        raise ValueError(
+            f"{name!r} {f'has shape {shape}' if shape else 'is one number'}, but its prior has "
+            f"shape {own}. Give the start and the prior the same shape. A prior of one number "
+            "also serves each entry of an array."
+        )
+    return prior
 
 
-def _blocks(names: Sequence[str], cor_blocks: Sequence[Sequence[str]] | None) -> Blocks:
-    """The blocks within one group, by position. A parameter in no block stands alone."""
-    if cor_blocks is None:
-        return (tuple(range(len(names))),) if names else ()
-    named = [tuple(sorted(names.index(n) for n in b)) for b in cor_blocks if b and b[0] in names]
-    alone = [(i,) for i in range(len(names)) if not any(i in block for block in named)]
-    return tuple(sorted(named + alone))
+def parameter_of(
+    name: str,
+    prior: object,
+    chosen: object,
+    shape: Shape = (),
+    by_entry: Mapping[str, object] | None = None,
+) -> Parameter:
+    """`chosen` is the user's transform or None, and `by_entry` may hold those of single entries."""
+    prior = require_prior(name, prior, shape)
+    own = {
+        k: by_entry[k] for k in entry_labels(name, shape) if by_entry and k in by_entry and shape
+    }
+    if (priors := entry_priors(prior, shape)) and is_entrywise(chosen):
+        return independent_of(name, shape, priors, chosen, own)
+    if own:
+        raise ValueError(
+            f"transforms names {listing(own)}, but the entries of {name!r} are transformed "
+            f"together. Leave it out, or give one transform for all of {name!r}."
+        )
+    return joint_of(name, shape, prior, chosen)
 
 
-def _check_blocks(
-    cor_blocks: Sequence[Sequence[str]] | None,
-    theta_P: Mapping[str, Any],
-    theta_M: Mapping[str, Any],
-) -> None:
-    seen: set[str] = set()
-    for block in cor_blocks or ():
+def _with_blocks(
+    P: Layout, M: Layout, cor_blocks: Sequence[Sequence[str]] | None
+) -> tuple[Layout, Layout]:
+    """A coordinate in no block stands alone."""
+    in_P, in_M = range(len(P)), range(len(P), len(P) + len(M))
+    both, blocks = Parameters(P, M, ()).both, list[tuple[int, ...]]()
+    for block in [P.names, M.names] if cor_blocks is None else cor_blocks:
         if not isinstance(block, tuple | list):
             raise TypeError('cor_blocks must be a list of name tuples, such as [("a", "b")].')
-        if not (set(block) <= set(theta_P) or set(block) <= set(theta_M)):
+        at = both.positions(
+            block, f"The block {tuple(block)}", "only global or only site parameters"
+        )
+        if not (set(at) <= set(in_P) or set(at) <= set(in_M)):
             raise ValueError(
-                f"The block {tuple(block)} must name only global parameters ({listing(theta_P)}) "
-                f"or only site parameters ({listing(theta_M)}). Coupling links the two groups."
+                f"The block {tuple(block)} must name only global parameters ({listing(P.names)}) "
+                f"or only site parameters ({listing(M.names)}). Coupling links the two groups."
             )
-        if seen & set(block) or len(set(block)) < len(block):
+        if len(set(at).difference(*blocks)) < len(at):
             raise ValueError(f"The block {tuple(block)} repeats a name. List each name once.")
-        seen |= set(block)
+        blocks += [tuple(sorted(at))] if at else []
+    blocks += [(k,) for k in set(range(len(both))).difference(*blocks)]
+
+    def within(layout: Layout, span: range) -> Layout:
+        own = (tuple(k - span.start for k in block) for block in blocks if block[0] in span)
+        return dataclasses.replace(layout, blocks=tuple(sorted(own)))
+
+    return within(P, in_P), within(M, in_M)
+
+
+def _check_names(
+    both: Layout, fixed: Iterable[str], priors: Iterable[str], transforms: Iterable[str]
+) -> None:
+    """Raise where a setting is about an entry, and would be passed over."""
+    own = (
+        dict.fromkeys((p.name, *p.entries, *(c.name for c in p.coordinates)))
+        for p in both.parameters
+    )
+    counts = Counter(itertools.chain(*own, fixed := list(fixed)))
+    if twice := [label for label, count in counts.items() if count > 1]:
+        raise ValueError(
+            f"{listing(twice)} names both a parameter and an entry of an array. Rename it. To fix "
+            "one entry, estimate a shorter array, and join the two in f."
+        )
+    arrays = [p.name for p in both.parameters if p.shape]
+    names = [*both.names, *fixed]
+    if stray := [k for k in priors if k not in names and name_in(k) in arrays]:
+        raise ValueError(
+            f"priors names the entry {listing(stray)}. Give {name_in(stray[0])!r} one prior, with "
+            "arrays as its arguments where the entries differ."
+        )
+    known = {*names, *both.entries}
+    if unknown := [k for k in transforms if k not in known and name_in(k) not in fixed]:
+        raise ValueError(f"transforms names {listing(unknown)}; parameters are {listing(names)}.")
 
 
 def build_parameters(
@@ -349,20 +350,15 @@ def build_parameters(
             f"There is no prior for {listing(absent)}. Add one to priors, such as "
             "hvi.lognormal_from_mode(mode, q95=...), or move the parameter to theta_fix."
         )
-    if unknown := [name for name in transforms or {} if name not in owner]:
-        raise ValueError(f"transforms names {listing(unknown)}; parameters are {listing(owner)}.")
-    if unknown := [name for name in pbm_covars if name not in theta_P]:
-        raise ValueError(
-            f"pbm_covars names {listing(unknown)}. Name only global parameters (theta_P) there."
-        )
-    _check_blocks(cor_blocks, theta_P, theta_M)
+    transforms = transforms or {}
 
-    def layout(names: list[str]) -> Layout:
-        parameters = (
-            known.get(name) or parameter_of(name, priors[name], (transforms or {}).get(name))
-            for name in names
-        )
-        return Layout(tuple(parameters), _blocks(names, cor_blocks))
+    def parameter(name: str, start: object) -> Parameter:
+        shape = shape_of(name, start)
+        if name in known and known[name].shape == shape:
+            return known[name]
+        return parameter_of(name, priors[name], transforms.get(name), shape, transforms)
 
-    P, M = layout(list(theta_P)), layout(list(theta_M))
-    return Parameters(P, M, tuple(P.labels.index(name) for name in pbm_covars))
+    P, M = (Layout(tuple(itertools.starmap(parameter, s.items()))) for s in (theta_P, theta_M))
+    _check_names(Parameters(P, M, ()).both, groups["theta_fix"], priors, transforms)
+    fed = P.positions(pbm_covars, "pbm_covars", "only global parameters (theta_P) there")
+    return Parameters(*_with_blocks(P, M, cor_blocks), fed)

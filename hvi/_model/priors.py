@@ -1,6 +1,8 @@
-"""Building priors, and finding their quantiles on the unconstrained scale."""
+"""Building priors, splitting them by entry, and finding their quantiles on the unconstrained scale."""
 
+import inspect
 import math
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,9 +11,10 @@ from numpyro.distributions import constraints as c
 from numpyro.distributions import transforms as nt
 
 from hvi._jax.settings import own_settings
-from hvi._model.transforms import Transform, as_transform
+from hvi._model.transforms import Transform, as_transform, entry_transforms, is_entrywise, parts_of
 
 Z95 = 1.6448536269514722  # the standard normal's 95% quantile
+TAILS = (0.05, 0.95)
 _RANGES = (type(c.real), c.greater_than, c.less_than, c.interval)
 
 
@@ -38,6 +41,50 @@ def lognormal_from_mode(mode: float, *, q95: float) -> dist.LogNormal:
         raise ValueError(f"A log-normal needs 0 < mode < q95, got mode={mode} and q95={q95}.")
     sd = (math.sqrt(Z95**2 + 4 * math.log(q95 / mode)) - Z95) / 2
     return dist.LogNormal(np.float64(math.log(mode) + sd**2), np.float64(sd), validate_args=False)
+
+
+def unwrapped(prior: dist.Distribution) -> dist.Distribution:
+    """Without what `expand` and `to_event` put around it."""
+    while type(prior) in (dist.ExpandedDistribution, dist.Independent):
+        prior = prior.base_dist  # type: ignore[attr-defined]
+    return prior
+
+
+def entry_priors(
+    prior: dist.Distribution, shape: tuple[int, ...]
+) -> list[dist.Distribution] | None:
+    """The prior of each entry of an array, or None unless they are known to be independent."""
+    if not shape:
+        return [prior]
+    prior, count = unwrapped(prior), math.prod(shape)
+    if not prior.shape():
+        return [prior] * count
+    if type(prior) is dist.TransformedDistribution:
+        whole = nt.ComposeTransform(parts_of(nt.ComposeTransform(prior.transforms)))
+        if not (is_entrywise(whole) and (bases := entry_priors(prior.base_dist, shape))):
+            return None
+        pairs = zip(bases, entry_transforms("a prior", whole, shape), strict=True)
+        return [dist.TransformedDistribution(base, own.parts) for base, own in pairs]
+    arguments = [] if prior.event_shape else inspect.signature(type(prior)).parameters
+    columns = {k: _by_entry(prior, k, shape) for k in arguments if k != "validate_args"}
+    if not columns or not all(columns.values()):
+        return None
+    rows = zip(*columns.values(), strict=True)
+    return [type(prior)(**dict(zip(columns, row, strict=True))) for row in rows]
+
+
+def _by_entry(prior: dist.Distribution, argument: str, shape: tuple[int, ...]) -> list[Any]:
+    """An argument of its constructor for each entry. Empty unless it is a number or a base."""
+    if argument.startswith("base_") and hasattr(prior, "base_dist"):
+        return entry_priors(prior.base_dist, shape) or []
+    if argument not in prior.arg_constraints or prior.arg_constraints[argument].event_dim:
+        return []
+    return list(np.broadcast_to(getattr(prior, argument), shape).ravel())
+
+
+def normal_through(low: Any, high: Any) -> tuple[Any, Any]:
+    """The mean and sd of the normal with these 5% and 95% quantiles."""
+    return (low + high) / 2, (high - low) / (2 * Z95)
 
 
 def normal_form(name: str, prior: dist.Distribution) -> tuple[Transform, float, float] | None:
@@ -79,7 +126,7 @@ def unconstrained_quantiles(
     name: str, prior: dist.Distribution, transform: Transform
 ) -> tuple[float, float]:
     """The prior's 5% and 95% quantiles, carried to the unconstrained scale."""
-    quantiles = transform.inverse(_known_quantiles(prior, np.array([0.05, 0.95])))
+    quantiles = transform.inverse(_known_quantiles(prior, np.array(TAILS)))
     if not np.isfinite(quantiles).all():
         quantiles = _by_quadrature(prior, transform)
     if not np.isfinite(quantiles).all() or quantiles[0] == quantiles[1]:
@@ -125,6 +172,6 @@ def _by_quadrature(prior: dist.Distribution, transform: Transform) -> np.ndarray
             if not np.isfinite(log_mass.max()) or log_mass.argmax() in (0, len(grid) - 1):
                 return np.full(2, np.nan)
             mass = np.exp(log_mass - log_mass.max())
-            quantiles = np.interp([0.05, 0.95], (np.cumsum(mass) - mass / 2) / mass.sum(), grid)
+            quantiles = np.interp(TAILS, (np.cumsum(mass) - mass / 2) / mass.sum(), grid)
             centre, width = quantiles.mean(), max(quantiles[1] - quantiles[0], 1e-300)
     return quantiles

@@ -18,7 +18,8 @@ from jaxtyping import Int
 from hvi._data.batch import INNER_AXES, Batch, Inner
 from hvi._errors import listing
 from hvi._jax.trailing import map_trailing
-from hvi._model.parameters import ZETA_AXES, Parameter, Parameters, Zeta
+from hvi._model.entries import Parameter
+from hvi._model.parameters import ZETA_AXES, Parameters, Zeta
 from hvi._types import Array, Arrays, PyTree
 
 Result: TypeAlias = Any  # what f returns: an array, or a dict of them
@@ -231,8 +232,8 @@ class HostModel(Process):
         f: `f(theta, x)` as for `PopulationModel`, with float64 NumPy arrays. The leading axis
             holds every pair of draw and site, and its entries must not affect each other.
         vjp: `vjp(theta, x, y_bar)` returns, for each estimated parameter by name, the gradient
-            of `sum(y_bar * f(theta, x))`, with the same leading axis. `y_bar` is shaped like the
-            result of `f`. Without it, central differences call `f` twice more per parameter.
+            of `sum(y_bar * f(theta, x))`, shaped as in `theta`. `y_bar` is shaped like the result
+            of `f`. Without it, central differences call `f` twice more per estimated number.
     """
 
     f: Callable[..., Any]
@@ -270,9 +271,11 @@ class _HostCall:
         self._shape, self._dtype = zeta.M.shape[1:], zeta.M.dtype
         self._zeta = [self._rows(z) for z in (*zeta.P[..., None], *zeta.M)]
         self._drifts = jax.device_get(batch.drift) or {}
-        for name, drift in self._drifts.items():
-            k = self._layout.labels.index(name)
-            self._zeta[k] = self._zeta[k][:, None] + self._rows(drift[:, None])
+        for _, at in self._layout.spans_of(self._drifts):
+            self._zeta[at] = [z[:, None] for z in self._zeta[at]]
+        for label, drift in self._drifts.items():
+            k = self._layout.labels.index(label)
+            self._zeta[k] = self._zeta[k] + self._rows(drift[:, None])
         self._theta = {name: self._rows(a[..., None, None]) for name, a in fixed.items()}
         self._theta |= self._layout.on_host(self._zeta)
         self._x = {k: self._rows(a) for k, a in drivers(Batch(x=x, shared=shared)).items()}
@@ -331,12 +334,13 @@ class _HostCall:
         assert self._model.vjp is not None
         theta_bar, n_row = self._model.vjp(*self._copies(self._theta), y_bar), len(self._zeta[0])
         named = theta_bar if isinstance(theta_bar, Mapping) else {}
-        shapes = {name: self._theta[name].shape for name in self._layout.labels}
+        shapes = {name: self._theta[name].shape for name in self._layout.names}
         if bad := [name for name, shape in shapes.items() if np.shape(named.get(name, 0)) != shape]:
             series = ", and one for each step where it varies in time" * bool(self._drifts)
             raise ValueError(
                 f"The HostModel's vjp must return a dict with one gradient per site, shape "
-                f"({n_row},), for each estimated parameter{series}. It did not for {listing(bad)}."
+                f"({n_row},), for each estimated parameter{series}. It did not for {listing(bad)}. "
+                f"Shape each as in theta: {shapes[bad[0]]} for {bad[0]!r}."
             )
         return self._layout.pull_back(self._zeta, theta_bar)
 
@@ -351,15 +355,16 @@ class _HostCall:
                 "a vjp, or the problem a shorter window=."
             )
 
-        def slope(p: Parameter, zeta: np.ndarray, direction: np.ndarray | int) -> np.ndarray:
+        def slope(
+            p: Parameter, own: list[np.ndarray], k: int, direction: np.ndarray | int
+        ) -> np.ndarray:
+            zeta, one = own[k], p.coordinates[k]
             size = np.abs(zeta).reshape(len(zeta), -1).max(axis=1)
-            linear = p.transform.kind == "identity"
-            h = relative * (np.maximum(size, min(p.scale, 1.0)) if linear else np.ones_like(size))
+            linear = one.transform.kind == "identity"
+            h = relative * (np.maximum(size, min(one.scale, 1.0)) if linear else np.ones_like(size))
             step = np.multiply.outer(h, direction)
-            up, down = (
-                jax.tree.leaves(self._call(self._theta | {p.name: p.transform.on_host(zeta + d)}))
-                for d in (step, -step)
-            )
+            moved = (p.on_host([*own[:k], zeta + d, *own[k + 1 :]]) for d in (step, -step))
+            up, down = (jax.tree.leaves(self._call(self._theta | {p.name: a})) for a in moved)
             change = sum(
                 np.where(bar == 0, 0, bar * (a - b)).reshape(len(zeta), -1).sum(axis=1)
                 for bar, a, b in zip(jax.tree.leaves(y_bar), up, down, strict=True)
@@ -367,8 +372,9 @@ class _HostCall:
             return change / (2 * h)
 
         return [
-            slope(p, zeta, 1)
+            slope(p, self._zeta[at], k, 1)
             if zeta.ndim == 1
-            else np.stack([slope(p, zeta, one) for one in np.eye(zeta.shape[1])], axis=1)
-            for p, zeta in zip(self._layout, self._zeta, strict=True)
+            else np.stack([slope(p, self._zeta[at], k, one) for one in np.eye(zeta.shape[1])], 1)
+            for p, at in self._layout.spans
+            for k, zeta in enumerate(self._zeta[at])
         ]

@@ -1,5 +1,7 @@
 """Maps from the unconstrained scale to a parameter's own: theta = T(zeta)."""
 
+import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -134,7 +136,7 @@ def as_transform(name: str, transform: object) -> Transform:
             "numpyro.distributions.transforms."
         )
     kind, loc, scale = "identity", 0.0, 1.0
-    for part in _parts(transform):
+    for part in parts_of(transform):
         if type(part) is nt.AffineTransform:
             loc, scale = float(part.loc) + float(part.scale) * loc, float(part.scale) * scale
         elif type(part) in (nt.ExpTransform, nt.SigmoidTransform) and (
@@ -146,7 +148,42 @@ def as_transform(name: str, transform: object) -> Transform:
     return Transform(kind, loc, scale)
 
 
-def _parts(transform: nt.Transform) -> list[nt.Transform]:
+def numpyro_transform(name: str, transform: object) -> nt.Transform:
+    """The reverse of `as_transform`."""
+    if isinstance(transform, nt.Transform):
+        return transform
+    own = as_transform(name, transform)
+    if own.kind == "custom":
+        return own.custom.value
+    h = nt.IdentityTransform, nt.ExpTransform, nt.SigmoidTransform
+    return nt.ComposeTransform([h[KINDS.index(own.kind)](), nt.AffineTransform(own.loc, own.scale)])
+
+
+def parts_of(transform: nt.Transform) -> list[nt.Transform]:
+    """The simple transforms that it applies in turn."""
     if isinstance(transform, nt.ComposeTransform):
-        return [leaf for part in transform.parts for leaf in _parts(part)]
+        return [leaf for part in transform.parts for leaf in parts_of(part)]
+    if isinstance(transform, nt.IndependentTransform):
+        return parts_of(transform.base_transform)
     return [transform]
+
+
+def is_entrywise(transform: object) -> bool:
+    """Whether it maps each entry of an array on its own, as all but some of NumPyro's do."""
+    parts = parts_of(transform) if isinstance(transform, nt.Transform) else []
+    return not any(part.domain.event_dim for part in parts)
+
+
+def entry_transforms(name: str, transform: object, shape: tuple[int, ...]) -> list[Any]:
+    """An entrywise transform for each entry of an array, with its own share of any arrays."""
+    arrays = jax.tree.leaves(transform) if isinstance(transform, nt.Transform) else []
+    if not any(map(np.ndim, arrays)):
+        return [transform] * math.prod(shape)
+    try:
+        whole = jax.tree.map(lambda a: np.broadcast_to(a, shape), transform)
+    except ValueError as error:
+        raise ValueError(
+            f"The transform of {name!r} has arrays that do not suit its shape, {shape}. Give it "
+            "numbers, or arrays of that shape."
+        ) from error
+    return [jax.tree.map(operator.itemgetter(index), whole) for index in np.ndindex(shape)]

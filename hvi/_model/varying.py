@@ -74,10 +74,11 @@ class Varying:
     """The parameters that vary in time, and their network.
 
     Attributes:
+        labels: The coordinates that drift.
         scales: The drift of each, on the unconstrained scale, for an output of 1.
     """
 
-    names: tuple[str, ...]
+    labels: tuple[str, ...]
     scales: tuple[float, ...]
     inputs: tuple[Input, ...]
     network: InnerNetwork
@@ -101,12 +102,12 @@ class Varying:
         series: Float[Array, "obs series site"],
         xM: Float[Array, "covariate site"],
     ) -> Arrays:
-        """Each parameter's, (obs, site)."""
+        """Each coordinate's, (obs, site)."""
         inputs = jnp.concatenate([series, jnp.broadcast_to(xM, (len(series), *xM.shape))], axis=1)
         with full_precision():
             outputs = jax.vmap(self.network.at(weights).__call__, -1, -1)(inputs)
-        outputs = outputs.reshape(len(series), len(self.names), -1).astype(series.dtype)
-        return {name: self.scales[k] * outputs[:, k] for k, name in enumerate(self.names)}
+        outputs = outputs.reshape(len(series), len(self.labels), -1).astype(series.dtype)
+        return {label: self.scales[k] * outputs[:, k] for k, label in enumerate(self.labels)}
 
     def require_complete(self, drivers: Mapping[str, np.ndarray]) -> None:
         """Raise if a series has a gap, since all that follows would rest on a made-up value."""

@@ -24,7 +24,6 @@ from hvi._raster import require_same_cells
 from hvi._types import Array, Indices, PyTree
 
 _UNEVEN = 1.2  # months and years differ by less
-_FAR = 200.0  # on the unconstrained scale
 
 
 def _plain(tree: PyTree) -> PyTree:
@@ -35,12 +34,7 @@ def _plain(tree: PyTree) -> PyTree:
 
 
 def _unconstrained(layout: Layout, theta: Float[np.ndarray, "... par"]) -> np.ndarray:
-    """A value that was rounded onto an end of its range, or just past it, stays at that end."""
-    zeta = np.reshape(layout.inverse(theta), (len(layout), *theta.shape[:-1]))
-    for own, value, p in zip(zeta, np.moveaxis(theta, -1, 0), layout, strict=True):
-        past = ~np.isfinite(own) & ~np.isnan(value)
-        own[past] = _FAR * np.sign((value[past] - p.transform.on_host(0.0)) * p.transform.scale)
-    return zeta
+    return np.reshape(layout.inverse(theta), (len(layout), *theta.shape[:-1]))
 
 
 def _require_continuable(prob: HybridProblem, start: object, data: SiteData | None) -> None:
@@ -56,7 +50,7 @@ def _require_continuable(prob: HybridProblem, start: object, data: SiteData | No
     require_same_cells(raster_of(start.theta_M), getattr(data, "raster", None))
     names = [tuple(theta.coords["par"]) for theta in (start.theta_P, start.theta_M)]
     varies = (start._earlier.read.value is None) != (prob.model.varying is None)
-    if varies or names != [prob.model.pars.names_P, prob.model.pars.names_M]:
+    if varies or names != [prob.model.pars.P.entries, prob.model.pars.M.entries]:
         raise ValueError("start has other parameters than this problem. Predict it with this one.")
 
 

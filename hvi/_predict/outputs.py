@@ -170,7 +170,8 @@ def _on_device(
         kept = {name: a for name, a in drawn.by_name.items() if name in y.by_name}
         y_rep = Outputs(_masked(kept, extras.unknown), y.lone).result
     if model.varying:
-        theta_T = jnp.stack([run.theta[name] for name in model.varying.names], axis=1)
+        series = (run.theta[name] for name in model.in_time.names)
+        theta_T = jnp.concatenate([a.reshape(len(a), -1, *a.shape[-2:]) for a in series], axis=1)
     results = Results(None, None, y.result, y_rep, theta_T, end), joins
     results = jax.tree.map(lambda a: jnp.moveaxis(a, (-2, -1), (0, 1)), results)
     return results[0]._replace(theta_M=model.pars.M.stacked(zeta.M)), results[1]
@@ -294,10 +295,8 @@ def _state(selection: Selection, values: Array, lead: tuple[str, ...]) -> Labell
 
 
 def _varying(selection: Selection, values: Array, lead: tuple[str, ...]) -> LabelledArray:
-    varying = selection.prob.model.varying
-    assert varying is not None
     rows = _output(selection, next(iter(selection.prob.model.observations)), values, lead)
-    coords = rows.coords | {"par": np.array(varying.names)}
+    coords = rows.coords | {"par": np.array(selection.prob.model.in_time.entries)}
     return LabelledArray(values, (*rows.dims[:-1], "par"), coords, rows.extra_coords)
 
 
@@ -333,10 +332,10 @@ def labelled(
             return {name: _output(selection, name, a, lead) for name, a in y.items()}
         return None if y is None else _output(selection, next(iter(model.observations)), y, lead)
 
-    site_coords = {"site": selection.site_ids, "par": pars.names_M}
+    site_coords = {"site": selection.site_ids, "par": pars.M.entries}
     return Prediction(
         theta_P=LabelledArray(
-            results.theta_P, (*lead, "par"), {"par": np.array(pars.names_P, str)}
+            results.theta_P, (*lead, "par"), {"par": np.array(pars.P.entries, str)}
         ),
         theta_M=LabelledArray(
             results.theta_M, (*lead, "site", "par"), site_coords, on_raster(selection.data.raster)
@@ -345,7 +344,7 @@ def labelled(
         entropy=entropy,
         y_rep=outputs(results.y_rep),
         population=population,
-        _scoring=Scoring((model.observations, selection.prob.built.fixed)),
+        _scoring=Scoring((model.observations, selection.prob.built.fixed, pars.both)),
         theta_T=None if results.theta_T is None else _varying(selection, results.theta_T, lead),
         state=end and jax.tree.map(lambda a: _state(selection, a, lead), end.state),
         _earlier=_earlier(selection, end, n_before, read) if end and continuable else None,

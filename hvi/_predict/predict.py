@@ -174,7 +174,8 @@ class Predictor:
             self.sampler = functools.partial(start.drawn, self._n_padded)
             self._seed = np.asarray(derive(seed_of(key), start.n_step)) if noise else None
         sample = prob.prepare(first := selection.chunk(0, 3).data, observed=False)
-        numbers = len(prob.model.pars.M) + (self._numbers(sample, first.site_ids) if run else 0)
+        numbers = len(prob.model.pars.M.entries)
+        numbers += self._numbers(sample, first.site_ids) if run else 0
         self._n_thread = 1
         if run and is_tiled(self.objective, sample.for_f.take(), n_draw * len(selection)):
             self._n_thread = n_core()

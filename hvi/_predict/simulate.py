@@ -112,14 +112,16 @@ def _written(predictor: Predictor, paths: tuple[str, ...]) -> Results:
     """Write each set, and give the true parameters. Every chunk is simulated once."""
     selection, n_set = predictor.selection, len(paths)
     prob, pars = selection.prob, selection.prob.model.pars
-    shape = n_set, len(selection), len(pars.M)
+    shape = n_set, len(selection), len(pars.M.entries)
     require_room(
         f"Keeping the true parameters of {n_set:,} data set(s) of {len(selection):,} sites",
         int(np.prod(shape)) * np.dtype(prob.model.dtype).itemsize,
         host_memory(),
         "Simulate fewer sets at a time, with another key for each call.",
     )
-    theta_P, theta_M = (np.empty(s, prob.model.dtype) for s in ((n_set, len(pars.P)), shape))
+    theta_P, theta_M = (
+        np.empty(s, prob.model.dtype) for s in ((n_set, len(pars.P.entries)), shape)
+    )
     streams, starts = list(prob.model.observations), []
 
     def first(scratch: Path) -> Iterator[SiteData]:

@@ -3,13 +3,13 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from hvi._data.arrays import SINGLE, as_array, streams_of
 from hvi._data.batch import Batch, counted, parts, site_bytes
@@ -23,7 +23,7 @@ from hvi._guide.state import SITE, State
 from hvi._jax.static import Programs
 from hvi._model.likelihood import Observation, as_observation
 from hvi._model.network import MLP, Regression, Scaling, build_scaling, split_network
-from hvi._model.parameters import Parameter, Parameters, build_parameters
+from hvi._model.parameters import Layout, Parameters, build_parameters
 from hvi._model.process import as_process
 from hvi._problem.checks import check_network, check_process, check_weight_penalty
 from hvi._problem.gaps import check_gaps
@@ -32,6 +32,7 @@ from hvi._problem.model import Model
 from hvi._types import Arrays, Key, PyTree
 
 _BYTES_PER_CHECK = 16 << 20
+_NO_PARAMETERS = Layout(())
 
 
 class Assembled(NamedTuple):
@@ -58,11 +59,11 @@ def require_dtype(dtype: DTypeLike) -> str:
     return name
 
 
-def parameters_of(s: Settings, known: Iterable[Parameter] = ()) -> Parameters:
+def parameters_of(s: Settings, known: Layout = _NO_PARAMETERS) -> Parameters:
     """The estimated parameters that the settings describe. `known` ones are not read again."""
     groups = {name: s[name] for name in ("theta_P", "theta_M", "theta_fix")}
     rest = s["priors"], s["transforms"], s["cor_blocks"], s["pbm_covars"]
-    return build_parameters(groups, *rest, {p.name: p for p in known})
+    return build_parameters(groups, *rest, {p.name: p for p in known.parameters})
 
 
 def _is_positive(value: object) -> bool:
@@ -112,7 +113,7 @@ def default_network(
 
 
 def _start_values(
-    model: Model, theta_P: Mapping[str, float], state: State, n_site: int
+    model: Model, theta_P: Mapping[str, ArrayLike], state: State, n_site: int
 ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     """`q` and `rows`: what `state` has, and the start of the rest."""
     q = {slot.name: slot.start for slot in model.guide.slots_on(None)}
@@ -190,7 +191,7 @@ def _structure(model: Model) -> tuple[object, ...]:
 
 
 def assemble(
-    s: Settings, state: State, known: Iterable[Parameter] = (), previous: Model | None = None
+    s: Settings, state: State, known: Layout = _NO_PARAMETERS, previous: Model | None = None
 ) -> Assembled:
     """Check the settings `s`, and complete `state` with start values.
 

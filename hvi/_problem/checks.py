@@ -100,7 +100,7 @@ def output_shapes(model: Model, sample: Batch, ids: Ids, gradient: bool = False)
     """The outputs for one site, as shapes. With `gradient`, a user's own is tried too."""
     pars, process = model.pars, model.process
     zeta, batch = model.typical(sample)
-    names = (*pars.both.labels, *sample.fixed)
+    names = (*pars.both.names, *sample.fixed)
     with _explained("f", names, sample.x | sample.shared, process.hint):
         with naming_sites(model, lambda: (zeta, batch, ids)):
             y, pull_back = model.run_ahead(zeta, lambda: batch)

@@ -63,12 +63,11 @@ def _culprits(model: Model, zeta: Zeta, batch: Batch, ids: Ids) -> str:
         return ""
     site = np.array(found[:1])
     (draw,) = _first(lambda draws: fails(site, draws), np.arange(n_draw))
-    theta = model.pars.both.on_host([*zeta.P[:, draw], *zeta.M[:, draw, found[0]]])
+    theta = model.pars.both.as_text([*zeta.P[:, draw], *zeta.M[:, draw, found[0]]])
     return (
         f"The process model fails at the site(s) {listing(ids[found].tolist())}"
-        f"{' and others' * more}; at the first, with "
-        f"{', '.join(f'{name}={value:.4g}' for name, value in theta.items())}. Check the drivers "
-        "there, or narrow the priors to where the model works."
+        f"{' and others' * more}; at the first, with {theta}. Check the drivers there, "
+        "or narrow the priors to where the model works."
     )
 
 

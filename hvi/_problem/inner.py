@@ -30,7 +30,7 @@ def networks_of(s: Settings, process: Process, pars: Parameters) -> dict[str, In
             "A HostModel cannot call networks, which JAX differentiates. Write f in JAX, or let a "
             "network set its parameters with time_varying=."
         )
-    if taken := [k for k in s["networks"] if k in (*pars.both.labels, *s["theta_fix"])]:
+    if taken := [k for k in s["networks"] if k in (*pars.both.names, *s["theta_fix"])]:
         raise ValueError(f"{listing(taken)} names both a network and a parameter. Rename one.")
     networks = {}
     for name, module in s["networks"].items():
@@ -62,7 +62,7 @@ def _require_causal(varying: Varying, n_covariate: int) -> None:
     except Exception as error:
         raise ValueError(
             f"g_t must map one site's inputs, (step, {n_series + n_covariate}), to (step, "
-            f"{len(varying.names)}), for any number of steps. It fails: {error}"
+            f"{len(varying.labels)}), for any number of steps. It fails: {error}"
         ) from error
     early = np.array([a[:half] for a in drift.values()])
     if not np.allclose(early[..., 0], early[..., 1], 1e-4, 1e-6):
@@ -84,11 +84,9 @@ def varying_of(
         if s["g_t"] is not None:
             raise ValueError("g_t goes with time_varying=, the parameters that it sets.")
         return None
-    if len(set(names)) < len(names) or not set(names) <= set(pars.names_M):
-        raise ValueError(
-            f"time_varying is {listing(names)}. Name site parameters, each once: "
-            f"{listing(pars.names_M, 30)}."
-        )
+    at = pars.M.positions(names, "time_varying", "site parameters, each once")
+    if len(set(at)) < len(at):
+        raise ValueError(f"time_varying is {listing(names)}. Name site parameters, each once.")
     if inputs is None:
         shapes = _shapes(data := s["train_data"])
         n_row = max(y.shape[1] for y in streams_of(data.y_o).values())
@@ -100,11 +98,11 @@ def varying_of(
         inputs = inputs_of(data, series)
     n_series, g_t = sum(one.width for one in inputs), s["g_t"]
     n_in = n_series + n_covariate
-    g_t = RunningMeans.create(s["init_key"], n_series, n_in, len(names)) if g_t is None else g_t
-    split = split_network(g_t, s["init_key"], n_in, len(names), s["dtype"], "g_t", (_TRIED_STEPS,))
-    scales = tuple(min(float(pars.M.scale[pars.names_M.index(name)]), 1.0) for name in names)
+    g_t = RunningMeans.create(s["init_key"], n_series, n_in, len(at)) if g_t is None else g_t
+    split = split_network(g_t, s["init_key"], n_in, len(at), s["dtype"], "g_t", (_TRIED_STEPS,))
+    scales = tuple(min(float(pars.M.scale[k]), 1.0) for k in at)
     network = InnerNetwork.of(G_T, split, s["network_prior_sd"], s["dtype"])
-    varying = Varying(names, scales, inputs, network)
+    varying = Varying(tuple(pars.M.labels[k] for k in at), scales, inputs, network)
     if s["g_t"] is not None:
         _require_causal(varying, n_covariate)
     return varying

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int
 
@@ -23,7 +24,7 @@ from hvi._jax.trailing import map_trailing
 from hvi._model.inner import InnerNetwork
 from hvi._model.likelihood import Observation
 from hvi._model.network import Network, Scaling
-from hvi._model.parameters import Parameters, Zeta
+from hvi._model.parameters import Layout, Parameters, Zeta
 from hvi._model.process import Ahead, Call, Course, Process, Result, Start, drivers
 from hvi._model.varying import Varying
 from hvi._problem.rows import Window
@@ -130,25 +131,35 @@ class Model:
             n_window=self.window.counted(batch) if self.window and batch.mask else None,
         )
 
+    @property
+    def in_time(self) -> Layout:
+        """The parameters that vary in time, as a whole or in part."""
+        spans = self.pars.M.spans_of(self.varying.labels if self.varying else ())
+        return Layout(tuple(p for p, _ in spans))
+
     def call(self, loss: bool = False, platform: str = "cpu") -> Call:
-        return Call(self.dtype, self.varying.names if self.varying else (), loss, platform)
+        return Call(self.dtype, self.in_time.names, loss, platform)
 
     def _with_drift(self, batch: Batch, n_site: int) -> Batch:
         """Checks of the model's shapes and gaps have none, and get zeros."""
         if self.varying is None or batch.drift is not None:
             return batch
         zeros = np.zeros((batch.shapes[self.varying.inputs[0].name][0], n_site), self.dtype)
-        return batch._replace(drift=dict.fromkeys(self.varying.names, zeros))
+        return batch._replace(drift=dict.fromkeys(self.varying.labels, zeros))
 
     def arguments(self, zeta: Zeta, batch: Batch) -> tuple[Arrays, Arrays]:
         """The process model's `theta` and `x`, ending in (particle, site) or in ones."""
         theta = jax.tree.map(lambda value: value[..., None, None], batch.fixed)
         theta = {name: theta[name] for name in batch.fixed}
-        theta |= {name: value[:, None] for name, value in self.pars.P.constrain(zeta.P).items()}
+        theta |= {name: a[..., None] for name, a in self.pars.P.constrain(zeta.P).items()}
         theta |= self.pars.M.constrain(zeta.M)
-        for name, drift in (self._with_drift(batch, 1).drift or {}).items():
-            k = self.pars.names_M.index(name)
-            theta[name] = self.pars.M.parameters[k].transform(zeta.M[k][None] + drift[:, None])
+        drifts = self._with_drift(batch, 1).drift or {}
+        for p, at in self.pars.M.spans_of(drifts):
+            own = [
+                z[None] + drifts[one.name][:, None] if one.name in drifts else z[None]
+                for one, z in zip(p.coordinates, zeta.M[at], strict=True)
+            ]
+            theta[p.name] = jnp.moveaxis(p.constrain(own), -3, 0)
         return theta, drivers(batch)
 
     def run_ahead(self, zeta: Zeta, batch: Callable[[], Batch]) -> Ahead:

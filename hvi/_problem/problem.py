@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
@@ -45,8 +46,9 @@ class HybridProblem:
         f: The process model `f(theta, x)` of one site, with parameters and drivers by name. It
             returns an array or a dict. Or a `StepModel`, `PopulationModel` or `HostModel`.
         train_data: The sites to fit.
-        theta_M: Start values of the parameters that vary by site.
-        priors: A NumPyro distribution for each name in `theta_P` and `theta_M`.
+        theta_M: Start values of the parameters that vary by site: numbers or arrays.
+        priors: A NumPyro distribution for each name in `theta_P` and `theta_M`. An array's has
+            its shape, or is a prior of one number for each entry.
         theta_P: Start values of the parameters that all sites share.
         theta_fix: Values of the parameters that are not estimated.
         test_data: Held-out sites, for early stopping and diagnostics.
@@ -89,8 +91,8 @@ class HybridProblem:
     f: ProcessModel
     train_data: SiteData | None
     test_data: SiteData | None
-    theta_M: dict[str, float]
-    theta_P: dict[str, float]
+    theta_M: dict[str, Any]
+    theta_P: dict[str, Any]
     theta_fix: dict[str, Any]
     priors: dict[str, Any]
     approx: Approximation
@@ -104,9 +106,9 @@ class HybridProblem:
         *,
         f: ProcessModel,
         train_data: SiteData | None,
-        theta_M: Mapping[str, float],
+        theta_M: Mapping[str, ArrayLike],
         priors: Mapping[str, Distribution],
-        theta_P: Mapping[str, float] = _NONE,
+        theta_P: Mapping[str, ArrayLike] = _NONE,
         theta_fix: Mapping[str, ArrayLike] = _NONE,
         test_data: SiteData | None = None,
         n_batch: int | None = None,
@@ -139,7 +141,7 @@ class HybridProblem:
         model, mu_P = built.model, built.state.q["mu_P"]
         current = dict(settings, dtype=model.dtype, scaling=model.scaling.kind)
         if built.state.stage != "start":
-            current["theta_P"] = {k: float(a) for k, a in model.pars.P.on_host(mu_P).items()}
+            current["theta_P"] = model.pars.P.as_starts(mu_P)
         vars(self).update(settings=MappingProxyType(current), built=built)
         return self
 
@@ -271,8 +273,8 @@ class HybridProblem:
     def __repr__(self) -> str:
         pars = self.model.pars
         return (
-            f"HybridProblem({self.n_site} sites, theta_P={list(pars.names_P)}, "
-            f"theta_M={list(pars.names_M)}, approx={self.approx}, stage={self.state.stage!r})"
+            f"HybridProblem({self.n_site} sites, theta_P={list(pars.P.names)}, "
+            f"theta_M={list(pars.M.names)}, approx={self.approx}, stage={self.state.stage!r})"
         )
 
 
@@ -334,6 +336,11 @@ def _copied(settings: Settings) -> dict[str, Any]:
             if not isinstance(copy[name], Mapping | None):
                 raise TypeError(f"{name} must be a dict by parameter name, got {copy[name]!r}.")
             copy[name] = {key: off_mesh(value) for key, value in (copy[name] or {}).items()}
+    for name in {"theta_P", "theta_M"} & set(copy):
+        copy[name] = {
+            key: deepcopy(start) if isinstance(start, list | np.ndarray) else start
+            for key, start in copy[name].items()
+        }
     if isinstance(copy.get("py"), Mapping):
         copy["py"] = dict(copy["py"])
     if isinstance(copy.get("cor_blocks"), list | tuple):

@@ -80,12 +80,11 @@ def _kept_network(
 def _centre(built: Assembled, pars: Parameters, theta_P: Settings, reset: bool) -> np.ndarray:
     """mu_P: as fitted where a global means what it did, and else at its start."""
     known = [] if reset else built.model.pars.P.meanings
-    return np.array(
-        [
-            built.state.q["mu_P"][known.index(m)] if m in known else p.unconstrain(theta_P[p.name])
-            for p, m in zip(pars.P, pars.P.meanings, strict=True)
-        ]
-    )
+    fitted, centre = dict(zip(known, built.state.q["mu_P"], strict=False)), list[float]()
+    for p in pars.P.parameters:
+        kept = all(meaning in fitted for meaning in p.meanings)
+        centre += [fitted[m] for m in p.meanings] if kept else p.unconstrain(theta_P[p.name])
+    return np.array(centre)
 
 
 def _rows_by_site(
@@ -121,7 +120,7 @@ def _with_inner(
     stale = {one.key for name, one in model.networks.items() if name in given}
     inputs = built.state.inputs if new["train_data"] is None else None
     if (varying := model.varying) is not None:
-        meanings = [[m for m in p.M.meanings if m[0] in varying.names] for p in (model.pars, pars)]
+        meanings = [[m for m in p.M.meanings if m[0] in varying.labels] for p in (model.pars, pars)]
         assert state.schema is not None
         same = "g_t" not in changes and old["time_varying"] == new["time_varying"]
         same &= meanings[0] == meanings[1] and state.x_mean is built.state.x_mean
@@ -143,7 +142,7 @@ def replaced(built: Assembled, old: Settings, changes: Settings) -> tuple[Settin
     if not (usable and isinstance(new["approx"], Approximation)):
         return new, assemble(new, State())  # which says what is wrong
     reread = "priors" in changes or "transforms" in changes
-    pars = parameters_of(new, () if reread else built.model.pars.both)
+    pars = parameters_of(new) if reread else parameters_of(new, built.model.pars.both)
     state, g = _carry_over(built, old, new, changes, pars)
     state = _with_inner(built, state, old, new, changes, pars)
     previous = built.model if _CODE.isdisjoint(changes) else None

@@ -11,6 +11,7 @@ from jaxtyping import Float
 from hvi._jax.static import Static
 from hvi._labelled import LabelledArray
 from hvi._model.likelihood import Observation
+from hvi._model.parameters import Layout
 from hvi._problem.build import require_dtype
 from hvi._problem.problem import HybridProblem
 from hvi._types import Arrays, PyTree
@@ -59,7 +60,7 @@ class Fit:
     info: FitInfo
 
     @property
-    def theta_P(self) -> dict[str, float]:
+    def theta_P(self) -> dict[str, Any]:
         """The global parameters at the centre of their posterior, T(mu_P)."""
         return self.probo.theta_P
 
@@ -188,8 +189,8 @@ class Population:
         return each | {name: draws for name, draws in spread.items() if draws.any()}
 
 
-class Scoring(Static[tuple[dict[str, Observation], Arrays]]):
-    """The likelihoods and fixed parameters behind a prediction. A pickle leaves this code out."""
+class Scoring(Static[tuple[dict[str, Observation], Arrays, Layout]]):
+    """A prediction's likelihoods, and its fixed and estimated parameters. No pickle has them."""
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(None), ()

@@ -29,6 +29,7 @@ _PRIORS = {
     "BetaProportion": "mean concentration",
     "Cauchy": "loc scale",
     "Chi2": "df",
+    "Dirichlet": "concentration",
     "Exponential": "rate",
     "FoldedDistribution": "base_dist",
     "Gamma": "concentration rate",
@@ -36,6 +37,7 @@ _PRIORS = {
     "Gumbel": "loc scale",
     "HalfCauchy": "scale",
     "HalfNormal": "scale",
+    "Independent": "base_dist reinterpreted_batch_ndims",
     "InverseGamma": "concentration rate",
     "Kumaraswamy": "concentration1 concentration0",
     "Laplace": "loc scale",
@@ -61,9 +63,11 @@ _TRANSFORMS = {
     "ComposeTransform": "parts",
     "ExpTransform": "domain",
     "IdentityTransform": "",
+    "OrderedTransform": "",
     "PowerTransform": "exponent",
     "SigmoidTransform": "",
     "SoftplusTransform": "",
+    "StickBreakingTransform": "",
 }
 _APPROXIMATIONS = {
     "MeanHVIApproximation": "coupling",
@@ -71,7 +75,7 @@ _APPROXIMATIONS = {
     "MeanVarSepHVIApproximation": "coupling",
     "SiteEffectsApproximation": "coupling weight_prior_sd effects sd_priors groups spatial",
 }
-_DOMAINS = ("real", "positive", "nonnegative", "unit_interval")
+_DOMAINS = ("real", "positive", "nonnegative", "unit_interval", "ordered_vector")
 
 
 class _Entry(NamedTuple):
@@ -98,6 +102,12 @@ _ENTRIES = {
     },
     **{name: _by_name(getattr(nt, name), args) for name, args in _TRANSFORMS.items()},
     **{k: _by_name(getattr(approximations, k), args) for k, args in _APPROXIMATIONS.items()},
+    "ExpandedDistribution": _Entry(
+        dist.ExpandedDistribution,
+        ["base_dist", "batch_shape"],
+        lambda base, shape: dist.ExpandedDistribution(base, tuple(shape)),
+    ),
+    "MultivariateNormal": _by_name(dist.MultivariateNormal, "loc scale_tril"),
     "greater_than": _by_name(constraints.greater_than, "lower_bound"),
     "greater_than_eq": _by_name(constraints.greater_than_eq, "lower_bound"),
     "less_than": _by_name(constraints.less_than, "upper_bound"),

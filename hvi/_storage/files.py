@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from hvi._errors import listing
 from hvi._files import PathLike
 from hvi._guide.state import State
 from hvi._jax.random import seed_of
 from hvi._jax.settings import own_settings
+from hvi._model.entries import Parameter
 from hvi._model.network import MLP, split_network
-from hvi._model.parameters import Parameter
 from hvi._problem.build import parameters_of, require_dtype
 from hvi._problem.problem import HybridProblem, ProcessModel, precision_of
 from hvi._problem.replace import PARTS
@@ -43,20 +44,26 @@ _AS_SAVED = (
 
 
 def parameter_record(p: Parameter) -> Record:
-    """What the fitted values of a parameter are relative to."""
-    return {
-        "transform": record_of(p.transform),
-        "loc": p.loc,
-        "scale": p.scale,
-        "values": p.transform.on_host(p.loc + p.scale * np.array([-1.0, 0.0, 1.0])).tolist(),
+    """What the fitted values of a parameter are relative to. An array has lists, by coordinate."""
+    each = {
+        "transform": [record_of(one.transform) for one in p.coordinates],
+        "loc": [one.loc for one in p.coordinates],
+        "scale": [one.scale for one in p.coordinates],
     }
+    values = p.on_host([one.loc + one.scale * np.array([-1.0, 0.0, 1.0]) for one in p.coordinates])
+    return {k: own if p.shape else own[0] for k, own in each.items()} | {"values": values.tolist()}
+
+
+def _starts(starts: Mapping[str, ArrayLike]) -> Record:
+    arrays = {name: np.asarray(start, np.float64) for name, start in starts.items()}
+    return {name: a if a.ndim else float(a) for name, a in arrays.items()}
 
 
 def _by_parameter(prob: HybridProblem, by_name: Mapping[str, object] | None) -> Record | None:
     """Priors or transforms. An unlisted one of a parameter that is not estimated is left out."""
     if by_name is None:
         return None
-    estimated = prob.model.pars.both.labels
+    estimated = (*prob.model.pars.both.names, *prob.model.pars.both.entries)
     records = {name: record_of(value) for name, value in by_name.items()}
     return {k: record for k, record in records.items() if k in estimated or not is_supplied(record)}
 
@@ -77,8 +84,8 @@ def _settings_record(prob: HybridProblem) -> Record:
     s, weight = prob.settings, prob.likelihood_weight
     by_stream = isinstance(s["py"], Mapping)
     return {
-        "theta_P": {name: float(value) for name, value in s["theta_P"].items()},
-        "theta_M": {name: float(value) for name, value in s["theta_M"].items()},
+        "theta_P": _starts(s["theta_P"]),
+        "theta_M": _starts(s["theta_M"]),
         "theta_fix": {
             name: value if isinstance(value, int | float) else np.asarray(value)
             for name, value in s["theta_fix"].items()
@@ -141,7 +148,7 @@ def save(path: PathLike, fit_or_problem: Fit | HybridProblem, data: bool = True)
         "written_with": {name: sys.modules[name].__version__ for name in ("hvi", "jax", "numpyro")},
         "fit": fit and {"losses": fit.losses, "info": fields_of(fit.info, INFO_FIELDS)},
         "settings": settings,
-        "parameters": {p.name: parameter_record(p) for p in pars.both},
+        "parameters": {p.name: parameter_record(p) for p in pars.both.parameters},
         "network": network,
         "state": state_record(prob),
         "train_data": data_record(prob.train_data if data else None),
@@ -204,16 +211,26 @@ def _settings(content: Record, parts: Record, joiner: _Joiner) -> Record:
 
 def _pin_transforms(s: Record, saved: Record, named: set[str]) -> list[str]:
     """Keep each parameter's saved transform, and name the `named` ones that have changed."""
-    for p in parameters_of(s).both:
-        was = saved[p.name]["transform"]
-        if not is_supplied(was) and record_of(p.transform) != was:
-            s["transforms"] = (s["transforms"] or {}) | {p.name: build(was)}
+    for p in parameters_of(s).both.parameters:
+        records = saved[p.name]["transform"]
+        for one, was in zip(p.coordinates, records if p.shape else [records], strict=False):
+            if not is_supplied(was) and record_of(one.transform) != was:
+                s["transforms"] = (s["transforms"] or {}) | {one.name: build(was)}
     changed = []
-    for p in (p for p in parameters_of(s).both if p.name in named) if named else ():
+    for p in parameters_of(s).both.parameters if named else ():
         was, now = saved[p.name], parameter_record(p)
-        widths = [now["loc"], now["scale"]], [was["loc"], was["scale"]]
-        same = np.allclose(widths[0], widths[1], 1e-6, 1e-3 * was["scale"])
-        same &= np.allclose(now["values"], was["values"], 1e-6, 1e-3 * np.ptp(was["values"]))
+        same = named.isdisjoint((p.name, *p.entries)) or (
+            np.shape(now["loc"]) == np.shape(was["loc"])
+            and np.allclose(
+                [now["loc"], now["scale"]],
+                [was["loc"], was["scale"]],
+                1e-6,
+                1e-3 * np.array(was["scale"]),
+            )
+            and np.allclose(
+                now["values"], was["values"], 1e-6, 1e-3 * np.ptp(was["values"], axis=0)
+            )
+        )
         if not same:
             changed.append(f"the prior or transform of {p.name}")
     return changed

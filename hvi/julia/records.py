@@ -16,9 +16,10 @@ from hvi._files import PathLike, replacing
 from hvi._guide import approximations as ap
 from hvi._guide.state import NetworkSpread, PopulationDraws, State
 from hvi._jax.settings import own_settings
+from hvi._model.coordinate import Coordinate
 from hvi._model.likelihood import NORMAL
 from hvi._model.network import MLP, Scaling, is_module
-from hvi._model.parameters import Parameter, Parameters
+from hvi._model.parameters import Parameters
 from hvi._model.priors import default_transform, normal_form
 from hvi._model.transforms import Transform
 from hvi._problem.build import parameters_of
@@ -121,7 +122,7 @@ def _label(value: object) -> str:
 
 
 def _parameter_record(
-    p: Parameter, start: float, prior: dist.Distribution, lacks: list[Record]
+    p: Coordinate, start: float, prior: dist.Distribution, lacks: list[Record]
 ) -> Record:
     record = {"name": p.name, "start": float(start), "prior": prior_record(prior)}
     if record["prior"] is None:
@@ -160,6 +161,11 @@ def problem_record(prob: HybridProblem, data: bool = True) -> Record:
     model, state, settings = prob.model, prob.state, prob.settings
     if model.inner_networks:
         raise ValueError("The exchange format has no networks= or time_varying=. Use hvi.save.")
+    if arrays := [p.name for p in model.pars.both.parameters if p.shape]:
+        raise ValueError(
+            f"The exchange format and HVI.jl take only parameters that are one number, and not "
+            f"the array(s) {listing(arrays)}. Use hvi.save, or name each entry as a parameter."
+        )
     lacks = [
         lack(name, f"the function {_label(settings[name])}")
         for name in ("penalty", "weight_penalty")

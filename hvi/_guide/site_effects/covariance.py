@@ -20,7 +20,8 @@ from hvi._guide.families import correlated_pairs
 from hvi._jax.arrays import namespace
 from hvi._jax.static import Programs
 from hvi._model.densities import Points, neg_log_prior
-from hvi._model.parameters import Blocks, Layout, parameter_of
+from hvi._model.parameters import Blocks, Layout, parameter_of, require_prior
+from hvi._model.priors import entry_priors
 from hvi._model.transforms import Transform
 from hvi._stacks import Matrices, flip, times
 from hvi._types import Array, Arrays, Seed
@@ -35,8 +36,8 @@ class Covariance:
     Attributes:
         layout: The site parameters.
         effects: The positions of those that have an effect.
-        sd_priors: The user's priors of some of their sds, named as the parameters are. The others
-            are half-Cauchy, with the scale of the parameter's own prior.
+        sd_priors: The user's priors of some of their sds, named as the coordinates are. The
+            others are half-Cauchy, with the scale of the parameter's own prior.
     """
 
     layout: Layout
@@ -203,29 +204,47 @@ class Covariance:
         return np.asarray(total) + chosen, np.concatenate([by_sd, by_rho])
 
 
+def _by_coordinate(layout: Layout, sd_priors: Mapping[str, object]) -> dict[str, object]:
+    """The prior of one coordinate's sd goes before that of its whole array."""
+    shapes = {p.name: p.free_shape for p in layout.parameters}
+    by_label: dict[str, object] = {}
+    for name, prior in sd_priors.items():
+        at, shape = (
+            layout.positions([name], "sd_priors", "parameters with an effect"),
+            shapes.get(name, ()),
+        )
+        if (each := entry_priors(require_prior(f"sd {name}", prior, shape), shape)) is None:
+            raise ValueError(
+                f"sd_priors gives {name!r} a joint prior. Give independent ones, such as "
+                "HalfNormal(0.5)."
+            )
+        labels = (layout.labels[j] for j in at)
+        by_label |= {k: sd_priors.get(k, one) for k, one in zip(labels, each, strict=True)}
+    return by_label
+
+
 def covariance_of(
     layout: Layout, effects: Sequence[str] | None, sd_priors: Mapping[str, object] | None
 ) -> Covariance:
     """For the arguments of `SiteEffectsApproximation`."""
-    names = layout.labels if effects is None else effects
-    if unknown := [name for name in names if name not in layout.labels]:
-        raise ValueError(
-            f"effects names {listing(unknown)}. Name site parameters: {listing(layout.labels)}."
-        )
-    if unknown := [name for name in sd_priors or {} if name not in names]:
+    named = layout.positions(
+        layout.names if effects is None else effects, "effects", "site parameters"
+    )
+    at = tuple(sorted(set(named)))
+    names, by_label = [layout.labels[j] for j in at], _by_coordinate(layout, sd_priors or {})
+    if unknown := [label for label in by_label if label not in names]:
         raise ValueError(
             f"sd_priors names {listing(unknown)}. Name parameters with an effect: {listing(names)}."
         )
-    at = tuple(j for j, name in enumerate(layout.labels) if name in names)
-    return Covariance(layout, at, positive_priors("sd_priors", sd_priors or {}))
+    return Covariance(layout, at, positive_priors("sd_priors", by_label))
 
 
 def positive_priors(title: str, priors: Mapping[str, object]) -> Layout:
     """Those of sds or other sizes, by name."""
-    each = [parameter_of(name, prior, None) for name, prior in priors.items()]
+    each = Layout(tuple(parameter_of(name, prior, None) for name, prior in priors.items()))
     if signed := [p.name for p in each if p.transform.on_host([-np.inf, np.inf]).min() < 0]:
         raise ValueError(
             f"The {title} of {listing(signed)} allow a negative value. Give a prior on positive "
             "numbers, such as HalfNormal(0.5)."
         )
-    return Layout(tuple(each))
+    return each
