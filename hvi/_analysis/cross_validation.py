@@ -197,7 +197,7 @@ def cross_validate(
         SiteFolds(data, splits) if periods is None else PeriodFolds(data, splits, periods, warm_up)
     )
     also, lengths = output_names(outputs), [y.shape[1] for y in streams_of(data.y_o).values()]
-    numbers = len(problem.theta_M) + 2 * sum(lengths) + len(also or ()) * max(lengths)
+    numbers = len(problem.model.pars.M.entries) + 2 * sum(lengths) + len(also or ()) * max(lengths)
     numbers *= data.n_site * (1 if isinstance(solver, HybridPointSolver) else n_draw)
     require_room(
         f"Keeping the predictions of {data.n_site:,} held-out sites",

@@ -19,7 +19,7 @@ from hvi._errors import require_count, warn
 from hvi._files import PathLike, replacing
 from hvi._jax.settings import own_settings
 from hvi._labelled import LabelledArray
-from hvi._model.entries import Shape, entry_labels, shapes_in
+from hvi._model.entries import Shape, entry_labels
 from hvi._problem.results import Prediction
 
 if TYPE_CHECKING:
@@ -85,6 +85,15 @@ def _own_axes(output: LabelledArray, label: str, lone: bool, names: _Names) -> d
     own = [dim for dim in output.dims if dim not in ("draw", "site")]
     own += [name for name, (dims, _) in output.extra_coords.items() if set(dims) & set(own)]
     return {name: names("axis", name if lone else f"{label}_{name}") for name in own}
+
+
+def _shapes(labels: list[str], arrays: dict[str, Shape]) -> dict[str, Shape]:
+    """Of the parameters with these labels. An array of which some were left out stays apart."""
+    owners: dict[str, tuple[str, Shape]] = {}
+    for name, shape in arrays.items():
+        if set(entries := entry_labels(name, shape)) <= set(labels):
+            owners |= dict.fromkeys(entries, (name, shape))
+    return dict(owners.get(label, (label, ())) for label in labels)
 
 
 def _parameter(theta: LabelledArray, name: str, shape: Shape) -> LabelledArray:
@@ -196,12 +205,12 @@ def to_datatree(
         groups.setdefault(group, {})[names(role, label)] = _variable(array, label, axes, chains)
 
     for theta in (pred.theta_P, pred.theta_M):
-        for label, shape in shapes_in(theta.coords["par"].tolist()).items():
-            array = _parameter(theta, label, shape)
-            own = array.dims[theta.data.ndim - 1 :]
-            add("posterior", "par", label, array, {dim: names("axis", dim) for dim in own})
-    for label, draws in pred.population.by_name().items() if pred.population else ():
-        add("posterior", "population", label, LabelledArray(draws, ("draw",)), {})
+        for label, shape in _shapes(theta.coords["par"].tolist(), dict(pred._arrays)).items():
+            draws = _parameter(theta, label, shape)
+            own = draws.dims[theta.data.ndim - 1 :]
+            add("posterior", "par", label, draws, {dim: names("axis", dim) for dim in own})
+    for label, values in pred.population.by_name().items() if pred.population else ():
+        add("posterior", "population", label, LabelledArray(values, ("draw",)), {})
     y, y_rep = by_stream(pred.y, data), by_stream(pred.y_rep, data)
     observed = paired(pred, data) if y and data is not None and data.y_o is not None else {}
     if flat and not observed:

@@ -108,7 +108,9 @@ class SiteFolds(Folding):
             is_leaf=lambda node: isinstance(node, LabelledArray),
         )
         theta_P = _by_fold([p.theta_P for p in parts])
-        prediction = Prediction(theta_P=theta_P, warm_up=parts[0].warm_up, **by_site)
+        prediction = Prediction(
+            theta_P=theta_P, warm_up=parts[0].warm_up, _arrays=parts[0]._arrays, **by_site
+        )
         folds = LabelledArray(fold, ("site",), {"site": ids}, on_raster(self.data.raster))
         return HeldOut(prediction, folds, self.data)
 
@@ -176,6 +178,7 @@ class PeriodFolds(Folding):
             theta_P=_by_fold([p.theta_P for p in parts]),
             theta_M=_by_fold([p.theta_M for p in parts]),
             warm_up=parts[0].warm_up,
+            _arrays=parts[0]._arrays,
             **self._outputs(by_row, *parts),
         )
         done = {name: np.where(np.less(a, len(parts)), a, -1) for name, a in self._folds.items()}

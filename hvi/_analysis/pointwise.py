@@ -10,7 +10,7 @@ from hvi._data.batch import prepare
 from hvi._data.site_data import SiteData
 from hvi._devices.placement import host
 from hvi._labelled import LabelledArray
-from hvi._model.parameters import Layout
+from hvi._model.entries import entry_labels
 from hvi._problem.results import Prediction
 from hvi._types import Array, Arrays
 
@@ -25,7 +25,7 @@ def log_likelihood(
     None if the prediction has lost its likelihood, or was made for other rows than the data have.
     The warm-up is a gap.
     """
-    observations, fixed, layout = pred._scoring.value if pred._scoring else ({}, {}, Layout(()))
+    observations, fixed = pred._scoring.value if pred._scoring else ({}, {})
     same_rows = np.array_equal(stream.y_o, scored(pred, streams_of(data.y_o)[name]), equal_nan=True)
     if (py := observations.get(name)) is None or not same_rows:
         return None
@@ -47,13 +47,13 @@ def log_likelihood(
         x: Arrays,
         mask: Array,
     ) -> Array:
-        entries = dict(
+        theta = fixed | dict(
             zip([*pred.theta_P.coords["par"].tolist(), *names], [*shared, *own], strict=True)
         )
-        theta, entries = dict(fixed), entries | varying
-        for p in layout.parameters:
-            value = p.shaped([entries[label] for label in p.entries])
-            theta[p.name] = jnp.moveaxis(value, -1, 0) if p.entries[0] in varying else value
+        theta |= varying
+        for array, shape in pred._arrays:
+            entries = jnp.stack([theta.pop(label) for label in entry_labels(array, shape)], axis=-1)
+            theta[array] = entries.reshape(entries.shape[:-1] + shape)
         x = x | jax.tree.map(jnp.asarray, batch.shared)
         if py.independent:
             return -py.pointwise(y_o, y, unc, theta, x) - py.constant

@@ -51,6 +51,7 @@ def _fingerprint(fit: Trainer, epochs: int | None, patience: int | None) -> dict
         "parameters or priors": digest_of(
             [(p.name, p.transform.kind, p.loc, p.scale) for p in pars.both],
             (pars.P.blocks, pars.M.blocks, pars.pbm_covars, prob.approx, model.dtype),
+            *(p.correlation for p in pars.both.parameters if p.shape),
             sorted(prob.built.fixed),
             *jax.tree.leaves(prob.built.fixed),
         ),

@@ -23,7 +23,7 @@ from hvi._jax.static import Programs
 from hvi._messages.algebra import Integrated, Messages, Normals, at_least
 from hvi._messages.hamiltonian import Energy
 from hvi._messages.posterior import Curvature, draw_population
-from hvi._model.densities import Points
+from hvi._model.densities import Points, neg_log_prior
 from hvi._model.parameters import Layout, Parameters
 from hvi._problem.regression import Beta, Regressor
 from hvi._stacks import Matrices, Vectors, apply, diagonal, times
@@ -125,13 +125,22 @@ class Above:
     def neg_log_prior(self, now: Population) -> float:
         return self.g.neg_log_prior(now.beta[:, None], None, bool(now.anchored))[0][0]
 
-    def prior_precision(self, beta: Beta) -> Beta:
-        """The curvature of the prior in each `uncertain` value."""
-        n, at = self.g.n_global, self.g.uncertain
-        step = 1e-4 * widths(self.pars.P, beta[:n])
-        ends = (self.g.neg_log_prior((beta[:n] + h)[:, None], at[:n])[1] for h in (step, -step))
-        of_globals = np.subtract(*ends)[:, 0] / (2 * step)
-        return np.concatenate([of_globals, self.g.precision[at[n:] - n]])
+    def globals_precision(self, beta: Beta) -> Float[np.ndarray, "par_P par_P"]:
+        """The curvature of their prior."""
+        centre = beta[: self.g.n_global, None]
+        step = 1e-4 * widths(self.pars.P, centre[:, 0])
+        ends = (
+            neg_log_prior(self.programs, self.pars.P, centre + np.diag(h)) for h in (step, -step)
+        )
+        curvature = np.subtract(*(slope for _, slope in ends)) / (2 * step)
+        return 0.5 * (curvature + curvature.T)
+
+    def prior_precision(self, beta: Beta) -> Float[np.ndarray, "value value"]:
+        """The same in all `uncertain` values."""
+        n = self.g.n_global
+        whole = np.diag(np.pad(self.g.precision[self.g.uncertain[n:] - n], (n, 0)))
+        whole[:n, :n] = self.globals_precision(beta)
+        return whole
 
     def precision(self, beta: Beta, by_site: Matrices) -> Float[np.ndarray, "value value"]:
         """That of the `uncertain` values, where the sites give `by_site` for their v."""
@@ -140,17 +149,17 @@ class Above:
         for at, slopes in self.g.slopes(beta, self.g.sample):
             pulled = np.moveaxis(by_site[..., at], -1, 0) @ slopes
             total += slopes.reshape(-1, size).T @ pulled.reshape(-1, size)
-        return total * (self.g.n_site / len(self.g.sample)) + np.diag(self.prior_precision(beta))
+        return total * (self.g.n_site / len(self.g.sample)) + self.prior_precision(beta)
 
     def factor_of(self, precision: np.ndarray, now: Population) -> np.ndarray:
         """A factor of the inverse, whose first columns move the globals and what follows them.
 
         Early messages can leave no precision. The prior and the last spread then bound it.
         """
-        n, floor = self.g.n_global, np.diag(self.prior_precision(now.beta) / _MOST_WIDENING**2)
+        n, floor = self.g.n_global, self.prior_precision(now.beta) / _MOST_WIDENING**2
         if n:
-            before, prior = np.linalg.inv(now.prior.covariance[:n, :n, 0]), self.pars.P.scale**-2
-            floor[:n, :n] = at_least(before, np.diag(prior)) / _MOST_WIDENING**2
+            before = np.linalg.inv(now.prior.covariance[:n, :n, 0])
+            floor[:n, :n] = at_least(before, self.pars.P.precision) / _MOST_WIDENING**2
         try:
             linalg.cholesky(precision - floor)
         except linalg.LinAlgError:
@@ -169,7 +178,8 @@ class Above:
         if not (n := self.g.n_global):
             return False
         sites = Integrated(messages.precision, self.factor(now.omega))
-        given = diagonal(sites.precision(slice(n))).sum(axis=1) + self.prior_precision(now.beta)[:n]
+        given = diagonal(sites.precision(slice(n))).sum(axis=1)
+        given += np.diag(self.globals_precision(now.beta))
         root = linalg.solve_triangular(now.factor, np.eye(len(now.factor), n), lower=True)
         ratio = given / np.sum(root**2, axis=0)
         return bool(np.any((ratio > _OUTDATED) | (ratio < 1 / _OUTDATED)))
@@ -209,7 +219,8 @@ class Above:
             factor, scales = linalg.block_diag(factor[:n, :n], 0 * factor[n:, n:]), 0 * scales
         unit = widths(self.pars.both, np.sqrt(np.mean(start**2, axis=1)))
         reach = np.maximum(np.abs(now.trust) * unit[:n], np.linalg.norm(now.factor[:n], axis=1))
-        curvature = np.abs(diagonal(by_site)[:n]).sum(axis=1) + self.prior_precision(now.beta)[:n]
+        curvature = np.abs(diagonal(by_site)[:n]).sum(axis=1)
+        curvature += np.diag(self.globals_precision(now.beta))
         stiffness = 10 * (np.abs(pull[:n].sum(axis=1)) / reach + np.abs(curvature))
 
         def beta_at(step: Beta) -> Beta:

@@ -21,7 +21,7 @@ from hvi._data.batch import parts
 from hvi._guide.shared.effect import Additions, Hyper, Links, NodePrior, SharedEffect
 from hvi._guide.site_effects.covariance import Covariance
 from hvi._guide.state import PopulationDraws, State, Structure
-from hvi._messages.algebra import Integrated, Messages
+from hvi._messages.algebra import Integrated, Messages, at_least
 from hvi._messages.collapsed import Collapsed, draw_collapsed
 from hvi._messages.linear import Design, Prior, Slopes, System, Term
 from hvi._messages.population import Above, Follower, Held, Population, Shared, scoring_step
@@ -170,23 +170,21 @@ class SharedAbove(Above):
 
     def _axes(self, now: Population, by_site: Matrices) -> _Axes:
         n, own = self.g.n_global, self.prior_precision(now.beta)
-        prior = np.concatenate(
-            [np.maximum(own[:n], _LEAST_CURVATURE * self.pars.P.scale**-2), own[n:]]
-        )
-        sd = prior**-0.5
-        gained, axes = linalg.eigh(
-            (self.precision(now.beta, by_site) - np.diag(own)) * np.outer(sd, sd)
-        )
+        unit = np.diag(np.pad(np.diag(own)[n:] ** -0.5, (n, 0)))  # x has a unit prior
+        if n:
+            prior = at_least(own[:n, :n], _LEAST_CURVATURE * self.pars.P.precision)
+            unit[:n, :n] = np.linalg.cholesky(np.linalg.inv(prior))
+        gained, axes = linalg.eigh(unit.T @ (self.precision(now.beta, by_site) - own) @ unit)
         most = max(_MOST_SLOPES // by_site[0].size, _LEAST_COLUMNS)
         count = min(np.sum(np.abs(gained) > _INFORMED), most)
         informed, others = np.split(np.argsort(-np.abs(gained)), [count])
         # Rounding can turn or flip eigenvectors, which must not change the draws of a key.
         rest = axes[:, others] / np.sqrt(1 + np.abs(gained[others])) @ axes[:, others].T
-        axes = sd[:, None] * axes[:, informed] * np.copysign(1, axes[:, informed].sum(axis=0))
+        axes = unit @ axes[:, informed] * np.copysign(1, axes[:, informed].sum(axis=0))
         J = np.zeros((self.g.n_site, len(by_site), count))
         for at, slopes in self.g.slopes(now.beta, np.arange(self.g.n_site)):
             J[at] = np.tensordot(slopes, axes, 1)
-        return _Axes(axes, sd[:, None] * rest, J)
+        return _Axes(axes, unit @ rest, J)
 
     def _collapsed(self, now: Population, messages: Messages) -> tuple[Collapsed, _Axes]:
         by_site = Integrated(messages.precision, self.factor(now.omega)).precision()

@@ -1,10 +1,9 @@
-"""A named parameter: a number or an array, whose entries are labelled "k[0]", "k[0,1]" and so on."""
+"""A named parameter: a number, or an array with entries such as "k[0]" or "k[0,1]"."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
@@ -24,7 +23,6 @@ from hvi._types import Array, Coordinates
 Shape = tuple[int, ...]
 Seeds = Callable[[int], UInt32[Array, "2 draw site"]]  # for a parameter's coordinate of that number
 FAR = 200.0  # on the unconstrained scale
-_ENTRY = re.compile(r"(.+)\[(\d+(?:,\d+)*)\]", re.DOTALL)
 
 
 def entry_labels(name: str, shape: Shape) -> tuple[str, ...]:
@@ -36,21 +34,7 @@ def entry_labels(name: str, shape: Shape) -> tuple[str, ...]:
 
 def name_in(label: str) -> str:
     """The name of the array that a label is an entry of, or else the label."""
-    return entry[1] if (entry := _ENTRY.fullmatch(str(label))) else label
-
-
-def shapes_in(labels: Sequence[str]) -> dict[str, Shape]:
-    """The reverse of `entry_labels`, for several parameters. Part of an array stays as labels."""
-    groups: dict[str, list[str]] = {}
-    for label in labels:
-        groups.setdefault(name_in(label), []).append(label)
-    shapes: dict[str, Shape] = {}
-    for name, own in groups.items():
-        last = _ENTRY.fullmatch(str(own[-1]))
-        shape = tuple(int(k) + 1 for k in last[2].split(",")) if last else ()
-        whole = np.prod(shape) == len(own) and entry_labels(name, shape) == tuple(own)
-        shapes |= {name: shape} if whole else dict.fromkeys(own, ())
-    return shapes
+    return str(label).rpartition("[")[0] or label
 
 
 def shape_of(name: str, start: object) -> Shape:
@@ -94,6 +78,11 @@ class Parameter:
     def free_shape(self) -> Shape:
         """The shape of its coordinates."""
         return self.shape
+
+    @property
+    def correlation(self) -> Float[np.ndarray, "par par"]:
+        """That of its coordinates under the prior."""
+        return np.eye(len(self.coordinates))
 
     @property
     def meanings(self) -> list[tuple[str, Hashable]]:
@@ -145,7 +134,7 @@ class Parameter:
         return [own * one.transform.slope(np.asarray(z)) for one, z, own in triples]
 
     def inverse(self, entries: Float[np.ndarray, "entry ..."]) -> Sequence[np.ndarray]:
-        """zeta. A value that was rounded onto an end of its range, or past it, stays at that end."""
+        """zeta. A value that was rounded onto or past an end of its range stays at that end."""
 
         def one_entry(one: Coordinate, value: np.ndarray) -> np.ndarray:
             to = one.transform
@@ -194,7 +183,7 @@ def independent_of(
     chosen: object,
     by_entry: Mapping[str, object],
 ) -> Parameter:
-    """With a prior for each entry. A transform in `by_entry` goes before the one `chosen` for all."""
+    """With a prior for each entry. A transform in `by_entry` overrides the `chosen` one."""
     read: dict[tuple[int, int], Coordinate] = {}  # some priors take a compilation to read
     coordinates, transforms = [], entry_transforms(name, chosen, shape)
     for label, prior, shared in zip(entry_labels(name, shape), priors, transforms, strict=True):

@@ -11,11 +11,12 @@ round to one number, whose gap has no logarithm.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +25,9 @@ import numpyro.distributions as dist
 from jaxtyping import Float
 from numpy.typing import ArrayLike, DTypeLike
 from numpyro.distributions import transforms as nt
-from scipy import special
+from scipy import linalg, special
 
+from hvi._devices.placement import host
 from hvi._jax.coordinates import joined
 from hvi._jax.static import Static
 from hvi._model.coordinate import Coordinate, coordinate_of, first_inside
@@ -40,16 +42,40 @@ from hvi._model.entries import (
     last_axes,
 )
 from hvi._model.priors import TAILS, entry_priors, normal_through, unwrapped
-from hvi._model.transforms import Transform, is_entrywise, numpyro_transform, parts_of
+from hvi._model.simplex import Simplex
+from hvi._model.transforms import (
+    Transform,
+    as_transform,
+    entry_transforms,
+    is_entrywise,
+    numpyro_transform,
+    parts_of,
+)
 from hvi._types import Array, Coordinates, PyTree
 
 _FLAT = dist.ImproperUniform(dist.constraints.real, (), (), validate_args=False)
 _DRAWS, _LEAST_INSIDE = 1 << 16, 256  # to find a prior's quantiles
 _POINTS, _LEAST_POINTS = 1 << 15, 256  # for statistics: at all sites together, and at each
 _RULES = {
-    nt.StickBreakingTransform: "Its entries must be positive and sum to 1: divide them by their sum.",
+    Simplex: "Its entries must be positive and sum to 1: divide them by their sum.",
     nt.OrderedTransform: "Its entries must increase strictly, within any range that the prior has.",
 }
+
+
+@contextlib.contextmanager
+def _host_float64() -> Iterator[None]:
+    with (
+        jax.enable_x64(),
+        jax.default_device(host().devices[0]),
+        jax.numpy_rank_promotion("allow"),  # NumPyro's own code mixes ranks and types
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        yield
+
+
+def _parts(transform: nt.Transform) -> list[nt.Transform]:
+    each = parts_of(transform)
+    return [Simplex() if type(part) is nt.StickBreakingTransform else part for part in each]
 
 
 def _typed(tree: PyTree, dtype: DTypeLike) -> PyTree:
@@ -78,10 +104,16 @@ class Joint(Parameter):
 
     Attributes:
         maps: The parts of `onto`, and those of `then`.
+        ties: The coordinates' `correlation`.
     """
 
     maps: Static[tuple[list[nt.Transform], list[nt.Transform]]]
+    ties: Static[Float[np.ndarray, "par par"]]
     base: dist.Distribution = field(compare=False)
+
+    @property
+    def correlation(self) -> Float[np.ndarray, "par par"]:
+        return self.ties.value
 
     @property
     def _whole(self) -> nt.Transform:
@@ -93,6 +125,9 @@ class Joint(Parameter):
 
     @property
     def meanings(self) -> list[tuple[str, Hashable]]:
+        if is_entrywise(self._whole):
+            each = entry_transforms(self.name, self._whole, self.shape)
+            return [(k, as_transform(k, one)) for k, one in zip(self.entries, each, strict=True)]
         return [(one.name, (self.shape, Static(self._whole))) for one in self.coordinates]
 
     def _at_points(self, fn: Callable[[Array], PyTree], zeta: Coordinates) -> PyTree:
@@ -133,17 +168,17 @@ class Joint(Parameter):
         return list(jax.vmap(jax.vmap(one, 1, 1), 1, 1)(seeds(0)))
 
     def entries_on_host(self, zeta: Coordinates) -> Sequence[np.ndarray]:
-        with jax.enable_x64():
+        with _host_float64():
             theta = self._whole(last_axes(zeta, self.free_shape).astype(np.float64))
         return flat_first(np.asarray(theta), self.shape)
 
     def pull_back(self, zeta: Coordinates, bar: Float[np.ndarray, "..."]) -> Sequence[np.ndarray]:
-        with jax.enable_x64():
+        with _host_float64():
             back = jax.vjp(self._whole, last_axes(zeta, self.free_shape).astype(np.float64))[1]
             return flat_first(np.asarray(back(bar.astype(np.float64))[0]), self.free_shape)
 
     def _free(self, theta: Float[np.ndarray, "..."]) -> list[np.ndarray]:
-        with jax.enable_x64(), np.errstate(all="ignore"):
+        with _host_float64(), np.errstate(all="ignore"):
             zeta = self._whole.inv(theta.astype(np.float64))
         return flat_first(np.asarray(zeta), self.free_shape)
 
@@ -154,9 +189,7 @@ class Joint(Parameter):
     def unconstrain(self, start: ArrayLike) -> Sequence[float]:
         theta, kinds = np.asarray(start, np.float64), list(map(type, parts_of(self._whole)))
         zeta = np.array(self._free(theta))
-        # NumPyro inverts a simplex without reading its last entry, even if that is 0.
-        on_edge = kinds[-1] is nt.StickBreakingTransform and theta.min() <= 0
-        if on_edge or not (np.isfinite(zeta).all() and _agree(self.on_host(zeta), theta)):
+        if not (np.isfinite(zeta).all() and _agree(self.on_host(zeta), theta)):
             rules = [_RULES[kind] for kind in kinds if kind in _RULES]
             raise ValueError(
                 f"The start {self.name} = {theta.tolist()} is outside its prior's support. "
@@ -196,60 +229,70 @@ def _unchecked(prior: dist.Distribution) -> dist.Distribution:
     return prior
 
 
-def _known_normals(name: str, base: dist.Distribution) -> Float[np.ndarray, "2 ..."] | None:
-    """Each coordinate's loc and scale under NumPyro's bijection, where no draws are needed."""
-    family = _typed(unwrapped(base), np.float64)
+class _Normals(NamedTuple):
+    """The normal that stands for a prior on the unconstrained scale."""
+
+    loc: Float[np.ndarray, "..."]
+    scale: Float[np.ndarray, "..."]
+    correlation: Float[np.ndarray, "par par"]
+
+
+def _known_normals(name: str, base: dist.Distribution) -> _Normals | None:
+    """Under the default bijection, where no draws are needed."""
+    family, shape = _typed(unwrapped(base), np.float64), tuple(base.shape())
     if type(family) is dist.MultivariateNormal:
-        sd = np.linalg.norm(family.scale_tril, axis=-1)
-        return np.array([np.broadcast_to(a, base.shape()) for a in (family.loc, sd)])
-    if type(family) is dist.Dirichlet:  # each piece takes a Beta share of the stick that is left
-        alpha = np.broadcast_to(family.concentration, base.shape())
+        factor = np.broadcast_to(family.scale_tril, shape + shape[-1:]).reshape(-1, *shape[-1:] * 2)
+        sd = np.linalg.norm(factor, axis=-1)
+        rows = linalg.block_diag(*factor / sd[..., None])
+        return _Normals(np.broadcast_to(family.loc, shape), sd, rows @ rows.T)
+    if type(family) is dist.Dirichlet:  # the pieces take independent Beta shares of what is left
+        alpha = np.broadcast_to(family.concentration, shape)
         own, rest = alpha[..., :-1], np.cumsum(alpha[..., :0:-1], axis=-1)[..., ::-1]
         low, high = (
             special.logit(special.betaincinv(a, b, TAILS[0])) for a, b in ((own, rest), (rest, own))
         )
         loc, scale = normal_through(low, -high)
-        return np.array([loc + np.log(np.arange(own.shape[-1], 0, -1)), scale])
-    if priors := entry_priors(base, base.shape()):
+        return _Normals(loc + np.log(np.arange(own.shape[-1], 0, -1)), scale, np.eye(own.size))
+    if priors := entry_priors(base, shape):
         each = [coordinate_of(name, prior, nt.biject_to(prior.support)) for prior in priors]
-        return np.array([[one.loc for one in each], [one.scale for one in each]])
+        loc, scale = np.array([(one.loc, one.scale) for one in each]).T
+        return _Normals(loc, scale, np.eye(len(each)))
     return None
 
 
-def _drawn_normals(
-    name: str, base: dist.Distribution, onto: nt.Transform
-) -> Float[np.ndarray, "2 ..."]:
+def _drawn_normals(name: str, base: dist.Distribution, onto: nt.Transform) -> _Normals:
     """The same by fixed draws. A transform that covers part of the support cuts the prior off."""
+    remedy = "such as TransformedDistribution(Normal(0.0, 1.0).expand([3]), OrderedTransform())."
     try:
         drawn = np.asarray(base.sample(jax.random.key(0, impl="threefry2x32"), (_DRAWS,)))
     except NotImplementedError as error:
         raise ValueError(
-            f"The prior of {name!r} cannot be drawn from. Give a proper prior, such as "
-            "TransformedDistribution(Normal(0.0, 1.0).expand([3]), OrderedTransform())."
+            f"The prior of {name!r} cannot be drawn from. Give a proper prior, {remedy}"
         ) from error
-    with np.errstate(all="ignore"):
-        zeta = np.asarray(onto.inv(drawn))
+    zeta = np.asarray(onto.inv(drawn))
     inside = np.isfinite(zeta.reshape(_DRAWS, -1)).all(axis=1)
     if inside.sum() < _LEAST_INSIDE or not _agree(np.asarray(onto(zeta[inside])), drawn[inside]):
         raise ValueError(
             f"The transform of {name!r} reaches next to none of its prior. Leave it out, and give "
-            "a prior on the constrained values, such as a Dirichlet or a TransformedDistribution."
+            f"a prior on the constrained values: a Dirichlet, or one {remedy}"
         )
-    loc, scale = normal_through(*np.quantile(zeta[inside], TAILS, axis=0))
+    loc, scale = normal_through(*np.quantile(zeta := zeta[inside], TAILS, axis=0))
     tried = loc + scale * np.random.default_rng(0).normal(0, 1.5, (_LEAST_INSIDE, *loc.shape))
     if not np.all(base.support(onto(tried))):
         raise ValueError(f"The transform of {name!r} leaves its prior's support. Use the default.")
-    return np.array([loc, scale])
+    bounded = np.clip((zeta - loc) / scale, -5, 5).reshape(len(zeta), -1)  # tails may be heavy
+    return _Normals(loc, scale, np.atleast_2d(np.corrcoef(bounded.T)))
 
 
 def joint_of(name: str, shape: Shape, prior: dist.Distribution, chosen: object) -> Joint:
     """For a prior that suits `shape`, and the transform that the user chose or None."""
     base, then = prior, list[nt.Transform]()
     if chosen is None and type(inner := unwrapped(prior)) is dist.TransformedDistribution:
-        base, then = inner.base_dist, parts_of(nt.ComposeTransform(inner.transforms))
-    with jax.enable_x64():
+        base, then = inner.base_dist, _parts(nt.ComposeTransform(inner.transforms))
+    with _host_float64(), np.errstate(all="ignore"):
         try:
             onto = nt.biject_to(base.support) if chosen is None else numpyro_transform(name, chosen)
+            onto = nt.ComposeTransform(_parts(onto))
             whole = nt.ComposeTransform([onto, *then])
             free = tuple(whole.inverse_shape(shape))
         except (NotImplementedError, ValueError) as error:
@@ -261,22 +304,17 @@ def joint_of(name: str, shape: Shape, prior: dist.Distribution, chosen: object) 
             raise ValueError(f"{name!r} has nothing left to estimate. Move it to theta_fix.")
         own = tuple(onto.forward_shape(free))
         base = _unchecked(base.expand(own[: len(own) - base.event_dim]))
-        normals = _known_normals(name, base) if chosen is None else None
-        normals = (
-            _drawn_normals(name, _typed(base, np.float64), onto) if normals is None else normals
-        )
-    if not (np.isfinite(normals).all() and (normals[1] > 0).all()):
+        known = _known_normals(name, base) if chosen is None else None
+        loc, scale, ties = known or _drawn_normals(name, _typed(base, np.float64), onto)
+    if not (np.isfinite(loc).all() and np.isfinite(scale).all() and (scale > 0).all()):
         raise ValueError(
             f"The prior of {name!r} has no finite 5% and 95% quantiles on the unconstrained scale. "
             "Check its arguments: a covariance must be positive definite, a concentration positive."
         )
     labels = [f"{name}[free {k}]" for k in range(math.prod(free))]
-    coordinates = (
-        Coordinate(label, Transform("identity"), loc, scale, _FLAT)
-        for label, loc, scale in zip(
-            entry_labels(name, shape) if is_entrywise(whole) else labels,
-            *normals.reshape(2, -1).tolist(),
-            strict=True,
-        )
+    rows = entry_labels(name, shape) if is_entrywise(whole) else labels, loc.flat, scale.flat
+    coordinates = tuple(
+        Coordinate(label, Transform("identity"), float(centre), float(sd), _FLAT)
+        for label, centre, sd in zip(*rows, strict=True)
     )
-    return Joint(name, shape, tuple(coordinates), Static((parts_of(onto), then)), base)
+    return Joint(name, shape, coordinates, Static((onto.parts, then)), Static(ties), base)

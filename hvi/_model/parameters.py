@@ -87,12 +87,29 @@ class Layout:
         return tuple(label for p in self.parameters for label in p.entries)
 
     @property
+    def arrays(self) -> tuple[tuple[str, Shape], ...]:
+        """The name and shape of each parameter that is not one number."""
+        return tuple((p.name, p.shape) for p in self.parameters if p.shape)
+
+    @property
     def loc(self) -> Float[np.ndarray, " par"]:
         return np.array([one.loc for one in self])
 
     @property
     def scale(self) -> Float[np.ndarray, " par"]:
         return np.array([one.scale for one in self])
+
+    def whiten(self, steps: Float[np.ndarray, "par column"]) -> Float[np.ndarray, "par column"]:
+        """Steps in zeta, in units of the normal that stands for the priors."""
+        steps = steps / self.scale[:, None]
+        for p, at in self.spans:
+            steps[at] = np.linalg.solve(np.linalg.cholesky(p.correlation), steps[at])
+        return steps
+
+    @cached_property
+    def precision(self) -> Float[np.ndarray, "par par"]:
+        """That of the same normal."""
+        return (root := self.whiten(np.eye(len(self)))).T @ root
 
     @property
     def meanings(self) -> list[tuple[str, Hashable]]:
@@ -310,7 +327,7 @@ def _check_names(
             f"{listing(twice)} names both a parameter and an entry of an array. Rename it. To fix "
             "one entry, estimate a shorter array, and join the two in f."
         )
-    arrays = [p.name for p in both.parameters if p.shape]
+    arrays = dict(both.arrays)
     names = [*both.names, *fixed]
     if stray := [k for k in priors if k not in names and name_in(k) in arrays]:
         raise ValueError(

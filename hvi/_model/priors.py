@@ -1,4 +1,4 @@
-"""Building priors, splitting them by entry, and finding their quantiles on the unconstrained scale."""
+"""Building priors, splitting them by entry, and finding their unconstrained quantiles."""
 
 import inspect
 import math

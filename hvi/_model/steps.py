@@ -112,12 +112,25 @@ class StepModel(Process):
         object.__setattr__(self, "warm_up", require_count("warm_up", self.warm_up, 0))
         object.__setattr__(self, "memory", require_count("memory", self.memory))
 
-    def __call__(self, theta: Mapping[str, Any], x: Mapping[str, Any]) -> Result:
-        """The result at one site. A parameter with an entry for each step varies in time."""
+    def __call__(
+        self, theta: Mapping[str, Any], x: Mapping[str, Any], varying: Sequence[str] | None = None
+    ) -> Result:
+        """The result at one site.
+
+        `varying` names the parameters whose first axis is time. By default they are the vectors
+        with an entry for each step.
+        """
         x = {name: jnp.asarray(a) for name, a in x.items()}
         n_step = self.n_step({name: a.shape for name, a in x.items()})
         arrays = {k: jnp.asarray(a) for k, a in theta.items() if not callable(a)}
-        varying = tuple(name for name, a in arrays.items() if a.shape == (n_step,))
+        if varying is None:
+            varying = [name for name, a in arrays.items() if a.shape == (n_step,)]
+        varying = (varying,) if isinstance(varying, str) else tuple(varying)
+        if bad := [k for k in varying if k not in arrays or arrays[k].shape[:1] != (n_step,)]:
+            raise ValueError(
+                f"varying names {listing(bad)}. Name parameters whose first axis has an entry for "
+                f"each of the {n_step:,} steps."
+            )
         floats = [a for a in (*arrays.values(), *x.values()) if a.dtype.kind == "f"]
         call = Call(jnp.result_type(float, *floats).name, varying)
         return self.at_one_site(call, {**theta, **arrays}, x)

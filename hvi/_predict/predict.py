@@ -208,7 +208,7 @@ class Predictor:
             )
         end = course and (course.end if self._wanted.past else course.end.state)
         results = kept, end, replicated if self._seed is not None else None
-        varying = len(model.varying.names) * sample.series.shape[1] if model.varying else 0
+        varying = len(model.in_time.entries) * sample.series.shape[1] if model.varying else 0
         return varying + sum(math.prod(a.shape) for a in jax.tree.leaves(results))
 
     def _results(self, visit: Visit, draws: slice | None = None) -> Results:

@@ -10,8 +10,8 @@ from jaxtyping import Float
 
 from hvi._jax.static import Static
 from hvi._labelled import LabelledArray
+from hvi._model.entries import Shape
 from hvi._model.likelihood import Observation
-from hvi._model.parameters import Layout
 from hvi._problem.build import require_dtype
 from hvi._problem.problem import HybridProblem
 from hvi._types import Arrays, PyTree
@@ -189,8 +189,8 @@ class Population:
         return each | {name: draws for name, draws in spread.items() if draws.any()}
 
 
-class Scoring(Static[tuple[dict[str, Observation], Arrays, Layout]]):
-    """A prediction's likelihoods, and its fixed and estimated parameters. No pickle has them."""
+class Scoring(Static[tuple[dict[str, Observation], Arrays]]):
+    """The likelihoods and fixed parameters behind a prediction. A pickle leaves this code out."""
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(None), ()
@@ -248,3 +248,6 @@ class Prediction:
     theta_T: LabelledArray | None = field(default=None, kw_only=True)
     _earlier: Earlier | None = field(default=None, kw_only=True, repr=False)
     warm_up: int = field(default=0, kw_only=True, metadata={"static": True})
+    _arrays: tuple[tuple[str, Shape], ...] = field(
+        default=(), kw_only=True, repr=False, metadata={"static": True}
+    )

@@ -51,7 +51,17 @@ def parameter_record(p: Parameter) -> Record:
         "scale": [one.scale for one in p.coordinates],
     }
     values = p.on_host([one.loc + one.scale * np.array([-1.0, 0.0, 1.0]) for one in p.coordinates])
-    return {k: own if p.shape else own[0] for k, own in each.items()} | {"values": values.tolist()}
+    own = each | {"correlation": p.correlation} if p.shape else {k: a[0] for k, a in each.items()}
+    return own | {"values": values.tolist()}
+
+
+def _same_parameter(now: Record, was: Record) -> bool:
+    """Whether two records agree, up to the error of a quadrature."""
+    scale, span = np.array(was["scale"]), np.ptp(was["values"], axis=0)
+    units = {"loc": scale, "scale": scale, "values": span, "correlation": 1.0}
+    return np.shape(now["loc"]) == scale.shape and all(
+        np.allclose(now[k], was[k], 1e-6, 1e-3 * unit) for k, unit in units.items() if k in was
+    )
 
 
 def _starts(starts: Mapping[str, ArrayLike]) -> Record:
@@ -216,24 +226,11 @@ def _pin_transforms(s: Record, saved: Record, named: set[str]) -> list[str]:
         for one, was in zip(p.coordinates, records if p.shape else [records], strict=False):
             if not is_supplied(was) and record_of(one.transform) != was:
                 s["transforms"] = (s["transforms"] or {}) | {one.name: build(was)}
-    changed = []
-    for p in parameters_of(s).both.parameters if named else ():
-        was, now = saved[p.name], parameter_record(p)
-        same = named.isdisjoint((p.name, *p.entries)) or (
-            np.shape(now["loc"]) == np.shape(was["loc"])
-            and np.allclose(
-                [now["loc"], now["scale"]],
-                [was["loc"], was["scale"]],
-                1e-6,
-                1e-3 * np.array(was["scale"]),
-            )
-            and np.allclose(
-                now["values"], was["values"], 1e-6, 1e-3 * np.ptp(was["values"], axis=0)
-            )
-        )
-        if not same:
-            changed.append(f"the prior or transform of {p.name}")
-    return changed
+    return [
+        f"the prior or transform of {p.name}"
+        for p in (parameters_of(s).both.parameters if named else ())
+        if named & {p.name, *p.entries} and not _same_parameter(parameter_record(p), saved[p.name])
+    ]
 
 
 def _joined(s: Record, state: State, network: Record, g: PyTree) -> HybridProblem:

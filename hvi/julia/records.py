@@ -12,6 +12,7 @@ from numpyro.distributions import transforms as nt
 
 from hvi._data.schema import Schema
 from hvi._data.site_data import SiteData
+from hvi._errors import listing
 from hvi._files import PathLike, replacing
 from hvi._guide import approximations as ap
 from hvi._guide.state import NetworkSpread, PopulationDraws, State
@@ -161,7 +162,7 @@ def problem_record(prob: HybridProblem, data: bool = True) -> Record:
     model, state, settings = prob.model, prob.state, prob.settings
     if model.inner_networks:
         raise ValueError("The exchange format has no networks= or time_varying=. Use hvi.save.")
-    if arrays := [p.name for p in model.pars.both.parameters if p.shape]:
+    if arrays := dict(model.pars.both.arrays):
         raise ValueError(
             f"The exchange format and HVI.jl take only parameters that are one number, and not "
             f"the array(s) {listing(arrays)}. Use hvi.save, or name each entry as a parameter."

@@ -33,6 +33,7 @@ from hvi._guide.site_effects.population import OMEGA, population
 from hvi._guide.state import NetworkSpread, Values
 from hvi._jax.arrays import full_precision
 from hvi._jax.static import program
+from hvi._model.parameters import Layout
 from hvi._types import Array, Arrays, PyTree
 
 _MOST_WEIGHTS, _MOST_IN_ONE_ARRAY = 1536, 4096
@@ -137,13 +138,13 @@ def _factor(
 
 
 def _with_globals(
-    F: np.ndarray, C: np.ndarray, L: np.ndarray, prior_sd: np.ndarray, converged: bool
+    F: np.ndarray, C: np.ndarray, L: np.ndarray, layout: Layout, converged: bool
 ) -> np.ndarray:
     """The factor of the weights' marginal covariance, with rows for the globals' shift below it."""
     U, overlap, Vt = np.linalg.svd(F.T @ C @ L, full_matrices=False)
     # What is left of the globals' precision is a difference of two estimates. It cannot be less
     # than the prior's.
-    least = np.clip(np.sum((L @ Vt.T / prior_sd[:, None]) ** 2, axis=0), 1e-12, 1)
+    least = np.clip(np.sum(layout.whiten(L @ Vt.T) ** 2, axis=0), 1e-12, 1)
     left = np.maximum(1 - overlap**2, least)
     if converged and np.any((left == least) & (least < _FAR_WIDER)):
         warn(
@@ -180,5 +181,5 @@ def network_spread(fitted: Fitted, prior_sd: float, converged: bool) -> NetworkS
     chunks, share = _sample(fitted, index, _SITES_FOR_SPREAD), fitted.n_site / _SITES_FOR_SPREAD
     F, C, L_P = _factor(fitted, prior_sd, index, chunks, max(share, 1))
     if pars.P:
-        F = _with_globals(F, C, L_P, pars.P.scale, converged)
+        F = _with_globals(F, C, L_P, pars.P, converged)
     return NetworkSpread(np.array(index), F.astype(fitted.guide.g.dtype))
