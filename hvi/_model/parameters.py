@@ -22,7 +22,7 @@ from hvi._jax.random import Stream, derive, normals
 from hvi._model.coordinate import Coordinate, arithmetic_of
 from hvi._model.entries import Parameter, Shape, entry_labels, independent_of, name_in, shape_of
 from hvi._model.joint import joint_of
-from hvi._model.priors import entry_priors
+from hvi._model.priors import entry_priors, repeats_to
 from hvi._model.transforms import is_entrywise
 from hvi._types import Array, Arrays, Coordinates, Seed
 
@@ -248,15 +248,10 @@ def require_prior(name: str, prior: object, shape: Shape) -> dist.Distribution:
         )
     if prior.support.is_discrete:
         raise ValueError(f"The prior of {name!r} must be a continuous distribution.")
-    own, n_batch = tuple(prior.shape()), len(prior.batch_shape)
-    tail = shape[len(shape) - len(own) :]
-    if len(own) > len(shape) or any(
-        n != wanted and (n != 1 or k >= n_batch)
-        for k, (n, wanted) in enumerate(zip(own, tail, strict=True))
-    ):
+    if not repeats_to(prior, shape):
         raise ValueError(
             f"{name!r} {f'has shape {shape}' if shape else 'is one number'}, but its prior has "
-            f"shape {own}. Give the start and the prior the same shape. A prior of one number "
+            f"shape {prior.shape()}. Give the start and the prior the same shape. A prior of one number "
             "also serves each entry of an array."
         )
     return prior

@@ -50,6 +50,15 @@ def unwrapped(prior: dist.Distribution) -> dist.Distribution:
     return prior
 
 
+def repeats_to(prior: dist.Distribution, shape: tuple[int, ...]) -> bool:
+    """Whether it has that shape, or its batch can be broadcast so that it has."""
+    own, n_batch = tuple(prior.shape()), len(prior.batch_shape)
+    return len(own) <= len(shape) and all(
+        n == wanted or (n == 1 and k < n_batch)
+        for k, (n, wanted) in enumerate(zip(own, shape[len(shape) - len(own) :], strict=True))
+    )
+
+
 def entry_priors(
     prior: dist.Distribution, shape: tuple[int, ...]
 ) -> list[dist.Distribution] | None:

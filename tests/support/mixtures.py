@@ -20,7 +20,10 @@ PRIORS = {
 }
 THETA_P = {"b": [0.2, 0.1], "cut": [-0.3, 0.6]}
 THETA_M = {"w": np.array([0.2, 0.3, 0.5]), "c": 0.0, "k": jnp.ones(2)}
-ENTRIES_P, ENTRIES_M = "b[0] b[1] cut[0] cut[1]".split(), "w[0] w[1] w[2] c k[0] k[1]".split()
+ENTRIES_P, ENTRIES_M = (
+    ["b[0]", "b[1]", "cut[0]", "cut[1]"],
+    ["w[0]", "w[1]", "w[2]", "c", "k[0]", "k[1]"],
+)
 
 
 def mixture(theta, x):

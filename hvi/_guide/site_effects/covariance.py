@@ -13,6 +13,7 @@ from functools import cached_property
 
 import numpy as np
 from jaxtyping import Float
+from numpyro.distributions import Distribution
 from scipy import special
 
 from hvi._errors import listing
@@ -21,7 +22,7 @@ from hvi._jax.arrays import namespace
 from hvi._jax.static import Programs
 from hvi._model.densities import Points, neg_log_prior
 from hvi._model.parameters import Blocks, Layout, parameter_of, require_prior
-from hvi._model.priors import entry_priors
+from hvi._model.priors import entry_priors, repeats_to
 from hvi._model.transforms import Transform
 from hvi._stacks import Matrices, flip, times
 from hvi._types import Array, Arrays, Seed
@@ -209,16 +210,14 @@ def _by_coordinate(layout: Layout, sd_priors: Mapping[str, object]) -> dict[str,
     shapes = {p.name: p.free_shape for p in layout.parameters}
     by_label: dict[str, object] = {}
     for name, prior in sd_priors.items():
-        at, shape = (
-            layout.positions([name], "sd_priors", "parameters with an effect"),
-            shapes.get(name, ()),
-        )
-        if (each := entry_priors(require_prior(f"sd {name}", prior, shape), shape)) is None:
+        at = layout.positions([name], "sd_priors", "parameters with an effect")
+        labels, shape = [layout.labels[j] for j in at], shapes.get(name, ())
+        suits = not isinstance(prior, Distribution) or repeats_to(prior, shape)
+        if not (each := suits and entry_priors(require_prior(name, prior, shape), shape)):
             raise ValueError(
-                f"sd_priors gives {name!r} a joint prior. Give independent ones, such as "
-                "HalfNormal(0.5)."
+                f"sd_priors needs an independent prior for each of {listing(labels)}. Give "
+                f"{name!r} one of a single number, such as HalfNormal(0.5), or of shape {shape}."
             )
-        labels = (layout.labels[j] for j in at)
         by_label |= {k: sd_priors.get(k, one) for k, one in zip(labels, each, strict=True)}
     return by_label
 
