@@ -251,8 +251,8 @@ def require_prior(name: str, prior: object, shape: Shape) -> dist.Distribution:
     if not repeats_to(prior, shape):
         raise ValueError(
             f"{name!r} {f'has shape {shape}' if shape else 'is one number'}, but its prior has "
-            f"shape {prior.shape()}. Give the start and the prior the same shape. A prior of one number "
-            "also serves each entry of an array."
+            f"shape {prior.shape()}. Give the start and the prior the same shape. A prior of "
+            "one number also serves each entry of an array."
         )
     return prior
 

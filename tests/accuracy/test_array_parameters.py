@@ -1,4 +1,6 @@
-"""Default fits with an array at each site, against NumPyro's NUTS on the same hierarchical model."""
+"""Default fits with an array at each site, against NumPyro's NUTS on the same hierarchy."""
+
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -25,11 +27,11 @@ class Mixing:
     """The shares of three sources in four tracers, of which two have correlated offsets."""
 
     sd, drivers, transform = 0.2, {"sources": SOURCES}, StickBreakingTransform()
-    priors = {
+    priors: ClassVar = {
         "shared": dist.MultivariateNormal(np.zeros(2), 0.05**2 * np.array([[1, 0.9], [0.9, 1]])),
         "own": dist.Dirichlet(np.array([2.0, 2.0, 2.0])),
     }
-    starts = {"shared": np.zeros(2), "own": np.full(3, 1 / 3)}
+    starts: ClassVar = {"shared": np.zeros(2), "own": np.full(3, 1 / 3)}
     true_shared, true_mean, true_slope = np.array([0.06, 0.04]), [0.3, -0.2], [0.5, -0.4]
     true_covariance = 0.6**2 * np.array([[1, 0.4], [0.4, 1]])
     # The first source takes a Beta(2, 4) share of the stick, and the second Beta(2, 2) of the rest.
@@ -46,13 +48,13 @@ class Pools:
 
     sd, drivers, transform = 0.15, {"t": TIMES}, ExpTransform()
     loc, scale = np.array([0.0, 0.5, -0.5]), np.array([0.7, 0.7, 0.5])
-    priors = {
+    priors: ClassVar = {
         "shared": dist.TransformedDistribution(
             dist.Normal(np.array([-1.0, 0.7]), 0.3), OrderedTransform()
         ),
         "own": dist.LogNormal(loc, scale),
     }
-    starts = {"shared": np.array([-1.0, 1.0]), "own": np.ones(3)}
+    starts: ClassVar = {"shared": np.array([-1.0, 1.0]), "own": np.ones(3)}
     true_shared, true_mean, true_slope = np.array([-1.2, 1.1]), [0.3, 0.4, -0.3], [0.3, -0.2, 0.1]
     true_covariance = 0.35**2 * (0.7 * np.eye(3) + 0.3)
 

@@ -55,10 +55,15 @@ FAMILIES = {
         np.log,
     ),
     "simplex": (SIMPLEX, dist.Dirichlet(ALPHA), dirichlet_density, np.log),
-    "simplices": ([SIMPLEX] * 2, dist.Dirichlet(ALPHA), lambda v: [*map(dirichlet_density, v)], np.log),
+    "simplices": (
+        [SIMPLEX] * 2,
+        dist.Dirichlet(ALPHA),
+        lambda v: [*map(dirichlet_density, v)],
+        np.log,
+    ),
     "ordered": ([-1.0, 0.0, 0.5], ORDERED, ordered_density, log_gaps),
     "sorted": ([0.0, 1.0], dist.Normal(0.0, 1.0), stats.norm.logpdf, log_gaps),
-}  # fmt: skip
+}
 
 
 def shaped(theta, x):
@@ -176,7 +181,12 @@ SIMPLE = SIMPLEX, dist.Dirichlet(ALPHA)
 @pytest.mark.parametrize(
     ("start", "prior", "changes", "message"),
     [
-        (np.zeros(3), dist.Normal(MEAN, 1.0), {}, r"'v' has shape \(3,\), but its prior has shape \(2,\)"),
+        (
+            np.zeros(3),
+            dist.Normal(MEAN, 1.0),
+            {},
+            r"'v' has shape \(3,\), but its prior has shape \(2,\)",
+        ),
         (0.5, dist.Dirichlet(ALPHA), {}, "'v' is one number, but its prior .* same shape"),
         ([0.5, 0.5], dist.Dirichlet(ALPHA), {}, "same shape"),
         ([1.0], dist.Dirichlet(np.ones(1)), {}, "nothing left to estimate"),
@@ -196,7 +206,7 @@ SIMPLE = SIMPLEX, dist.Dirichlet(ALPHA)
         (MEAN, UNIT, {"theta_fix": {"v[0]": 1.0}}, "estimate a shorter array"),
         (MEAN, UNIT, {"cor_blocks": [("v",), ("v[1]",)]}, "repeats a name"),
     ],
-)  # fmt: skip
+)
 def test_what_is_refused(start, prior, changes, message):
     with pytest.raises(ValueError, match=message):
         with_global(start, prior, **changes)

@@ -17,6 +17,7 @@ from support.mixtures import ENTRIES_M, ENTRIES_P, PRIORS, THETA_M, THETA_P, pro
 from support.toys import assert_close, assert_same
 
 import hvi
+import hvi.julia
 
 SOLVER, FEW = hvi.HybridPosteriorSolver(), {"n_sample_pred": 8}
 FREE_M = ["w[free 0]", "w[free 1]", "c", "k[0]", "k[1]"]
@@ -54,9 +55,14 @@ def test_a_fit_finds_the_globals_and_its_summary_is_that_of_its_draws():
     assert_allclose(sd, pred.theta_P.std(), 0.1)
     assert table.theta_M.coords["par"].tolist() == ENTRIES_M
     assert_allclose(table.theta_M.sel(stat="mean"), pred.theta_M.mean().mean("site"), atol=0.01)
-    assert_allclose(table.theta_M.sel(stat="posterior sd"), np.median(pred.theta_M.std(), 0), 0.3)
     assert table.site_effects.coords["par"].tolist() == FREE_M
     assert pred.population.sd.sel(par="w").shape == (2000, 2)
+
+
+def test_the_summary_gives_a_sites_sd_in_each_entry():
+    prob = as_fitted(problem())
+    drawn = hvi.sample_posterior(0, prob, n_sample_pred=4000).theta_M.std()
+    assert_allclose(hvi.summary(prob).theta_M.sel(stat="posterior sd"), np.median(drawn, 0), 0.05)
 
 
 @pytest.mark.parametrize(
@@ -241,10 +247,8 @@ def test_effects_that_are_refused(options, message):
 
 
 def test_the_exchange_format_refuses_arrays(tmp_path):
-    import hvi.julia
-
     with pytest.raises(ValueError, match=r"array\(s\) 'b', 'cut', 'w', 'k'. Use hvi.save"):
-        hvi.julia.write_exchange(tmp_path / "fit.hvix", problem())
+        hvi.julia.save_exchange(tmp_path / "fit.hvix", problem())
 
 
 def two_stores(theta, state, x):
@@ -256,9 +260,9 @@ STORES = hvi.StepModel(two_stores, lambda theta, x: jnp.zeros(2))
 
 
 def stores_by_loop(theta, x):
-    """For many sites, whose parameters may have an axis of steps before their own."""
+    """For many sites, whose parameters have an axis of steps before their own."""
     rain, stores, flows = x["rain"], 0, []
-    k, share = (np.broadcast_to(theta[name].reshape(len(rain), -1, 2), (*rain.shape, 2)) for name in ("k", "share"))  # fmt: skip
+    k, share = theta["k"], theta["share"]
     for t in range(rain.shape[1]):
         stores = stores + share[:, t] * rain[:, t, None]
         flows.append(np.sum(k[:, t] * stores, axis=1))
