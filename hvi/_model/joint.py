@@ -105,10 +105,12 @@ class Joint(Parameter):
     Attributes:
         maps: The parts of `onto`, and those of `then`.
         ties: The coordinates' `correlation`.
+        share: How much of `base` the transform reaches. The density is divided by it.
     """
 
     maps: Static[tuple[list[nt.Transform], list[nt.Transform]]]
     ties: Static[Float[np.ndarray, "par par"]]
+    share: float
     base: dist.Distribution = field(compare=False)
 
     @property
@@ -150,7 +152,7 @@ class Joint(Parameter):
             base, (onto, then) = _typed((self.base, self.maps.value), z.dtype)
             value, first = _log_jacobian(onto, z)
             second = _log_jacobian(then, value)[1]
-            return second - jnp.sum(base.log_prob(value)), -first - second
+            return second - jnp.sum(base.log_prob(value)) + math.log(self.share), -first - second
 
         neg_log_prior, neg_log_jacobian = self._at_points(own, zeta[at])
         return terms[0] + neg_log_prior, terms[1] + neg_log_jacobian
@@ -230,11 +232,12 @@ def _unchecked(prior: dist.Distribution) -> dist.Distribution:
 
 
 class _Normals(NamedTuple):
-    """The normal that stands for a prior on the unconstrained scale."""
+    """The normal that stands for a prior on the unconstrained scale, and the `share` reached."""
 
     loc: Float[np.ndarray, "..."]
     scale: Float[np.ndarray, "..."]
     correlation: Float[np.ndarray, "par par"]
+    share: float = 1.0
 
 
 def _known_normals(name: str, base: dist.Distribution) -> _Normals | None:
@@ -281,7 +284,7 @@ def _drawn_normals(name: str, base: dist.Distribution, onto: nt.Transform) -> _N
     if not np.all(base.support(onto(tried))):
         raise ValueError(f"The transform of {name!r} leaves its prior's support. Use the default.")
     bounded = np.clip((zeta - loc) / scale, -5, 5).reshape(len(zeta), -1)  # tails may be heavy
-    return _Normals(loc, scale, np.atleast_2d(np.corrcoef(bounded.T)))
+    return _Normals(loc, scale, np.atleast_2d(np.corrcoef(bounded.T)), len(zeta) / _DRAWS)
 
 
 def joint_of(name: str, shape: Shape, prior: dist.Distribution, chosen: object) -> Joint:
@@ -305,7 +308,7 @@ def joint_of(name: str, shape: Shape, prior: dist.Distribution, chosen: object) 
         own = tuple(onto.forward_shape(free))
         base = _unchecked(base.expand(own[: len(own) - base.event_dim]))
         known = _known_normals(name, base) if chosen is None else None
-        loc, scale, ties = known or _drawn_normals(name, _typed(base, np.float64), onto)
+        loc, scale, ties, share = known or _drawn_normals(name, _typed(base, np.float64), onto)
     if not (np.isfinite(loc).all() and np.isfinite(scale).all() and (scale > 0).all()):
         raise ValueError(
             f"The prior of {name!r} has no finite 5% and 95% quantiles on the unconstrained scale. "
@@ -317,4 +320,4 @@ def joint_of(name: str, shape: Shape, prior: dist.Distribution, chosen: object) 
         Coordinate(label, Transform("identity"), float(centre), float(sd), _FLAT)
         for label, centre, sd in zip(*rows, strict=True)
     )
-    return Joint(name, shape, coordinates, Static((onto.parts, then)), Static(ties), base)
+    return Joint(name, shape, coordinates, Static((onto.parts, then)), Static(ties), share, base)
