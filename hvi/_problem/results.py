@@ -225,7 +225,7 @@ class Prediction:
     """Draws from the posterior, on the devices of `gdev_P`. A point prediction has no draw axis.
 
     Attributes:
-        theta_P: The global parameters, (draw, par).
+        theta_P: The global parameters, (draw, par). An array's entries are "k[0]", "k[1]", ...
         theta_M: The site parameters, (draw, site, par).
         y: The process model's result, (draw, site, obs), or a dict of such where it returns one.
             It is NaN where it rests on missing drivers, and None from `sample_posterior`.
