@@ -58,7 +58,7 @@ def parameter_record(p: Parameter) -> Record:
 def _same_parameter(now: Record, was: Record) -> bool:
     """Whether two records agree, up to the error of a quadrature."""
     scale, span = np.array(was["scale"]), np.ptp(was["values"], axis=0)
-    units = {"loc": scale, "scale": scale, "values": span, "correlation": 1.0}
+    units: Record = {"loc": scale, "scale": scale, "values": span, "correlation": 1.0}
     return np.shape(now["loc"]) == scale.shape and all(
         np.allclose(now[k], was[k], 1e-6, 1e-3 * unit) for k, unit in units.items() if k in was
     )
