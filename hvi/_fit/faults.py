@@ -81,7 +81,7 @@ def explain(prob: HybridProblem, objective: Objective, suspects: np.ndarray) -> 
         names |= {name for name, flag in zip(every, flags, strict=True) if flag}
         if len(bad) and not example:
             draw = int(np.argmax(_not_finite(zeta_bar.M[:, :, bad[0]], 0)))
-            example = pars.both.as_text([*zeta.P[:, draw], *zeta.M[:, draw, bad[0]]])
+            example = pars.both.describe([*zeta.P[:, draw], *zeta.M[:, draw, bad[0]]])
     remedy = (
         "Check those sites' drivers and observations, and that f, py and the penalties and their "
         "derivatives are finite over the priors' whole support (log, sqrt and powers at 0 are "

@@ -172,7 +172,7 @@ class Layout:
         """The reverse of `unconstrain`: floats, and arrays."""
         return {name: a if a.ndim else float(a) for name, a in self.on_host(zeta).items()}
 
-    def as_text(self, zeta: Coordinates) -> str:
+    def describe(self, zeta: Coordinates) -> str:
         """theta at one point, for a message."""
         return ", ".join(f"{label}={value:.4g}" for label, value in self.by_entry(zeta).items())
 

@@ -101,7 +101,10 @@ def output_shapes(model: Model, sample: Batch, ids: Ids, gradient: bool = False)
     pars, process = model.pars, model.process
     zeta, batch = model.typical(sample)
     names = (*pars.both.names, *sample.fixed)
-    with _explained("f", names, sample.x | sample.shared, process.hint):
+    hint = process.hint
+    if shapes := ", ".join(f"{name!r} has shape {shape}" for name, shape in pars.both.arrays):
+        hint = f"{hint} At a site, {shapes}, as the start does. Index it, or change the start."
+    with _explained("f", names, sample.x | sample.shared, hint.strip()):
         with naming_sites(model, lambda: (zeta, batch, ids)):
             y, pull_back = model.run_ahead(zeta, lambda: batch)
         if gradient and process.own_gradient:

@@ -63,7 +63,7 @@ def _culprits(model: Model, zeta: Zeta, batch: Batch, ids: Ids) -> str:
         return ""
     site = np.array(found[:1])
     (draw,) = _first(lambda draws: fails(site, draws), np.arange(n_draw))
-    theta = model.pars.both.as_text([*zeta.P[:, draw], *zeta.M[:, draw, found[0]]])
+    theta = model.pars.both.describe([*zeta.P[:, draw], *zeta.M[:, draw, found[0]]])
     return (
         f"The process model fails at the site(s) {listing(ids[found].tolist())}"
         f"{' and others' * more}; at the first, with {theta}. Check the drivers there, "

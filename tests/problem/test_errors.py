@@ -37,7 +37,7 @@ PROBLEMS = {
         "transforms": {"c": "logistic"},
     },
     "c = nan is outside": {"theta_P": {"c": np.nan}},
-    "start of 'c' must be one number": {"theta_P": {"c": [1.0, 2.0]}},
+    r"'c' has shape \(2,\), as the start does": {"theta_P": {"c": [1.0, 2.0]}},
     "theta_M is empty": {"theta_M": {}},
     "theta_M must be a dict": {"theta_M": [1.0, 2.0]},
     "theta_fix has NaN for 'k'": {"theta_fix": {"k": np.nan}},

@@ -117,6 +117,11 @@ PRIORS = [
     dist.BetaProportion(0.3, 5.0),
     dist.Cauchy(0.1, 0.7),
     dist.Chi2(3.0),
+    dist.Dirichlet(np.array([1.0, 2.0, 3.0])),
+    dist.Normal(np.arange(3.0), 0.7).to_event(1),
+    dist.Normal(0.1, 0.7).expand([3]),
+    dist.MultivariateNormal(np.arange(3.0), 0.5 + np.eye(3)),
+    dist.TransformedDistribution(dist.Normal(np.arange(3.0), 0.7), nt.OrderedTransform()),
     dist.Exponential(2.0),
     dist.FoldedDistribution(dist.Normal(0.2, 0.7)),
     dist.Gamma(jnp.array(2.0), jnp.array(3.0)),
@@ -153,12 +158,14 @@ if hasattr(dist, "TruncatedGamma"):
 
 
 def test_every_listed_prior_is_rebuilt_with_its_density():
-    x = np.array([0.3, 0.5, 0.8], np.float32)
+    x = np.array([0.2, 0.3, 0.5], np.float32)
     rebuilt = [internals.build_from_record(internals.record_of(prior)) for prior in PRIORS]
     assert [type(prior) for prior in rebuilt] == [type(prior) for prior in PRIORS]
     listed = {name for name in internals.CATALOGUE_PRIORS if hasattr(dist, name)}
-    assert listed == {type(prior).__name__ for prior in PRIORS}
-    densities = jax.jit(lambda x: [[p.log_prob(x) for p in ps] for ps in (rebuilt, PRIORS)])(x)
+    assert listed <= {type(prior).__name__ for prior in PRIORS}
+    densities = jax.jit(
+        lambda x: [jnp.hstack([p.log_prob(x) for p in ps]) for ps in (rebuilt, PRIORS)]
+    )(x)
     assert np.isfinite(densities).all()
     np.testing.assert_allclose(*densities, rtol=1e-6)
 
