@@ -79,8 +79,9 @@ def _parts(transform: nt.Transform) -> list[nt.Transform]:
 
 
 def _typed(tree: PyTree, dtype: DTypeLike) -> PyTree:
+    """A copy. JAX fails on a NumPy array that it has compiled in under the other 64-bit mode."""
     return jax.tree.map(
-        lambda a: np.asarray(a, dtype) if np.asarray(a).dtype.kind == "f" else a, tree
+        lambda a: np.array(a, dtype) if np.asarray(a).dtype.kind == "f" else a, tree
     )
 
 
@@ -242,7 +243,7 @@ class _Normals(NamedTuple):
 
 def _known_normals(name: str, base: dist.Distribution) -> _Normals | None:
     """Under the default bijection, where no draws are needed."""
-    family, shape = _typed(unwrapped(base), np.float64), tuple(base.shape())
+    family, shape = unwrapped(base), tuple(base.shape())
     if type(family) is dist.MultivariateNormal:
         factor = np.broadcast_to(family.scale_tril, shape + shape[-1:]).reshape(-1, *shape[-1:] * 2)
         sd = np.linalg.norm(factor, axis=-1)
@@ -289,6 +290,8 @@ def _drawn_normals(name: str, base: dist.Distribution, onto: nt.Transform) -> _N
 
 def joint_of(name: str, shape: Shape, prior: dist.Distribution, chosen: object) -> Joint:
     """For a prior that suits `shape`, and the transform that the user chose or None."""
+    prior = _typed(prior, np.float64)
+    chosen = _typed(chosen, np.float64) if isinstance(chosen, nt.Transform) else chosen
     base, then = prior, list[nt.Transform]()
     if chosen is None and type(inner := unwrapped(prior)) is dist.TransformedDistribution:
         base, then = inner.base_dist, _parts(nt.ComposeTransform(inner.transforms))
@@ -308,7 +311,7 @@ def joint_of(name: str, shape: Shape, prior: dist.Distribution, chosen: object) 
         own = tuple(onto.forward_shape(free))
         base = _unchecked(base.expand(own[: len(own) - base.event_dim]))
         known = _known_normals(name, base) if chosen is None else None
-        loc, scale, ties, share = known or _drawn_normals(name, _typed(base, np.float64), onto)
+        loc, scale, ties, share = known or _drawn_normals(name, base, onto)
     if not (np.isfinite(loc).all() and np.isfinite(scale).all() and (scale > 0).all()):
         raise ValueError(
             f"The prior of {name!r} has no finite 5% and 95% quantiles on the unconstrained scale. "

@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import numpy as np
 import numpyro.distributions as dist
 import pytest
@@ -155,6 +156,16 @@ def test_the_summary_of_a_simplex_is_that_of_its_draws():
     v = np.asarray(hvi.sample_posterior(0, prob, n_sample_pred=20_000).theta_P)
     drawn = np.vstack([v.mean(axis=0), v.std(axis=0), np.quantile(v, [0.05, 0.95], axis=0)])
     assert_allclose(hvi.summary(prob).theta_P.sel(par="v"), drawn.T, atol=0.01)
+
+
+def test_a_prior_can_be_shared_with_float32_code():
+    """JAX keeps one conversion of a compiled NumPy constant, whatever the 64-bit mode."""
+    steps = nt.OrderedTransform(), nt.AffineTransform(np.zeros(2), np.full(2, 2.0))
+    prior = dist.TransformedDistribution(dist.Normal(np.zeros(2), 0.7), list(steps))
+    density, start = jax.jit(prior.log_prob), np.float32([0, 2])
+    before = density(start)
+    assert_allclose(hvi.summary(with_global(start, prior)).theta_P.sel(stat="mean"), start, 1e-6)
+    assert_allclose([before, prior.log_prob(start)], ordered_density(start / 2) - np.log(4), 1e-5)
 
 
 def seen_in_part(theta, x):
