@@ -25,11 +25,12 @@ from hvi._jax.static import program
 from hvi._labelled import LabelledArray
 from hvi._model.parameters import Blocks
 from hvi._predict.population import labelled_population
+from hvi._predict.predict import sample_posterior
 from hvi._problem.problem import HybridProblem, fitted_of, precision_of
 from hvi._problem.results import Fit, problem_of, runnable
 from hvi._types import Array, PyTree
 
-MOST_SITES, _MOST_PRINTED = 2048, 12
+MOST_SITES, _DRAWN_SITES, _MOST_PRINTED = 2048, 256, 12
 _STAGES = {
     "start": "Not fitted: these are start values.",
     "restart": "The network has been reset since the last fit. Solve again.",
@@ -186,6 +187,14 @@ def _globals(prob: HybridProblem, tails: list[float], stats: list[str]) -> Label
     return _table(layout.entries, stats, rows)
 
 
+def _drawn_sds(prob: HybridProblem) -> Float[np.ndarray, " par"] | float:
+    """Where sites share effects, those can hold most of a site's uncertainty."""
+    if prob.train_data is None:
+        return np.nan
+    drawn = sample_posterior(0, prob, i_sites=some_sites(prob.n_site, _DRAWN_SITES))
+    return np.median(np.asarray(drawn.theta_M).std(axis=0), axis=0)
+
+
 def _sites(
     prob: HybridProblem, tails: list[float], stats: list[str]
 ) -> tuple[LabelledArray, LabelledArray | None]:
@@ -197,6 +206,8 @@ def _sites(
             own = np.median(sd) if prob.state.stage == "posterior" and steps[at].any() else np.nan
             rows.append([theta.mean(), theta.std(), *np.quantile(theta, tails), own])
     sites = _table(pars.entries, [*stats, "posterior sd"], rows)
+    if prob.model.guide.all_of(SharedEffect) and prob.state.stage == "posterior":
+        sites.data[:, -1] = _drawn_sds(prob)
     if omega is None:
         return sites, None
     left = np.diag(omega := omega * np.outer(*[_has_effect(prob)] * 2))

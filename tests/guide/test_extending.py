@@ -131,8 +131,8 @@ def test_a_censored_likelihood_matches_quadrature(tmp_path):
         f=lambda theta, x: theta["level"] * jnp.ones(3),
         train_data=hvi.SiteData(None, {}, y),
         theta_P={"level": 0.0},
-        theta_M={},
-        priors={"level": dist.Normal(0.0, 1.0)},
+        theta_M={"idle": 0.0},
+        priors=dict.fromkeys(("level", "idle"), dist.Normal(0.0, 1.0)),
         py=Censored(),
     )
     hvi.save(tmp_path / "fit.hvi", hvi.solve(prob, SOLVER, key=0))

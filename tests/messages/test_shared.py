@@ -268,6 +268,12 @@ def test_the_results_name_the_levels_and_sizes():
     assert "sd a | plot" in hvi.to_datatree(pred)["posterior"]
 
 
+def test_the_summary_counts_the_shared_uncertainty_of_a_site():
+    sd = np.median(np.sqrt(np.diag(exact("nested").covariance))[4 : 4 + N_FITTED])
+    found = hvi.summary(fit("nested")).theta_M.sel(stat="posterior sd")
+    assert_allclose(found.data, sd, rtol=0.05)
+
+
 def test_whole_groups_are_held_out():
     folds = hvi.cross_validate(problem("nested"), key=0, k=2, groups="region")
     levels = [set(one.probo.train_data.groups["region"]) for one in folds.fits]

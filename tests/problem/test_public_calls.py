@@ -7,6 +7,7 @@ import zipfile
 import jax
 import numpy as np
 import pytest
+import xarray as xr
 from support.analysis_models import line_data
 from support.common import (
     quietly,
@@ -66,6 +67,15 @@ def chains(prob):
     return hvi.sample_hmc(0, prob, **options).theta_M
 
 
+def mapped(prob):
+    layers = dict.fromkeys(("x0", "x1"), (("lat", "lon"), np.eye(2, 3)))
+    raster = xr.Dataset(layers, {"lat": [1.0, 2.0], "lon": [1.0, 2.0, 3.0]})
+    cells = hvi.SiteData.from_xarray(
+        raster, site=("lat", "lon"), covariates=list(layers), drivers=None, observed=None
+    )
+    return xr.load_dataset(hvi.predict_map(0, prob, cells, "map.nc")).to_dataarray().values
+
+
 CALLS = {
     "check": lambda p: hvi.check(0, p).ok,
     "compare_placements": placements,
@@ -79,6 +89,7 @@ CALLS = {
     "pareto_k": lambda p: hvi.pareto_k(0, p, n_sample=10_000),
     "plot_covariate_effects": plotted,
     "predict_hvi": lambda p: hvi.predict_hvi(0, p, **DRAWN),
+    "predict_map": mapped,
     "predict_point_hvi": hvi.predict_point_hvi,
     "predict_summary": lambda p: hvi.predict_summary(0, p, **DRAWN),
     "sample_hmc": chains,

@@ -44,6 +44,8 @@ def write_files():
         hvi.save(path, with_fewer_draws(cases.by_messages()))
     if not (path := cases.FILES / "through_time.hvi").exists():
         hvi.save(path, cases.through_time())
+    if not (path := cases.FILES / "structure.hvi").exists():
+        hvi.save(path, with_fewer_draws(cases.with_structure()))
     if not (path := cases.FILES / "messages.ckpt").exists():
         cases.by_messages(checkpoint=path, callback=stop_at(30))
     for name in cases.STORES.values():

@@ -49,7 +49,7 @@ def public_api():
     double_mm = hvi.examples.double_mm
     example = "NOISE_SD S1 S2 SCENARIOS TYPICAL Synthetic model population_model problem synthetic"
     modules = [(m, m.__all__) for m in (hvi, hvi.julia, hvi.examples)]
-    found = {}
+    found = {f"hvi.extend.{name}": None for name in hvi.extend.__all__}
     for module, names in [*modules, (double_mm, example.split())]:
         for name in names:
             value, path = getattr(module, name), f"{module.__name__}.{name}"

@@ -552,6 +552,52 @@ def saved_through_time():
     return {**of_prediction(pred), "theta_T": pred.theta_T, "window": fit.probo.window}
 
 
+def mixture(theta, x):
+    return theta["share"] @ jnp.exp(-theta["rate"] * x["t"] ** jnp.array([[1.0], [0.5]]))
+
+
+def structured_sites(first):
+    """With each `first` there is another year, and other places."""
+    rng, site = np.random.default_rng(first), np.arange(8)
+    return hvi.SiteData(
+        rng.normal(size=(8, 1)),
+        {"t": np.array([[0.5, 1.0, 3.0]])},
+        rng.normal([0.7, 0.5, 0.3], 0.05, (8, 3)),
+        y_sd=0.05,
+        site_ids=site + 8 * first,
+        groups={"year": first + site % 3},
+        coords={"lat": rng.uniform(50, 52, 8), "lon": rng.uniform(0, 3, 8)},
+    )
+
+
+def with_structure():
+    """Only its file is kept."""
+    prob = hvi.HybridProblem(
+        f=mixture,
+        g=hvi.MLP.create(0, [1, 1]),
+        train_data=structured_sites(0),
+        theta_P={"share": [0.5, 0.5]},
+        theta_M={"rate": 0.5},
+        priors={"share": dist.Dirichlet(np.array([2.0, 3.0])), "rate": dist.LogNormal(-0.7, 0.5)},
+        approx=hvi.SiteEffectsApproximation(groups=[hvi.Group("year")], spatial=hvi.Matern(0.5)),
+        dtype="float64",
+    )
+    return solve(prob, hvi.HybridPosteriorSolver(), epochs=None)
+
+
+@case
+def saved_structure():
+    fit = hvi.load(FILES / "structure.hvi", f=mixture)
+    fitted, new = (
+        hvi.predict_hvi(3, fit, at, n_sample_pred=3) for at in (None, structured_sites(1))
+    )
+    return {
+        "fitted": of_prediction(fitted),
+        "new": of_prediction(new),
+        "population": hvi.summary(fit).population,
+    }
+
+
 STORES = {"netcdf": "sites.nc", "zarr": "sites.zarr", "npy": "sites"}
 
 

@@ -213,6 +213,6 @@ def test_the_format_covers_every_field(tmp_path, decay_fit, approx):
     assert arguments(hvi.HybridProblem) - elsewhere == set(saved["settings"]) - {"py_by_stream"}
     assert arguments(type(prob.state)) == set(saved["state"])
     assert arguments(type(prob.schema)) == set(saved["state"]["schema"])
-    assert arguments(hvi.SiteData) == set(saved["train_data"])
+    assert arguments(hvi.SiteData) | {"raster"} == set(saved["train_data"])
     assert arguments(hvi.FitInfo) == set(saved["fit"]["info"])
     assert arguments(approx) == set(saved["settings"]["approx"]) - {"type"}

@@ -154,9 +154,7 @@ class SharedEffect(Latent, ABC):
     def values_at(self, structure: Structure, places: np.ndarray, values: AtNodes) -> AtNodes:
         """Values at the nodes of `structure`, carried to other places."""
         carried = self.links(structure, places).of(values.reshape(*values.shape[:2], -1))
-        return (
-            np.swapaxes(carried, 1, 2).reshape(len(values), len(places), *values.shape[2:])
-        )
+        return np.swapaxes(carried, 1, 2).reshape(len(values), len(places), *values.shape[2:])
 
     def renewed(self, places: np.ndarray, fitted: Structure | None) -> Structure:
         """With the nodes that a fit to these sites has, and any `fitted` values carried there."""
