@@ -18,7 +18,6 @@ from hvi._devices.placement import places_of
 from hvi._errors import listing
 from hvi._fit.residuals import site_variation
 from hvi._fit.tempering import autocorrelation
-from hvi._guide.state import SITE
 from hvi._jax.random import seed_of
 from hvi._jax.settings import own_settings
 from hvi._objective.loss import Objective
@@ -100,7 +99,7 @@ def _of_course(fit: Fit | HybridProblem, prob: HybridProblem) -> Iterator[Findin
 def _of_sites(key: Key, prob: HybridProblem, objective: Objective) -> Iterator[Finding]:
     """Importance sampling corrects each site's mean and sd. It should have little to correct."""
     selection = select(prob, i_sites=site_sample(prob.n_site, _MOST_SITES))
-    guide, rng = prob.model.guide.centred(keep=SITE), np.random.default_rng(seed_of(key))
+    guide, rng = prob.model.guide.sites_alone(), np.random.default_rng(seed_of(key))
     shape, lost, off = (objective.places.padded(_DRAWS, "particles"), 2), [], []
     for chunk, ratios in site_ratios(
         rng, selection, objective, guide, at_centre(prob.state), shape

@@ -14,7 +14,6 @@ from hvi._data.site_data import SiteData
 from hvi._devices.movers import GDevs
 from hvi._devices.placement import places_of
 from hvi._errors import require_count
-from hvi._guide.state import SITE
 from hvi._jax.settings import own_settings
 from hvi._labelled import LabelledArray
 from hvi._objective.loss import Objective
@@ -65,8 +64,8 @@ def pareto_k(
 ) -> LabelledArray:
     """For each site, the tail index of `p(y_i, zeta_i) / q(zeta_i)` over draws from q.
 
-    The globals, the network and Omega are held at their fitted centre. All sites share them, so
-    letting them vary would mix the other sites' evidence into each site's ratios.
+    The globals, the network, Omega and any shared effects are held at their fitted centre. Letting
+    them vary would mix the other sites' evidence into each site's ratios.
 
     Below 0.5 the approximation is good at that site, and above 0.7 it misses part of the exact
     posterior. -inf means that the ratios are flat, and NaN that the model gave NaN there.
@@ -94,7 +93,7 @@ def pareto_k(
         raise ValueError("A point fit has no posterior to check. Use HybridPosteriorSolver.")
     selection = observed_selection(problem, data, sites, i_sites)
     objective = Objective(problem.model, places_of(gdevs))
-    guide = problem.model.guide.centred(keep=SITE)
+    guide = problem.model.guide.sites_alone()
     shapes = []
     for visit in evaluate_posterior(key, selection, objective, n_draw, guide):
         noise = [visit.drawn.noise[latent.name] for latent in guide.latents if latent.plate]

@@ -49,6 +49,10 @@ class LogTerms(NamedTuple):
     entropy: Any
 
 
+def _centred(latent: Latent) -> Latent:
+    return latent.reshaped(lambda _: PointMass())
+
+
 @dataclass(frozen=True)
 class Guide:
     """The latents, in the order that they are drawn within each plate."""
@@ -110,11 +114,13 @@ class Guide:
     def reshaped(self, change: Callable[[Family], Family]) -> Guide:
         return self._with(lambda latent: latent.reshaped(change))
 
-    def centred(self, keep: str | None = None) -> Guide:
-        """With every latent at its centre, except those on the plate `keep`."""
-        return self._with(
-            lambda one: one if keep and one.plate == keep else one.reshaped(lambda _: PointMass())
-        )
+    def centred(self) -> Guide:
+        """With every latent at its centre."""
+        return self._with(_centred)
+
+    def sites_alone(self) -> Guide:
+        """With all that sites share at its centre."""
+        return self._with(lambda one: _centred(one) if one.is_shared else one)
 
     def without_priors(self) -> Guide:
         return self._with(lambda latent: latent.without_priors())

@@ -118,6 +118,11 @@ class Latent:
         return 0
 
     @property
+    def is_shared(self) -> bool:
+        """Whether several sites can have the same draw."""
+        return self.plate is None
+
+    @property
     def channel(self) -> int:
         """What is added to a `Stream`, so that this latent's noise is its own."""
         return zlib.crc32(self.name.encode()) >> 1 | 0x100

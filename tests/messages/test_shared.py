@@ -274,6 +274,11 @@ def test_the_summary_counts_the_shared_uncertainty_of_a_site():
     assert_allclose(found.data, sd, rtol=0.05)
 
 
+@each_case
+def test_pareto_k_finds_gaussian_sites_right(case):
+    assert hvi.pareto_k(0, fit(case)).data.max() < 0.5
+
+
 def test_whole_groups_are_held_out():
     folds = hvi.cross_validate(problem("nested"), key=0, k=2, groups="region")
     levels = [set(one.probo.train_data.groups["region"]) for one in folds.fits]

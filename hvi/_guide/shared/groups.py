@@ -152,7 +152,7 @@ class NewLevels(Latent):
 
     fitted: GroupEffect
 
-    plate = SITE
+    plate, is_shared = SITE, True
 
     @property
     def name(self) -> str:  # type: ignore[override]
