@@ -7,6 +7,7 @@ the average information (Gilmour, Thompson and Cullis 1995), which costs one sol
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -26,9 +27,9 @@ from hvi._stacks import apply, dot, times
 if TYPE_CHECKING:
     from hvi._messages.shared import SharedAbove
 
-_PLANS = (8, 8, 128), (8, 8, 64), (8, 6, 32), (4, 6, 32)  # chains, warm-up, draws
+_PLANS = (8, 8, 128), (8, 8, 96), (8, 8, 64), (8, 6, 32), (4, 6, 32)  # chains, warm-up, draws
 _N_DRAW, _MOST_PROBED = 1024, 24
-_OPERATIONS, _FOR_EACH_SITE = 1.5e11, 2e7  # that the chains may take
+_OPERATIONS, _FOR_EACH_SITE = 2e11, 2e7  # that the chains may take
 
 
 class Collapsed:
@@ -214,7 +215,7 @@ def draw_collapsed(
     density = corrected(whole, added, origin, np.full_like(origin, LINEAR_WITHIN[1]))
     n_gradient = (_OPERATIONS + _FOR_EACH_SITE * len(whole.J)) / whole.operations()
     # About a quarter turn. Half a turn would only change a draw's sign, and tell nothing of an sd.
-    plans = (Plan(*sizes, round(1.5 * len(factor) ** 0.25)) for sizes in _PLANS)
+    plans = (Plan(*sizes, math.ceil(1.5 * len(factor) ** 0.25)) for sizes in _PLANS)
     if plan := next((plan for plan in plans if plan.n_gradient < n_gradient), None):
         points = hamiltonian(rng, density, whole.point[:, None], factor, plan)
         each = max(_N_DRAW // points.shape[1], 2)
