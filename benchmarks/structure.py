@@ -70,7 +70,7 @@ def _timed(n_site: int) -> tuple[float, str]:
     fit = hvi.solve(problem(data), SOLVER, key=0)
     seconds, peak = time.perf_counter() - began, peak_megabytes()
     field = hvi.sample_population(0, fit).spatial
-    sd, length = (np.mean(a.data, 0).round(2).tolist() for a in (field.sd, field.range))
+    sd, length = (np.mean(a.data, 0, float).round(2).tolist() for a in (field.sd, field.range))
     held = _held(fit, new, truth.theta[n_site:])[0]
     return seconds, f"{fit.info.steps} visits, {peak:,.0f} MB; {sd=}, {length=}; {held:.1%} held"
 

@@ -192,6 +192,7 @@ def test_the_prior_is_simulated(case):
 
 
 @pytest.mark.parametrize("case", ["crossed", "spatial"])
+@pytest.mark.slow
 def test_a_fit_is_saved_and_resumed(case, tmp_path):
     options = {"key": 0, "checkpoint": tmp_path / "fit.ckpt"}
     hvi.solve(problem(case), SOLVER, callback=lambda state: state.step == 30, **options)
@@ -202,6 +203,7 @@ def test_a_fit_is_saved_and_resumed(case, tmp_path):
 
 
 @pytest.mark.parametrize("case", ["crossed", "spatial"])
+@pytest.mark.slow
 def test_a_fit_goes_on_with_more_sites(case):
     grown = fit(case).probo.replace(train_data=sites().load(np.arange(N_FITTED + 4)))
     pred = sample(hvi.solve(grown, SOLVER, key=1))
@@ -236,6 +238,7 @@ def along_a_line(length, n_knot):
     )
 
 
+@pytest.mark.slow
 def test_a_field_on_fewer_knots_than_sites_is_nearly_exact():
     found, mean, covariance = along_a_line(20, n_knot=30)
     draws, sd = np.asarray(sample(found).theta_M)[..., 0], np.sqrt(np.diag(covariance))
@@ -243,12 +246,14 @@ def test_a_field_on_fewer_knots_than_sites_is_nearly_exact():
     assert_allclose(draws.std(axis=0) / sd, 1, atol=0.1)
 
 
+@pytest.mark.slow
 def test_too_few_knots_are_named():
     with pytest.warns(UserWarning, match=r"range of 'a' is as short as 4.*Raise Matern\(n_knot"):
         found = along_a_line(4, n_knot=16)[0]
     assert "structure" in [one.name for one in hvi.check(0, found).findings]
 
 
+@pytest.mark.slow
 def test_a_mesh_gives_the_same_draws():
     gdevs = hvi.GDevs(*[hvi.device_mesh(jax.devices("cpu")[:3])] * 2)
     prob = problem("spatial", approx=approximation("region", "space"))
@@ -279,6 +284,7 @@ def test_pareto_k_finds_gaussian_sites_right(case):
     assert hvi.pareto_k(0, fit(case)).data.max() < 0.5
 
 
+@pytest.mark.slow
 def test_whole_groups_are_held_out():
     folds = hvi.cross_validate(problem("nested"), key=0, k=2, groups="region")
     levels = [set(one.probo.train_data.groups["region"]) for one in folds.fits]
