@@ -27,7 +27,8 @@ SOLVER = hvi.HybridPosteriorSolver()
 def accuracy(options: argparse.Namespace) -> None:
     for name in options.cases:
         data = case(name, n_site=options.sites).data
-        theirs, prob = nuts(data, 3000), problem(data)
+        # A field's sd has a long tail, and 3,000 draws leave its spread uncertain by 8%.
+        theirs, prob = nuts(data, 12_000 if data.coords else 3000), problem(data)
         each = [gaps(drawn(hvi.solve(prob, SOLVER, key=key)), theirs) for key in range(3)]
         gap, low, high = np.array([row for one in each for row in one.values()]).T
         print(f"{name}: gap {gap.max():.2f}, sd ratios {low.min():.2f} to {high.max():.2f}")
