@@ -281,7 +281,8 @@ def test_the_summary_counts_the_shared_uncertainty_of_a_site():
 
 @each_case
 def test_pareto_k_finds_gaussian_sites_right(case):
-    assert hvi.pareto_k(0, fit(case)).data.max() < 0.5
+    k = hvi.pareto_k(0, fit(case)).data  # the ratios are all but flat, so each k is noisy
+    assert np.median(k) < 0.25 and k.max() < 0.7
 
 
 @pytest.mark.slow
