@@ -380,7 +380,9 @@ def checked_groups(groups: Mapping[str, ArrayLike] | None, n_site: int) -> dict[
         from hvi._data.readers.cells import as_texts  # which loads pandas
 
         # As objects, or a gap would become the label "nan", and round whole numbers beside it.
-        labels = np.ma.array(value, None if isinstance(value, np.ndarray) else object)
+        labels: np.ma.MaskedArray = np.ma.array(
+            value, None if isinstance(value, np.ndarray) else object
+        )
         texts = np.where(np.ma.getmaskarray(labels), "", as_texts(labels.data))
         checked[name] = one_per_site(f"groups[{name!r}]", texts.astype(str), n_site)
     return checked

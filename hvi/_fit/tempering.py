@@ -126,7 +126,9 @@ def long_run_variance(
     power += np.einsum("fks,fks->fs", waves.imag, waves.imag)
     lagged = fft.irfft(power, size, axis=0)[: len(scores) + len(scores) % 2]
     pairs = np.minimum.accumulate(np.maximum(lagged[::2] + lagged[1::2], 0), axis=0)
-    return np.maximum(2 * pairs.sum(axis=0) - lagged[0], 0), 4 * np.sum(pairs > 0, axis=0) - 1
+    # Late lags of a short series, and the sum of all lags of a centred one, are 0 but for rounding.
+    variance, rounding = 2 * pairs.sum(axis=0) - lagged[0], 1e-10 * lagged[0]
+    return np.where(variance > rounding, variance, 0), 4 * np.sum(pairs > rounding, axis=0) - 1
 
 
 def _sandwich(series: _Series) -> tuple[slice, Float[np.ndarray, "4 site"]]:

@@ -7,6 +7,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from scipy import signal
+from support import internals
 from support.common import quietly
 from support.hierarchy import NOISE, SOLVER, problem
 
@@ -56,3 +57,10 @@ def test_correlated_residuals_are_warned_of_unless_the_fit_allows_for_them():
         hvi.solve(problem(train_data=series(0.8), likelihood_weight=0.1), SOLVER, key=0)
         fit = hvi.solve(problem(train_data=series(0.8), **modelled), SOLVER, key=0)
     assert fit.theta_P["rho"] == pytest.approx(0.8, abs=0.02)
+
+
+def test_rounding_gives_a_centred_pair_no_variance_and_no_further_lags():
+    scores, first = np.zeros((9, 1, 50)), np.random.default_rng(0).normal(size=50)
+    scores[:2, 0] = first, -first
+    variance, lags = internals.long_run_variance(scores)
+    assert not variance.any() and set(lags) == {3}

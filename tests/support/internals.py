@@ -325,3 +325,9 @@ def shaken(precision, push, eps, least):
 def draw_sizes_without_chains(monkeypatch):
     """Draw the sds and ranges of shared effects as a fit does that is too large for chains."""
     monkeypatch.setattr("hvi._messages.collapsed._PLANS", ())
+
+
+def long_run_variance(scores):
+    from hvi._fit.tempering import long_run_variance
+
+    return long_run_variance(scores)
