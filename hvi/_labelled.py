@@ -48,6 +48,11 @@ def raster_of(array: LabelledArray) -> Raster | None:
     return array.extra_coords[RASTER][1].item()
 
 
+def name_in(label: str) -> str:
+    """The name of the array that a label is an entry of, or else the label."""
+    return str(label).rpartition("[")[0] or label
+
+
 def _with_entries(known: Shaped[np.ndarray, " label"], wanted: ArrayLike) -> ArrayLike:
     """`wanted`, with the name of an array parameter replaced by "k[0]", "k[1]" and so on."""
     if known.dtype.kind not in "UO" or (asked := np.asarray(wanted)).dtype.kind not in "UO":
@@ -55,7 +60,7 @@ def _with_entries(known: Shaped[np.ndarray, " label"], wanted: ArrayLike) -> Arr
     labels, entries = known.tolist(), dict[str, list[str]]()
     absent = {*asked.flat}.difference(labels)
     for label in labels if absent else ():
-        if (name := str(label).rpartition("[")[0]) and name in absent:
+        if (name := name_in(label)) in absent:
             entries.setdefault(name, []).append(label)
     if not entries:
         return wanted

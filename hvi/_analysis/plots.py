@@ -15,8 +15,7 @@ from hvi._analysis.summary import require_level, some_sites
 from hvi._data.site_data import SiteData
 from hvi._errors import listing, require_count, warn
 from hvi._jax.settings import own_settings
-from hvi._labelled import LabelledArray
-from hvi._model.entries import name_in
+from hvi._labelled import LabelledArray, name_in
 from hvi._problem.results import Fit, Prediction
 
 if TYPE_CHECKING:

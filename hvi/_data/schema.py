@@ -169,8 +169,8 @@ def covariate_moments(
         return np.zeros(0), np.ones(0)
     only = SiteData(data.xM, {}, site_ids=data.site_ids, covariates=data.covariates, impute=True)
     count, mean, squares = np.zeros((3, data.n_covariate))
-    for start in range(0, data.n_site, _SITES_PER_READ):
-        x = only.load(slice(start, start + _SITES_PER_READ)).xM.astype(np.float64)
+    for _, some in covariate_blocks(only):
+        x = some.xM.astype(np.float64)
         n = (~np.isnan(x)).sum(axis=0)
         centre = np.nansum(x, axis=0) / np.maximum(n, 1)
         centre += np.nansum(x - centre, axis=0) / np.maximum(n, 1)  # undoes the sum's rounding

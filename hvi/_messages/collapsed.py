@@ -20,7 +20,14 @@ from hvi._messages.algebra import Integrated, Messages, at_least
 from hvi._messages.hamiltonian import Energy, Plan, hamiltonian
 from hvi._messages.linear import Columns, Slopes, System
 from hvi._messages.population import Population, with_prior
-from hvi._messages.posterior import LEAST_LEFT, LEAST_PIVOT, LINEAR_WITHIN, Curvature, corrected
+from hvi._messages.posterior import (
+    LEAST_LEFT,
+    LEAST_PIVOT,
+    LINEAR_WITHIN,
+    Curvature,
+    antithetic,
+    corrected,
+)
 from hvi._model.densities import Points
 from hvi._stacks import apply, dot, times
 
@@ -85,25 +92,24 @@ class Given:
     """All that follows from one point.
 
     Attributes:
+        by_site: The precision that each site gives its v.
         mode: That of x and of the effects' values, counted from the population's.
         energy: Minus the log density of the point, but for its prior.
     """
 
     def __init__(self, whole: Collapsed, point: Float[np.ndarray, " free"]) -> None:
-        above, self._point = whole.above, point
-        self._above, self._values = (
-            above,
-            whole.values,
-        )  # `whole` would make a cycle of large arrays
+        # Keeping `whole` would make a cycle of large arrays.
+        above = self._above = whole.above
+        self._point, self._values = point, whole.values
         self._omega, self._hyper = np.split(point, [len(above.covariance)])
         self._sites = Integrated(whole.messages.precision, above.factor(self._omega))
-        self._by_site, (gain, pull) = self._sites.precision(), self._sites.at(whole.slope)
+        self.by_site, (gain, pull) = self._sites.precision(), self._sites.at(whole.slope)
         self._priors = above.priors(self._hyper)
-        self.system = System(gram := above.design.gram(self._by_site, whole.J), self._priors)
+        self.system = System(gram := above.design.gram(self.by_site, whole.J), self._priors)
         held = above.design.weighed(self._priors, whole.values)
         slope = gram.pull_back(pull.T[..., None]) - np.concatenate([whole.tilt, held])[:, None]
         self.mode = self.system.solve(slope)[:, 0]
-        self._pull = pull - apply(self._by_site, gram(self.mode))
+        self._pull = pull - apply(self.by_site, gram(self.mode))
         twice = whole.values @ held - slope[:, 0] @ self.mode + self.system.log_det
         self.energy = 0.5 * (twice + sum(p.log_det for p in self._priors)) - gain.sum()
 
@@ -128,8 +134,8 @@ class Given:
 
     @cached_property
     def gradient(self) -> Float[np.ndarray, " free"]:
-        above, shaken = self._above, times(self._by_site, self.system.at_sites())
-        each = list(above.omega_slope(self._omega, self._by_site, self._pull, shaken))
+        above, shaken = self._above, times(self.by_site, self.system.at_sites())
+        each = list(above.omega_slope(self._omega, self.by_site, self._pull, shaken))
         for k, (prior, slopes) in enumerate(zip(self._priors, self._slopes, strict=True)):
             left, weighed = self.system.of_blocks(k), above.design.blocks(k, self._weighed)
             share = len(left) // len(prior.precision)  # the blocks that each covariance serves
@@ -167,16 +173,11 @@ class Given:
         z = self._sites.z
         moves[:, z, :n] = (above.covariance.slopes(self._omega) @ self._pull[z]).T
         moves[..., n:] = (above.design.Z @ pushes).reshape(*moves.shape[:2], -1)
-        pulled = np.moveaxis(self._by_site, -1, 0) @ moves
+        pulled = np.moveaxis(self.by_site, -1, 0) @ moves
         taken_up = self.system.solve(slopes := gram.pull_back(pulled))
         information = 0.5 * (np.tensordot(moves, pulled, ((0, 1), (0, 1))) - slopes.T @ taken_up)
         response = np.pad(pushes, ((gram.n_x, 0), (n, 0))) - taken_up
         return with_prior(information, above.hyper_prior, self._point), response
-
-
-def _antithetic(rng: np.random.Generator, size: int, count: int) -> Columns:
-    half = rng.standard_normal((size, count // 2))
-    return np.hstack([half, -half])
 
 
 def _split_normal(
@@ -221,12 +222,12 @@ def draw_collapsed(
         each = max(_N_DRAW // points.shape[1], 2)
         drawn = []
         for given in (Given(whole, point) for point in points.T):
-            own = given.mode[:, None] + given.system.coloured(_antithetic(rng, len(response), each))
+            own = given.mode[:, None] + given.system.coloured(antithetic(rng, len(response), each))
             drawn.append(np.vstack([own, given.divergence(own)]))
         return points.repeat(each, axis=1), np.hstack(drawn)
-    noise = _antithetic(rng, len(factor), _N_DRAW)
+    noise = antithetic(rng, len(factor), _N_DRAW)
     moved = _split_normal(density, whole.point[:, None], factor, noise)
     here = whole.here
-    unknowns = here.mode[:, None] + here.system.coloured(_antithetic(rng, len(response), _N_DRAW))
+    unknowns = here.mode[:, None] + here.system.coloured(antithetic(rng, len(response), _N_DRAW))
     both = np.vstack([unknowns + response @ moved, here.divergence(unknowns)])
     return whole.point[:, None] + moved, both

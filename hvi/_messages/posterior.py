@@ -161,6 +161,12 @@ def corrected(density: Energy, added: np.ndarray, origin: Points, reach: np.ndar
     return with_correction
 
 
+def antithetic(rng: np.random.Generator, size: int, count: int) -> Points:
+    """Standard normal draws, whose second half is minus the first."""
+    half = rng.standard_normal((size, count // 2))
+    return np.hstack([half, -half])
+
+
 def draw_population(
     rng: np.random.Generator, above: Above, now: Population, messages: Messages, missing: Curvature
 ) -> Points:
@@ -174,8 +180,7 @@ def draw_population(
     cost = above.g.n_site * n_par * (40 * n_par + 3 * n_par**2 + 0.2 * n_x) + 0.3 * len(factor) ** 2
     affordable = (plan for plan in _PLANS if cost * plan.n_gradient < _MOST_OPERATIONS)
     if (plan := next(affordable, None)) is None:
-        half = rng.standard_normal((len(factor), _GAUSSIAN_DRAWS // 2))
-        return centre + factor @ np.hstack([half, -half])
+        return centre + factor @ antithetic(rng, len(factor), _GAUSSIAN_DRAWS)
     under_messages, origin = Density(above, now, messages), np.pad(missing.omega, (n_x, 0))[:, None]
     reach = np.repeat(LINEAR_WITHIN, [n_x, len(now.omega)])[:, None]
     return hamiltonian(rng, corrected(under_messages, added, origin, reach), centre, factor, plan)

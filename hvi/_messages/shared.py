@@ -203,8 +203,7 @@ class SharedAbove(Above):
         covariance = system.at_sites()
         covariance[:n, :n] += (axes.others[:n] @ axes.others[:n].T)[..., None]
         now = now._replace(factor=factor, prior=now.prior._replace(covariance=covariance))
-        by_site = Integrated(whole.messages.precision, self.factor(now.omega)).precision()
-        return now._replace(scales=self.scales(now, by_site, rng))
+        return now._replace(scales=self.scales(now, whole.here.by_site, rng))
 
     def spread(self, now: Population, messages: Messages, rng: np.random.Generator) -> Population:
         return self._spread(now, *self._collapsed(now, messages), rng)

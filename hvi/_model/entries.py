@@ -32,11 +32,6 @@ def entry_labels(name: str, shape: Shape) -> tuple[str, ...]:
     return tuple(f"{name}[{','.join(map(str, index))}]" for index in np.ndindex(shape))
 
 
-def name_in(label: str) -> str:
-    """The name of the array that a label is an entry of, or else the label."""
-    return str(label).rpartition("[")[0] or label
-
-
 def shape_of(name: str, start: object) -> Shape:
     """That of a start value."""
     try:

@@ -19,8 +19,9 @@ from numpy.typing import ArrayLike
 from hvi._devices.placement import BY_DRAW, BY_PARTICLE
 from hvi._errors import listing
 from hvi._jax.random import Stream, derive, normals
+from hvi._labelled import name_in
 from hvi._model.coordinate import Coordinate, arithmetic_of
-from hvi._model.entries import Parameter, Shape, entry_labels, independent_of, name_in, shape_of
+from hvi._model.entries import Parameter, Shape, entry_labels, independent_of, shape_of
 from hvi._model.joint import joint_of
 from hvi._model.priors import entry_priors, repeats_to
 from hvi._model.transforms import is_entrywise
