@@ -1,7 +1,7 @@
 """The loss at a problem's current values: its terms and its gradient."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +19,9 @@ from hvi._guide.state import Values
 from hvi._jax.random import seed_of
 from hvi._jax.settings import own_settings
 from hvi._model.process import Crossing
+from hvi._objective.clusters import Clusters, pooled, shares_of
 from hvi._objective.gradient import cotangent
-from hvi._objective.loss import OBJECTIVES, Terms, stage_M
+from hvi._objective.loss import OBJECTIVES, Terms, penalty_parts, stage_M
 from hvi._objective.particles import Particles
 from hvi._predict.evaluate import Drawn, Visit, chunk_width, evaluate
 from hvi._predict.selection import NEW, Chunk, observed_selection
@@ -41,6 +42,7 @@ class Components:
         loss_penalty: The site penalties and the weight penalty.
         total: `nLy + neg_log_prior + neg_log_jac - entropy + loss_penalty`.
         gradient: If asked for, that of `total`: `{"g": weights, "q": shared, "rows": per site}`.
+        penalties: What the site penalty returns, by name. One number is named "penalty".
     """
 
     nLy: float
@@ -50,6 +52,7 @@ class Components:
     loss_penalty: float
     total: float
     gradient: PyTree = None
+    penalties: dict[str, float] = field(default_factory=dict)
 
 
 def _stage_M(
@@ -110,8 +113,10 @@ def elbo_components(
     gdevs: GDevs | str | None = None,
     eps: tuple[ArrayLike, ArrayLike] | None = None,
     gradient: bool = False,
+    clusters: Clusters = None,
+    cluster_rep: float = 1,
 ) -> Components:
-    """The terms of the loss at the problem's current values. Every site counts once.
+    """The terms of the loss at the problem's current values. Every site's likelihood counts once.
 
     Args:
         key: An int seed or a JAX key.
@@ -126,6 +131,8 @@ def elbo_components(
         eps: Standard normal noise to use instead of drawing it: a pair of arrays, (draw, par)
             for the globals and (draw, site, par) for the sites.
         gradient: Also give the gradient.
+        clusters: As in `solve`, for all sites of the data.
+        cluster_rep: As in `solve`.
 
     Returns:
         Each term as one number, and any gradient in the shapes of the problem's values.
@@ -134,6 +141,7 @@ def elbo_components(
     selection, places = observed_selection(prob, data, sites, i_sites), places_of(gdevs)
     prob = selection.prob
     loss = OBJECTIVES[objective](prob.model, places, bool(omit_priors)).trainable()
+    in_cluster = shares_of(prob.model, selection.data, clusters, cluster_rep)
     users = {} if eps is None else _users_noise(eps, prob, len(selection))
     particles = Particles.of(loss, users[SITES].shape[1] if users else require_count("n_MC", n_MC))
     rows = fitted_of(prob).started_rows(Hosts.of(places)) if selection.fitted is not None else {}
@@ -142,10 +150,17 @@ def elbo_components(
     compiled = loss.programs.jit(_stage_M, particles)
     stage = functools.partial(compiled, places.M.put(seed_of(key)), values)
 
+    def weighted(chunk: Chunk, counts: bool) -> Batch:
+        batch = chunk.batch._replace(weight=chunk.batch.weight * counts)
+        if in_cluster is None:
+            return batch
+        own = in_cluster[selection.positions[chunk.part]][padded(chunk.n_site, width)]
+        return pooled(batch._replace(weight=batch.weight * own), own)
+
     def inputs(chunk: Chunk, counts: bool = True) -> tuple[Batch, Arrays]:
-        batch, chosen = chunk.batch.for_M, Arrays()
+        batch, chosen = weighted(chunk, counts).for_M, Arrays()
         own = {name: take(a, batch.number) for name, a in rows.items()}
-        batch = batch._replace(rows=own or None, weight=batch.weight * counts)
+        batch = batch._replace(rows=own or None)
         if users and loss.draws:
             draws, at = padded(particles.count, particles.width), padded(chunk.n_site, width)
             chosen = {name: a[:, draws] for name, a in users.items()}
@@ -155,8 +170,9 @@ def elbo_components(
 
     def share(visit: Visit, counts: bool = True) -> tuple[Terms, PyTree, PyTree]:
         """A chunk's terms, and its gradients by the shared values and by its own rows."""
-        args, batch = inputs(visit.chunk, counts), visit.batch
-        batch = batch._replace(weight=places.P.put(visit.chunk.batch.weight * counts, BY_SITE))
+        args, own = inputs(visit.chunk, counts), weighted(visit.chunk, counts)
+        weight, tempering = places.P.put((own.weight, own.tempering), BY_SITE)
+        batch = visit.batch._replace(weight=weight, tempering=tempering)
         weights = places.P.put(particles.weights(0), BY_PARTICLE)
         of_P, back = cotangent(loss, visit.zeta, batch, weights)
         slopes = stage(*args, places.M.put(back, back.axes)) if gradient else (None, None)
@@ -165,13 +181,23 @@ def elbo_components(
         by_row = jax.tree.map(lambda a: np.moveaxis(a, -1, 0)[: visit.chunk.n_site], by_row or {})
         return Terms(*np.add(*terms)), by_shared, by_row
 
+    def penalties_at(visit: Visit) -> dict[str, float]:
+        compiled = loss.programs.jit(penalty_parts, loss)
+        parts = (
+            fetch(compiled(visit.zeta, visit.batch, visit.ahead())) if prob.model.penalty else {}
+        )
+        weights = np.outer(particles.weights(0), weighted(visit.chunk, True).weight)
+        return {name: float(np.sum(weights * part, dtype=float)) for name, part in parts.items()}
+
     def sampler(chunk: Chunk) -> Drawn:
         return Drawn(stage(*inputs(chunk), None)[0])
 
     width, shares = chunk_width(selection, loss, particles.width), []
+    penalties: list[dict[str, float]] = []
     for visit in evaluate(selection, loss, sampler, width):
         with visit.naming_sites():
             shares.append(share(visit))
+            penalties.append(penalties_at(visit))
     terms, slopes = jax.tree.map(lambda *a: sum(a), *(part[:2] for part in shares))
     if len(shares) > 1:  # every chunk holds the terms that belong to no site
         once = share(visit, counts=False)[:2]
@@ -179,4 +205,5 @@ def elbo_components(
     if gradient:
         slopes["rows"] = jax.tree.map(lambda *a: np.concatenate(a), *(part[2] for part in shares))
     numbers = {name: float(term) for name, term in terms._asdict().items()}
-    return Components(**numbers, total=float(terms.total), gradient=slopes)
+    named = jax.tree.map(lambda *a: sum(a), *penalties)
+    return Components(**numbers, total=float(terms.total), gradient=slopes, penalties=named)

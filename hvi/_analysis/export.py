@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -20,6 +21,7 @@ from hvi._files import PathLike, replacing
 from hvi._jax.settings import own_settings
 from hvi._labelled import LabelledArray
 from hvi._model.entries import Shape, entry_labels
+from hvi._problem.model import EXTRA
 from hvi._problem.results import Prediction
 
 if TYPE_CHECKING:
@@ -230,6 +232,9 @@ def to_datatree(
         for group, array in arrays.items():
             if array is not None:
                 add(group, "output", label, array, axes)
+    extra = pred.extra if isinstance(pred.extra, Mapping | None) else {EXTRA: pred.extra}
+    for label, output in (extra or {}).items():
+        add("predictions", "output", label, output, _own_axes(output, label, False, names))
     if isinstance(pred, HMCResult) and pred.info.diverging.size == pred.theta_M.sizes["draw"]:
         for label, stat in _sample_stats(pred.info).items():
             add("sample_stats", "stat", label, stat, {})

@@ -29,6 +29,7 @@ from hvi._jax.jaxpr import Traced
 from hvi._jax.random import Stream, derive, key_of
 from hvi._jax.static import program
 from hvi._jax.tuning import step_options
+from hvi._objective.clusters import Shares, pooled
 from hvi._objective.gradient import on_one_device, trace_gradient
 from hvi._objective.loss import Objective
 from hvi._objective.particles import Particles
@@ -88,6 +89,7 @@ class Feed(ABC):
         shuffle: Which sites each step uses.
         length: The number of steps in a block.
         sample: A few sites like those of the steps, with sites first.
+        shares: Where sites are in clusters, each one's share of its own.
         repeats_sites: Whether the sites are the problem's own, which come again every epoch.
         looks_ahead: Whether the next block is best asked for while this one's steps run.
     """
@@ -96,6 +98,7 @@ class Feed(ABC):
     shuffle: Shuffle
     length: int
     sample: Batch
+    shares: Shares | None = None
     repeats_sites = True
     looks_ahead = False
 
@@ -156,8 +159,10 @@ def require_step_room(particles: Particles, sample: Batch, width: int) -> None:
 class _StoredFeed(Feed):
     """The batches of a problem's training data."""
 
-    def __init__(self, prob: HybridProblem, particles: Particles, seed: Seed) -> None:
-        self._prob, self._objective = prob, particles.objective
+    def __init__(
+        self, prob: HybridProblem, particles: Particles, seed: Seed, shares: Shares | None
+    ) -> None:
+        self._prob, self._objective, self.shares = prob, particles.objective, shares
         self._places, self.n_site = particles.objective.places, prob.n_site
         self.shuffle = Shuffle(prob.n_site, prob.batch_size, tuple(seed.tolist()))
         self._width = self._places.padded(self.shuffle.width, "sites")
@@ -179,7 +184,14 @@ class _StoredFeed(Feed):
         weight = (used := chosen >= 0).astype(self._prob.model.dtype)
         if self._objective.scales_batch:
             weight *= self.n_site / weight.sum(axis=1, keepdims=True)
-        return np.where(used, chosen, chosen[:, :1]), weight
+        number = np.where(used, chosen, chosen[:, :1])
+        return number, weight if self.shares is None else weight * self.shares[number]
+
+    def _prepared(self, data: SiteData, at: np.ndarray | slice) -> Batch:
+        """The training sites `at` these positions, with sites first."""
+        batch = self._prob.prepare(data, at=at).by_site
+        batch = batch._replace(inputs=jax.tree.map(lambda a: a[at], self._inputs))
+        return batch if self.shares is None else pooled(batch, self.shares[at])
 
     def explain(self, prob: HybridProblem, steps: list[int]) -> str:
         sites = np.concatenate([self.shuffle.sites(k, k + 1)[0] for k in reversed(steps)])
@@ -203,15 +215,16 @@ class ResidentFeed(_StoredFeed):
 
     looks_ahead = True
 
-    def __init__(self, prob: HybridProblem, particles: Particles, seed: Seed) -> None:
-        super().__init__(prob, particles, seed)
+    def __init__(
+        self, prob: HybridProblem, particles: Particles, seed: Seed, shares: Shares | None
+    ) -> None:
+        super().__init__(prob, particles, seed, shares)
         M, P = self._places.M, self._places.P
         # Long records would make blocks short, so each step then gathers stage P's arrays itself.
         self._pooled = self.length < _FEW_STEPS and P.split is None and prob.model.process.traceable
         if self._pooled:
             self.length = block_length(self._bytes_M, self._width)
-        whole = prob.prepare(prob.require_data(), at=slice(None)).by_site
-        whole = whole._replace(inputs=self._inputs)
+        whole = self._prepared(prob.require_data(), slice(None))
         self._for_M, self._for_P = M.put(whole.for_M), P.put(whole.for_P)
 
     def block(self, j: int) -> Block:
@@ -237,8 +250,10 @@ class StreamedFeed(_StoredFeed):
     Of each batch, a process reads only the sites that go to its own devices.
     """
 
-    def __init__(self, prob: HybridProblem, particles: Particles, seed: Seed) -> None:
-        super().__init__(prob, particles, seed)
+    def __init__(
+        self, prob: HybridProblem, particles: Particles, seed: Seed, shares: Shares | None
+    ) -> None:
+        super().__init__(prob, particles, seed, shares)
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="hvi-prefetch")
         self._ahead: dict[int, Future[tuple[SiteData, Batch, Batch]]] = {}
         self._own = [place.own_sites(self._width) for place in (self._places.M, self._places.P)]
@@ -253,8 +268,7 @@ class StreamedFeed(_StoredFeed):
         if len(wanted) == 1 < self.n_site:  # a lone site's drivers would count as shared
             wanted = np.append(wanted, (wanted[0] + 1) % self.n_site)
         data = self._prob.require_data().load(wanted)
-        read = self._prob.prepare(data, at=wanted).by_site
-        read = read._replace(inputs=jax.tree.map(lambda a: a[wanted], self._inputs))
+        read = self._prepared(data, wanted)
         for_M = read.for_M.take(index[:, at_M])._replace(
             number=number[:, at_M], weight=weight[:, at_M]
         )
@@ -278,13 +292,15 @@ class StreamedFeed(_StoredFeed):
         self._reader.shutdown(cancel_futures=True)
 
 
-def stored_feed(prob: HybridProblem, particles: Particles, seed: Seed) -> Feed:
+def stored_feed(
+    prob: HybridProblem, particles: Particles, seed: Seed, shares: Shares | None = None
+) -> Feed:
     """The feed of a problem's training data."""
     data, places = prob.require_data(), particles.objective.places
     room = min(places.M.memory(), places.P.memory()) // 4
     fits = not data.on_disk and site_bytes(data) * data.n_site <= room
     alone = Hosts.of(places).size == 1
-    return (ResidentFeed if fits and alone else StreamedFeed)(prob, particles, seed)
+    return (ResidentFeed if fits and alone else StreamedFeed)(prob, particles, seed, shares)
 
 
 @dataclass

@@ -120,8 +120,9 @@ class GradientTrainer(Trainer):
     def settings(self) -> Settings:
         stepper, feed, state = self.stepper, self.feed, self.state
         optimisers = [(o.rate, o.digest) for o in (stepper.shared, stepper.rows) if o is not None]
+        shares = () if feed.shares is None else (feed.shares,)
         return Settings(
-            solver=(optimisers, stepper.particles.count, self.objective.name),
+            solver=(optimisers, stepper.particles.count, self.objective.name, *shares),
             # Without a default optimiser no schedule depends on the epochs.
             extensible=all(rate is None for rate, _ in optimisers),
             n_site=None if feed.repeats_sites else feed.n_site,

@@ -36,6 +36,7 @@ from hvi._guide.training import NEVER, Hook
 from hvi._jax.random import seed_of
 from hvi._jax.settings import own_settings
 from hvi._messages.views import suits
+from hvi._objective.clusters import Clusters, shares_of
 from hvi._objective.particles import Particles
 from hvi._problem.problem import HybridProblem, rebuilt
 from hvi._problem.results import Fit, FitInfo, runnable
@@ -145,6 +146,8 @@ def solve(
     checkpoint: PathLike | None = None,
     simulator: Simulator | None = None,
     n_site: int | None = None,
+    clusters: Clusters = None,
+    cluster_rep: float = 1,
 ) -> Fit:
     """Fit a problem, starting from its current values. Ctrl-C returns the fit so far.
 
@@ -166,6 +169,10 @@ def solve(
         simulator: A JAX function `(key, n) -> SiteData` that gives fresh sites for every step,
             on `gdev_P`. The training data then give only the layout and the standardisation.
         n_site: With a simulator, the number of sites that the posterior stands for.
+        clusters: A label for each site, or the name of one of the data's `groups`. The sites of a
+            cluster count as one in their priors, entropy and penalty, so each becomes as certain
+            as their pooled observations would make it.
+        cluster_rep: Each cluster stands for so many like it, and becomes more certain still.
 
     Returns:
         The fitted problem `probo`, the `losses` (step,), and `info` on how the fit went.
@@ -183,6 +190,7 @@ def solve(
     warn_of_unfitted_weights({name: prob.settings[name] for name in ("f", "py", "penalty")})
     places = places_for(prob, solver, gdevs) if simulator is None else places_of(gdevs)
     online, feed = not (simulator is None and n_site is None), cast(Feed | None, None)
+    shares = shares_of(prob.model, None if online else prob.train_data, clusters, cluster_rep)
     if by_messages := _by_messages(prob, solver, online, method_in(checkpoint)):
         prob = with_suitable_network(prob)
     particles = particles_of(solver, prob.model, places)
@@ -195,7 +203,7 @@ def solve(
             feed = OnlineFeed(prob, particles, seed, simulator, n_site)
         else:
             prob = prob if epochs == 0 else _piloted(prob, solver, particles, seed)
-            feed = stored_feed(prob, particles, seed)
+            feed = stored_feed(prob, particles, seed, shares)
     fit, ending, steering = _begun(prob, solver, particles, seed, epochs, feed)
     stopping += [] if callback is None else [callback_hook(callback, fit.per_epoch)]
     saving = [] if checkpoint is None else [Checkpoint(checkpoint, fit, epochs, patience)]

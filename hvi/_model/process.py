@@ -22,7 +22,7 @@ from hvi._model.entries import Parameter
 from hvi._model.parameters import ZETA_AXES, Parameters, Zeta
 from hvi._types import Array, Arrays, PyTree
 
-Result: TypeAlias = Any  # what f returns: an array, or a dict of them
+Result: TypeAlias = Any  # what f returns: an array, a dict of them, or a pair of such
 _MOST_DIFFERENCES = 500
 _MANY_SITES = (
     "This f gets every parameter as (site,) and drivers as (site, ...). To combine them, write "
@@ -162,15 +162,28 @@ def drivers(batch: Batch) -> Arrays:
     return shared | {name: a[..., None, :] for name, a in batch.x.items()}
 
 
+def _converted(y: Result, convert: Callable[[Any], Array]) -> Result:
+    """What a user's function returned, as arrays. A pair is `(y, extra)`."""
+
+    def part(y: Result) -> Result:
+        if isinstance(y, Mapping):
+            if nested := [name for name, a in y.items() if a is None or isinstance(a, Mapping)]:
+                raise TypeError(f"f's {listing(nested)} is not an array. Return one flat dict.")
+            return {name: convert(a) for name, a in y.items()}
+        if y is None or isinstance(y, tuple):
+            raise TypeError(
+                f"f returned {type(y).__name__}. Return an array or a dict of them, or a pair "
+                "(y, extra) of such."
+            )
+        return convert(y)
+
+    if isinstance(y, tuple) and len(y) == 2:
+        return part(y[0]) if y[1] is None else (part(y[0]), part(y[1]))
+    return part(y)
+
+
 def typed(y: Result, dtype: str) -> Result:
-    """What a user's function returned, as arrays."""
-    if isinstance(y, Mapping):
-        if nested := [name for name, a in y.items() if a is None or isinstance(a, Mapping)]:
-            raise TypeError(f"f's {listing(nested)} is not an array. Return one flat dict.")
-        return {name: jnp.asarray(a, dtype) for name, a in y.items()}
-    if y is None or isinstance(y, tuple):
-        raise TypeError(f"f returned {type(y).__name__}. Return an array, or a dict of them.")
-    return jnp.asarray(y, dtype)
+    return _converted(y, lambda a: jnp.asarray(a, dtype))
 
 
 @dataclass(frozen=True)
@@ -291,9 +304,9 @@ class _HostCall:
         return {k: a.copy() for k, a in theta.items()}, {k: a.copy() for k, a in self._x.items()}
 
     def _call(self, theta: dict[str, Any]) -> Result:
-        y = self._model.f(*self._copies(theta))
-        y = {name: np.array(a) for name, a in y.items()} if isinstance(y, Mapping) else np.array(y)
-        n_row = len(self._zeta[0])
+        y, n_row = self._model.f(*self._copies(theta)), len(self._zeta[0])
+        one_a_site = isinstance(y, tuple) and len(y) == n_row != 2
+        y = _converted(list(y) if one_a_site else y, np.array)
         for leaf in jax.tree.leaves(y):
             if leaf.shape[:1] != (n_row,):
                 raise ValueError(

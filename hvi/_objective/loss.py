@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -244,7 +244,9 @@ def site_terms(
 
     def one_site(theta: Arrays, x: Arrays, y: Outputs, *observed: Arrays) -> tuple[Any, Any]:
         nLy = nLy_at_site(model, theta, x, y.by_name, *observed)
-        return nLy, 0.0 if model.penalty is None else model.penalty(y.result, theta, x)
+        if model.penalty is None:
+            return nLy, 0.0
+        return nLy, model.penalty(y.result, theta, x, model.observed(y, *observed[::2]))
 
     def guarded(y: Outputs) -> Outputs:
         return y if plain else jax.tree.map(defined_at_zero, y)
@@ -264,6 +266,20 @@ def site_terms(
         return _filled(priors._replace(nLy=nLy, loss_penalty=penalty), zeta.M[0])
 
     with full_precision():
+        axes = ZETA_AXES, BATCH_AXES, BY_DRAW
+        return objective.places.P.shard_map(on_device, axes, BY_DRAW)(zeta, batch, y)
+
+
+def penalty_parts(objective: Objective, zeta: Zeta, batch: Batch, y: Result) -> Arrays:
+    """What the penalty returns by name, for each particle and site."""
+    model = objective.model
+
+    def one_site(theta: Arrays, x: Arrays, y: Outputs, *observed: Arrays) -> Arrays:
+        assert model.penalty is not None
+        return model.penalty.parts(y.result, theta, x, model.observed(y, *observed[::2]))
+
+    with full_precision():
+        on_device = partial(after_process, objective, one_site)
         axes = ZETA_AXES, BATCH_AXES, BY_DRAW
         return objective.places.P.shard_map(on_device, axes, BY_DRAW)(zeta, batch, y)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -30,7 +31,7 @@ from hvi._objective.tiles import is_tiled
 from hvi._predict.evaluate import Visit
 from hvi._predict.selection import Chunk, Selection
 from hvi._problem.gaps import STATE, undetermined
-from hvi._problem.model import Model, Outputs
+from hvi._problem.model import EXTRA, Model, Outputs
 from hvi._problem.problem import HybridProblem
 from hvi._problem.results import Earlier, Population, Prediction, Read, Scoring
 from hvi._types import Array, Arrays, PyTree, Seed
@@ -160,7 +161,9 @@ def _on_device(
         end = end._replace(state=_masked_state(end.state, extras.unknown_end))
     else:
         run = model.run(zeta, batch, extras.y, platform=platform)
-    y = wanted.of(Outputs(_masked(run.y.by_name, extras.unknown), run.y.lone), states)
+    y = wanted.of(
+        dataclasses.replace(run.y, by_name=_masked(run.y.by_name, extras.unknown)), states
+    )
     if extras.seeds is not None:
         unc = {name: a[..., None, :] for name, a in batch.unc.items()}
         one_site, shape = functools.partial(_replicate, model), zeta.M.shape[1:]
@@ -327,10 +330,12 @@ def labelled(
     end = results.end
     model, pars = selection.prob.model, selection.prob.model.pars
 
-    def outputs(y: Result) -> Any:
+    y, extra = results.y if isinstance(results.y, tuple) else (results.y, None)
+
+    def outputs(y: Result, lone: str = next(iter(model.observations))) -> Any:
         if isinstance(y, Mapping):
             return {name: _output(selection, name, a, lead) for name, a in y.items()}
-        return None if y is None else _output(selection, next(iter(model.observations)), y, lead)
+        return None if y is None else _output(selection, lone, y, lead)
 
     site_coords = {"site": selection.site_ids, "par": pars.M.entries}
     return Prediction(
@@ -340,7 +345,8 @@ def labelled(
         theta_M=LabelledArray(
             results.theta_M, (*lead, "site", "par"), site_coords, on_raster(selection.data.raster)
         ),
-        y=outputs(results.y),
+        y=outputs(y),
+        extra=outputs(extra, EXTRA),
         entropy=entropy,
         y_rep=outputs(results.y_rep),
         population=population,

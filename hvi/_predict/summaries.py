@@ -105,9 +105,9 @@ def _arrays(
     yield "theta_M", "theta_M", "_M", result.theta_M
     yield from [("theta_T", "theta_T", "_T", result.theta_T)] if result.theta_T is not None else []
     suffixes: dict[str, str] = {}
-    for field, y in (("y", result.y), ("y_rep", result.y_rep)):
+    for field, y in (("y", result.y), ("y_rep", result.y_rep), ("extra", result.extra)):
         if not isinstance(y, Mapping):
-            yield from [(field, field, "", y)] * (y is not None)
+            yield from [(field, field, "_extra" * (field == "extra"), y)] * (y is not None)
             continue
         for name, array in y.items():
             if name not in suffixes:

@@ -24,6 +24,7 @@ from hvi._jax.static import Programs
 from hvi._model.likelihood import Observation, as_observation
 from hvi._model.network import MLP, Regression, Scaling, build_scaling, split_network
 from hvi._model.parameters import Layout, Parameters, build_parameters
+from hvi._model.penalty import as_penalty
 from hvi._model.process import as_process
 from hvi._problem.checks import check_network, check_process, check_weight_penalty
 from hvi._problem.gaps import check_gaps
@@ -221,7 +222,8 @@ def assemble(
     if inner := (*networks.values(), *([varying.network] if varying else [])):
         latents = InnerWeights(inner), *latents
     guide = Guide(Programs(), latents, pars, Regression(network, scaling, pars.pbm_covars, dtype))
-    code = process, _observations(s["py"], schema.streams), s["penalty"], s["weight_penalty"]
+    penalties = as_penalty(s["penalty"]), s["weight_penalty"]
+    code = process, _observations(s["py"], schema.streams), *penalties
     model = Model(guide, *code, networks, varying, window_of(s, process))
     if previous is not None and _structure(previous) == _structure(model):
         model = previous

@@ -170,6 +170,11 @@ def check_process(model: Model, sample: Batch, ids: Ids) -> None:
             jax.eval_shape(lambda *a, py=py: py.score(*a), *args)
     if (penalty := model.penalty) is not None:
         with _explained("penalty", theta, x):
-            shape = jax.eval_shape(lambda *a: jnp.asarray(penalty(*a)), y.result, theta, x).shape
-        if shape != ():
-            raise ValueError(f"penalty must return one number a site, not shape {shape}. Sum it.")
+            y_o = jax.eval_shape(model.observed, y, site.y, site.mask)
+            parts = jax.eval_shape(lambda *a: penalty.parts(*a), y.result, theta, x, y_o)
+        for name, part in parts.items():
+            if part.shape != ():
+                which = f" for {name!r}" * (len(parts) > 1)
+                raise ValueError(
+                    f"penalty must return one number a site{which}, not shape {part.shape}. Sum it."
+                )

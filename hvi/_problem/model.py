@@ -15,6 +15,7 @@ from jaxtyping import Int
 from hvi._data.batch import Batch, Inner, prepare
 from hvi._data.site_data import SiteData
 from hvi._devices.placement import host
+from hvi._errors import listing
 from hvi._guide.guide import Guide
 from hvi._jax.arrays import full_precision
 from hvi._jax.jaxpr import Program, calls_python
@@ -25,24 +26,38 @@ from hvi._model.inner import InnerNetwork
 from hvi._model.likelihood import Observation
 from hvi._model.network import Network, Scaling
 from hvi._model.parameters import Layout, Parameters, Zeta
+from hvi._model.penalty import Penalty
 from hvi._model.process import Ahead, Call, Course, Process, Result, Start, drivers
 from hvi._model.varying import Varying
 from hvi._problem.rows import Window
 from hvi._types import Array, Arrays, PyTree, Scalar
 
+EXTRA = "extra"
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Outputs:
-    """The process model's outputs by name. `lone` says that it returned one plain array."""
+    """The process model's outputs by name.
+
+    Attributes:
+        lone: Whether its `y` is one plain array.
+        extra: Where it returned `(y, extra)`: the name of an array, or the names in a dict.
+    """
 
     by_name: Arrays
     lone: bool = field(metadata={"static": True})
+    extra: str | tuple[str, ...] | None = field(default=None, metadata={"static": True})
 
     @property
     def result(self) -> Result:
         """In the form that the process model returned, as users get them."""
-        return next(iter(self.by_name.values())) if self.lone else self.by_name
+        names = (self.extra,) if isinstance(self.extra, str) else self.extra or ()
+        own = {name: a for name, a in self.by_name.items() if name not in names}
+        y = next(iter(own.values())) if self.lone else own
+        if isinstance(self.extra, str):
+            return y, self.by_name[self.extra]
+        return y if self.extra is None else (y, {name: self.by_name[name] for name in names})
 
 
 class Run(NamedTuple):
@@ -60,7 +75,7 @@ class Model:
     guide: Guide
     process: Process
     observations: dict[str, Observation]
-    penalty: Callable[..., Scalar] | None
+    penalty: Penalty | None
     weight_penalty: Callable[..., Scalar] | None
     networks: dict[str, InnerNetwork]
     varying: Varying | None
@@ -93,9 +108,20 @@ class Model:
 
     def outputs(self, y: Result) -> Outputs:
         """The process model's result by name. A lone array belongs to the first stream."""
+        if isinstance(y, tuple | list):
+            own, named = self.outputs(y[0]), isinstance(y[1], Mapping)
+            extra = dict(y[1]) if named else {EXTRA: y[1]}
+            if both := [name for name in extra if name in own.by_name]:
+                raise ValueError(f"f returns {listing(both)} in both y and extra. Rename one.")
+            return Outputs(own.by_name | extra, own.lone, tuple(sorted(extra)) if named else EXTRA)
         if isinstance(y, Mapping):
             return Outputs(dict(y), lone=False)
         return Outputs({next(iter(self.observations)): y}, lone=True)
+
+    def observed(self, y: Outputs, y_o: Arrays, mask: Arrays) -> Result:
+        """One site's observations, with NaN where none is fitted. Their form is that of `y`."""
+        by_name = {name: jnp.where(mask[name], a, jnp.nan) for name, a in y_o.items()}
+        return Outputs(by_name, y.lone and len(by_name) == 1).result
 
     @property
     def inner_networks(self) -> tuple[InnerNetwork, ...]:

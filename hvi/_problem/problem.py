@@ -44,7 +44,8 @@ class HybridProblem:
 
     Args:
         f: The process model `f(theta, x)` of one site, with parameters and drivers by name. It
-            returns an array or a dict. Or a `StepModel`, `PopulationModel` or `HostModel`.
+            returns an array or a dict, or a pair `(y, extra)` of such. Or a `StepModel`,
+            `PopulationModel` or `HostModel`.
         train_data: The sites to fit.
         theta_M: Start values of the parameters that vary by site: numbers or arrays.
         priors: A NumPyro distribution for each name in `theta_P` and `theta_M`. An array's has
@@ -69,7 +70,9 @@ class HybridProblem:
         cor_blocks: Tuples of names that may be correlated; a name in none stands alone. The
             default is one block of the globals and one of the site parameters.
         pbm_covars: Globals that the network sees after the covariates, unconstrained.
-        penalty: `penalty(y_pred, theta, x)`, a number added to each site's loss.
+        penalty: `penalty(y_pred, theta, x)`, a number added to each site's loss, or a dict of
+            named parts. Those are summed, unless one named "penalty" is their total. A fourth
+            argument gets the site's observations, with NaN in the gaps.
         weight_penalty: `weight_penalty(g)`, a number added once. For a Linen network it gets
             the `params` dict.
         standardize: Centre and scale the covariates by the training sites' mean and sd.

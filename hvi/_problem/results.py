@@ -234,6 +234,7 @@ class Prediction:
         population: The population at each draw, after a fit by messages.
         state: A `StepModel`'s state after each site's last step, as arrays (draw, site, ...).
         theta_T: The parameters that vary in time, (draw, site, obs, par), if there are any.
+        extra: Where the process model returns `(y, extra)`, the second, laid out as `y` is.
         warm_up: The first rows of `y`, which scores leave out.
     """
 
@@ -246,6 +247,7 @@ class Prediction:
     _scoring: Scoring | None = field(default=None, repr=False, metadata={"static": True})
     state: Any = field(default=None, kw_only=True)
     theta_T: LabelledArray | None = field(default=None, kw_only=True)
+    extra: Any = field(default=None, kw_only=True)
     _earlier: Earlier | None = field(default=None, kw_only=True, repr=False)
     warm_up: int = field(default=0, kw_only=True, metadata={"static": True})
     _arrays: tuple[tuple[str, Shape], ...] = field(

@@ -266,7 +266,11 @@ def take_probe(prob: HybridProblem, parts: set[str]) -> Record:
 
 
 def agree(now: PyTree, saved: PyTree) -> bool:
-    """Whether results match. Outputs that were added to a dict since do not count."""
+    """Whether results match. Outputs that were added since, to a dict or as extra, do not count."""
+    if isinstance(saved, list | tuple):
+        return isinstance(now, tuple) and all(map(agree, now, saved))
+    if isinstance(now, tuple):
+        return agree(now[0], saved)
     if isinstance(saved, Mapping) or isinstance(now, Mapping):
         both = isinstance(saved, Mapping) and isinstance(now, Mapping)
         return both and all(name in now and agree(now[name], saved[name]) for name in saved)
