@@ -23,6 +23,7 @@ from hvi._objective.loss import Loss, ParticleWeights, process_gradient, stage_P
 from hvi._objective.tiles import is_tiled
 from hvi._types import Array, Count, PyTree, Scalar
 
+_WORTH_PIECES = 1 << 22  # operations; leaving the compiled loop costs a step about 2 ms
 _STEPS_AHEAD = 32  # how far Python may run ahead of the devices
 
 
@@ -43,7 +44,10 @@ class Engine(Protocol):
 def engine_for(stepper: Stepper, sample: Batch, width: int) -> Engine:
     """The fastest engine that can run steps on `width` sites like those of `sample`."""
     objective, n_lane = stepper.objective, width * stepper.particles.width
-    if needs_guard(objective, sample) or is_tiled(objective, sample.for_f.take(), n_lane):
+    model, batch = objective.model, sample.for_f.take()
+    work = n_lane * model.longest_loop(batch) * model.n_operation(batch)
+    in_tiles = is_tiled(objective, batch, n_lane) and work >= _WORTH_PIECES
+    if needs_guard(objective, sample) or in_tiles:
         return Piecewise(stepper)
     together = objective.places.M == objective.places.P and objective.model.process.traceable
     return Fused(stepper) if together else Staged(stepper)

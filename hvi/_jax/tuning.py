@@ -21,9 +21,10 @@ _ONE_THREAD = (
     ("xla_cpu_multi_thread_eigen", False),
     ("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),
 )
-# In a tile, the library that takes sums would wake threads that have tiles of their own. And the
-# highest level of optimisation unrolls short vector loops into scalar code, slowly.
+# In a tile, the library that takes sums would wake threads that have tiles of their own.
 _NO_LIBRARY = (("xla_cpu_experimental_ynn_fusion_type", ""),)
+# The highest level of optimisation unrolls short vector loops into scalar code, and takes five
+# times as long to compile noise.
 _LEVEL_2 = (("xla_backend_optimization_level", 2),)
 _SMALL_KERNEL, _PRODUCTS_PER_NUMBER = 2**17, 16
 _IN_PLACE = ("dynamic_update_slice", "scatter", "sharding_constraint")
@@ -63,14 +64,21 @@ def is_small(program: Program) -> bool:
     return _largest_kernel(program) <= _SMALL_KERNEL
 
 
+def _on_cpu(options: tuple[tuple[str, Any], ...]) -> dict[str, Any]:
+    optimised = not jax.config.read("jax_disable_most_optimizations")
+    return dict(_accepted(options + _LEVEL_2 * optimised))
+
+
+def draw_options(platform: str) -> dict[str, Any]:
+    """The `compiler_options` for a program that draws noise, on that platform."""
+    return _on_cpu(()) if platform == "cpu" else {}
+
+
 def step_options(platform: str, small: bool = False) -> dict[str, Any]:
     """The `compiler_options` for a training step, or its inputs, on that platform."""
-    if platform != "cpu":
-        return {}
-    return dict(_accepted(_ON_CPU + _ONE_THREAD * small))
+    return _on_cpu(_ON_CPU + _ONE_THREAD * small) if platform == "cpu" else {}
 
 
 def tile_options() -> dict[str, Any]:
     """The `compiler_options` for work on a CPU of which each core gets its own."""
-    optimised = not jax.config.read("jax_disable_most_optimizations")
-    return dict(_accepted(_ON_CPU + _ONE_THREAD + _NO_LIBRARY + _LEVEL_2 * optimised))
+    return _on_cpu(_ON_CPU + _ONE_THREAD + _NO_LIBRARY)

@@ -21,6 +21,7 @@ from scipy import special
 from hvi._devices.placement import in_main_memory
 from hvi._errors import require_choice
 from hvi._jax.coordinates import apart, each
+from hvi._jax.products import matmul
 from hvi._jax.random import key_of, seed_of
 from hvi._jax.static import Static
 from hvi._model.parameters import Layout
@@ -97,7 +98,7 @@ class MLP(eqx.Module):
     def __call__(self, x: Float[Array, " n_in *site"]) -> Float[Array, " n_out *site"]:
         """Map inputs (in,) to outputs (out,), or (in, site) to (out, site)."""
         for w, b, name in zip(self.weights, self.biases, self.activations, strict=True):
-            x = jnp.matmul(w, x)
+            x = matmul(w, x)
             if b is not None:
                 x = x + (b if x.ndim == 1 else b[:, None])
             x = ACTIVATIONS[name](x)

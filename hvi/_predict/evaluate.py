@@ -19,6 +19,7 @@ from hvi._guide.guide import Guide, LogTerms
 from hvi._guide.state import State, Values
 from hvi._jax.random import Stream, derive, normals, seed_of
 from hvi._jax.static import program
+from hvi._jax.tuning import draw_options
 from hvi._model.parameters import ZETA_AXES, Zeta
 from hvi._objective.gradient import run_ahead
 from hvi._objective.loss import Objective, Terms, site_terms
@@ -107,7 +108,6 @@ def _draw_numbers(objective: Objective, n_draw: int) -> UInt32[np.ndarray, " dra
     return np.arange(objective.places.padded(n_draw, "particles"), dtype=np.uint32)
 
 
-@program(3)
 def _posterior_draws(
     objective: Objective, guide: Guide, n_draw: int, seed: Seed, values: Values, batch: Batch
 ) -> Drawn:
@@ -164,9 +164,10 @@ def state_sampler(
     guide, place = (guide or objective.guide).for_prediction(state), objective.places.M
     values = Values(prob.built.weights, prob.built.frozen, guide.q_of(state))
     shared = place.put(seed_of(key)), guide.put(values, place)
-    return lambda chunk: _posterior_draws(
-        objective, guide, n_draw, *shared, place.put(chunk.batch.for_M, BY_SITE)
+    draws = objective.programs.jit(
+        _posterior_draws, objective, guide, n_draw, compiler_options=draw_options(place.platform)
     )
+    return lambda chunk: draws(*shared, place.put(chunk.batch.for_M, BY_SITE))
 
 
 def evaluate_posterior(

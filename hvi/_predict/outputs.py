@@ -22,7 +22,7 @@ from hvi._jax.arrays import full_precision
 from hvi._jax.random import Stream, derive, key_of
 from hvi._jax.static import Static, program
 from hvi._jax.trailing import map_trailing
-from hvi._jax.tuning import tile_options
+from hvi._jax.tuning import draw_options, tile_options
 from hvi._labelled import LabelledArray, on_raster
 from hvi._model.parameters import ZETA_AXES, Zeta
 from hvi._model.process import Result, Start, named_states
@@ -264,7 +264,7 @@ def results_at(
     options = (
         tile_options()
         if is_tiled(visit.objective, chunk.batch, math.prod(visit.zeta.M.shape[1:]))
-        else {}
+        else draw_options(place.platform)
     )
     compiled = prob.model.programs.jit(
         _results, visit.objective, wanted, keep_unused=True, compiler_options=options

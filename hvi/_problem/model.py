@@ -18,7 +18,7 @@ from hvi._devices.placement import host
 from hvi._errors import listing
 from hvi._guide.guide import Guide
 from hvi._jax.arrays import full_precision
-from hvi._jax.jaxpr import Program, calls_python
+from hvi._jax.jaxpr import Program, calls_python, equations
 from hvi._jax.loops import longest_loop
 from hvi._jax.static import Programs, Static
 from hvi._jax.trailing import map_trailing
@@ -244,6 +244,10 @@ class Model:
     def longest_loop(self, batch: Batch) -> int:
         """The steps of the process model's loop at sites like these, if it has a long one."""
         return longest_loop(self.at_one_site(self._result, batch)[0])
+
+    def n_operation(self, batch: Batch) -> int:
+        """The size of the process model's program at sites like these."""
+        return sum(1 for _ in equations(self.at_one_site(self._result, batch)[0]))
 
     def whole_course(self, call: Call, theta: Arrays, x: Arrays) -> Course:
         """At one site, from its first state."""
