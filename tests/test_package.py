@@ -1,5 +1,6 @@
 """Importing hvi, its command line and its example."""
 
+import os
 import re
 import subprocess
 import sys
@@ -39,13 +40,43 @@ def test_devices_lists_what_jax_sees(capsys):
     assert "hvi.cpu_device(3)" in printed and "GPU" in printed
 
 
-def test_the_demo_recovers_the_truth(capsys):
-    assert cli.main(["demo"]) == 0
+def test_the_demo_recovers_the_truth(capsys, tmp_path):
+    assert cli.main(["demo", "--plot", str(tmp_path / "demo.png")]) == 0
     printed = capsys.readouterr().out
-    true, estimate = map(float, re.search(r"^K2 +(\S+) +(\S+)", printed, re.MULTILINE).groups())
-    assert true == 2 and estimate == pytest.approx(2, rel=0.05)
-    correlations = re.findall(r"estimate and truth (\S+)", printed)
-    assert len(correlations) == 2 and min(map(float, correlations)) > 0.9
+    rows = re.findall(r"^(Q10|scatter of \w+) +(\S+) +\S+ +(\S+) to (\S+)", printed, re.MULTILINE)
+    assert [float(row[1]) for row in rows] == [2.2, 0.2, 0.2]
+    assert all(float(low) < float(true) < float(high) for _, true, low, high in rows)
+    shares = re.findall(r"(\d+)% of", printed)
+    assert len(shares) == 2 and all(82 <= int(share) <= 97 for share in shares)
+    assert "Nothing was found against this fit" in printed
+    assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_without_matplotlib_the_demo_says_how_to_plot(capsys, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    monkeypatch.chdir(tmp_path)
+    assert cli.main(["demo"]) == 0
+    assert "[plots]" in capsys.readouterr().out and not list(tmp_path.iterdir())
+
+
+CACHED = """
+import jax, hvi
+events = []
+jax.monitoring.register_event_listener(lambda name, **_: events.append(name.split("/")[-1]))
+prob = hvi.examples.double_mm.problem("omit_r0", "sites20", "site_effects")
+events.clear()
+hvi.solve(prob, hvi.HybridPosteriorSolver(), key=0, epochs=3)
+print(events.count("compile_requests_use_cache"), events.count("cache_hits"))
+"""
+
+
+def test_a_second_process_compiles_nothing_where_the_cache_is_on(tmp_path):
+    env = {k: v for k, v in os.environ.items() if not k.startswith("JAX_PERSISTENT")}
+    env["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path)
+    first, second = (
+        subprocess.check_output([sys.executable, "-c", CACHED], env=env).split() for _ in range(2)
+    )
+    assert int(first[0]) > int(first[1]) and second == [first[0], first[0]]
 
 
 @pytest.mark.parametrize("argv", [[], ["fit"], ["demo", "--seed", "x"]])

@@ -5,11 +5,13 @@ import re
 from collections.abc import Iterator
 
 import jax
+from jax._src import config
 
 from hvi._jax.arrays import full_precision
 from hvi._types import PyTree
 
 _MESH_IN_TYPE = re.compile(r"\{Explicit: |axis_types=\(Explicit")  # as JAX's errors print one
+_JAX_DEFAULT_SECONDS = 1.0
 
 
 @contextlib.contextmanager
@@ -26,6 +28,10 @@ def own_settings() -> Iterator[None]:
         jax.debug_infs(False),
         contextlib.ExitStack() as stack,
     ):
+        # JAX's cache on disk leaves out what compiles within a second, as most of a fit does.
+        # No public name changes that for one thread alone.
+        if config.persistent_cache_min_compile_time_secs.value == _JAX_DEFAULT_SECONDS:
+            stack.enter_context(config.persistent_cache_min_compile_time_secs(0.0))
         if not jax.sharding.get_abstract_mesh().empty:
             with contextlib.suppress(ValueError):  # under the caller's jit, their mesh must stay
                 stack.enter_context(jax.set_mesh(None))
