@@ -33,8 +33,12 @@ nav:
       - scaling.md
       - chains.md
       - simulation.md
-      - julia.md
       - extending.md
+  - Coming from:
+      - from-numpyro.md
+      - from-nonmem.md
+      - from-hydrology.md
+      - julia.md
   - Reference:
       - faq.md
       - limits.md

@@ -16,7 +16,7 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, CellTimeoutError, DeadKernelError
 
 HERE = Path(__file__).resolve().parent
-JULIA_FILES = Path("tests/julia_bridge/fixtures")  # the last notebook reads these
+JULIA_FILES = Path("tests/julia_bridge/fixtures")  # notebook 9 reads these
 CELL_SECONDS = 600
 # Python prints a warning as "file:line: Category: text", and then the line of source.
 WARNING = re.compile(r"^.+?:\d+: (\w*Warning: .*\n)(?:  .*\n)?", re.MULTILINE)

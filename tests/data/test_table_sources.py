@@ -4,6 +4,7 @@ import datetime as dt
 import io
 import subprocess
 import sys
+import warnings
 from decimal import Decimal
 from pathlib import Path
 
@@ -158,6 +159,18 @@ def test_a_dose_row_is_not_taken_for_units():
 def test_a_zero_beside_a_dose_is_pointed_out_where_no_column_flags_it():
     with pytest.warns(DataWarning, match="row 2, column 'DV'.*MDV"):
         read(DOSES.format("WT", 0, 1, 0, 1), **PK)
+
+
+@pytest.mark.parametrize("name", ["ADDL", "ss", "Rate"])
+def test_what_changes_a_dose_must_reach_the_model(name):
+    text = "ID,TIME,AMT,DV,EVID,{}\n1,0,50,.,1,0\n1,1,.,3.1,0,.\n1,12,50,.,1,{}\n1,13,.,4,0,.\n"
+    with pytest.warns(DataWarning, match=f"row 4, column '{name}'.*drivers="):
+        read(text.format(name, 1), **PK)
+    with warnings.catch_warnings(action="error"):
+        read(text.format(name, 0), **PK)
+        read(text.format(name, 1), **PK | {"drivers": ["TIME"]})
+        data = read(text.format(name, 1), **PK | {"drivers": ["TIME", "AMT", name]})
+    np.testing.assert_array_equal(data.xP[name], [[0, NAN, 1, NAN]])
 
 
 def test_an_evid_that_numbers_storms_hides_nothing():

@@ -1,5 +1,6 @@
 """Tables in NONMEM's layout, where a row may record a dose in place of an observation."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +12,14 @@ from hvi._data.readers.files import Table
 from hvi._data.readers.spellings import fold
 from hvi._errors import DataWarning, warn
 
-COLUMNS = ("MDV", "EVID", "AMT")
+_MEANINGS = {"ADDL": "further doses", "SS": "a steady state", "RATE": "an infusion"}
+
+
+def event_columns(wanted: Sequence[str]) -> list[str]:
+    """The columns to read besides the wanted ones."""
+    known = set(map(fold, wanted))
+    names = ["MDV", "EVID", "AMT", *(_MEANINGS if "amt" in known else ())]
+    return [name for name in names if fold(name) not in known]
 
 
 def _holds_codes(column: Column) -> bool:
@@ -36,6 +44,25 @@ class Events:
             self.rows |= column.numbers() > 0
         amounts = columns.get("amt") if "dv" in names and not flags else None
         self._doses = amounts.numbers() if amounts and amounts.numeric_share() == 1 else None
+        self._columns = columns
+
+    def doubt_unread(self, drivers: Iterable[str]) -> None:
+        """Point out what changes the meaning of `AMT`, and does not reach the model with it."""
+        given = set(map(fold, drivers))
+        for name, meaning in _MEANINGS.items():
+            column = self._columns.get(fold(name))
+            if (
+                "amt" in given
+                and fold(name) not in given
+                and column
+                and column.numeric_share() == 1
+            ):
+                for row in np.flatnonzero(np.nan_to_num(column.numbers()))[:1]:
+                    warn(
+                        f"{column.where(row)}: this stands for {meaning}, but the model gets only "
+                        f"the row's AMT. Add {column.name!r} to drivers=, and use it in the model.",
+                        DataWarning,
+                    )
 
     def observations(self, column: Column) -> Numbers:
         """The numbers of an observed column. What it holds in the events' rows is not read."""

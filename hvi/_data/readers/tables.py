@@ -12,12 +12,12 @@ from jaxtyping import Bool, Float, Shaped
 from hvi._data.arrays import Ids
 from hvi._data.dates import as_ticks, doubt_dates, time_driver
 from hvi._data.readers.cells import Column, Dialect, Numbers, PerRow, columns_of
-from hvi._data.readers.events import COLUMNS, Events, without_events
+from hvi._data.readers.events import Events, event_columns, without_events
 from hvi._data.readers.files import Reading, Table, TableSource
 from hvi._data.readers.ids import Codes, doubt_ids, group_labels, site_codes, site_rows, typed_ids
 from hvi._data.readers.pasted import doubt_copies
 from hvi._data.readers.sources import SitesTable, listed_ids, naming_skiprows, read_observations
-from hvi._data.readers.spellings import doubt_levels, fold
+from hvi._data.readers.spellings import doubt_levels
 from hvi._data.readers.variables import (
     PerSite,
     Request,
@@ -223,7 +223,7 @@ def read_tables(
             f"{listing(dict.fromkeys(wanted), 30)}. Name one of these."
         )
     short = sites.read(site, by_row + by_site, by_site)
-    names = [site, *wanted, *(k for k in COLUMNS if fold(k) not in map(fold, wanted))]
+    names = [site, *wanted, *event_columns(wanted)]
     listed = listed_ids(short, site, dialect)
     long = read_observations(observations, reading, names, long_only + by_row, listed)
     for name in long_only:
@@ -231,6 +231,7 @@ def read_tables(
             _refuse_absent(name, [long])
     with naming_skiprows(long, reading, dialect), naming_skiprows(short, sites.reading, dialect):
         events = Events(long, dialect)
+        events.doubt_unread(drivers.values())
         joined = _Joined(long, short, wanted, site, events.dialect, sites)
         return _arguments(joined, events, request, max_padding_bytes)
 
