@@ -147,7 +147,7 @@ def test_dose_rows_keep_their_drivers_and_are_no_observations(flag, cell):
     for source in (text, pd.read_csv(io.StringIO(text))):
         data = read(source, **PK)
         np.testing.assert_array_equal(data.y_o, [[NAN, 3.1, 0], [NAN, NAN, NAN]])
-        np.testing.assert_array_equal(data.xP["AMT"], [[50, 0, NAN], [60, 0, NAN]])
+        np.testing.assert_array_equal(data.xP["AMT"], [[50, 0, 0], [60, 0, NAN]])
 
 
 def test_a_dose_row_is_not_taken_for_units():
@@ -164,13 +164,20 @@ def test_a_zero_beside_a_dose_is_pointed_out_where_no_column_flags_it():
 @pytest.mark.parametrize("name", ["ADDL", "ss", "Rate"])
 def test_what_changes_a_dose_must_reach_the_model(name):
     text = "ID,TIME,AMT,DV,EVID,{}\n1,0,50,.,1,0\n1,1,.,3.1,0,.\n1,12,50,.,1,{}\n1,13,.,4,0,.\n"
-    with pytest.warns(DataWarning, match=f"row 4, column '{name}'.*drivers="):
+    with pytest.warns(DataWarning, match=f"(?i)row 4, column '{name}'.*drivers="):
         read(text.format(name, 1), **PK)
     with warnings.catch_warnings(action="error"):
         read(text.format(name, 0), **PK)
         read(text.format(name, 1), **PK | {"drivers": ["TIME"]})
         data = read(text.format(name, 1), **PK | {"drivers": ["TIME", "AMT", name]})
-    np.testing.assert_array_equal(data.xP[name], [[0, NAN, 1, NAN]])
+    np.testing.assert_array_equal(data.xP[name], [[0, 0, 1, 0]])
+
+
+def test_only_a_dose_without_an_amount_is_missing():
+    data = read("ID,TIME,AMT,DV,EVID\n1,0,.,.,1\n1,1,.,3.1,0\n1,2,,.,2\n1,3,9,.,1\n", **PK)
+    np.testing.assert_array_equal(data.xP["AMT"], [[NAN, 0, 0, 9]])
+    plain = read("id,amt,y\n1,,2\n1,3,4\n", drivers="amt")
+    np.testing.assert_array_equal(plain.xP["amt"], [[NAN, 3]])
 
 
 def test_an_evid_that_numbers_storms_hides_nothing():

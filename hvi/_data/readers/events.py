@@ -7,12 +7,14 @@ import numpy as np
 from jaxtyping import Bool
 
 from hvi._data.dates import Dates
-from hvi._data.readers.cells import Column, Dialect, Numbers
+from hvi._data.readers.cells import Column, Dialect, Numbers, PerRow
 from hvi._data.readers.files import Table
 from hvi._data.readers.spellings import fold
 from hvi._errors import DataWarning, warn
 
 _MEANINGS = {"ADDL": "further doses", "SS": "a steady state", "RATE": "an infusion"}
+_PARTS_OF_A_DOSE = {"amt", "ii", *map(fold, _MEANINGS)}
+_DOSES = (1, 4)  # values of EVID
 
 
 def event_columns(wanted: Sequence[str]) -> list[str]:
@@ -39,24 +41,30 @@ class Events:
         flags = [columns[name] for name in ("mdv", "evid") if name in columns]
         if len(names) == 1:  # alone, the name may mean something else, such as an event's id
             flags = [column for column in flags if _holds_codes(column)]
-        self.dialect = dotted if flags or len(names) > 1 else dialect
+        self._in_layout = bool(flags) or len(names) > 1
+        self.dialect = dotted if self._in_layout else dialect
         for column in flags:
             self.rows |= column.numbers() > 0
         amounts = columns.get("amt") if "dv" in names and not flags else None
         self._doses = amounts.numbers() if amounts and amounts.numeric_share() == 1 else None
         self._columns = columns
 
+    def driver(self, column: Column) -> PerRow:
+        """A driver's values. As in NONMEM, an empty part of a dose is 0, unless it is the dose."""
+        values, name = column.quantities(), fold(column.name)
+        if not self._in_layout or name not in _PARTS_OF_A_DOSE or values.dtype.kind != "f":
+            return values
+        empty = np.isnan(values)
+        if name == "amt" and "evid" in self._columns:
+            empty &= ~np.isin(self._columns["evid"].numbers(), _DOSES)
+        return np.where(empty, 0.0, values)
+
     def doubt_unread(self, drivers: Iterable[str]) -> None:
         """Point out what changes the meaning of `AMT`, and does not reach the model with it."""
         given = set(map(fold, drivers))
-        for name, meaning in _MEANINGS.items():
+        for name, meaning in _MEANINGS.items() if "amt" in given else ():
             column = self._columns.get(fold(name))
-            if (
-                "amt" in given
-                and fold(name) not in given
-                and column
-                and column.numeric_share() == 1
-            ):
+            if column and fold(name) not in given and column.numeric_share() == 1:
                 for row in np.flatnonzero(np.nan_to_num(column.numbers()))[:1]:
                     warn(
                         f"{column.where(row)}: this stands for {meaning}, but the model gets only "

@@ -252,11 +252,11 @@ def _arguments(
     grid.check_size(long.label, ids, cell_bytes, max_padding_bytes)
 
     by_row = [column for column in drivers.values() if column in long.columns]
-    padded = {column: grid.pad(joined.by_row(column, Column.quantities)) for column in by_row}
+    padded = {column: grid.pad(joined.by_row(column, events.driver)) for column in by_row}
     arguments |= _drivers(joined, grid, padded, request)
     if isinstance(formats, str) and formats != "number":
         texts = {site, *(request.covariates[name] for name in arguments.get("categories", {}))}
-        texts |= {*COLUMNS} - {*drivers.values()}
+        texts |= {*event_columns([*drivers.values()])}
         columns = [*joined.long.values(), *joined.short.values()]
         if not any(column.holds_dates() for column in columns if column.name not in texts):
             remedy = f"Name it, as in date_format={ {'column': formats} }."
