@@ -46,6 +46,7 @@ _WIDER, _EFFECTIVE, _LEAST_POWER = 0.3, (0.2, 0.3), 1e-3
 _AGREEMENT, _ROUGH = 2.5, 2.0  # in standard errors; where gradients and draws count alike
 _LEASH = 1.0  # how far a site may stray from its pooled draws, in sds
 _MOST_SURPRISE = 8.0  # how much more or less than its share one visit's draws can count
+_ABYSS = 100.0, 30.0  # below the median draw: in nats, and in the best draw's lead over it
 _TRIES, _FORGETTING = 3, 0.2
 
 
@@ -101,6 +102,20 @@ class Sample(NamedTuple):
         return float(np.sum(self.weights(0)[0] * self.log_ratio))
 
 
+def _tamed(value: ByDraw, gradient: Draws) -> tuple[ByDraw, Draws]:
+    """The log likelihood, falling only by its logarithm far below a site's usual draws.
+
+    No posterior has mass there. But where errors are proportional to a prediction that decays, one
+    such draw can have a gradient of 1e20, and the messages would never forget it. Draws that
+    are not finite have the value -inf.
+    """
+    ordered = -np.sort(-value, axis=0)
+    middle = ordered[np.isfinite(value).sum(axis=0) // 2, np.arange(value.shape[1])]
+    depth = _ABYSS[0] + _ABYSS[1] * (ordered[0] - middle)
+    beyond = np.maximum((middle - value) / depth, 1)
+    return np.where(beyond > 1, middle - depth * (1 + np.log(beyond)), value), gradient / beyond
+
+
 def draw(
     rng: np.random.Generator,
     log_likelihood: LogLikelihood,
@@ -120,6 +135,7 @@ def draw(
     noise[n_global:] *= stretch
     u, value, gradient = log_likelihood(posterior.mean[:, None] + times(factor, noise))
     finite = np.isfinite(value) & np.isfinite(gradient).all(axis=0)
+    value, gradient = _tamed(np.where(finite, value, -np.inf), gradient)
     if not finite.all():
         value, gradient = np.where(finite, value, 0), np.where(finite, gradient, 0)
     eps = times(whiten, u - posterior.mean[:, None])

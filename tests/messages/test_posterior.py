@@ -190,3 +190,30 @@ def test_a_curved_network_on_few_sites_has_uncertain_slopes():
     assert abs(drawn.mean() - slope) < 0.5 * drawn.std()
     straight = exact(sites())
     assert abs(drawn.mean() - straight.mean[2]) < straight.sd[2] < 2 * drawn.std()
+
+
+def test_errors_proportional_to_a_decay_match_nlmixr2():
+    """Early draws meet gradients of 1e20. The reference is FOCEi of nlmixr2 5.0 on these data."""
+    rng, t = np.random.default_rng(0), np.array([1.0, 4, 8, 16])
+    weight, y = rng.normal(0, 0.2, 40), []
+    for w in weight:
+        cl, v = rng.lognormal([1 + 0.75 * w, 3 + w], 0.25)
+        y.append(100 / v * np.exp(-cl / v * t) * rng.normal(1, 0.1, 4))
+    prob = hvi.HybridProblem(
+        f=lambda theta, x: 100 / theta["v"] * jnp.exp(-theta["cl"] / theta["v"] * t),
+        train_data=hvi.SiteData(weight[:, None], {}, np.array(y)),
+        theta_M={"cl": 3.0, "v": 20.0},
+        theta_P={"prop": 0.2},
+        priors={"cl": dist.LogNormal(1, 1), "v": dist.LogNormal(3, 1), "prop": dist.HalfNormal(1)},
+        py=hvi.Likelihood(lambda y, y_unc, theta: dist.Normal(y, theta["prop"] * y)),
+        g=lambda key, n_in, n_out: hvi.MLP.create(key, [n_in, n_out]),
+        approx=hvi.SiteEffectsApproximation(),
+    )
+    for key in range(4):
+        fit = hvi.solve(prob, SOLVER, key=key)
+        population = hvi.sample_population(0, fit, n_sample_pred=1000)
+        means = np.array([0.937, 3.021]) + np.array([0.392, 0.639]) * weight.mean()
+        assert fit.info.converged
+        assert fit.theta_P["prop"] == pytest.approx(0.0999, abs=0.004)
+        np.testing.assert_allclose(population.mean.mean("draw"), means, atol=0.02)
+        np.testing.assert_allclose(population.sd.mean("draw"), [0.250, 0.236], atol=0.03)
