@@ -211,7 +211,7 @@ def test_errors_proportional_to_a_decay_match_nlmixr2():
     )
     for key in range(4):
         fit = hvi.solve(prob, SOLVER, key=key)
-        population = hvi.sample_population(0, fit, n_sample_pred=1000)
+        population = hvi.sample_population(0, fit)
         means = np.array([0.937, 3.021]) + np.array([0.392, 0.639]) * weight.mean()
         assert fit.info.converged
         assert fit.theta_P["prop"] == pytest.approx(0.0999, abs=0.004)
