@@ -2,7 +2,8 @@
 
 NumPyro gets SVI with a subsampled plate, vectorised particles and one compiled scan. Both sides
 have the same data, network, posterior family (coupling included), Adam and number of draws.
-hvi's time is that of a whole `solve` call, set-up included. Compile time is given apart.
+hvi's step is timed twice: as a share of a whole `solve` call, with its set-up and final checks, and
+once that is set up, as NumPyro's is. Compile time is given apart.
 
     python benchmarks/against_numpyro.py [--quick] [case ...]
 """
@@ -39,9 +40,9 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "batch20": Case(partial(double_mm.problem, "omit_r0", n_batch=20), 3, 8000, 3),
+    "batch20": Case(partial(double_mm.problem, "omit_r0", n_batch=20), 3, 8000, 5),
     "batch200": Case(partial(double_mm.problem, "omit_r0", n_batch=200), 12, 1000, 5),
-    "two_pool": Case(two_pool, 6, 80, 1),
+    "two_pool": Case(two_pool, 6, 80, 4),
     "wide": Case(wide_network, 3, 200, 1),
 }
 
@@ -103,7 +104,7 @@ def hvi_steps(prob: hvi.HybridProblem, n_MC: int, steps: int, **options: Any) ->
 
     def run() -> Any:
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            return hvi.solve(prob, solver, key=0, epochs=epochs, **options).losses
+            return hvi.solve(prob, solver, key=0, epochs=epochs, **options)
 
     return run
 
@@ -128,17 +129,24 @@ def compare(name: str, case: Case, repeats: int) -> None:
         "paused": hvi_steps(prob, case.n_MC, case.steps, progress=True, callback=Watcher()),
     }
     seconds: dict[str, list[float]] = {side: [] for side in runs}
+    set_up = []
     for _ in range(1 + repeats):  # interleaved, so that a busy moment hits all sides
         for side, run in runs.items():
-            began, losses = time.perf_counter(), run()
+            began, result = time.perf_counter(), run()
             seconds[side].append(time.perf_counter() - began)
+            losses = result if side == "numpyro" else result.losses
+            if side == "hvi":
+                set_up.append(result.info.run_seconds * case.steps / (case.steps - 1))
             assert len(losses) == case.steps
             assert np.isfinite(losses).all()
     warm = {side: min(times[1:]) for side, times in seconds.items()}
     print(
         f"| {name} | {1e6 * warm['numpyro'] / case.steps:,.0f} | "
-        f"{1e6 * warm['hvi'] / case.steps:,.1f} | {warm['numpyro'] / warm['hvi']:.1f} | "
-        f"{case.target} | "
+        + "".join(
+            f"{1e6 * ours / case.steps:,.1f} | {warm['numpyro'] / ours:.1f} | "
+            for ours in (warm["hvi"], min(set_up))
+        )
+        + f"{case.target} | "
         + "".join(f"{warm[side] / warm['hvi'] - 1:+.0%} | " for side in ("watched", "paused"))
         + " | ".join(f"{seconds[side][0] - warm[side]:.1f}" for side in ("numpyro", "hvi"))
         + " |",
@@ -154,8 +162,8 @@ def main() -> None:
     warnings.simplefilter("ignore")
     print(f"JAX {jax.__version__}, NumPyro {numpyro.__version__}")
     print(
-        "| case | NumPyro, us a step | hvi, us a step | ratio | target | watched | paused | "
-        "NumPyro compiles, s | hvi compiles, s |\n" + "|---" * 9 + "|"
+        "| case | NumPyro, us a step | whole solve | ratio | once set up | ratio | target | "
+        "watched | paused | NumPyro compiles, s | hvi compiles, s |\n" + "|---" * 11 + "|"
     )
     with jax.default_device(hvi.cpu_device().device):
         for name in args.cases or CASES:

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from pathlib import Path
 
 import jax
 
@@ -38,6 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands.add_parser("devices", help="list the devices that JAX sees")
     args = parser.parse_args(argv)
     if args.command == "demo":
+        if not Path(args.plot).parent.is_dir():
+            parser.error(f"--plot {args.plot}: there is no such folder. Make it, or name another.")
         demo(args.seed, args.plot)
     else:
         devices()
