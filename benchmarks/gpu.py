@@ -201,7 +201,7 @@ class Bench(NamedTuple):
                 losses, cold, warm = self.timed(numpyro_steps(*work))
         else:
             run = hvi_steps(*work, progress=False, gdevs=self.gdevs(variant))
-            losses, cold, warm = self.timed(run)
+            losses, cold, warm = self.timed(lambda: run().losses)
         if not np.isfinite(losses).all():
             raise FloatingPointError("Some losses are not finite.")
         yield {"cold_s": cold, "steps": len(losses), "step_s": warm / len(losses)}

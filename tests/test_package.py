@@ -79,7 +79,9 @@ def test_a_second_process_compiles_nothing_where_the_cache_is_on(tmp_path):
     assert int(first[0]) > int(first[1]) and second == [first[0], first[0]]
 
 
-@pytest.mark.parametrize("argv", [[], ["fit"], ["demo", "--seed", "x"]])
+@pytest.mark.parametrize(
+    "argv", [[], ["fit"], ["demo", "--seed", "x"], ["demo", "--plot", "no/a.png"]]
+)
 def test_a_wrong_command_shows_the_usage(capsys, argv):
     with pytest.raises(SystemExit, match="2"):
         cli.main(argv)

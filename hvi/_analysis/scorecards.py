@@ -36,6 +36,9 @@ class StreamScores(_Entries):
     Each observed value counts the same. This is a named tuple of all but `kge`, which like the
     later members of `os.stat_result` can only be read by name.
 
+    `kge` is 1 minus the distance from (1, 1, 1) of the correlation, and the ratios of predicted to
+    observed sd and mean. A constant prediction has the correlation 0.
+
     Attributes:
         n: The number of values scored.
         rmse: The root mean square error of the posterior mean of `y`.

@@ -58,6 +58,9 @@ class SiteData:
     NaN means missing. The attributes keep raw values and NaNs, and cannot be changed. `raster` is
     the grid whose cells the sites are, if `from_xarray` read one, and otherwise None.
 
+    It is a pytree, and can be built inside `jax.jit`, where shapes are checked but values are not.
+    `subset`, `load`, `open` and `replace` do not repeat warnings about dates.
+
     Args:
         xM: Covariates (site, covariate), a DataFrame of them, or None.
         xP: Drivers by name. (site,) is one value a site, and a first axis of length 1 is
@@ -243,6 +246,10 @@ class SiteData:
         their order, also those without an observation, and shorter sites are padded with NaN.
         Wherever several columns are named, a dict `{name: column}` renames them.
 
+        A file's content decides its format, not its extension. A covariate of words or of the type
+        `category` becomes a 0/1 column for each level, in sorted order; true and false become 1 and
+        0. Errors count rows as an editor does, and give a DataFrame's index.
+
         Args:
             observations: A DataFrame of any library, the path of a delimited text or xlsx file,
                 or several as a list or a pattern such as "gauges/*.csv".
@@ -341,6 +348,10 @@ class SiteData:
         coords: Names = None,
     ) -> Self:
         """Read an xarray Dataset. A dict `{name: variable}` in place of a list renames variables.
+
+        Among several files, one's id is its variable or global attribute `site`, or else comes from
+        its name. `sd` is put on the dates of its observations. A raster's rows come first, whatever
+        the order in `site`.
 
         Args:
             dataset: A Dataset, the path of a NetCDF file or Zarr store, or several as a list or

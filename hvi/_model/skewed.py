@@ -140,6 +140,8 @@ def skewed_likelihood(
     prediction is the median, and the errors' own sd is about `sd * y_pred**growth`. What would
     fall below zero is observed as zero.
 
+    The defaults were chosen on daily river flow in mm.
+
     Args:
         sd: The parameter that holds the errors' size. Give it a prior such as `LogNormal(-1, 1)`,
             and make it a site parameter where sites differ in their noise.

@@ -68,6 +68,9 @@ class StepModel(Process):
     Every driver that has an axis at a site is a series along that axis. The model can be called
     like a plain `f`, as `model(theta, x)`.
 
+    Called so, it takes a parameter that is as long as its drivers for a series, unless you pass
+    `varying=()`.
+
     Attributes:
         step: `step(theta, state, x)` returns the next state and this step's outputs, an array
             or a dict of them. `x` holds the step's drivers and the site's constants.

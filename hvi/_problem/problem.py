@@ -42,6 +42,10 @@ class HybridProblem:
     It cannot be changed; `replace` makes a changed copy, and `solve` a fitted one. Each
     argument is also an attribute. `g`, `networks`, `g_t` and `theta_P` hold their fitted values.
 
+    Results list parameters in the order given here. A custom `g` starts from its own weights,
+    whatever the values in `theta_M`. A network inside `f` or `py` is fitted only if it is in
+    `networks`; `solve` warns of any other. If `f` raises, the error names the site.
+
     Args:
         f: The process model `f(theta, x)` of one site, with parameters and drivers by name. It
             returns an array or a dict, or a pair `(y, extra)` of such. Or a `StepModel`,
