@@ -6,7 +6,7 @@ import contextlib
 import datetime as dt
 import numbers
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -352,7 +352,8 @@ class LabelledArray:
         return matches if asked.ndim else matches[0]
 
     @own_settings()
-    def _reduce(self, fn: Callable[..., Any], dim: str) -> LabelledArray:
+    def _reduce(self, name: str, dim: str) -> LabelledArray:
+        fn = getattr(jnp if isinstance(self.data, jax.Array) else np, name)
         return LabelledArray(
             fn(self.data, axis=self._axis(dim)),
             [d for d in self.dims if d != dim],
@@ -369,7 +370,7 @@ class LabelledArray:
         Returns:
             The mean, with all other axes and their labels.
         """
-        return self._reduce(jnp.mean if isinstance(self.data, jax.Array) else np.mean, dim)
+        return self._reduce("mean", dim)
 
     def std(self, dim: str = "draw") -> LabelledArray:
         """The standard deviation along one axis, computed where the data are.
@@ -380,7 +381,7 @@ class LabelledArray:
         Returns:
             The standard deviation (with `ddof=0`), with all other axes and their labels.
         """
-        return self._reduce(jnp.std if isinstance(self.data, jax.Array) else np.std, dim)
+        return self._reduce("std", dim)
 
     def to_xarray(self) -> xr.DataArray:
         """A copy on the host, as an `xarray.DataArray` with the same axes and labels.

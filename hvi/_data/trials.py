@@ -38,7 +38,7 @@ def _nearby(values: Driver) -> Driver:
 def _is_time(values: Driver) -> bool:
     """Whether a driver never falls and mostly rises. Solvers need it to stay in order."""
     steps = np.diff(values, axis=1) if values.ndim > 1 else np.zeros(0)
-    return not (steps < 0).any() and (steps > 0).sum() > (steps == 0).sum()
+    return not (steps < 0).any() and bool((steps > 0).sum() > (steps == 0).sum())
 
 
 def _candidates(values: Driver, constants: np.ndarray | None) -> tuple[list[float], float]:

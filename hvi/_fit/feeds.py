@@ -458,7 +458,7 @@ class OnlineFeed(Feed):
     def _sites(self, simulate: Traced, step: Count) -> SiteData:
         """A step's batch on the host, checked as any `SiteData` is."""
         data = _compiled(self._objective, simulate)(
-            self._objective.places.P.one.put(self._seed), np.uint32(step)
+            self._objective.places.P.one.put(self._seed), np.uint32(int(step))
         )
         return jax.tree.map(np.asarray, data).replace()
 

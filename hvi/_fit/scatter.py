@@ -91,14 +91,14 @@ class _Comparison:
     def __init__(self, sites: SiteLikelihood, pars: Parameters, centre: Zeta, sd: Zeta) -> None:
         self.sites, self.centre = sites, centre
         self.used: Bool[np.ndarray, " site"] = np.isfinite(sites.values(centre))
-        self.used &= np.isfinite(sd.M).all(axis=0)
+        self.used &= np.isfinite(np.asarray(sd.M)).all(axis=0)
         steps = 0.1 * np.asarray(sd.M)
         self.hessian = np.array([self._curvature(j, step) for j, step in enumerate(steps)])
         diagonal = np.abs(np.diagonal(self.hessian))
         curvature = diagonal.sum(axis=0) / np.maximum(np.count_nonzero(diagonal, axis=0), 1)
         self.unit = np.maximum(curvature, pars.M.scale**-2) ** -0.5
         self._grids = [_GRID[np.abs(_GRID) <= reach] for reach in _REACH * pars.M.scale / self.unit]
-        n_used = max(self.used.sum(), 1)
+        n_used = max(int(self.used.sum()), 1)
         M = np.where(self.used, centre.M, 0)
         around = np.where(self.used, M - M.sum(axis=1, keepdims=True) / n_used, 0)
         length = np.linalg.norm(around, axis=1, keepdims=True)
@@ -121,7 +121,7 @@ class _Comparison:
             self.sites.slopes(self._moved(self.centre, j, by), self.used)[1].M
             for by in (step, -step)
         )
-        row = (up - down) / (2 * step)
+        row = np.asarray(up - down) / (2 * step)
         return np.where(self.used & np.isfinite(row), row, 0)
 
     def zeta(self, x: _Moves) -> Zeta:

@@ -74,7 +74,8 @@ def missing_curvature(
     of_omega = 0.5 * along_omega(score, score)
     of_omega = (of_omega - np.sum(of_omega * weights, axis=1, keepdims=True)) * weights
     own = np.tensordot(along_omega(by_v[z], middle), of_omega, ((1, 2), (1, 2)))
-    by_site, cross, done = times(by_v, flip(of_omega)), 0.0, 0
+    by_site, done = times(by_v, flip(of_omega)), 0
+    cross = np.zeros((len(now.factor), len(omega)))
     for some, jacobian in above.g.slopes(now.beta, at):
         cross += np.tensordot(
             jacobian, by_site[..., done : (done := done + len(some))], ((0, 1), (2, 0))

@@ -213,12 +213,18 @@ class _Work:
         return loss._replace(each=each), Crossing(zeta_bar, inner)
 
 
+def _finite(values: Any) -> bool:
+    return bool(np.isfinite(values).all())
+
+
 def _wants_strong_zeros(loss: Loss, slopes: Crossing) -> bool:
     """Whether a slope is not finite although its term of the loss is."""
-    if np.any(np.isfinite(loss.each) & ~np.isfinite(slopes.zeta.M).all(axis=1)):
+    if np.any(
+        np.isfinite(np.asarray(loss.each)) & ~np.isfinite(np.asarray(slopes.zeta.M)).all(axis=1)
+    ):
         return True
     shared = jax.tree.leaves((slopes.zeta.P, slopes.inner))
-    return bool(np.isfinite(loss.total).all()) and not all(np.isfinite(a).all() for a in shared)
+    return _finite(loss.total) and not all(map(_finite, shared))
 
 
 def tiled_gradient(

@@ -237,4 +237,4 @@ class Regressor:
             np.tensordot(sums[:, points], jacobian[:, self.n_global :], 1)
             for points, jacobian in self.slopes(beta, np.arange(xM.shape[1]), xM)
         )
-        return at(beta)[..., None] + slopes @ shift
+        return at(beta)[..., None] + np.matmul(slopes, shift)

@@ -317,7 +317,7 @@ def _from_text(text: str, label: str, names: Sequence[str], reading: Reading) ->
     starts = np.array(numbers)
 
     def whole_row(i: int) -> list[str]:
-        return next(_body(text, separator, starts[i] - 1, label))[1]
+        return next(_body(text, separator, int(starts[i]) - 1, label))[1]
 
     return Table(label, header, series, starts, whole_row, separator)
 

@@ -181,7 +181,7 @@ def _covariates(joined: _Joined, request: Request) -> tuple[dict[str, Any], np.n
     for name, column in request.covariates.items():
         values = joined.by_site(column, lambda c: c.covariate(c.name in declared))[listed]
         if not where and (gap := is_missing(values)).any():
-            where = f" (first in {joined.where_site(column, listed[gap.argmax()])})"
+            where = f" (first in {joined.where_site(column, int(listed[gap.argmax()]))})"
         columns[name] = values
     ids = typed_ids(joined.ids)[listed]
     complete = request.sites_to_keep(columns, ids, where)
