@@ -6,7 +6,7 @@ import inspect
 import itertools
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
 
@@ -107,11 +107,20 @@ class MLP(eqx.Module):
 
 @dataclass(frozen=True)
 class Scaling:
-    """`zeta = loc + scale * h(output)`: h is the normal quantile for "normal", else identity."""
+    """`zeta = loc + scale * h(output)`: h is the normal quantile for "normal", else identity.
+
+    Attributes:
+        linear: The outputs that skip that quantile, as they can in a fit from HVI.jl.
+    """
 
     kind: str
     loc: tuple[float, ...]
     scale: tuple[float, ...]
+    linear: tuple[int, ...] = ()
+
+    @property
+    def _is_linear(self) -> list[float]:
+        return [float(k in self.linear) for k in range(len(self.loc))]
 
     @property
     def needs_unit_outputs(self) -> bool:
@@ -121,7 +130,11 @@ class Scaling:
         """Split outputs into the site means and any real-valued extra outputs."""
         means, extra = apart(outputs[: len(self.loc)]), apart(outputs[len(self.loc) :])
         if self.kind == "normal":
-            means = each(lambda u: ndtri(_inside_unit(u)), means)
+            raw, means = means, each(lambda u: ndtri(_inside_unit(u)), means)
+            if self.linear:
+                means = each(
+                    lambda u, z, c: jnp.where(c, u, z), raw, means, numbers=[self._is_linear]
+                )
         if self.needs_unit_outputs:
             extra = each(lambda u: logit(_inside_unit(u)), extra)
         return each(lambda h, a, b: a + b * h, means, numbers=(self.loc, self.scale)), extra
@@ -131,7 +144,14 @@ class Scaling:
         h = (zeta - np.array(self.loc)) / np.array(self.scale)
         if not self.needs_unit_outputs:
             return h
-        return special.logit(np.clip(special.ndtr(h) if self.kind == "normal" else h, 0.05, 0.95))
+        if self.kind == "normal":
+            h = np.where(self._is_linear, h, special.ndtr(h))
+        return special.logit(np.clip(h, 0.05, 0.95))
+
+
+def scaling_of(record: Mapping[str, Any]) -> Scaling:
+    """The scaling whose fields a file holds."""
+    return Scaling(record["kind"], *(tuple(record.get(k, ())) for k in ("loc", "scale", "linear")))
 
 
 def _inside_unit(u: Array) -> Array:

@@ -10,7 +10,7 @@ import numbers
 from typing import TypeAlias
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Integer
 from numpy.typing import ArrayLike
 
 from hvi._data.arrays import checked_groups
@@ -21,6 +21,25 @@ from hvi._problem.model import Model
 
 Clusters: TypeAlias = ArrayLike | str | None
 Shares: TypeAlias = Float[np.ndarray, " site"]
+
+
+def cluster_numbers(data: SiteData, clusters: Clusters) -> Integer[np.ndarray, " site"]:
+    """Each site's cluster, counted from 0 without gaps. A site without a label is alone."""
+    if clusters is None:
+        labels = np.full(data.n_site, "")
+    elif isinstance(clusters, str):
+        if clusters not in data.groups:
+            raise ValueError(
+                f"clusters names {clusters!r}, and the data's groups are "
+                f"{listing(data.groups) or 'none'}. Add it to SiteData(groups=...), or give a "
+                "label for each site."
+            )
+        labels = data.groups[clusters]
+    else:
+        labels = checked_groups({"clusters": clusters}, data.n_site)["clusters"]
+    cluster = np.unique(labels, return_inverse=True)[1]
+    cluster = np.where(labels == "", -1 - np.arange(data.n_site), cluster)
+    return np.unique(cluster, return_inverse=True)[1]
 
 
 def shares_of(
@@ -42,20 +61,8 @@ def shares_of(
             "Let sites share an effect with SiteEffectsApproximation(groups=...), or use another "
             "approximation."
         )
-    if clusters is None:
-        labels = np.full(data.n_site, "")
-    elif isinstance(clusters, str):
-        if clusters not in data.groups:
-            raise ValueError(
-                f"clusters names {clusters!r}, and the data's groups are "
-                f"{listing(data.groups) or 'none'}. Add it to SiteData(groups=...), or give a "
-                "label for each site."
-            )
-        labels = data.groups[clusters]
-    else:
-        labels = checked_groups({"clusters": clusters}, data.n_site)["clusters"]
-    _, cluster, sizes = np.unique(labels, return_inverse=True, return_counts=True)
-    size = np.where(labels == "", 1, sizes[cluster])  # a site without a label is alone
+    cluster = cluster_numbers(data, clusters)
+    size = np.bincount(cluster)[cluster]
     return (1 / (cluster_rep * size)).astype(model.dtype)
 
 

@@ -19,7 +19,7 @@ from hvi._guide.state import NetworkSpread, PopulationDraws, State
 from hvi._jax.arrays import full_precision
 from hvi._jax.random import is_key
 from hvi._jax.static import program
-from hvi._model.network import Inputs, Scaling
+from hvi._model.network import Inputs, scaling_of
 from hvi._model.parameters import Layout, Zeta
 from hvi._model.varying import Input
 from hvi._objective.loss import Objective, site_terms
@@ -91,7 +91,7 @@ def state_record(prob: HybridProblem) -> Record:
     state, ranges = prob.state, prob.schema.ranges_in(prob.train_data)
     return fields_of(state, STATE_FIELDS) | {
         "schema": fields_of(state.schema, SCHEMA_FIELDS) | {"ranges": ranges},
-        "scaling": fields_of(state.scaling, ("kind", "loc", "scale")),
+        "scaling": fields_of(state.scaling, ("kind", "loc", "scale", "linear")),
         "spread": state.spread and fields_of(state.spread, ("index", "factor")),
         "draws": state.draws and fields_of(state.draws, DRAW_FIELDS),
         "inputs": state.inputs and [fields_of(one, INPUT_FIELDS) for one in state.inputs],
@@ -102,10 +102,10 @@ def build_state(record: Record) -> State:
     schema = {name: record["schema"][name] for name in SCHEMA_FIELDS}
     schema |= {k: tuple(schema[k]) for k in ("covariates", "streams") if schema[k] is not None}
     schema["categories"] = {name: tuple(levels) for name, levels in schema["categories"].items()}
-    scaling, spread = record["scaling"], record["spread"]
+    spread = record["spread"]
     return State(
         schema=Schema(**schema, ranges=record["schema"].get("ranges")),
-        scaling=Scaling(scaling["kind"], tuple(scaling["loc"]), tuple(scaling["scale"])),
+        scaling=scaling_of(record["scaling"]),
         spread=spread and NetworkSpread(spread["index"], spread["factor"]),
         draws=record["draws"] and PopulationDraws(*(record["draws"][k] for k in DRAW_FIELDS)),
         inputs=record["inputs"]
