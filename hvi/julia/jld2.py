@@ -131,6 +131,9 @@ class Struct:
             raise KeyError(f"{self.type} has no field {name!r}")
         return self._fields[name]()
 
+    def names(self) -> list[str]:
+        return list(self._fields)
+
     def values(self) -> list[Stored]:
         return [read() for read in self._fields.values()]
 

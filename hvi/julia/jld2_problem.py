@@ -15,6 +15,8 @@ from hvi._model.transforms import Transform, as_transform
 from hvi._problem.problem import HybridProblem, ProcessModel
 from hvi.julia.exchange import Record, lack, named
 from hvi.julia.jld2 import Jld2File, Stored, Struct, open_jld2
+from hvi.julia.jld2_layouts import READABLE, LayoutError, require_known, require_known_fields
+from hvi.julia.jld2_scalings import scaling_record, unwrap
 from hvi.julia.jld2_values import (
     HVI,
     Layout,
@@ -27,10 +29,8 @@ from hvi.julia.jld2_values import (
     is_a,
     layout_of,
     prior_of,
-    scaling_record,
     transform_of,
     type_name,
-    unwrap,
 )
 from hvi.julia.records import build_problem
 
@@ -51,7 +51,7 @@ def _problems(file: Jld2File) -> dict[str, Struct]:
             saved[name] = file[name]
         elif kind is not None and kind.short == "NamedTuple":
             saved |= {f"{name}.{inner}": value for inner, value in file[name].items()}
-    return {name: value for name, value in saved.items() if is_a(value, HVI, "HybridProblem")}
+    return {name: v for name, v in saved.items() if type_name(v) == f"{HVI}.HybridProblem"}
 
 
 @contextmanager
@@ -70,7 +70,16 @@ def _saved_problem(path: PathLike, name: str | None) -> Iterator[Struct]:
                 )
             if len(problems) > 1:
                 raise ValueError(f"{source} holds the problems {listing(problems)}. Pass name=.")
-            yield next(iter(problems.values()))
+            (prob,) = problems.values()
+            if _PHI_Q not in prob:
+                raise LayoutError(f"its HybridProblem has no field {_PHI_Q}, as in older commits")
+            require_known_fields(prob)
+            yield prob
+    except LayoutError as error:
+        raise ValueError(
+            f"{source} cannot be read: {error}. {READABLE}. Build the problem with one of those "
+            "commits, and save it again."
+        ) from error
     except UnknownValueError as error:
         raise ValueError(
             f"{source} holds values of type {error} where hvi needs plain numbers. In Julia, "
@@ -78,8 +87,8 @@ def _saved_problem(path: PathLike, name: str | None) -> Iterator[Struct]:
         ) from error
     except (LookupError, TypeError, AttributeError, UnicodeError) as error:
         raise ValueError(
-            f"{source} is damaged, or not laid out as in HVI.jl 0.2: {error!r}. Save the "
-            "problem again with that version."
+            f"{source} is damaged, or has another layout: {error!r}. {READABLE}. Save the "
+            "problem again with one of those commits."
         ) from error
     except (OSError, RuntimeError) as error:
         if isinstance(error, FileNotFoundError | PermissionError | IsADirectoryError):
@@ -140,26 +149,53 @@ def _correlations(rho: np.ndarray, ends: list[int], names: list[str]) -> np.ndar
     return np.concatenate(used) if works else rho
 
 
-def _posterior(prob: Struct, names: Mapping[str, list[str]], i_sites: np.ndarray) -> Record:
-    stored, approx = components(prob[_PHI_Q]), prob["approx"]
-    q = {"mu_P": stored[_MU_P], "log_var_P": stored[_LOG_VAR + "P"]}
-    blocks, rows = [], {}
+def _variance_scaling(approx: Struct, offsets: np.ndarray, names: list[str]) -> Record:
+    """A log variance is a fixed base, plus a fitted offset where its index is not 0."""
+    block_of = as_numbers(approx["idxs_repblocks"]).tolist()
+    n_block = len(as_numbers(approx["scalingblocks_ends"]))
+    if len(block_of) != len(names) or set(block_of) != set(range(1, n_block + 1)):
+        raise ValueError(
+            f"The blocks of MeanScalingHVIApproximation do not divide {listing(names)} among "
+            "them. In Julia, let their ends rise to the number of site parameters."
+        )
+    blocks = [[names[j] for j in np.flatnonzero(np.equal(block_of, k + 1))] for k in range(n_block)]
+    offset = np.insert(offsets, 0, 0)[as_numbers(approx["idxs_par0"])]
+    return {
+        "approximation": {"kind": "mean_scaling", "blocks": blocks},
+        "posterior": {"log_var_M": as_numbers(approx[_LOG_VAR + "M_bases"]) + offset},
+    }
+
+
+def _variances(prob: Struct, stored: dict[str, np.ndarray], names: list[str]) -> Record:
+    """The approximation, with its values for the sites' variances, which leave `stored`."""
+    if "approx" not in prob or is_a(prob["approx"], HVI, *_MEAN_APPROXIMATIONS):
+        level, slope = stored.pop(f"coef_{_LOG_VAR}Ms").reshape(2, len(names))
+        line = {"slope_origin": np.zeros(len(names)), "slope_unit": np.ones(len(names))}
+        q = {"log_var_M": level, "slope_M": slope, **line}
+        return {"approximation": {"kind": "mean"}, "posterior": q}
+    if is_a(prob["approx"], HVI, "MeanVarSepHVIApproximation"):
+        i_sites = as_numbers(entries_of(prob["train_dataloader"]["data"])[4])
+        rows = {"log_var": stored.pop(_LOG_VAR + "Ms").T[i_sites - 1]}
+        return {"approximation": {"kind": "mean_var_sep"}, "posterior": {}, "rows": rows}
+    if is_a(prob["approx"], HVI, "MeanScalingHVIApproximation"):
+        return _variance_scaling(prob["approx"], stored.pop(_LOG_VAR + "M_offsets"), names)
+    known = *_MEAN_APPROXIMATIONS, "MeanVarSepHVIApproximation", "MeanScalingHVIApproximation"
+    raise ValueError(
+        f"hvi cannot import the approximation {type_name(prob['approx'])}. In Julia, change to "
+        f"one of {listing(known)}."
+    )
+
+
+def _posterior(prob: Struct, names: Mapping[str, list[str]]) -> Record:
+    stored, blocks = components(prob[_PHI_Q]), []
+    record = _variances(prob, stored, names["M"])
+    require_known(_PHI_Q, stored, (_MU_P, _LOG_VAR + "P", _RHO + "P", _RHO + "M"))
+    q = record["posterior"] | {"mu_P": stored[_MU_P], "log_var_P": stored[_LOG_VAR + "P"]}
     for group in "PM":
         ends = as_numbers(prob["cor_ends"][group]).tolist() or list(range(1, len(names[group]) + 1))
         q[f"rho_{group}"] = _correlations(stored[_RHO + group], ends, names[group])
         blocks += [names[group][a:b] for a, b in itertools.pairwise([0, *ends]) if b > a]
-    if is_a(approx, HVI, *_MEAN_APPROXIMATIONS):
-        kind, n_M = "mean", len(names["M"])
-        q["log_var_M"], q["slope_M"] = stored[f"coef_{_LOG_VAR}Ms"].reshape(2, n_M)
-        q |= {"slope_origin": np.zeros(n_M), "slope_unit": np.ones(n_M)}
-    elif is_a(approx, HVI, "MeanVarSepHVIApproximation"):
-        kind, rows = "mean_var_sep", {"log_var": stored[_LOG_VAR + "Ms"].T[i_sites - 1]}
-    else:
-        raise ValueError(
-            f"hvi cannot import the approximation {type_name(approx)}. In Julia, change to one "
-            f"of {listing([*_MEAN_APPROXIMATIONS, 'MeanVarSepHVIApproximation'])}."
-        )
-    return {"approximation": {"kind": kind}, "posterior": q, "rows": rows, "cor_blocks": blocks}
+    return {"rows": {}, **record, "posterior": q, "cor_blocks": blocks}
 
 
 def _process_parts(app: Stored, xP: Stored) -> tuple[dict[str, np.ndarray], Layout]:
@@ -202,14 +238,19 @@ def _data(batch: list[Stored], layout: Layout) -> Record | None:
     }
 
 
-def _network(prob: Struct, n_covariate: int, n_out: int, lacks: list[Record]) -> Record:
+def _network(
+    prob: Struct, n_covariate: int, n_mean: int, n_factor: int, lacks: list[Record]
+) -> Record:
     n_in = n_covariate + len(prob["pbm_covars"])
-    wrappers, layers = unwrap(prob["g"], n_out), None
+    wrappers, layers = unwrap(prob["g"], n_mean, n_factor), None
     try:
         weights = flat_weights(prob[_PHI_G])
         layers, dropout = dense_layers(wrappers.inner, weights, n_in)
     except UnknownValueError as error:
-        lacks.append(lack("g", f"{error} (hvi.julia.read_weights gives the weights)"))
+        hint = "hvi.julia.read_weights gives the weights"
+        if n_factor and not wrappers.normal.any():
+            hint += f"; let g end in the {n_factor} log factor(s) of the variances"
+        lacks.append(lack("g", f"{error} ({hint})"))
     else:
         if dropout:
             warn(
@@ -244,7 +285,15 @@ def _record(prob: Struct, drivers: DriverShapes | None, transforms: Mapping[str,
             p["start"] = float(as_transform(p["name"], transforms[p["name"]]).on_host(p["start"]))
     if not is_a(prob["py"], HVI, "neg_logden_indep_normal"):
         lacks.append(lack("py", f"the likelihood {type_name(prob['py'])}"))
-    train, test = entries_of(prob["train_dataloader"]["data"]), entries_of(prob["test_data"])
+    if "penalty_computer" in prob and not is_a(
+        prob["penalty_computer"], HVI, "ZeroPenaltyComputer"
+    ):
+        what = f"the penalty {type_name(prob['penalty_computer'])} (None leaves it out)"
+        lacks.append(lack("penalty", what))
+    train = entries_of(prob["train_dataloader"]["data"])
+    test = entries_of(prob["test_data"]) if "test_data" in prob else []
+    posterior = _posterior(prob, names)
+    n_factor = len(posterior["approximation"].get("blocks", ()))
     fixed, layout = _process_parts(prob["f_batch"], train[1])
     n_row = len(as_numbers(train[1]))
     if drivers is not None:
@@ -262,8 +311,8 @@ def _record(prob: Struct, drivers: DriverShapes | None, transforms: Mapping[str,
         "pbm_covars": prob["pbm_covars"],
         "train_data": _data(train, layout),
         "test_data": _data(test, layout),
-        **_network(prob, len(as_numbers(train[0])), len(theta_M), lacks),
-        **_posterior(prob, names, as_numbers(train[4])),
+        **_network(prob, len(as_numbers(train[0])), len(theta_M), n_factor, lacks),
+        **posterior,
         "lacks": lacks,
     }
 

@@ -8,9 +8,10 @@ import numpy as np
 
 from hvi.julia.exchange import Record
 from hvi.julia.jld2 import Stored, Struct
+from hvi.julia.jld2_layouts import require_known_fields
 from hvi.julia.records import LOC_SCALE
 
-HVI = "HybridVariationalInference"
+HVI, BRIDGE = "HybridVariationalInference", "HVIBridge"
 Layout = dict[str, np.ndarray]
 _ACTIVATIONS = {
     "Base": {"identity": "identity", "tanh": "tanh", "tanh_fast": "tanh"},
@@ -36,11 +37,17 @@ def type_name(value: Stored) -> str:
 
 
 def is_a(value: Stored, package: str, *names: str) -> bool:
-    """Whether `value` has one of these types, from `package` or an extension of it."""
+    """Whether `value` has one of these types, from `package` or an extension of it.
+
+    A struct of HVI.jl or HVIBridge that has it must have no unknown field.
+    """
     if not isinstance(value, Struct) or value.type.short not in names:
         return False
     own = value.type.package
-    return own == package or (own.startswith(package) and own.endswith("Ext"))
+    matches = own == package or (own.startswith(package) and own.endswith("Ext"))
+    if matches and package in (HVI, BRIDGE):
+        require_known_fields(value)
+    return matches
 
 
 def entries_of(collection: Stored) -> list[Stored]:
@@ -198,44 +205,6 @@ class Dropout(NamedTuple):
 Layer = Dense | Dropout | str  # a string is an activation on its own
 
 
-class Unwrapped(NamedTuple):
-    """An applicator without the wrappers that hvi knows, and what those do."""
-
-    inner: Stored
-    normal: bool
-    loc: np.ndarray
-    scale: np.ndarray
-    x_mean: np.ndarray | None = None
-    x_sd: np.ndarray | None = None
-
-
-def unwrap(app: Stored, n_out: int) -> Unwrapped:
-    """Gather the scalings around a network into `loc + scale * h(output)`."""
-    outer = Unwrapped(app, False, np.zeros(n_out), np.ones(n_out))
-    while True:
-        app = outer.inner
-        if is_a(app, "HVIBridge", "StandardizingApplicator") and outer.x_mean is None:
-            mean, sd = as_numbers(app["mean"]), as_numbers(app["sd"])
-            outer = outer._replace(inner=app["app"], x_mean=mean, x_sd=sd)
-            continue
-        if outer.normal:
-            return outer
-        if is_a(app, HVI, "NormalScalingModelApplicator"):
-            _, loc, scale = app.values()
-            outer = outer._replace(normal=True)
-        elif is_a(app, HVI, "RangeScalingModelApplicator"):
-            loc, scale = app["offset"], app["width"]
-        elif is_a(app, HVI, "MagnitudeModelApplicator"):
-            loc, scale = 0.0, app["multiplier"]
-        else:
-            return outer
-        outer = outer._replace(
-            inner=app["app"],
-            loc=outer.loc + outer.scale * as_numbers(loc).ravel(),
-            scale=outer.scale * as_numbers(scale).ravel(),
-        )
-
-
 def _activation(function: Struct) -> str:
     known = _ACTIVATIONS.get(function.type.package, {})
     if function.type.short not in known:
@@ -315,14 +284,3 @@ def dense_layers(app: Stored, weights: np.ndarray, n_in: int) -> tuple[list[Reco
     if used != len(weights) or factor != 1 or not layers:
         raise UnknownValueError("a chain whose dense layers do not account for its output")
     return layers, dropout
-
-
-def scaling_record(wrappers: Unwrapped, layers: list[Record] | None) -> Record:
-    """An affine scaling is "range" after a logistic, and "prior" after anything else."""
-    if wrappers.normal:
-        kind = "normal"
-    elif not wrappers.loc.any() and (wrappers.scale == 1).all():
-        kind = "none"
-    else:
-        kind = "range" if layers and layers[-1]["activation"] == "logistic" else "prior"
-    return {"kind": kind, "loc": wrappers.loc.tolist(), "scale": wrappers.scale.tolist()}

@@ -19,7 +19,7 @@ from hvi._guide.state import NetworkSpread, PopulationDraws, State
 from hvi._jax.settings import own_settings
 from hvi._model.coordinate import Coordinate
 from hvi._model.likelihood import NORMAL
-from hvi._model.network import MLP, Scaling, is_module
+from hvi._model.network import MLP, is_module, scaling_of
 from hvi._model.parameters import Parameters
 from hvi._model.priors import default_transform, normal_form
 from hvi._model.transforms import Transform
@@ -193,7 +193,7 @@ def problem_record(prob: HybridProblem, data: bool = True) -> Record:
         "pbm_covars": settings["pbm_covars"],
         "cor_blocks": settings["cor_blocks"],
         "network": _network_record(prob.g, lacks),
-        "scaling": {name: getattr(model.scaling, name) for name in ("kind", "loc", "scale")},
+        "scaling": vars(model.scaling) | {"linear": model.scaling.linear or None},
         "standardize": bool(settings["standardize"]),
         "x_mean": _on_host(state.x_mean),
         "x_sd": _on_host(state.x_sd),
@@ -308,13 +308,13 @@ def _settings(record: Record) -> dict[str, Any]:
 
 
 def _state(record: Record, pars: Parameters, stage: str) -> State:
-    scaling, spread = record["scaling"], record.get("spread")
+    spread = record.get("spread")
     return State(
         schema=_schema(record.get("schema")),
         site_ids=record.get("site_ids"),
         x_mean=record.get("x_mean"),
         x_sd=record.get("x_sd"),
-        scaling=Scaling(scaling["kind"], tuple(scaling["loc"]), tuple(scaling["scale"])),
+        scaling=scaling_of(record["scaling"]),
         q=posterior_values(record, pars),
         rows=record["rows"],
         spread=NetworkSpread(**spread) if spread else None,
