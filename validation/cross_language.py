@@ -77,22 +77,24 @@ def fitted(
 
 
 def ours_under_noise(
-    prob: hvi.HybridProblem, eps_P: np.ndarray, eps_M: np.ndarray
+    prob: hvi.HybridProblem, eps_P: np.ndarray, eps_M: np.ndarray, **pooling: object
 ) -> dict[str, Any]:
     """hvi's values on the first sites, with the gradient in HVI.jl's parameters and order."""
     model, batch = prob.model, slice(eps_M.shape[1])
     elbo = hvi.elbo_components(
-        0, prob, i_sites=batch, objective="julia", eps=(eps_P, eps_M), gradient=True
+        0, prob, i_sites=batch, objective="julia", eps=(eps_P, eps_M), gradient=True, **pooling
     )
     sites = select(prob, i_sites=batch).chunk(0, eps_M.shape[1]).batch
     noise = {"P": eps_P.T, "M": np.moveaxis(eps_M, 2, 0)}
     zeta = model.guide.draw(values_of(prob), sites, noise)[0]
-    (zeta_P, zeta_M), y = zeta, model.evaluate(zeta, sites).result
+    (zeta_P, zeta_M), y = zeta, jax.tree.leaves(model.evaluate(zeta, sites).result)[0]
 
     g, q = elbo.gradient["g"], elbo.gradient["q"]
     if prob.state.rows:
         variances = np.zeros_like(prob.state.rows["log_var"])
         variances[batch] = elbo.gradient["rows"]["log_var"]
+    elif isinstance(prob.approx, hvi.MeanScalingHVIApproximation):
+        variances = q["log_var_M"][:-1]  # of one block, HVI.jl fixes the last
     else:
         loc, scale = model.pars.M.loc, model.pars.M.scale
         variances = np.stack([q["log_var_M"], loc * q["log_var_M"] + scale * q["slope_M"]], 1)
@@ -111,18 +113,24 @@ def ours_under_noise(
     }
 
 
-def differences(prob: hvi.HybridProblem, f: hvi.HostModel) -> dict[str, float]:
-    """For each quantity, the largest difference as a share of its largest value."""
+def differences(prob: hvi.HybridProblem, f: hvi.HostModel, **pooling: Any) -> dict[str, float]:
+    """For each quantity, the largest difference as a share of its largest value.
+
+    `pooling` holds `clusters`, all of one size, and `cluster_rep`.
+    """
     pars, rng = prob.model.pars, np.random.default_rng(0)
     eps_P, eps_M = (
         rng.normal(size=(3, len(pars.P))),
         rng.normal(size=(3, prob.batch_size, len(pars.M))),
     )
-    theirs = call(
-        reference().under_noise, hvi.julia.to_julia(prob, f=f), eps_P, eps_M.reshape(3, -1)
-    )
-    shares = {}
-    for name, ours in ours_under_noise(prob, eps_P, eps_M).items():
+    noise = eps_P, eps_M.reshape(3, -1)
+    theirs = call(reference().under_noise, hvi.julia.to_julia(prob, f=f), *noise, **pooling)
+    found, shares = ours_under_noise(prob, eps_P, eps_M, **pooling), {}
+    if pooling:  # HVI.jl counts the constant in a site's entropy in full
+        share = len(set(pooling["clusters"])) / (prob.n_site * pooling["cluster_rep"])
+        constant = (1 - share) * eps_M[0].size * np.log(2 * np.pi * np.e) / 2
+        found |= {"entropy": found["entropy"] + constant, "total": found["total"] - constant}
+    for name, ours in found.items():
         other = np.array(theirs[name])
         if np.shape(ours) != other.shape:
             raise ValueError(f"{name} has shape {np.shape(ours)}, and {other.shape} in Julia.")
@@ -133,12 +141,22 @@ def differences(prob: hvi.HybridProblem, f: hvi.HostModel) -> dict[str, float]:
 def noise_part() -> Iterator[Row]:
     """Largest relative difference under the same weights and noise, in float64."""
     with jax.enable_x64():
-        other = double_mm.problem("covarK2", "sepvar", dtype="float64")
+        cases: dict[str, tuple[hvi.HybridProblem, dict[str, Any]]] = {
+            "tutorial": (tutorial(dtype="float64"), {}),
+            "variant": (double_mm.problem("covarK2", "sepvar", dtype="float64"), {}),
+        }
+        if reference().IS_DEV:
+            scaled = tutorial(dtype="float64", approx=hvi.MeanScalingHVIApproximation())
+            pooling = {
+                "clusters": np.arange(scaled.n_site) % (scaled.n_site // 4),
+                "cluster_rep": 2,
+            }
+            cases["scaled variances, clusters"] = scaled, pooling
         columns = [
-            differences(fitted(hvi.solve, prob, 0, [(0.02, 2)]), julia_model())
-            for prob in (tutorial(dtype="float64"), other)
+            differences(fitted(hvi.solve, prob, 0, [(0.02, 2)]), julia_model(), **pooling)
+            for prob, pooling in cases.values()
         ]
-    yield Row(("quantity", "tutorial", "variant", "limit"))
+    yield Row(("quantity", *cases, "limit"))
     for name in columns[0]:
         values = [column[name] for column in columns]
         agrees = all(value <= NOISE_LIMIT for value in values)
@@ -183,8 +201,9 @@ def timed(run: Callable[[], object]) -> np.ndarray:
 
 
 def seconds_part() -> Iterator[Row]:
-    """Wall and CPU time in float32. Warm times are medians of five turns, taken alternately."""
-    prob, solver = tutorial(), hvi.HybridPosteriorSolver(optax.adam(0.02), n_MC=3)
+    """Time under HVI.jl's loss in float32. Warm times are medians of five alternating turns."""
+    prob = tutorial()
+    solver = hvi.HybridPosteriorSolver(optax.adam(0.02), n_MC=3, objective="julia")
     theirs = hvi.julia.to_julia(prob, f=julia_model(), engine="SimpleChains")
     per_epoch, module = prob.n_site // prob.batch_size, reference()
 
@@ -223,6 +242,7 @@ def versions() -> str:
     julia = [f"{name} {definition(f'string(pkgversion({name}))')}" for name in PACKAGES]
     python = [f"{name} {sys.modules[name].__version__}" for name in ("hvi", "jax", "juliacall")]
     languages = f"Julia {definition('string(VERSION)')}", f"Python {platform.python_version()}"
+    julia[0] += " (dev)" if reference().IS_DEV else " (main)"
     return ", ".join([languages[0], *julia, languages[1], *python])
 
 

@@ -20,10 +20,17 @@ function Random.randn(rng::Replay{T}, ::Type{T}, n_draw::Integer, n::Integer) wh
     return noise
 end
 
-"Draws, predictions, loss terms and the gradient on the first batch, by name."
-function under_noise(prob, eps_P, eps_M)
-    rng = Replay((Matrix(eps_P), Matrix(eps_M)), 0)
-    xM, xP, y_o, y_unc, i_sites = first(prob.train_dataloader)
+const IS_DEV = hasfield(HybridProblem, :penalty_computer)
+
+"What the dev branch's loss takes in addition. Each site has a share of its cluster."
+function dev_options(prob, θP, θM; clusters=1:(prob.n_site), cluster_rep=1)
+    sizes = [count(==(own), clusters) for own in clusters]
+    return (; prob.penalty_computer, frac_cluster_all=eltype(θM).(inv.(cluster_rep .* sizes)),
+        intθP=ComponentArrayInterpreter(θP), intθMs=ComponentArrayInterpreter((prob.n_batch,), θM))
+end
+
+"The arguments of HVI.jl's loss on the first batch."
+function loss_call(prob, eps_P, eps_M; pooling...)
     (; θP, θM) = get_hybridproblem_par_templates(prob)
     (; ϕ, interpreters) = init_hybrid_params(prob.ϕg, prob.ϕq)
     priorsP, priorsM = (Tuple(prob.priors[k] for k in keys(θ)) for θ in (θP, θM))
@@ -32,19 +39,37 @@ function under_noise(prob, eps_P, eps_M)
         prob.cor_ends, pbm_covar_indices=HVI.get_pbm_covar_indices(θP, prob.pbm_covars), is_testmode=false)
     loss = (; shared..., prob.transP, transMs, priorsP, priorsM, prob.approx, cdev=identity,
         trans_mP=StackedArray(prob.transP, shared.n_MC), trans_mMs=StackedArray(transMs.stacked, shared.n_MC),
-        is_omit_priors=Val(false), zero_prior_logdensity=zero(eltype(ϕ)))
-    arguments = (prob.g, prob.f_batch, prob.py, xM, xP, y_o, y_unc, i_sites)
+        is_omit_priors=Val(false), zero_prior_logdensity=zero(eltype(ϕ)),
+        (IS_DEV ? dev_options(prob, θP, θM; pooling...) : (;))...)
+    arguments = (prob.g, prob.f_batch, prob.py, first(prob.train_dataloader)...)
+    return (; rng=Replay((Matrix(eps_P), Matrix(eps_M)), 0), ϕ, arguments, shared, loss)
+end
+
+"The terms of the loss on the first batch, by hvi's names."
+function loss_terms(prob, eps_P, eps_M; pooling...)
+    (; rng, ϕ, arguments, loss) = loss_call(prob, eps_P, eps_M; pooling...)
     terms = HVI.neg_elbo_gtf_components(rng, getdata(ϕ), arguments...; loss...)
+    return Dict(
+        "nLy" => terms.nLy, "neg_log_jac" => terms.neg_log_jac, "entropy" => terms.entropy_ζ,
+        "neg_log_prior" => IS_DEV ? terms.nLprior_P + terms.nLprior_M : terms.neg_log_prior,
+        "loss_penalty" => terms.loss_penalty,
+    )
+end
+
+"Draws, predictions, loss terms and the gradient on the first batch, by name."
+function under_noise(prob, eps_P, eps_M; pooling...)
+    (; rng, ϕ, arguments, shared, loss) = loss_call(prob, eps_P, eps_M; pooling...)
+    xM, xP, _, _, i_sites = first(prob.train_dataloader)
     total, slopes = Zygote.withgradient(u -> neg_elbo_gtf(rng, u, arguments...; loss...), getdata(ϕ))
-    gradient = interpreters.ϕg_ϕq(only(slopes))
+    gradient = shared.int_ϕg_ϕq(only(slopes))
     ζP, ζM, _ = HVI.generate_ζ(prob.approx, rng, prob.g, getdata(ϕ), xM; shared..., i_sites)
     y = stack(axes(ζM, 3)) do k
-        prob.f_batch(prob.transP(ζP[:, k]), transMs(ζM[:, :, k]), xP)
+        result = prob.f_batch(prob.transP(ζP[:, k]), loss.transMs(ζM[:, :, k]), xP)
+        IS_DEV ? first(result) : result
     end
     return Dict(
         "zeta_P" => Matrix(ζP), "zeta_M" => permutedims(ζM, (2, 3, 1)), "y" => permutedims(y, (1, 3, 2)),
-        "nLy" => terms.nLy, "neg_log_prior" => terms.neg_log_prior, "neg_log_jac" => terms.neg_log_jac,
-        "entropy" => terms.entropy_ζ, "total" => total,
+        loss_terms(prob, eps_P, eps_M; pooling...)..., "total" => total,
         "gradient_g" => Vector(gradient.ϕg), "gradient_q" => Vector(gradient.ϕq),
     )
 end

@@ -21,6 +21,7 @@ from hvi._fit.solvers import HybridPointSolver, HybridPosteriorSolver, Solver
 from hvi._jax.random import seed_of
 from hvi._jax.settings import own_settings
 from hvi._model.network import split_network
+from hvi._objective.clusters import Clusters, cluster_numbers, shares_of
 from hvi._predict.outputs import Results, labelled
 from hvi._predict.selection import NEW, select
 from hvi._problem.problem import HybridProblem
@@ -33,7 +34,7 @@ from hvi.julia.runtime import JuliaValue, call, definition, evaluate
 
 Callback = Callable[[FitState], object]
 _DEFAULT_RATE = 0.02  # that of HVI.jl's tutorial
-_TO_PREDICT = ("g", "transforms", "priors")
+_TO_PREDICT = ("g", "transforms")
 _FIT = """
 (prob, alg, report; kwargs...) ->
     HVIBridge.fit(prob, alg, (args...) -> pyconvert(Bool, report(args...)); kwargs...)
@@ -161,6 +162,8 @@ def solve(
     alg: str | None = None,
     drop: Sequence[str] = (),
     engine: str = "Lux",
+    clusters: Clusters = None,
+    cluster_rep: float = 1,
     **parts: str | JuliaValue,
 ) -> Fit:
     """Fit a problem with HVI.jl's `solve`, and so with its loss.
@@ -176,8 +179,10 @@ def solve(
         callback: As in `hvi.solve`.
         f: As in `to_julia`.
         alg: Julia code for the optimiser, such as "AdamW(0.01)", in place of the solver's.
-        drop: As in `to_julia`. The fitted problem lacks what was dropped.
+        drop: As in `to_julia`. The fitted problem lacks what Julia could not hold.
         engine: As in `to_julia`.
+        clusters: As in `hvi.solve`. It needs HVI.jl's dev branch.
+        cluster_rep: Likewise. HVI.jl's point solver has none.
         parts: As in `to_julia`, apart from `g`.
 
     Returns:
@@ -187,14 +192,16 @@ def solve(
     code, point = _optimiser_code(solver, alg), isinstance(solver, HybridPointSolver)
     require_count("epochs", epochs)
     prob = runnable(prob)
-    f, prob = julia_model(f or prob.f), restricted(prob, drop)
+    f, sites = julia_model(f or prob.f), prob.require_data()
+    prob = restricted(prob, drop, ("penalties",) * ("penalty" in parts))
+    pooled = shares_of(prob.model, sites, clusters, cluster_rep) is not None
     record, data = problem_record(prob, data=False), prob.require_data().load()
     if record["network"] is None or "g" in parts:
         raise ValueError("Julia's weights can come back only to an hvi.MLP. Use one for g.")
     # As in hvi's own fits, gaps in the drivers are filled: a NaN would spoil the gradient.
     filled = {name: fill_gaps(a, ~np.isnan(a)) for name, a in data.xP.items()}
     record["train_data"] = data_record(data.replace(xP=filled))
-    theirs = julia_problem(record, f, (), engine, parts)
+    theirs = julia_problem(record, f, engine, parts, optional=())
     optimiser = evaluate(f"using OptimizationOptimisers; {code}")
     options = {
         "epochs": int(epochs),
@@ -202,6 +209,8 @@ def solve(
         "n_MC": None if isinstance(solver, HybridPointSolver) else int(solver.n_MC),
         "omit_priors": bool(solver.omit_priors),
         "gdevs": _movers(devices),
+        "clusters": cluster_numbers(sites, clusters) + 1 if pooled else None,
+        "cluster_rep": float(cluster_rep),
     }
     with deferred_interrupt() as pressed:
         report = _Reporter(callback, prob, point, pressed)
@@ -261,13 +270,11 @@ def predict_hvi(
 
     Returns:
         `theta_P` (draw, par), `theta_M` (draw, site, par), `y` (draw, site, obs), and HVI.jl's
-        entropy, which leaves the correlations out.
+        entropy, which leaves the correlations out. On its dev branch, also the model's `extra`.
     """
     prob = runnable(prob)
     f = julia_model(f or prob.f)
-    if drop and (prob.settings["penalty"] or prob.settings["weight_penalty"]):
-        prob = prob.replace(penalty=None, weight_penalty=None)  # they play no part here
-    prob = restricted(prob, drop)
+    prob = restricted(prob, drop, ("penalties", "likelihood_weight"))  # they play no part here
     selection, devices = select(prob, data, sites, i_sites), julia_devices(gdevs)
     n_draw, seed = require_count("n_sample_pred", n_sample_pred), _seed(key)
     chunk = selection.chunk(0, len(selection))
@@ -285,11 +292,11 @@ def predict_hvi(
         own = prob.state.rows["log_var"]
         median = np.tile(np.median(own, axis=0), (len(selection), 1))
         record["rows"] = {"log_var": median if selection.fitted is None else own[selection.fitted]}
-    theirs = julia_problem(record, f, (), engine, parts)
+    theirs = julia_problem(record, f, engine, parts)
     draws = call(stack().predict, theirs, n_sample_pred=n_draw, seed=seed, gdevs=_movers(devices))
-    theta_P, theta_M, y, entropy = places_of(gdevs).P.put(
+    theta_P, theta_M, y, extra, entropy = places_of(gdevs).P.put(
         [np.array(a, prob.model.dtype).T for a in draws]
     )
     streams = prob.schema.streams
     y = {streams[0]: y} if streams and len(streams) == 1 else y
-    return labelled(selection, Results(theta_P, theta_M, y), entropy)
+    return labelled(selection, Results(theta_P, theta_M, (y, extra) if extra.size else y), entropy)

@@ -27,7 +27,13 @@ end
 _TO_PROBLEM = "HVIBridge.to_problem(record(only(args)); warn, kwargs...)"
 _FROM_PROBLEM = "HVIBridge.encode(HVIBridge.from_problem(only(args); warn, kwargs...))"
 _RESTRICT = "HVIBridge.encode(HVIBridge.restrict(record(only(args)); warn, kwargs...))"
-_JULIA_PARTS = ("py", "g", "priors", "transforms")
+_LIMITS = """
+(content, drop, keep) -> let record = HVIBridge.decode(Vector{UInt8}(content))
+    kept = Symbol[Symbol.(keep)...; setdiff(HVIBridge.held(record), HVIBridge.drop_names(drop))]
+    Tuple(String.(kept)), !isempty(HVIBridge.excess(record; keep=kept))
+end
+"""
+_JULIA_PARTS = ("py", "g", "priors", "transforms", "penalty")
 
 
 def stack(*more: str) -> JuliaValue:
@@ -70,7 +76,7 @@ def julia_model(f: JuliaModel) -> HostModel:
 
 
 def julia_problem(
-    record: Record, f: JuliaModel, drop: Sequence[str], engine: str, parts: Mapping[str, JuliaValue]
+    record: Record, f: JuliaModel, engine: str, parts: Mapping[str, JuliaValue], **options: object
 ) -> JuliaValue:
     """HVI.jl's problem for a record. `parts` holds Julia values, or Julia code for them."""
     require_choice("engine", engine, ("Lux", "SimpleChains"))
@@ -79,16 +85,24 @@ def julia_problem(
     model: Any = julia_model(f).f
     stack(engine)
     evaluated = {k: evaluate(v) if isinstance(v, str) else v for k, v in parts.items()}
-    options = {"f": model.function, "form": model.form, "drop": _names(drop), "engine": engine}
+    options |= {"f": model.function, "form": model.form, "engine": engine}
     return _noting(_TO_PROBLEM, _sent(record), **options, **evaluated)
 
 
-def restricted(prob: HybridProblem, drop: Sequence[str]) -> HybridProblem:
-    """`prob` without what `drop` names: the problem that Julia gets."""
-    if not drop:
-        return prob
+def restricted(prob: HybridProblem, drop: Sequence[str], keep: tuple[str, ...]) -> HybridProblem:
+    """The problem that Julia gets: without what it cannot hold, unless `keep` names that."""
+    if prob.model.inner_networks or prob.model.pars.both.arrays:
+        raise ValueError(
+            "HVI.jl would run another process model, since it has no array parameters, networks= "
+            "or time_varying=. Use hvi's own solve and predict_hvi, or export the rest with "
+            "hvi.julia.to_julia."
+        )
     stack()
-    record = received(_noting(_RESTRICT, _sent(problem_record(prob)), drop=_names(drop)))
+    outline = problem_record(prob, data=False)
+    kept, has_excess = call(definition(_LIMITS), _sent(outline), _names(drop), keep)
+    if not (has_excess or outline["left_out"]):
+        return prob
+    record = received(_noting(_RESTRICT, _sent(problem_record(prob)), keep=kept))
     needed = {entry["argument"]: getattr(prob, entry["argument"]) for entry in record["lacks"]}
     return build_problem(record, "The problem", prob.f, needed)
 
@@ -102,23 +116,23 @@ def to_julia(
     engine: str = "Lux",
     **parts: str | JuliaValue,
 ) -> JuliaValue:
-    """Copy a problem to Julia.
+    """Copy a problem to Julia. What HVI.jl cannot hold is left out, with a warning.
 
     Args:
         prob: The problem, or a fit.
         f: The process model from `host_model`, or Julia code for a model of one site. The
             default is the problem's own, which must then be in Julia.
-        drop: What may be left out, with a warning, because HVI.jl cannot hold it: "coupling",
-            "site_effects", "variance_scaling" or "penalties". Otherwise these are errors.
+        drop: What to leave out even if HVI.jl can hold it: "variance_scaling". The names of
+            what it never holds, such as "coupling", are accepted too.
         engine: "Lux" or "SimpleChains".
-        parts: `py`, `g`, `priors` or `transforms`, as Julia values or code, where the problem's
-            own cannot be carried over. They are as for `HVIBridge.load_problem`.
+        parts: `py`, `g`, `priors`, `transforms` or `penalty`, as Julia values or code, where
+            the problem's own cannot be carried over. They are as for `HVIBridge.load_problem`.
 
     Returns:
         HVI.jl's `HybridProblem`, as a juliacall object.
     """
     prob = as_problem(prob)
-    return julia_problem(problem_record(prob), f or prob.f, drop, engine, parts)
+    return julia_problem(problem_record(prob), f or prob.f, engine, parts, drop=_names(drop))
 
 
 @own_settings()

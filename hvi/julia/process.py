@@ -13,6 +13,7 @@ from hvi.julia.runtime import JuliaValue, bridge, call, definition, require_main
 FORMS = ("site", "population", "population_global")
 _CALLABLE = "f -> !isempty(methods(f))"
 Arrays = Mapping[str, np.ndarray]
+Result = np.ndarray | tuple[np.ndarray, np.ndarray]  # `y`, or `(y, extra)`; each is (row, value)
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 
 # Julia objects stay here for good, since Python's collector may run on any thread.
@@ -64,13 +65,16 @@ class JuliaFunction:
         n_row = len(next(iter(theta.values())))
         return _BOUND[key], _columns(theta, shapes[0], n_row), _columns(x, shapes[1], n_row)
 
-    def __call__(self, theta: Arrays, x: Arrays) -> np.ndarray:
-        return np.array(call(_bridge().model_values, *self._arguments(theta, x))).T
+    def __call__(self, theta: Arrays, x: Arrays) -> Result:
+        pair = call(_bridge().model_values, *self._arguments(theta, x))
+        y, extra = (np.array(part).T for part in pair)
+        return (y, extra) if extra.size else y
 
-    def vjp(self, theta: Arrays, x: Arrays, y_bar: np.ndarray) -> dict[str, np.ndarray]:
+    def vjp(self, theta: Arrays, x: Arrays, y_bar: Result) -> dict[str, np.ndarray]:
         """The gradient of `sum(y_bar * f(theta, x))` in each parameter."""
-        columns = np.asarray(y_bar, np.float64).T
-        slopes = np.array(call(_bridge().model_pullback, *self._arguments(theta, x), columns))
+        pair = y_bar if isinstance(y_bar, tuple) else (y_bar, np.zeros((len(y_bar), 0)))
+        columns = (np.array(part, np.float64).T for part in pair)
+        slopes = np.array(call(_bridge().model_pullback, *self._arguments(theta, x), *columns))
         shapes = _shapes(theta, self._by_site)
         starts = np.cumsum([0, *(math.prod(shape) for _, shape in shapes)])
         blocks = zip(shapes, np.split(slopes, starts[1:]), strict=False)
@@ -87,7 +91,7 @@ def host_model(
 
     Args:
         f: A Julia function from juliacall, or Julia code whose last value is one. The code runs
-            in `Main`, after `using ComponentArrays`.
+            in `Main`, after `using ComponentArrays`. It returns `y` or `(y, extra)`.
         form: "site" is `f(θc, xc)` with two ComponentVectors, as for `PBMSiteApplicator`.
             "population" and "population_global" are those of `PBMPopulationApplicator` and
             `PBMPopulationGlobalApplicator`.

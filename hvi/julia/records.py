@@ -1,7 +1,8 @@
 """Between problems and the records of the exchange format, in both directions."""
 
+import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +13,17 @@ from numpyro.distributions import transforms as nt
 
 from hvi._data.schema import Schema
 from hvi._data.site_data import SiteData
-from hvi._errors import listing
+from hvi._errors import listing, warn
 from hvi._files import PathLike, replacing
 from hvi._guide import approximations as ap
 from hvi._guide.state import NetworkSpread, PopulationDraws, State
 from hvi._jax.settings import own_settings
 from hvi._model.coordinate import Coordinate
+from hvi._model.joint import Joint
 from hvi._model.likelihood import NORMAL
 from hvi._model.network import MLP, is_module, scaling_of
-from hvi._model.parameters import Parameters
-from hvi._model.priors import default_transform, normal_form
+from hvi._model.parameters import Layout, Parameters
+from hvi._model.priors import default_transform, entry_priors, normal_form
 from hvi._model.transforms import Transform
 from hvi._problem.build import parameters_of
 from hvi._problem.problem import HybridProblem, ProcessModel
@@ -52,6 +54,7 @@ _APPROXIMATIONS: dict[str, Any] = {
     "mean_scaling": ap.MeanScalingHVIApproximation,
     "site_effects": ap.SiteEffectsApproximation,
 }
+_SHARED_EFFECTS: dict[str, Any] = {"groups": (), "spatial": None}  # with the values for none
 # These leave the meaning of the fitted values alone. Any other part goes through `replace`.
 _NEUTRAL = ("py", "penalty", "weight_penalty", "dtype", "n_batch", "test_data")
 _BY_PARAMETER = ("priors", "transforms", "theta_fix")
@@ -123,16 +126,34 @@ def _label(value: object) -> str:
 
 
 def _parameter_record(
-    p: Coordinate, start: float, prior: dist.Distribution, lacks: list[Record]
+    p: Coordinate, start: float, prior: dist.Distribution | None, lacks: list[Record]
 ) -> Record:
-    record = {"name": p.name, "start": float(start), "prior": prior_record(prior)}
+    record = {"name": p.name, "start": float(start), "prior": prior and prior_record(prior)}
     if record["prior"] is None:
-        lacks.append(lack("priors", f"a {_label(prior)} prior", p.name))
+        lacks.append(lack("priors", f"a {_label(prior) if prior else 'joint'} prior", p.name))
     if p.transform.kind == "custom":
         lacks.append(lack("transforms", _label(p.transform.custom.value), p.name))
         return record
     kind, loc, scale = p.transform.kind, float(p.transform.loc), float(p.transform.scale)
     return record | {"transform": {"kind": kind, "loc": loc, "scale": scale}}
+
+
+def _parameter_records(
+    layout: Layout, starts: Mapping[str, Entry], priors: Mapping[str, Entry], lacks: list[Record]
+) -> list[Record]:
+    """One for each coordinate. Those of an array whose entries are tied are unconstrained."""
+    records = []
+    for p in layout.parameters:
+        start, own = np.ravel(starts[p.name]), entry_priors(priors[p.name], p.shape)
+        if isinstance(p, Joint):
+            start, own = np.array(p.unconstrain(starts[p.name])), None
+        for k, one in enumerate(p.coordinates):
+            records.append(_parameter_record(one, start[k], own and own[k], lacks))
+    return records
+
+
+def _labels(layout: Layout, names: Iterable[str]) -> list[str]:
+    return [layout.labels[k] for k in layout.positions(names, "The problem")]
 
 
 def _network_record(g: PyTree, lacks: list[Record]) -> list[Record] | None:
@@ -150,23 +171,55 @@ def _approximation_record(prob: HybridProblem, lacks: list[Record]) -> Record:
     if type(prob.approx) not in kinds:
         raise TypeError(f"The exchange format has no {_label(prob.approx)}. Use a built-in approx.")
     record = {"kind": kinds[type(prob.approx)], **vars(prob.approx)}
-    if any([record.pop("groups", None), record.pop("spatial", None)]):
-        raise ValueError("The exchange format has no groups= or spatial=. Use hvi.save.")
+    for name in _SHARED_EFFECTS:
+        record.pop(name, None)
     if record.pop("sd_priors", None):
         lacks.append(lack("approx", "priors of Omega's sds"))
+    if record.get("effects"):
+        record["effects"] = _labels(prob.model.pars.M, record["effects"])
+    if record.get("blocks"):
+        record["blocks"] = [_labels(prob.model.pars.M, block) for block in record["blocks"]]
     return record
 
 
+def _left_out(prob: HybridProblem) -> list[str]:
+    """What the format has no place for, each with what changes without it."""
+    arrays, settings = prob.model.pars.both.arrays, prob.settings
+    tied = [p.name for p in prob.model.pars.both.parameters if isinstance(p, Joint)]
+    texts = {
+        f"the shapes of {listing(dict(arrays))}. Each entry becomes a parameter, named as in "
+        "k[0], and f must take them so": arrays,
+        f"the joint priors and transforms of {listing(tied)}. Their values are unconstrained, "
+        "and f must transform them": tied,
+        "the effects of groups= and spatial=. Without them, sites lose what they share with "
+        "their group or neighbours, and new sites spread less": any(
+            getattr(prob.approx, name, None) for name in _SHARED_EFFECTS
+        ),
+        f"the networks {listing(prob.model.networks)} inside the process model. f must compute "
+        "what they gave": prob.model.networks,
+        "the variation in time of time_varying=. Without it, each parameter keeps its site's "
+        "level": prob.model.varying,
+        "window=. Without it, a further fit runs whole series": settings["window"],
+    }
+    return [text for text, used in texts.items() if used]
+
+
+def _shared_values(prob: HybridProblem) -> Record:
+    """`posterior` and `draws`, without those of inner networks and shared effects."""
+    model, state, approx = prob.model, prob.state, prob.approx
+    draws = state.draws and {name: getattr(state.draws, name) for name in _DRAWS}
+    if shared := {k: none for k, none in _SHARED_EFFECTS.items() if getattr(approx, k, None)}:
+        approx, draws = dataclasses.replace(approx, **shared), None
+    known = {slot.name for latent in approx.latents(model.pars) for slot in latent.slots()}
+    posterior = {name: np.asarray(a) for name, a in state.q.items() if name in known}
+    if "slope_M" in posterior:
+        posterior |= {"slope_origin": model.pars.M.loc, "slope_unit": model.pars.M.scale}
+    return {"posterior": posterior, "draws": draws}
+
+
 def problem_record(prob: HybridProblem, data: bool = True) -> Record:
-    """Everything about `prob` but its functions, which `lacks` lists, apart from `f`."""
+    """`prob` without `f`, its other functions, which `lacks` lists, and what is `left_out`."""
     model, state, settings = prob.model, prob.state, prob.settings
-    if model.inner_networks:
-        raise ValueError("The exchange format has no networks= or time_varying=. Use hvi.save.")
-    if arrays := dict(model.pars.both.arrays):
-        raise ValueError(
-            f"The exchange format and HVI.jl take only parameters that are one number, and not "
-            f"the array(s) {listing(arrays)}. Use hvi.save, or name each entry as a parameter."
-        )
     lacks = [
         lack(name, f"the function {_label(settings[name])}")
         for name in ("penalty", "weight_penalty")
@@ -177,12 +230,10 @@ def problem_record(prob: HybridProblem, data: bool = True) -> Record:
     if prob.likelihood_weight != 1:
         lacks.append(lack("likelihood_weight", f"the likelihood weight {prob.likelihood_weight!r}"))
     groups = {
-        key: [_parameter_record(p, settings[key][p.name], prob.priors[p.name], lacks) for p in ps]
-        for key, ps in (("theta_P", model.pars.P), ("theta_M", model.pars.M))
+        key: _parameter_records(layout, settings[key], prob.priors, lacks)
+        for key, layout in (("theta_P", model.pars.P), ("theta_M", model.pars.M))
     }
-    posterior = {name: np.asarray(a) for name, a in state.q.items()}
-    if "slope_M" in posterior:
-        posterior |= {"slope_origin": model.pars.M.loc, "slope_unit": model.pars.M.scale}
+    blocks = settings["cor_blocks"]
     return {
         "dtype": model.dtype,
         "stage": state.stage,
@@ -190,25 +241,30 @@ def problem_record(prob: HybridProblem, data: bool = True) -> Record:
         "batch_size": prob.batch_size,
         **groups,
         "theta_fix": _on_host(prob.theta_fix),
-        "pbm_covars": settings["pbm_covars"],
-        "cor_blocks": settings["cor_blocks"],
+        "pbm_covars": _labels(model.pars.P, settings["pbm_covars"]),
+        "cor_blocks": blocks and [_labels(model.pars.both, block) for block in blocks],
         "network": _network_record(prob.g, lacks),
         "scaling": vars(model.scaling) | {"linear": model.scaling.linear or None},
         "standardize": bool(settings["standardize"]),
         "x_mean": _on_host(state.x_mean),
         "x_sd": _on_host(state.x_sd),
         "approximation": _approximation_record(prob, lacks),
-        "posterior": posterior,
+        **_shared_values(prob),
         "rows": {name: np.asarray(a) for name, a in state.rows.items()},
         "spread": state.spread and jax.tree.map(np.asarray, state.spread._asdict()),
-        "draws": state.draws and {name: getattr(state.draws, name) for name in _DRAWS},
         "likelihood_weights": state.likelihood_weights,
         "schema": {name: named(value) for name, value in vars(prob.schema).items()},
         "site_ids": prob.site_ids,
         "train_data": data_record(prob.train_data) if data else None,
         "test_data": data_record(prob.test_data) if data else None,
         "lacks": lacks,
+        "left_out": _left_out(prob),
     }
+
+
+def _warn_of_left_out(record: Record, path: PathLike) -> None:
+    for what in record.get("left_out", ()):
+        warn(f"{str(path)!r} leaves out {what}. hvi.save keeps everything.")
 
 
 @own_settings()
@@ -216,13 +272,16 @@ def save_exchange(path: PathLike, prob: Fit | HybridProblem) -> None:
     """Write a problem in the format that the Julia package HVIBridge reads.
 
     The file holds the data, priors and every fitted value. Functions, and a network other than
-    `hvi.MLP`, are noted by name only; whoever reads the file is asked for them.
+    `hvi.MLP`, are noted by name only; whoever reads the file is asked for them. A warning says
+    what the format has no place for, such as groups and networks inside the process model.
 
     Args:
         path: The file.
         prob: The problem, or a fit.
     """
-    content = encode(problem_record(as_problem(prob)))
+    record = problem_record(as_problem(prob))
+    _warn_of_left_out(record, path)
+    content = encode(record)
     with replacing(path) as partial:
         partial.write_bytes(content)
 
@@ -369,6 +428,7 @@ def load_exchange(path: PathLike, *, f: ProcessModel, **parts: object) -> Hybrid
     """
     source = repr(str(path))
     record = decode(Path(path).read_bytes(), source)
+    _warn_of_left_out(record, path)
     try:
         return build_problem(record, source, f, parts)
     except KeyError as error:

@@ -11,7 +11,7 @@ axis_of(shapes) = isempty(shapes) ? FlatAxis() : only(getaxes(ComponentVector(te
 
 """
 A process model with the axes of its arguments. `call(θ, x)` maps the columns of many sites to
-a matrix if `whole`, and else one site's vectors to a vector.
+two matrices if `whole`, and else one site's vectors to two vectors: `y` and `extra`.
 """
 struct BoundModel{F}
     call::F
@@ -19,9 +19,18 @@ struct BoundModel{F}
     reverse::Bool
 end
 
-as_vector(y::Number) = [y]
-as_vector(y::AbstractArray) = vec(getdata(y))
-as_vector(y) = throw(ArgumentError("The model returned a $(typeof(y)). Return an array."))
+numbers(y::Number) = [y]
+numbers(y::AbstractArray) = getdata(y)
+numbers(y) = throw(ArgumentError("The model returned a $(typeof(y)). Return an array, or (y, extra)."))
+
+"What a model returned, as `(y, extra)`. Without a second part, `extra` has no rows."
+as_pair(y) = (a = numbers(y); (a, zeros(0, size(a)[2:end]...)))
+function as_pair(pair::Union{Tuple,NamedTuple})
+    length(pair) == 2 || numbers(pair)
+    return pair[2] === nothing || isempty(pair[2]) ? as_pair(pair[1]) : (numbers(pair[1]), numbers(pair[2]))
+end
+
+as_vectors(result) = map(vec, as_pair(result))
 
 by_row(θ, axis) = ComponentArray(permutedims(θ), FlatAxis(), axis)
 by_column(x, axis) = ComponentArray(x, axis, FlatAxis())
@@ -30,42 +39,47 @@ by_column(x, axis) = ComponentArray(x, axis, FlatAxis())
 function HVIBridge.bind_model(f, form, reverse, θ_shapes, x_shapes, n_M)
     θ_axis, x_axis = axis_of(θ_shapes), axis_of(x_shapes)
     if form == "site"
-        site = (θ, x) -> as_vector(f(ComponentArray(θ, θ_axis), ComponentArray(x, x_axis)))
+        site = (θ, x) -> as_vectors(f(ComponentArray(θ, θ_axis), ComponentArray(x, x_axis)))
         return BoundModel(site, false, reverse)
     elseif form == "population"
-        many = (θ, x) -> getdata(f(by_row(θ, θ_axis), by_column(x, x_axis)))
+        many = (θ, x) -> as_pair(f(by_row(θ, θ_axis), by_column(x, x_axis)))
         reverse && return BoundModel(many, true, true)
         # In forward mode, the cost of a population would grow with the square of its size.
-        return BoundModel((θ, x) -> vec(many(reshape(θ, :, 1), reshape(x, :, 1))), false, false)
+        return BoundModel((θ, x) -> map(vec, many(reshape(θ, :, 1), reshape(x, :, 1))), false, false)
     end
     # Each column has its own draw of the globals, so each is a population of one.
     M_axis, P_axis = axis_of(θ_shapes[1:n_M]), axis_of(θ_shapes[(n_M + 1):end])
     return BoundModel(false, reverse) do θ, x
         θM, θP = by_row(reshape(θ[1:n_M], :, 1), M_axis), ComponentArray(θ[(n_M + 1):end], P_axis)
-        as_vector(f(θM, θP, by_column(reshape(x, :, 1), x_axis)))
+        as_vectors(f(θM, θP, by_column(reshape(x, :, 1), x_axis)))
     end
 end
 
-"The predictions, observation × site."
+"`y` and `extra`, each with one column a site."
 function HVIBridge.model_values(model::BoundModel, θ, x)
     θ, x = Matrix{Float64}(θ), Matrix{Float64}(x)
-    model.whole && return Matrix{Float64}(model.call(θ, x))
-    return Matrix{Float64}(stack([model.call(θ[:, i], x[:, i]) for i in axes(θ, 2)]))
+    model.whole && return map(Matrix{Float64}, model.call(θ, x))
+    pairs = [model.call(θ[:, i], x[:, i]) for i in axes(θ, 2)]
+    return map(part -> Matrix{Float64}(stack(map(part, pairs))), (first, last))
 end
 
-function gradient(model, θ, x, ȳ)
-    model.reverse || return ForwardDiff.gradient(t -> sum(ȳ .* model.call(t, x)), θ)
-    _, pull_back = Zygote.pullback(t -> model.call(t, x), θ)
-    return something(only(pull_back(ȳ)), zero(θ))
+"An `extra` that the loss does not use stays out, since its slopes need not be finite."
+function gradient(model, θ, x, ȳ, ē)
+    function total(t)
+        y, extra = model.call(t, x)
+        return iszero(ē) ? sum(ȳ .* y) : sum(ȳ .* y) + sum(ē .* extra)
+    end
+    model.reverse || return ForwardDiff.gradient(total, θ)
+    return something(only(Zygote.gradient(total, θ)), zero(θ))
 end
 
-"The gradient of `sum(ȳ .* predictions)`, parameter × site."
-function HVIBridge.model_pullback(model::BoundModel, θ, x, ȳ)
-    θ, x, ȳ = Matrix{Float64}(θ), Matrix{Float64}(x), Matrix{Float64}(ȳ)
-    model.whole && return Matrix{Float64}(gradient(model, θ, x, ȳ))
+"The gradient of `sum(ȳ .* y) + sum(ē .* extra)`, parameter × site."
+function HVIBridge.model_pullback(model::BoundModel, θ, x, ȳ, ē)
+    θ, x, ȳ, ē = map(Matrix{Float64}, (θ, x, ȳ, ē))
+    model.whole && return Matrix{Float64}(gradient(model, θ, x, ȳ, ē))
     θ̄ = similar(θ)
     for i in axes(θ, 2)
-        θ̄[:, i] = gradient(model, θ[:, i], x[:, i], ȳ[:, i])
+        θ̄[:, i] = gradient(model, θ[:, i], x[:, i], ȳ[:, i], ē[:, i])
     end
     return θ̄
 end

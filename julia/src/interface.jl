@@ -6,10 +6,13 @@ Rebuild a problem of HybridVariationalInference.jl from a file of `hvi.julia.sav
 - `f`: the process model, as a function or a ready `AbstractPBMApplicator`.
 - `form`: how the function is called: `:site`, `:population` or `:population_global`, as by
   `PBMSiteApplicator`, `PBMPopulationApplicator` and `PBMPopulationGlobalApplicator`.
-- `drop`: what may be left out; see [`restrict`](@ref).
+  It may return `y` or `(y, extra)`, on either branch of HVI.jl.
+- `penalty`: a penalty computer, on HVI.jl's dev branch.
+- `drop`: what to leave out even if HVI.jl can hold it. What it cannot hold is left out in any
+  case, with a warning; see [`restrict`](@ref).
 - `engine`: `:Lux` or `:SimpleChains`. That package must be loaded.
 - `py`, `priors`, `transforms`: what the file could not hold. The last two are dictionaries by
-  `Symbol`, and need only the parameters concerned.
+  `Symbol`, and need only the parameters concerned. Only a further fit needs the first two.
 - `g`: for a network other than `hvi.MLP`, what `construct_ChainsApplicator` returns, with the
   weights filled in. The scaling and the covariates' standardisation are put around it.
 """
@@ -34,30 +37,39 @@ function copy_labels!(record, original)
         (ours === nothing || theirs === nothing) && continue
         xM = covariates(ours)
         isequal(xM, eltype(xM).(covariates(theirs))) &&
-            isequal(ours["y_o"], eltype(ours["y_o"]).(only_stream(theirs["y_o"]))) ||
+            isequal(ours["y_o"], eltype(ours["y_o"]).(first(observations(theirs)))) ||
             throw(ArgumentError("The problem's $part are not those of like. Leave like out."))
         for key in ("site_ids", "covariates", "categories", "obs_labels", "date_origins", "impute")
             ours[key] = get(theirs, key, nothing)
         end
-        theirs["y_o"] isa AbstractVector && for key in ("y_o", "y_unc")
-            ours[key] = named_list([only(theirs["y_o"])["name"] => ours[key]])
+        streams = stream_names(theirs)
+        length(streams) > 1 && delete!(ours, "obs_labels")
+        length(streams) == 1 && for key in ("y_o", "y_unc")
+            ours[key] = named_list([only(streams) => ours[key]])
         end
     end
     return record
 end
 
-"HVI.jl has one matrix of observations."
-only_stream(values) = values
-function only_stream(streams::Vector{Any})
-    length(streams) == 1 || throw(ArgumentError(
-        "HVI.jl has one matrix of observations, and this problem has the streams " *
-        "$(join(names_of(streams), ", ")). Join them into one array y_o."))
-    return only(streams)["value"]
+stream_names(data) = get(data, "y_o", nothing) isa Vector{Any} ? names_of(data["y_o"]) : String[]
+
+"`y_o` and `y_unc` as HVI.jl has them: two matrices, with any streams one below the other."
+function observations(data)
+    of_stream(values, name) = values
+    of_stream(streams::Vector{Any}, name) = streams[findfirst(==(name), names_of(streams))]["value"]
+    parts = map(isempty(stream_names(data)) ? [""] : stream_names(data)) do name
+        y_o, y_unc = of_stream(data["y_o"], name), of_stream(get(data, "y_unc", 0), name)
+        y_unc isa Vector{Any} && throw(ArgumentError(
+            "HVI.jl has one matrix y_unc, and this problem has several. Keep one in Python."))
+        map(a -> reshape(a, :, size(y_o)[end]), (y_o, broadcast((_, u) -> u, y_o, y_unc)))
+    end
+    return mapreduce(first, vcat, parts), mapreduce(last, vcat, parts)
 end
 
 # The extensions give these their methods.
 function to_problem end
 function from_problem end
+function held end
 function dense_applicator end
 function fit end
 function predict end

@@ -33,6 +33,19 @@ function blocks_of(record, names)
     return sort!(vcat(filter(!isempty, given), alone))
 end
 
+correlated_blocks(record, names) = filter(block -> length(block) > 1, blocks_of(record, names))
+
+"The pairs of a block's positions, in the order of its correlation values."
+pairs_in(block) = [(i, j) for j in block for i in block if i < j]
+
+"Under variance scaling, which of the network's extra outputs belongs to each site parameter."
+function factor_of(record)
+    names = names_of(record["theta_M"])
+    blocks = get(record["approximation"], "blocks", Any[names])
+    blocks = vcat(blocks, Any[[name] for name in names if !any(block -> name in block, blocks)])
+    return [findfirst(block -> name in block, blocks) for name in names]
+end
+
 "HVI.jl's `cor_ends` for the parameters `names`."
 cor_ends_of(record, names) = isempty(names) ? [0] : last.(blocks_of(record, names))
 

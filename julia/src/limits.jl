@@ -1,4 +1,4 @@
-"What can be given up so that HVI.jl holds a problem, and what changes then."
+"What is left out where HVI.jl cannot hold it, and what changes then."
 const DROPPABLE = (
     coupling = "the coupling B. Without it, site parameters no longer move with the globals, " *
         "so their spread and that of predictions change",
@@ -9,33 +9,56 @@ const DROPPABLE = (
         "log variance of the training sites",
     penalties = "penalties. Without them, predictions are the same, but a further fit " *
         "minimises another loss",
+    likelihood_weight = "the likelihood weight. Without it, predictions are the same, but a " *
+        "further fit counts each observation in full",
+    cor_blocks = "the borders of correlation blocks, which HVI.jl misindexes or cannot express. " *
+        "They become one block with zeros in between. Predictions are the same, but a further " *
+        "fit estimates those zeros too",
 )
+
+const GROUPS = ("P", "M")
+"The log variance of a parameter that has none. HVI.jl's entropy needs a finite one."
+const NO_VARIANCE = -40
 
 default_warn(message) = @warn message
 
-is_penalty(lack) = lack["argument"] in ("penalty", "weight_penalty")
+const FOR_ARGUMENT = Dict(
+    "penalty" => :penalties, "weight_penalty" => :penalties, "likelihood_weight" => :likelihood_weight
+)
+droppable(lack) = get(FOR_ARGUMENT, lack["argument"], nothing)
 
-"The keys of `DROPPABLE` that `record` uses."
-function excess(record)
+"HVI.jl holds one block of several parameters in a group, and those must be neighbours."
+function blocks_fit(record, group)
+    blocks = correlated_blocks(record, names_of(record["theta_$group"]))
+    return length(blocks) < 2 && all(block -> block == first(block):last(block), blocks)
+end
+
+"The keys of `DROPPABLE` that `record` uses, apart from those in `keep`."
+function excess(record; keep=())
     kind = record["approximation"]["kind"]
-    return Symbol[name for (name, used) in (
+    used = Symbol[name for (name, is_used) in (
         :coupling => !iszero(get(record["posterior"], "coupling", 0)),
         :site_effects => kind == "site_effects",
         :variance_scaling => kind == "mean_scaling",
-        :penalties => any(is_penalty, record["lacks"]),
-    ) if used]
+        :cor_blocks => !all(group -> blocks_fit(record, group), GROUPS),
+    ) if is_used]
+    return setdiff(union(used, filter(!isnothing, droppable.(record["lacks"]))), Symbol.(keep))
 end
 
-function check_blocks(record, names)
-    blocks = filter(block -> length(block) > 1, blocks_of(record, names))
-    listed = join(("(" * join(names[block], ", ") * ")" for block in blocks), " and ")
-    length(blocks) > 1 && throw(ArgumentError(
-        "HVI.jl misindexes every correlation block after the first, so it cannot hold $listed. " *
-        "Join them in cor_blocks, or keep only one."))
-    any(block -> block != first(block):last(block), blocks) && throw(ArgumentError(
-        "HVI.jl's correlation blocks are runs of neighbours, and $listed is not one. " *
-        "Reorder the parameters."))
-    return nothing
+"Give each group one block, from its first correlated parameter to its last."
+function join_blocks!(record)
+    joined = Any[]
+    for group in GROUPS
+        names, ρ = names_of(record["theta_$group"]), record["posterior"]["rho_$group"]
+        blocks = correlated_blocks(record, names)
+        isempty(blocks) && continue
+        span = UnitRange(extrema(reduce(vcat, blocks))...)
+        value = Dict(zip(mapreduce(pairs_in, vcat, blocks), ρ))
+        record["posterior"]["rho_$group"] = [get(value, at, zero(eltype(ρ))) for at in pairs_in(span)]
+        push!(joined, Any[names[span]...])
+    end
+    record["cor_blocks"] = joined
+    return record
 end
 
 "Make the approximation HVI.jl's mean one, with the same variances at all sites."
@@ -51,9 +74,8 @@ function constant_variances!(record, log_var)
 end
 
 function drop_site_effects!(record)
-    haskey(record["approximation"], "effects") && throw(ArgumentError(
-        "HVI.jl gives every site parameter a variance. Fit without `effects=` first."))
-    q = record["posterior"]
+    q, names = record["posterior"], names_of(record["theta_M"])
+    q["log_var_omega"][names .∉ Ref(get(record["approximation"], "effects", names))] .= NO_VARIANCE
     q["rho_M"] = pop!(q, "rho_omega")
     delete!(record, "spread")
     delete!(record, "draws")
@@ -64,12 +86,12 @@ end
 function drop_variance_scaling!(record)
     haskey(record, "train_data") || throw(ArgumentError(
         "Dropping the variance scaling needs the training data. Attach them in Python first."))
-    names = names_of(record["theta_M"])
-    n, blocks = length(names), get(record["approximation"], "blocks", Any[names])
-    blocks = vcat(blocks, Any[[name] for name in names if !any(b -> name in b, blocks)])
+    haskey(record, "network") || throw(ArgumentError(
+        "Dropping the variance scaling needs the network. In Python, use an hvi.MLP for g."))
+    n = length(record["theta_M"])
     extra = network_outputs(record)[(n + 1):end, :]
     record["scaling"]["kind"] in ("normal", "range") && (extra = @. log(extra / (1 - extra)))
-    shift = [sum(extra[findfirst(b -> name in b, blocks), :]) / size(extra, 2) for name in names]
+    shift = [sum(extra[block, :]) / size(extra, 2) for block in factor_of(record)]
     layer = last(record["network"])
     layer["weight"] = layer["weight"][1:n, :]
     haskey(layer, "bias") && (layer["bias"] = layer["bias"][1:n])
@@ -77,27 +99,32 @@ function drop_variance_scaling!(record)
     return constant_variances!(record, oftype(log_var, log_var + shift))
 end
 
-"""
-    restrict(record; drop = (), warn) -> Dict{String,Any}
-
-The record of a problem that HybridVariationalInference.jl can hold. What it cannot hold is an
-error, unless `drop` names it: `:coupling`, `:site_effects`, `:variance_scaling` or `:penalties`.
-Then it is left out, and `warn` is given a message that says what changes.
-"""
-function restrict(record::AbstractDict; drop=(), warn=default_warn)
-    allowed = drop isa Union{Symbol,AbstractString} ? [Symbol(drop)] : Symbol.(collect(drop))
-    issubset(allowed, keys(DROPPABLE)) ||
+"`drop` as a vector of symbols."
+function drop_names(drop)
+    names = drop isa Union{Symbol,AbstractString} ? [Symbol(drop)] : Symbol.(collect(drop))
+    issubset(names, keys(DROPPABLE)) ||
         throw(ArgumentError("drop can name only $(join(keys(DROPPABLE), ", "))."))
-    foreach(group -> check_blocks(record, names_of(record[group])), ("theta_P", "theta_M"))
-    used = excess(record)
-    issubset(used, allowed) || throw(ArgumentError(
-        join("HVI.jl cannot hold $(DROPPABLE[name]). " for name in setdiff(used, allowed)) *
-        "To go on regardless, pass drop = $(String.(used))."))
+    return names
+end
+
+"""
+    restrict(record; keep = (), drop = (), warn) -> Dict{String,Any}
+
+The record of a problem that either branch of HybridVariationalInference.jl can hold. For each
+thing that is left out, `warn` is given a message that says what changes. `keep` names what the
+branch in use does hold, such as `:variance_scaling`, and `drop` overrides that.
+"""
+function restrict(record::AbstractDict; keep=(), drop=(), warn=default_warn)
+    used = excess(record; keep=setdiff(Symbol.(keep), drop_names(drop)))
     found = Record(k => endswith(k, "_data") ? v : deepcopy(v) for (k, v) in record)
     delete!(found["posterior"], "coupling")
-    filter!(!is_penalty, found["lacks"])
+    filter!(lack -> droppable(lack) ∉ used, found["lacks"])
+    :likelihood_weight in used && delete!(found, "likelihood_weights")
     :site_effects in used && drop_site_effects!(found)
     :variance_scaling in used && drop_variance_scaling!(found)
-    foreach(name -> warn("Dropped $(DROPPABLE[name])."), used)
+    :cor_blocks in used && join_blocks!(found)
+    for what in [pop!(found, "left_out", Any[]); [DROPPABLE[name] for name in used]]
+        warn("Dropped $what.")
+    end
     return found
 end

@@ -66,24 +66,35 @@ small_record(; kind="mean", posterior=Record(), more...) = Record(
         @test xP[:, 2] == [7, 7, 10, 8, 11, 9, 12]
     end
 
-    @testset "what HVI.jl cannot hold is refused, or dropped with a warning" begin
+    @testset "what HVI.jl cannot hold is left out with a warning" begin
         coupled = small_record(posterior=Record("coupling" => [0.0 0.5]))
-        @test_throws "drop = [\"coupling\"]" restrict(coupled)
-        plain = @test_logs (:warn, r"no longer move") restrict(coupled; drop=:coupling)
+        plain = @test_logs (:warn, r"no longer move") restrict(coupled)
         @test !haskey(plain["posterior"], "coupling") && haskey(coupled["posterior"], "coupling")
+        @test_logs (:warn, r"no longer move") restrict(coupled; drop=:coupling)
         @test_logs restrict(small_record(posterior=Record("coupling" => [0.0])); drop=:coupling)
-        @test_throws "site effects" restrict(small_record(kind="site_effects"); drop=:coupling)
-        @test_throws "MeanScalingHVIApproximation" restrict(small_record(kind="mean_scaling"))
-        @test_throws "penalties" restrict(small_record(lacks=Any[Record("argument" => "penalty")]))
+        @test_logs restrict(small_record(kind="mean_scaling"); keep=[:variance_scaling])
+        lacking = small_record(lacks=Any[Record("argument" => a) for a in ("penalty", "py", "likelihood_weight")])
+        found = @test_logs (:warn, r"penalties") (:warn, r"likelihood weight") restrict(lacking)
+        @test only(found["lacks"])["argument"] == "py"
+        @test_logs (:warn, "Dropped the groups.") restrict(small_record(left_out=Any["the groups"]))
         @test_throws "drop can name only" restrict(coupled; drop=:everything)
+    end
+
+    @testset "streams lie one below the other" begin
+        y_o = HVIBridge.named_list(["flux" => [1.0 2.0; 3.0 4.0], "level" => [5.0 6.0]])
+        y_unc = HVIBridge.named_list(["level" => fill(-1.0), "flux" => [-2.0, -3.0]])
+        @test HVIBridge.observations(Record("y_o" => y_o, "y_unc" => y_unc)) ==
+            ([1 2; 3 4; 5 6], [-2 -2; -3 -3; -1 -1])
     end
 
     @testset "correlation blocks" begin
         names = ["a", "b", "c", "d"]
         @test HVIBridge.cor_ends_of(small_record(), names) == [4]
         @test HVIBridge.cor_ends_of(small_record(cor_blocks=[["c", "b"]]), names) == [1, 3, 4]
-        @test_throws "misindexes" restrict(small_record(cor_blocks=[["a", "b"], ["c", "d"]]))
-        @test_throws "neighbours" restrict(small_record(cor_blocks=[["a", "c"]]))
+        apart = small_record(cor_blocks=[["b", "d"]], posterior=Record("rho_P" => zeros(0), "rho_M" => [0.3]))
+        joined = @test_logs (:warn, r"one block with zeros") restrict(apart)
+        @test joined["cor_blocks"] == [["b", "c", "d"]]
+        @test joined["posterior"]["rho_M"] == [0, 0.3, 0]
         notes = String[]
         used(ρ, ends) = HVIBridge.used_correlations(ρ, ends, note -> push!(notes, note))
         @test used([0.1], [1, 3]) == [0.1] && isempty(notes)

@@ -7,6 +7,8 @@ import jax
 import numpy as np
 import numpyro.distributions as dist
 import pytest
+from scipy.linalg import block_diag
+from support import internals
 from support.common import (
     as_fitted,
     assert_identical,
@@ -29,9 +31,32 @@ def saturation(theta, x):
     return theta["a"] * x["t"] / (theta["b"] + x["t"]) + level
 
 
-def expected():
-    """What HVI.jl computes from the problems in the fixture."""
-    return tomllib.loads((FIXTURES / "expected.toml").read_text(encoding="utf-8"))
+def saturation_with_extra(theta, x):
+    return (y := saturation(theta, x)), 2 * y[:1]
+
+
+def site_penalty(result, theta, x, y_o):
+    """That of the fixture's problem `penalised`."""
+    return {"misfit": (result[1][0] - y_o[0]) ** 2, "size": 3 * theta["a"]}
+
+
+def expected(name="expected"):
+    """What HVI.jl computes from the problems in a fixture."""
+    return tomllib.loads((FIXTURES / f"{name}.toml").read_text(encoding="utf-8"))
+
+
+def covariance_at_site_2(prob):
+    of_P, of_M = internals.covariance_factors(prob)
+    factor = block_diag(of_P, of_M[1])
+    return factor @ factor.T
+
+
+def assert_as_in_julia(prob, wanted):
+    point = hvi.predict_point_hvi(prob)
+    for name in ("theta_P", "theta_M", "y"):
+        np.testing.assert_allclose(getattr(point, name), wanted[name], rtol=1e-5, atol=1e-6)
+    found = covariance_at_site_2(prob)
+    np.testing.assert_allclose(found, wanted["covariance_at_site_2"], 1e-5, 1e-9)
 
 
 def sites(n=12, seed=0, **changes):

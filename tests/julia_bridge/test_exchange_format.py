@@ -13,10 +13,19 @@ import numpy as np
 import numpyro.distributions as dist
 import optax
 import pytest
-from julia_support import ROOT, as_if_fitted, assert_nothing_lost, problem, saturation, sites
+from julia_support import (
+    ROOT,
+    as_if_fitted,
+    assert_nothing_lost,
+    covariance_at_site_2,
+    problem,
+    saturation,
+    sites,
+)
 from numpyro.distributions.transforms import SoftplusTransform
 from support import internals
 from support.common import (
+    assert_identical,
     with_state,
 )
 
@@ -54,6 +63,14 @@ def problems():
         ),
         "scaling": as_if_fitted(problem(approx=hvi.MeanScalingHVIApproximation([("a",)]))),
         "effects": with_state(effects, spread=spread),
+        "some_effects": as_if_fitted(problem(approx=hvi.SiteEffectsApproximation(effects=["a"]))),
+        "blocks": as_if_fitted(
+            problem(
+                theta_P={},
+                theta_M={"a": 0.8, "b": 0.4, "c": 0.3, "d": 0.6},
+                cor_blocks=[("c", "a"), ("b", "d")],
+            )
+        ),
         "streams": problem(f=two_streams, train_data=streams, test_data=None, n_batch=None),
         "categories": as_if_fitted(problem(train_data=kinds, test_data=None)),
         "no_covariates": problem(train_data=sites(xM=None, covariates=None), test_data=None),
@@ -80,6 +97,39 @@ def test_functions_and_unknown_parts_must_be_supplied(tmp_path):
         hvi.julia.load_exchange(path, f=saturation)
     assert all(f"pass {name}=" in str(caught.value) for name in parts)
     assert_nothing_lost(prob, hvi.julia.load_exchange(path, f=saturation, **parts | {"g": prob.g}))
+
+
+def with_inner_network(theta, x):
+    return saturation(theta, x) + theta["gain"](x["t"][:1])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (
+            {
+                "approx": hvi.SiteEffectsApproximation(groups=["the region"]),
+                "train_data": sites(groups={"the region": np.arange(12) % 3}),
+            },
+            "the effects of groups=",
+        ),
+        (
+            {"f": with_inner_network, "networks": {"gain": hvi.MLP.create(0, [1, 1])}},
+            "the networks 'gain'",
+        ),
+        ({"time_varying": ["a"]}, "the variation in time"),
+    ],
+    ids=["groups", "networks", "time_varying"],
+)
+def test_what_the_format_has_no_place_for_is_left_out_with_a_warning(changes, message, tmp_path):
+    prob = as_if_fitted(problem(test_data=None, **changes))
+    with pytest.warns(UserWarning, match=f"leaves out {message}"):
+        hvi.julia.save_exchange(tmp_path / "p.hvix", prob)
+    with pytest.warns(UserWarning, match=f"leaves out {message}"):
+        back = hvi.julia.load_exchange(tmp_path / "p.hvix", f=saturation)
+    assert_identical(back.built.weights, prob.built.weights)
+    assert_identical(back.state.q, {name: prob.state.q[name] for name in back.state.q})
+    assert_identical(back.state.rows, {name: prob.state.rows[name] for name in back.state.rows})
 
 
 @pytest.mark.parametrize(
@@ -151,8 +201,7 @@ using HVIBridge
 for path in ARGS
     record, notes = read_exchange(path), Any[]
     write_exchange(path * ".back", record)
-    drop = (:coupling, :site_effects, :variance_scaling)
-    write_exchange(path * ".plain", restrict(record; drop, warn=note -> push!(notes, note)))
+    write_exchange(path * ".plain", restrict(record; warn=note -> push!(notes, note)))
     write_exchange(path * ".seen", Dict("outputs" => network_outputs(record), "notes" => notes))
 end
 """
@@ -198,13 +247,18 @@ def test_julia_computes_the_same_network(problems, from_julia):
 @pytest.mark.julia
 def test_dropping_does_what_its_warning_says(problems, from_julia):
     noted = {name for name, seen in from_julia.items() if seen.notes}
-    assert noted == {"coupled", "scaling", "effects"}
+    assert noted == {"coupled", "scaling", "effects", "some_effects", "blocks"}
     q = {name: from_julia[name].plain.state.q for name in noted}
     assert not q["coupled"]["coupling"].any()
     np.testing.assert_array_equal(q["coupled"]["slope_M"], problems["coupled"].state.q["slope_M"])
     omega = problems["effects"].state.q
     np.testing.assert_array_equal(q["effects"]["log_var_M"], omega["log_var_omega"])
     np.testing.assert_array_equal(q["effects"]["rho_M"], omega["rho_omega"])
+    of_b, of_a = q["some_effects"]["log_var_M"]
+    assert (of_b, of_a) == (-40, problems["some_effects"].state.q["log_var_omega"][1])
+    joined = from_julia["blocks"].plain
+    assert joined.cor_blocks == [("a", "b", "c", "d")]
+    np.testing.assert_allclose(*map(covariance_at_site_2, (joined, problems["blocks"])), 1e-6)
     scaled, outputs = problems["scaling"], raw_outputs(problems["scaling"])
     mean = scaled.state.q["log_var_M"] + outputs[[3, 2]].mean(axis=1)  # "a" has the first block
     np.testing.assert_allclose(q["scaling"]["log_var_M"], mean, rtol=1e-6)

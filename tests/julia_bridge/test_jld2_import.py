@@ -10,9 +10,7 @@ import numpy as np
 import numpyro.distributions as dist
 import optax
 import pytest
-from julia_support import FIXTURES, expected, saturation
-from scipy.linalg import block_diag
-from support import internals
+from julia_support import FIXTURES, assert_as_in_julia, expected, saturation
 
 import hvi
 from hvi.examples.double_mm import model as double_mm
@@ -32,15 +30,6 @@ def load(name, **parts):
         prob = hvi.julia.load_jld2(FILE, f=saturation, name=name, **parts)
     assert caught[0].filename == __file__
     return prob
-
-
-def assert_as_in_julia(prob, wanted):
-    point = hvi.predict_point_hvi(prob)
-    for name in ("theta_P", "theta_M", "y"):
-        np.testing.assert_allclose(getattr(point, name), wanted[name], rtol=1e-5, atol=1e-6)
-    of_P, of_M = internals.covariance_factors(prob)
-    factor = block_diag(of_P, of_M[1])
-    np.testing.assert_allclose(factor @ factor.T, wanted["covariance_at_site_2"], 1e-5, 1e-9)
 
 
 @pytest.mark.parametrize("name", ["simplechains", "lux", "flux", "misindexed"])

@@ -1,11 +1,17 @@
-"""The bridge against the real HVI.jl, in this process. Julia compiles for several minutes."""
+"""The bridge against the real HVI.jl, in this process. Julia compiles for several minutes.
+
+Run them once with each branch of HVI.jl.
+"""
 
 import gc
 import importlib.util
+import re
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import optax
@@ -15,14 +21,17 @@ from julia_support import (
     ROOT,
     SATURATION,
     as_if_fitted,
+    assert_as_in_julia,
+    covariance_at_site_2,
     expected,
     problem,
     require_stack,
     saturation,
+    saturation_with_extra,
+    site_penalty,
     sites,
 )
-from scipy.linalg import block_diag
-from support import internals
+from support.common import with_state
 
 import hvi
 from hvi.julia import JuliaError, evaluate, host_model
@@ -34,6 +43,7 @@ from hvi.julia.runtime import call, definition
 
 pytestmark = [pytest.mark.julia, pytest.mark.filterwarnings("ignore::hvi.ConvergenceWarning")]
 
+WITH_EXTRA = f"let f = {SATURATION}; (θ, x) -> (y = f(θ, x); (y, 2 .* y[1:1])) end"
 POPULATION = """
 function (θ, x)
     row(name) = getdata(θ[:, name])'
@@ -65,6 +75,17 @@ end
 def julia():
     require_stack()
     return stack("Lux")
+
+
+@pytest.fixture(scope="module")
+def is_dev(julia):
+    return evaluate("hasfield(HybridVariationalInference.HybridProblem, :penalty_computer)")
+
+
+@pytest.fixture
+def dev(is_dev):
+    if not is_dev:
+        pytest.skip("needs HVI.jl's dev branch")
 
 
 @pytest.fixture(scope="module")
@@ -139,11 +160,83 @@ def native(julia):
 @pytest.mark.filterwarnings("ignore:.*dropout", "ignore:.*misindexes")
 @pytest.mark.parametrize("name", ["simplechains", "lux", "flux", "misindexed"])
 def test_julias_own_problems_are_exported(native, name):
-    ours, wanted = hvi.julia.from_julia(getattr(native, name), f=saturation), expected()[name]
-    np.testing.assert_allclose(hvi.predict_point_hvi(ours).y, wanted["y"], rtol=1e-5)
-    of_P, of_M = internals.covariance_factors(ours)
-    factor = block_diag(of_P, of_M[1])
-    np.testing.assert_allclose(factor @ factor.T, wanted["covariance_at_site_2"], 1e-5, 1e-9)
+    ours = hvi.julia.from_julia(getattr(native, name), f=saturation)
+    assert_as_in_julia(ours, expected()[name])
+
+
+def test_devs_own_problems_are_exported_and_go_back(dev, native):
+    theirs = definition("Fixtures.dev_problems()")
+    for name in ("scaled_variances", "partly_scaled", "penalised"):
+        ours = hvi.julia.from_julia(getattr(theirs, name), f=saturation, penalty=None)
+        assert_as_in_julia(ours, expected("dev")[name])
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*can be negative")
+            there = hvi.julia.to_julia(ours, f=SATURATION)
+        np.testing.assert_allclose(point_in_julia(there)[1], expected("dev")[name]["y"], 1e-5)
+        assert_as_in_julia(hvi.julia.from_julia(there, f=saturation), expected("dev")[name])
+    for name, error, message in (
+        ("penalised", ValueError, "pass penalty="),
+        ("scaled_factors", ValueError, "MagnitudeModelApplicator.*pass g="),
+        ("unknown_entry", JuliaError, "skew, which HVIBridge does not know"),
+    ):
+        with pytest.raises(error, match=message):
+            hvi.julia.from_julia(getattr(theirs, name), f=saturation)
+
+
+@pytest.mark.parametrize("blocks", [None, [("a",)]], ids=["one_block", "out_of_order"])
+def test_dev_holds_scaled_variances(dev, prob, blocks, tmp_path):
+    ours = as_if_fitted(prob.replace(approx=hvi.MeanScalingHVIApproximation(blocks)))
+    theirs = hvi.julia.predict_hvi(0, ours, n_sample_pred=4000)
+    assert_same_moments(theirs, hvi.predict_hvi(0, ours, n_sample_pred=4000))
+    wanted = hvi.elbo_components(0, ours, objective="julia").entropy
+    assert float(theirs.entropy) == pytest.approx(wanted, rel=1e-5)
+    stack("JLD2")
+    save = definition("(path, probo) -> JLD2.jldsave(path; probo)")
+    call(save, str(tmp_path / "fit.jld2"), there := hvi.julia.to_julia(ours))
+    for back in (
+        hvi.julia.from_julia(there, f=prob.f),
+        hvi.julia.load_jld2(tmp_path / "fit.jld2", f=prob.f),
+    ):
+        np.testing.assert_allclose(*map(covariance_at_site_2, (back, ours)), 1e-5)
+
+
+def test_dev_fits_clusters_with_a_penalty(dev):
+    priors = problem().priors | {"a": dist.Uniform(0.1, 2.0)}  # dev has no Jacobians for its kind
+    settings = {"priors": priors, "approx": hvi.MeanScalingHVIApproximation()}
+    penalty = "(y, extra, θM, θP, y_o, _...) -> (; penalty=abs2.(extra[1, :] .- y_o[1, :]))"
+    ours = problem(
+        f=saturation_with_extra, penalty=lambda y, _, x, y_o: (y[1][0] - y_o[0]) ** 2, **settings
+    )
+    ours, clusters = as_if_fitted(ours), {"clusters": list("abcaabbaccaa")}
+    julia = {"f": WITH_EXTRA, "penalty": penalty, "key": 0, **clusters}
+    point = hvi.julia.solve(ours, hvi.HybridPointSolver(), epochs=1, **julia)
+    first = hvi.elbo_components(0, ours, i_sites=slice(4), objective="point", **clusters).total
+    assert point.losses[0] == pytest.approx(first, rel=1e-5)
+    assert point.probo.penalty is ours.penalty
+    with pytest.raises(JuliaError, match="point solver has no cluster_rep"):
+        hvi.julia.solve(ours, hvi.HybridPointSolver(), epochs=1, cluster_rep=2, **julia)
+
+    solver = hvi.HybridPosteriorSolver(optax.adam(0.02), n_MC=3)
+    fits = [hvi.julia.solve(ours, solver, epochs=150, cluster_rep=k, **julia) for k in (1, 50)]
+    wide, narrow = (hvi.elbo_components(0, fit, objective="julia").entropy for fit in fits)
+    assert narrow < wide - 5
+    pred = hvi.julia.predict_hvi(0, fits[0], f=WITH_EXTRA, n_sample_pred=5)
+    np.testing.assert_allclose(pred.extra, 2 * np.asarray(pred.y)[..., :1], 1e-6)
+
+
+def test_main_says_what_needs_dev(is_dev, prob):
+    if is_dev:
+        pytest.skip("needs HVI.jl's main branch")
+    for options in ({"clusters": np.arange(12) % 2}, {"cluster_rep": 2}, {"penalty": "+"}):
+        with pytest.raises(JuliaError, match="Use its dev branch"):
+            hvi.julia.solve(prob, hvi.HybridPosteriorSolver(), key=0, epochs=1, **options)
+    with pytest.warns(UserWarning, match="Dropped MeanScaling"):
+        hvi.julia.to_julia(prob.replace(approx=hvi.MeanScalingHVIApproximation()))
+
+
+def test_either_branch_takes_a_model_with_an_extra(prob):
+    y = point_in_julia(hvi.julia.to_julia(prob, f=WITH_EXTRA))[1]
+    np.testing.assert_allclose(y, hvi.predict_point_hvi(prob).y, 1e-5)
 
 
 def test_custom_parts_are_asked_for_in_both_directions(native):
@@ -154,6 +247,8 @@ def test_custom_parts_are_asked_for_in_both_directions(native):
         hvi.julia.from_julia(native.custom, f=saturation, drivers=drivers)
     ours = problem(priors=problem().priors | {"b": dist.Pareto(0.1, 2.0)})
     with pytest.raises(JuliaError, match="Pareto prior for b: pass priors"):
+        hvi.julia.solve(ours, hvi.HybridPointSolver(), key=0, epochs=1, f=SATURATION)
+    with pytest.warns(UserWarning, match="Dropped a Pareto prior for b.*pass priors"):
         hvi.julia.to_julia(ours, f=SATURATION)
     priors = "Dict(:b => HybridVariationalInference.Pareto(2f0, 0.1f0))"
     assert "Pareto" in str(hvi.julia.to_julia(ours, f=SATURATION, priors=priors).priors)
@@ -172,10 +267,12 @@ def test_each_prior_family_goes_to_julia_and_back(x64):
         assert density == pytest.approx(build_prior(received(back)).log_prob(0.3))
 
 
-def test_what_julia_cannot_hold_is_refused_or_dropped(prob):
+def test_what_julia_cannot_hold_is_dropped(prob):
     coupled = as_if_fitted(prob, coupling=True)
-    with pytest.raises(JuliaError, match="cannot hold the coupling B"):
-        hvi.julia.predict_hvi(0, coupled)
+    with pytest.warns(UserWarning, match="Dropped the coupling B"):
+        theirs = hvi.julia.predict_hvi(0, coupled, n_sample_pred=4000)
+    uncoupled = with_state(coupled, q=coupled.state.q | {"coupling": prob.state.q["coupling"]})
+    assert_same_moments(theirs, hvi.predict_hvi(0, uncoupled, n_sample_pred=4000))
     effects = as_if_fitted(prob.replace(approx=hvi.SiteEffectsApproximation()))
     with pytest.warns(UserWarning, match="Dropped site effects") as warned:
         theirs = hvi.julia.predict_hvi(0, effects, n_sample_pred=4000, drop="site_effects")
@@ -188,6 +285,28 @@ def test_what_julia_cannot_hold_is_refused_or_dropped(prob):
     assert float(entropy) == pytest.approx(wanted, rel=1e-5)
     with pytest.raises(TypeError, match="needs the process model in Julia"):
         hvi.julia.to_julia(problem())
+
+
+def test_a_fit_that_julia_holds_only_in_part_still_predicts_there():
+    y_o = {"flux": np.ones((12, 3)), "level": np.full((12, 1), 2.0)}
+    ours = problem(
+        f=lambda theta, x: dict(zip(y_o, jnp.split(saturation(theta, x), [3]), strict=True)),
+        train_data=sites(y_o=y_o, obs_labels=None, groups={"region": np.arange(12) % 3}),
+        test_data=None,
+        approx=hvi.SiteEffectsApproximation(groups=["region"]),
+        py=lambda y_o, y_pred, y_unc: abs(y_o - y_pred),
+        penalty=lambda y, theta, x: theta["a"],
+        likelihood_weight=0.5,
+    )
+    with pytest.warns(UserWarning, match="Dropped|streams") as warned:
+        theirs = hvi.julia.to_julia(ours := as_if_fitted(ours), f=SATURATION)
+    told = " ".join(str(warning.message) for warning in warned)
+    for what in ("groups=", "site effects", "penalties", "weight", "pass py", "flux, level"):
+        assert what in told
+    np.testing.assert_array_equal(np.array(theirs.train_dataloader.data[2])[:, 0], [1, 1, 1, 2])
+    plain = as_if_fitted(problem()).with_values(ours.built.weights, as_if_fitted(problem()).state)
+    wanted = hvi.predict_point_hvi(plain).theta_M
+    np.testing.assert_allclose(point_in_julia(theirs)[0], wanted, 1e-5)
 
 
 def assert_same_moments(theirs, ours):
@@ -256,7 +375,10 @@ def test_julias_point_solver_starts_from_hvis_loss(prob):
 )
 def test_a_julia_model_gives_jaxs_loss_and_gradient(x64, code, options):
     in_jax = as_if_fitted(problem(dtype="float64"), coupling=True)
-    in_julia = in_jax.replace(f=host_model(code, **options))
+    assert_same_gradient(in_jax, in_jax.replace(f=host_model(code, **options)))
+
+
+def assert_same_gradient(in_jax, in_julia):
     gdevs = hvi.GDevs(gdev_M=hvi.cpu_device(1))
     ours, theirs = (
         hvi.elbo_components(0, p, gradient=True, gdevs=gdevs) for p in (in_jax, in_julia)
@@ -264,6 +386,23 @@ def test_a_julia_model_gives_jaxs_loss_and_gradient(x64, code, options):
     assert theirs.total == pytest.approx(ours.total, rel=1e-12)
     for a, b in zip(*map(jax.tree.leaves, (ours.gradient, theirs.gradient)), strict=True):
         np.testing.assert_allclose(a, b, rtol=1e-9, atol=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("code", "options"),
+    [
+        (WITH_EXTRA, {}),
+        (WITH_EXTRA, {"ad": "forwarddiff"}),
+        (
+            f"let f = {POPULATION}; (θ, x) -> (y = f(θ, x); (y, 2 .* y[1:1, :])) end",
+            {"form": "population"},
+        ),
+    ],
+    ids=["site", "forward", "population"],
+)
+def test_a_julia_models_extra_reaches_the_penalty_and_its_gradient(x64, code, options):
+    in_jax = as_if_fitted(problem(dtype="float64", f=saturation_with_extra, penalty=site_penalty))
+    assert_same_gradient(in_jax, in_jax.replace(f=host_model(code, **options)))
 
 
 def test_a_large_batch_with_garbage_collection_stays_on_the_main_thread():
@@ -326,6 +465,25 @@ def test_component_arrays_convert_both_ways():
     )
     nested = evaluate("ComponentArrays.ComponentVector(a=1, b=(; c=[2, 3]))")
     assert hvi.julia.from_component_array(nested, ["par"]).sel(par="b.c[2]").data == 3
+
+
+@pytest.mark.filterwarnings("ignore:Dropped")
+def test_the_manuals_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    stack("JLD2")
+    saved = hvi.julia.to_julia(
+        hvi.examples.double_mm.problem("omit_r0", "sites20"),
+        f="HybridVariationalInference.DoubleMM.f_doubleMM",
+    )
+    call(definition('probo -> JLD2.jldsave("fit.jld2"; probo)'), saved)
+    page, names = (ROOT / "docs" / "julia.md").read_text(encoding="utf-8"), {}
+    for language, code in re.findall(r"^```(py|python|julia)\n(.*?)^```", page, re.M | re.S):
+        if language == "julia":
+            call(definition("code -> include_string(Module(), code)"), code)
+        else:
+            exec(code, names)
+    assert (tmp_path / "back.hvix").exists()
+    assert names["pred"].theta_M.shape == (400, 800, 2)
 
 
 def test_the_validation_agrees_and_notices_a_difference(x64, monkeypatch):

@@ -18,6 +18,7 @@ from support.toys import assert_close, assert_same
 
 import hvi
 import hvi.julia
+from hvi.julia.exchange import decode
 
 SOLVER, FEW = hvi.HybridPosteriorSolver(), {"n_sample_pred": 8}
 FREE_M = ["w[free 0]", "w[free 1]", "c", "k[0]", "k[1]"]
@@ -246,9 +247,16 @@ def test_effects_that_are_refused(options, message):
         problem(approx=hvi.SiteEffectsApproximation(**options))
 
 
-def test_the_exchange_format_refuses_arrays(tmp_path):
-    with pytest.raises(ValueError, match=r"array\(s\) 'b', 'cut', 'w', 'k'. Use hvi.save"):
-        hvi.julia.save_exchange(tmp_path / "fit.hvix", problem())
+def test_the_exchange_format_holds_an_arrays_coordinates(tmp_path):
+    prob = as_fitted(problem(cor_blocks=[("c", "k")]))
+    with pytest.warns(UserWarning, match="leaves out the (shapes|joint priors)"):
+        hvi.julia.save_exchange(tmp_path / "fit.hvix", prob)
+    record = decode((tmp_path / "fit.hvix").read_bytes(), "The file")
+    assert [p["name"] for p in record["theta_M"]] == FREE_M
+    assert [p["start"] for p in record["theta_M"][-2:]] == pytest.approx(THETA_M["k"])
+    assert record["cor_blocks"] == [["c", "k[0]", "k[1]"]]
+    assert {entry["parameter"] for entry in record["lacks"]} >= {"w[free 0]", "w[free 1]"}
+    assert_array_equal(record["posterior"]["rho_M"], prob.state.q["rho_M"])
 
 
 def two_stores(theta, state, x):

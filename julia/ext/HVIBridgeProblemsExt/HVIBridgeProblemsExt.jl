@@ -10,8 +10,10 @@ using HybridVariationalInference: HybridVariationalInference as HVI
 using MLUtils: DataLoader
 using Random: Xoshiro
 
+include("branches.jl")
 include("parameters.jl")
 include("networks.jl")
+include("approximations.jl")
 include("to_problem.jl")
 include("from_problem.jl")
 include("running.jl")

@@ -27,6 +27,7 @@ end
 
 "The fixed parameters, and the positions of the drivers in a column of `xP`."
 function process_parts(app, xP)
+    require_known_fields(app)
     positions(axis) = ComponentArray(collect(axes(xP, 1)), axis)
     if app isa HVI.PBMSiteApplicator
         return app.θFix, positions(first(getaxes(app.int_xPsite)))
@@ -60,34 +61,21 @@ end
 
 "The weights and the posterior: all that a fit changes."
 function fitted_record(prob, lacks, warn)
-    ϕq, n_M = prob.ϕq, length(prob.θM)
-    q = Record(
+    ϕq, record = prob.ϕq, variance_record(prob)
+    merge!(record["posterior"], Record(
         "mu_P" => plain(ϕq.μP),
         "log_var_P" => plain(ϕq.logσ2_ζP),
         "rho_P" => HVIBridge.used_correlations(plain(ϕq.ρsP), prob.cor_ends.P, warn),
         "rho_M" => HVIBridge.used_correlations(plain(ϕq.ρsM), prob.cor_ends.M, warn),
-    )
-    batch, rows = prob.train_dataloader.data, Record()
-    if prob.approx isa Union{HVI.MeanHVIApproximation,HVI.MeanHVIApproximationMat}
-        kind, coef = "mean", reshape(plain(ϕq.coef_logσ2_ζMs), 2, n_M)
-        merge!(q, Record(
-            "log_var_M" => coef[1, :], "slope_M" => coef[2, :],
-            "slope_origin" => zeros(n_M), "slope_unit" => ones(n_M),
-        ))
-    elseif prob.approx isa HVI.MeanVarSepHVIApproximation
-        kind, rows["log_var"] = "mean_var_sep", plain(ϕq.logσ2_ζMs)[:, batch[5]]
-    else
-        throw(ArgumentError("hvi has no $(short_name(prob.approx)). Use MeanHVIApproximation."))
-    end
-    n_in = size(batch[1], 1) + length(prob.pbm_covars)
-    layers = or_lack(() -> layer_records(unwrapped(prob.g, n_M).app, prob.ϕg, n_in, warn), lacks, "g")
-    return Record(
-        "approximation" => Record("kind" => kind), "posterior" => q, "rows" => rows, "network" => layers
-    )
+    ))
+    n_in = size(prob.train_dataloader.data[1], 1) + length(prob.pbm_covars)
+    record["network"] = or_lack(() -> layer_records(unwrapped(prob).app, prob.ϕg, n_in, warn), lacks, "g")
+    return record
 end
 
 "`drivers` is a ComponentVector shaped like a column of `xP`, where the problem does not name them."
 function HVIBridge.from_problem(prob::HVI.HybridProblem; drivers=nothing, warn=default_warn)
+    require_known_fields(prob)
     lacks, batch = Any[], prob.train_dataloader.data
     θP, θM = HVI.get_hybridproblem_θP(prob), prob.θM
     θFix, positions = process_parts(prob.f_batch, batch[2])
@@ -97,7 +85,14 @@ function HVIBridge.from_problem(prob::HVI.HybridProblem; drivers=nothing, warn=d
         "ComponentVector shaped like one column."))
     prob.py === HVI.neg_logden_indep_normal ||
         or_lack(() -> throw(Unknown("the likelihood $(short_name(prob.py))")), lacks, "py")
-    record, wrappers = fitted_record(prob, lacks, warn), unwrapped(prob.g, length(θM))
+    if HAS_PENALTY && !(prob.penalty_computer isa HVI.ZeroPenaltyComputer)
+        what = "the penalty $(short_name(prob.penalty_computer)) (None leaves it out)"
+        push!(lacks, Record("argument" => "penalty", "what" => what))
+    end
+    record, wrappers = fitted_record(prob, lacks, warn), unwrapped(prob)
+    if record["network"] === nothing && wrappers.n_factor > 0 && !any(wrappers.normal)
+        last(lacks)["what"] *= " (let g end in the log factors of the variances)"
+    end
     blocks = Any[
         collect(keys(θ))[(before + 1):own] for (θ, ends) in zip((θP, θM), prob.cor_ends)
         for (before, own) in zip([0; ends], ends) if own > before

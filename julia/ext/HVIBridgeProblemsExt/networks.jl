@@ -13,6 +13,23 @@ function HVI.apply_model(app::StandardizingApplicator, x, ϕ; kwargs...)
     return HVI.apply_model(app.app, HVIBridge.standardized.(x, app.mean, app.sd), ϕ; kwargs...)
 end
 
+"""
+    VarianceFactorApplicator(app, n_mean)
+
+Puts the outputs of `app` after the first `n_mean` through a logistic. hvi's network gives the log
+factors of the variances, and HVI.jl takes the logit of what it gets.
+"""
+struct VarianceFactorApplicator{A} <: HVI.AbstractModelApplicator
+    app::A
+    n_mean::Int
+end
+
+function HVI.apply_model(app::VarianceFactorApplicator, x, ϕ; kwargs...)
+    y = HVI.apply_model(app.app, x, ϕ; kwargs...)
+    rows(at) = y isa AbstractVector ? y[at] : y[at, :]
+    return vcat(rows(1:app.n_mean), HVI.logistic.(rows((app.n_mean + 1):size(y, 1))))
+end
+
 function build_network(T, record, engine)
     hasmethod(HVIBridge.dense_applicator, (Val{engine}, Type, Vector)) || throw(ArgumentError(
         engine in (:Lux, :SimpleChains) ? "Run `using $engine` first, to build the network." :
@@ -30,32 +47,64 @@ function wrapped(T, app, record)
         n = length(record["pbm_covars"])
         app = StandardizingApplicator(app, Float64[mean; zeros(n)], Float64[sd; ones(n)])
     end
-    kind = record["scaling"]["kind"]
-    loc, scale = T.(record["scaling"]["loc"]), T.(record["scaling"]["scale"])
-    kind == "normal" && return HVI.NormalScalingModelApplicator(app, loc, scale)
-    return kind == "none" ? app : HVI.RangeScalingModelApplicator(loc, scale, app)
+    scaling, has_factors = record["scaling"], record["approximation"]["kind"] == "mean_scaling"
+    kind, loc, scale = scaling["kind"], T.(scaling["loc"]), T.(scaling["scale"])
+    normal = [kind == "normal" && k - 1 ∉ get(scaling, "linear", ()) for k in eachindex(loc)]
+    allequal(normal) || require_dev(HAS_RANGES, "normal scaling of only some outputs")
+    ends = [findall(!iszero, diff(normal)); length(loc)]
+    kind == "none" || for rows in UnitRange.([0; ends[1:(end - 1)]] .+ 1, ends)
+        range = HAS_RANGES ? (has_factors || length(ends) > 1 ? rows : 1:0,) : ()  # 1:0 is all
+        app = normal[first(rows)] ?
+            HVI.NormalScalingModelApplicator(app, loc[rows], scale[rows], range...) :
+            HVI.RangeScalingModelApplicator(loc[rows], scale[rows], app, range...)
+    end
+    return has_factors && kind in ("prior", "none") ? VarianceFactorApplicator(app, length(loc)) : app
 end
 
-"Gather the wrappers around a network into `loc + scale * h(output)` and a standardisation."
-function unwrapped(app, n_out)
-    normal, loc, scale, moments = false, zeros(n_out), ones(n_out), nothing
-    while true
-        if app isa StandardizingApplicator && moments === nothing
-            moments = (; app.mean, app.sd)
-        elseif normal
-            break
-        elseif app isa HVI.NormalScalingModelApplicator
-            normal, loc, scale = true, loc .+ scale .* app.μ, scale .* app.σ
-        elseif app isa HVI.RangeScalingModelApplicator
-            loc, scale = loc .+ scale .* app.offset, scale .* app.width
-        elseif app isa HVI.MagnitudeModelApplicator
-            scale = scale .* app.multiplier
-        else
-            break
-        end
-        app = app.app
+"Whether a wrapper takes the normal quantile, and its loc and scale."
+scaling_of(app) = nothing
+scaling_of(app::HVI.NormalScalingModelApplicator) = true, app.μ, app.σ
+scaling_of(app::HVI.RangeScalingModelApplicator) = false, app.offset, app.width
+scaling_of(app::HVI.MagnitudeModelApplicator) = false, 0, app.multiplier
+
+"`outer` with the wrapper `app` gathered too, or `nothing` if that does not fit hvi's scaling."
+function peeled(app::StandardizingApplicator, outer)
+    return outer.moments === nothing ? (; outer..., app.app, moments=(; app.mean, app.sd)) : nothing
+end
+
+function peeled(app::VarianceFactorApplicator, outer)
+    fits = app.n_mean == length(outer.loc) && !outer.log_factors && !any(outer.normal)
+    return fits ? (; outer..., app.app, log_factors=true) : nothing
+end
+
+function peeled(app, outer)
+    require_known_fields(app)
+    (scaling = scaling_of(app)) === nothing && return nothing
+    means = eachindex(outer.loc)
+    n = length(means) + outer.n_factor
+    rows = HAS_RANGES && !isempty(app.range_scaled) ? app.range_scaled : 1:n
+    issubset(rows, 1:n) && all(a -> length(a) in (1, length(rows)), scaling) || return nothing
+    normal, loc, scale = falses(n), zeros(n), ones(n)
+    foreach((whole, own) -> whole[rows] .= own, (normal, loc, scale), scaling)
+    changed = @. normal | (loc != 0) | (scale != 1)
+    any(changed .& [outer.normal; trues(outer.n_factor)]) && return nothing
+    first(scaling) && outer.log_factors && return nothing
+    return (; outer..., app.app, normal=outer.normal .| normal[means],
+        loc=outer.loc .+ outer.scale .* loc[means], scale=outer.scale .* scale[means])
+end
+
+"""
+Gather the wrappers around a problem's network into a standardisation and `loc + scale * h(output)`
+for the site means. The `n_factor` outputs after those give log factors, or else their logits do.
+"""
+function unwrapped(prob)
+    n = length(prob.θM)
+    outer = (; app=prob.g, normal=falses(n), loc=zeros(n), scale=ones(n), moments=nothing,
+        n_factor=n_factors(prob.approx), log_factors=false)
+    while (inner = peeled(outer.app, outer)) !== nothing
+        outer = inner
     end
-    return (; app, normal, loc, scale, moments)
+    return outer
 end
 
 # Layers are known by package and name, so that exporting needs none of the three engines.
@@ -130,9 +179,11 @@ function layer_records(app, ϕg, n_in, warn)
     return found
 end
 
-function scaling_record((; normal, loc, scale), layers)
-    bounded = layers !== nothing && layers[end]["activation"] == "logistic"
-    plain = iszero(loc) && all(isone, scale)
-    kind = normal ? "normal" : plain ? "none" : bounded ? "range" : "prior"
-    return Record("kind" => kind, "loc" => Any[loc...], "scale" => Any[scale...])
+function scaling_record((; normal, loc, scale, n_factor, log_factors), layers)
+    record = Record("loc" => Any[loc...], "scale" => Any[scale...])
+    any(normal) && return Record(record..., "kind" => "normal", "linear" => Any[(findall(!, normal) .- 1)...])
+    is_identity = iszero(loc) && all(isone, scale)
+    in_unit = layers !== nothing &&
+        (n_factor > 0 ? !log_factors : layers[end]["activation"] == "logistic" && !is_identity)
+    return Record(record..., "kind" => in_unit ? "range" : is_identity ? "none" : "prior")
 end
