@@ -46,5 +46,11 @@ def require_known(owner: str, found: Iterable[str], known: Iterable[str]) -> Non
 
 
 def require_known_fields(value: Struct) -> None:
-    """The same for a struct of HVI.jl or HVIBridge. One that is not listed has no fields."""
-    require_known(value.type.short, value.names(), _FIELDS.get(value.type.short, "").split())
+    """The same for a struct of HVI.jl or HVIBridge.
+
+    One that is not listed has no fields, and no type parameters that could stand for any.
+    """
+    name = value.type.short
+    require_known(name, value.names(), _FIELDS.get(name, "").split())
+    if name not in _FIELDS:
+        require_known(name, map(str, value.type.parameters), ())
