@@ -15,7 +15,7 @@ from hvi._devices.memory import host_memory
 from hvi._devices.movers import GDevs, Mover, identity
 from hvi._devices.placement import Place, places_of, require_room
 from hvi._devices.threads import deferred_interrupt
-from hvi._errors import require_count
+from hvi._errors import require_count, warn
 from hvi._fit.callbacks import FitState
 from hvi._fit.solvers import HybridPointSolver, HybridPosteriorSolver, Solver
 from hvi._jax.random import seed_of
@@ -194,7 +194,12 @@ def solve(
     prob = runnable(prob)
     f, sites = julia_model(f or prob.f), prob.require_data()
     prob = restricted(prob, drop, ("penalties",) * ("penalty" in parts))
-    pooled = shares_of(prob.model, sites, clusters, cluster_rep) is not None
+    shares = shares_of(prob.model, sites, clusters, cluster_rep)
+    if shares is not None and np.ptp(shares) and not point and len(prob.model.pars.M) > 1:
+        warn(
+            "Where clusters differ in size, HVI.jl's entropy weights a site by the clusters of "
+            "other sites, so the fitted variances are off. hvi.solve weights each by its own."
+        )
     record, data = problem_record(prob, data=False), prob.require_data().load()
     if record["network"] is None or "g" in parts:
         raise ValueError("Julia's weights can come back only to an hvi.MLP. Use one for g.")
@@ -209,7 +214,7 @@ def solve(
         "n_MC": None if isinstance(solver, HybridPointSolver) else int(solver.n_MC),
         "omit_priors": bool(solver.omit_priors),
         "gdevs": _movers(devices),
-        "clusters": cluster_numbers(sites, clusters) + 1 if pooled else None,
+        "clusters": None if shares is None else cluster_numbers(sites, clusters) + 1,
         "cluster_rep": float(cluster_rep),
     }
     with deferred_interrupt() as pressed:

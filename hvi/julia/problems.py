@@ -102,7 +102,9 @@ def restricted(prob: HybridProblem, drop: Sequence[str], keep: tuple[str, ...]) 
     kept, has_excess = call(definition(_LIMITS), _sent(outline), _names(drop), keep)
     if not (has_excess or outline["left_out"]):
         return prob
-    record = received(_noting(_RESTRICT, _sent(problem_record(prob)), keep=kept))
+    needs_sites = outline["approximation"]["kind"] == "mean_scaling"
+    record = received(_noting(_RESTRICT, _sent(problem_record(prob, needs_sites)), keep=kept))
+    record |= {"train_data": prob.train_data, "test_data": prob.test_data}  # with their groups
     needed = {entry["argument"]: getattr(prob, entry["argument"]) for entry in record["lacks"]}
     return build_problem(record, "The problem", prob.f, needed)
 

@@ -301,9 +301,9 @@ def _require_parts(lacks: list[Record], parts: Mapping[str, Any], source: str) -
         )
 
 
-def _data(record: Record | None) -> SiteData | None:
-    if record is None:
-        return None
+def _data(record: Record | SiteData | None) -> SiteData | None:
+    if not isinstance(record, dict):
+        return record
     fields = {k: v if k == "covariates" else by_name(v) for k, v in record.items()}
     if fields.get("y_sd") is not None:
         fields.pop("y_unc", None)

@@ -217,11 +217,20 @@ def test_dev_fits_clusters_with_a_penalty(dev):
         hvi.julia.solve(ours, hvi.HybridPointSolver(), epochs=1, cluster_rep=2, **julia)
 
     solver = hvi.HybridPosteriorSolver(optax.adam(0.02), n_MC=3)
-    fits = [hvi.julia.solve(ours, solver, epochs=150, cluster_rep=k, **julia) for k in (1, 50)]
+    with pytest.warns(UserWarning, match="clusters differ in size"):
+        fits = [hvi.julia.solve(ours, solver, epochs=150, cluster_rep=k, **julia) for k in (1, 50)]
     wide, narrow = (hvi.elbo_components(0, fit, objective="julia").entropy for fit in fits)
     assert narrow < wide - 5
     pred = hvi.julia.predict_hvi(0, fits[0], f=WITH_EXTRA, n_sample_pred=5)
     np.testing.assert_allclose(pred.extra, 2 * np.asarray(pred.y)[..., :1], 1e-6)
+
+
+def test_dev_multiplies_a_scalar_penalty_by_the_batchs_shares(dev, prob):
+    reference = definition(f'include(raw"{ROOT / "validation" / "reference.jl"}")')
+    theirs = hvi.julia.to_julia(prob, penalty="(_...) -> (; penalty=1f0)")
+    noise = np.zeros((1, 2), "float32"), np.zeros((1, 8), "float32")
+    terms = call(reference.loss_terms, theirs, *noise, clusters=np.arange(12) % 4)
+    assert terms["loss_penalty"] == pytest.approx(4 / 3)
 
 
 def test_main_says_what_needs_dev(is_dev, prob):
@@ -307,6 +316,9 @@ def test_a_fit_that_julia_holds_only_in_part_still_predicts_there():
     plain = as_if_fitted(problem()).with_values(ours.built.weights, as_if_fitted(problem()).state)
     wanted = hvi.predict_point_hvi(plain).theta_M
     np.testing.assert_allclose(point_in_julia(theirs)[0], wanted, 1e-5)
+    with pytest.warns(UserWarning, match="Dropped (the effects of groups|site effects)"):
+        pred = hvi.julia.predict_hvi(0, ours, f=SATURATION, n_sample_pred=4000)
+    np.testing.assert_allclose(np.median(pred.theta_M, axis=0), wanted, 0.1)
 
 
 def assert_same_moments(theirs, ours):
