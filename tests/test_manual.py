@@ -1,9 +1,10 @@
-"""Every Python example in the README, the manual and the docstrings runs."""
+"""The examples in the README, the manual and the docstrings run. Julia's are in julia_bridge."""
 
 import doctest
 import importlib
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -34,6 +35,24 @@ def test_page(page, tmp_path):
         [sys.executable, script], cwd=tmp_path, env=env, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-3000:]
+
+
+@pytest.mark.slow
+def test_nlmixr2_finds_the_truth_in_the_table_that_hvi_reads(tmp_path, monkeypatch):
+    def run_R(code):
+        (tmp_path / "page.R").write_text(code, "utf-8")
+        return subprocess.run(["Rscript", "page.R"], capture_output=True, text=True)
+
+    monkeypatch.chdir(tmp_path)
+    if not shutil.which("Rscript") or run_R("find.package('nlmixr2')").returncode:
+        pytest.skip("needs R with nlmixr2")
+    page = (ROOT / "docs" / "from-nonmem.md").read_text("utf-8")
+    exec(BLOCK.search(page)[1].partition("\nprob = ")[0], {})  # writes the table
+    example = re.search(r"^```r\n(.*?)^```", page, re.MULTILINE | re.DOTALL)[1]
+    done = run_R(example + "cat('\\n', fit$theta[c('lcl', 'lv', 'prop.sd')])")
+    assert done.returncode == 0, done.stderr[-3000:]
+    found = [float(value) for value in done.stdout.splitlines()[-1].split()]
+    assert found == pytest.approx([1, 3, 0.1], rel=0.1)
 
 
 @pytest.mark.parametrize("path", WITH_DOCTESTS, ids=lambda p: p.name)
