@@ -10,7 +10,7 @@ from hvi.julia import process
 def test_slopes_have_the_layout_of_their_parameters(monkeypatch):
     in_julia = SimpleNamespace(
         bind_model=lambda *_: None,
-        model_pullback=lambda model, theta, x, y_bar: 2 * theta,  # that of a sum of squares
+        model_pullback=lambda model, theta, x, y_bar, extra_bar: 2 * theta,  # of a sum of squares
     )
     monkeypatch.setattr(process, "_bridge", lambda: in_julia)
     monkeypatch.setattr(process, "call", lambda fn, *args: fn(*args))
