@@ -14,7 +14,7 @@ import numpy as np
 
 Entry: TypeAlias = Any  # a value in a record, whose type depends on its name
 Record: TypeAlias = dict[str, Entry]
-VERSION = 1
+VERSION = 2
 _FIRST_LINE = re.compile(rb"HVIX (\d+) (\d+) (\d+)\n")
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _NUMBERS = ("bool", "float16", "float32", "float64", *_INTEGERS)
@@ -49,7 +49,8 @@ def encode(record: Record) -> bytes:
     payload = bytearray()
     lines = [f"{k} = {_toml(v, payload)}\n" for k, v in record.items() if v is not None]
     header = "".join(lines).encode()
-    return b"".join([f"HVIX {VERSION} {len(header)} {len(payload)}\n".encode(), header, payload])
+    version = 2 if record.get("scaling", {}).get("linear") else 1  # 1's readers would ignore it
+    return b"".join([f"HVIX {version} {len(header)} {len(payload)}\n".encode(), header, payload])
 
 
 def _loaded(value: Entry, payload: memoryview) -> Entry:
@@ -79,8 +80,10 @@ def decode(content: bytes, source: str) -> Record:
             "and those of hvi.save with hvi.load."
         )
     version, n_header, n_payload = map(int, first.groups())
-    if version != VERSION:
-        raise ValueError(f"{source} has format {version}, and this hvi reads {VERSION}. Update it.")
+    if not 1 <= version <= VERSION:
+        raise ValueError(
+            f"{source} has format {version}, and this hvi reads 1 to {VERSION}. Update it."
+        )
     body = memoryview(content)[first.end() :]
     try:
         if len(body) != n_header + n_payload:

@@ -1,4 +1,4 @@
-const FORMAT_VERSION = 1
+const FORMAT_VERSION = 2
 
 const NUMBERS = Dict(
     lowercase(string(T)) => T for T in
@@ -33,7 +33,9 @@ end
 function encode(record::AbstractDict)
     payload, file = IOBuffer(), IOBuffer()
     header = sprint(io -> TOML.print(io, stored(record, payload); sorted=true))
-    print(file, "HVIX $FORMAT_VERSION $(sizeof(header)) $(position(payload))\n", header)
+    linear = get(get(record, "scaling", Record()), "linear", nothing)
+    version = isempty(something(linear, ())) ? 1 : 2  # 1's readers would ignore it
+    print(file, "HVIX $version $(sizeof(header)) $(position(payload))\n", header)
     write(file, take!(payload))
     return take!(file)
 end
@@ -55,8 +57,8 @@ function decode(content::AbstractVector{UInt8}, source="The content")
     line === nothing && throw(ArgumentError(
         "$source is not an hvi exchange file. Write one with hvi.julia.save_exchange."))
     version, n_header, n_payload = parse.(Int, line.captures)
-    version == FORMAT_VERSION || throw(ArgumentError(
-        "$source has format $version, and this HVIBridge reads $FORMAT_VERSION. Update it."))
+    1 <= version <= FORMAT_VERSION || throw(ArgumentError(
+        "$source has format $version, and this HVIBridge reads 1 to $FORMAT_VERSION. Update it."))
     body = @view content[(sizeof(line.match) + 2):end]
     try
         length(body) == n_header + n_payload ||

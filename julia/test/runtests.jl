@@ -42,7 +42,12 @@ small_record(; kind="mean", posterior=Record(), more...) = Record(
         @test_throws "is damaged" decode(content[1:(end - 1)])
         @test_throws "not an hvi exchange file" decode(UInt8[])
         @test_throws "not an hvi exchange file" decode(UInt8[0xff, 0xfe, 0x00])
-        @test_throws "has format 2" decode([codeunits("HVIX 2"); content[7:end]])
+        @test_throws "has format 3" decode([codeunits("HVIX 3"); content[7:end]])
+        for (linear, version) in (Int[] => 1, [0] => 2)
+            written = encode(Dict("scaling" => Dict("linear" => linear)))
+            @test written[1:6] == codeunits("HVIX $version")
+            @test decode(written)["scaling"]["linear"] == linear
+        end
         folder = mktempdir()
         path = write_exchange(joinpath(folder, "p.hvix"), Record("a" => [1.0]))
         @test_throws "Cannot store" write_exchange(path, Record("a" => [1 // 2]))

@@ -34,6 +34,12 @@ def test_fits_from_dev_predict_julias_numbers_also_from_hvis_files(name, tmp_pat
     assert_as_in_julia(hvi.julia.load_exchange(tmp_path / "fit.hvix", f=saturation), DEV[name])
 
 
+@pytest.mark.parametrize(("name", "version"), [("scaled_variances", 1), ("partly_scaled", 2)])
+def test_only_a_file_that_older_readers_would_misread_has_version_2(name, version, tmp_path):
+    hvi.julia.save_exchange(path := tmp_path / "fit.hvix", load(name))
+    assert path.read_bytes().startswith(b"HVIX %d " % version)
+
+
 def test_the_blocks_of_scaled_variances_carry_over():
     assert load("scaled_variances").approx.blocks == (("a", "b", "c"), ("e",))
 

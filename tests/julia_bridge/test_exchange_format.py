@@ -137,7 +137,7 @@ def test_what_the_format_has_no_place_for_is_left_out_with_a_warning(changes, me
     [
         (lambda content: content[:-1], "is damaged"),
         (lambda content: content.replace(b'"int64"', b'"int46"'), "is damaged"),
-        (lambda content: content.replace(b"HVIX 1", b"HVIX 2"), "has format 2"),
+        (lambda content: content.replace(b"HVIX 1", b"HVIX 3"), "has format 3"),
         (lambda content: b"", "not an hvi exchange file"),
     ],
 )
