@@ -388,6 +388,13 @@ def checked_groups(groups: Mapping[str, ArrayLike] | None, n_site: int) -> dict[
     return checked
 
 
+def group_numbers(labels: Shaped[np.ndarray, " site"]) -> Int[np.ndarray, " site"]:
+    """Each site's group, counted from 0 without gaps. A site that is in no group is alone."""
+    codes = np.unique(labels, return_inverse=True)[1]
+    codes = np.where(labels == "", -1 - np.arange(len(labels)), codes)
+    return np.unique(codes, return_inverse=True)[1]
+
+
 def checked_origins(
     origins: Mapping[str, str] | None, drivers: Mapping[str, SiteArray]
 ) -> dict[str, str]:

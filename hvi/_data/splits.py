@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
-from hvi._data.arrays import SiteMatrix, refuse_sites, streams_of
+from hvi._data.arrays import SiteMatrix, group_numbers, refuse_sites, streams_of
 from hvi._data.batch import parts
 from hvi._data.lazy import LazyRows
 from hvi._data.site_data import SiteData
@@ -169,10 +169,7 @@ def _group_codes(
             raise ValueError("Pass groups or block_size, not both: the blocks are the groups.")
         codes, unit, remedy = _blocks(data, block_size), "block", " Lower block_size."
     elif isinstance(groups, str):
-        labels = _grouping("groups", groups, data)
-        codes = np.unique(labels, return_inverse=True)[1]
-        codes = np.where(labels == "", -1 - np.arange(data.n_site), codes)
-        codes = np.unique(codes, return_inverse=True)[1]
+        codes = group_numbers(_grouping("groups", groups, data))
     else:
         codes = np.arange(data.n_site) if groups is None else _codes("groups", groups, data)
     if (n_group := int(codes.max()) + 1) < least:

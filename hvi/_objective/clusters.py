@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Float, Integer
 from numpy.typing import ArrayLike
 
-from hvi._data.arrays import checked_groups
+from hvi._data.arrays import checked_groups, group_numbers
 from hvi._data.batch import Batch
 from hvi._data.site_data import SiteData
 from hvi._errors import listing
@@ -37,9 +37,7 @@ def cluster_numbers(data: SiteData, clusters: Clusters) -> Integer[np.ndarray, "
         labels = data.groups[clusters]
     else:
         labels = checked_groups({"clusters": clusters}, data.n_site)["clusters"]
-    cluster = np.unique(labels, return_inverse=True)[1]
-    cluster = np.where(labels == "", -1 - np.arange(data.n_site), cluster)
-    return np.unique(cluster, return_inverse=True)[1]
+    return group_numbers(labels)
 
 
 def shares_of(
