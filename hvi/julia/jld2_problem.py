@@ -166,7 +166,9 @@ def _variance_scaling(approx: Struct, offsets: np.ndarray, names: list[str]) -> 
     }
 
 
-def _variances(prob: Struct, stored: dict[str, np.ndarray], names: list[str]) -> Record:
+def _variances(
+    prob: Struct, stored: dict[str, np.ndarray], names: list[str], i_sites: np.ndarray
+) -> Record:
     """The approximation, with its values for the sites' variances, which leave `stored`."""
     if "approx" not in prob or is_a(prob["approx"], HVI, *_MEAN_APPROXIMATIONS):
         level, slope = stored.pop(f"coef_{_LOG_VAR}Ms").reshape(2, len(names))
@@ -174,7 +176,6 @@ def _variances(prob: Struct, stored: dict[str, np.ndarray], names: list[str]) ->
         q = {"log_var_M": level, "slope_M": slope, **line}
         return {"approximation": {"kind": "mean"}, "posterior": q}
     if is_a(prob["approx"], HVI, "MeanVarSepHVIApproximation"):
-        i_sites = as_numbers(entries_of(prob["train_dataloader"]["data"])[4])
         rows = {"log_var": stored.pop(_LOG_VAR + "Ms").T[i_sites - 1]}
         return {"approximation": {"kind": "mean_var_sep"}, "posterior": {}, "rows": rows}
     if is_a(prob["approx"], HVI, "MeanScalingHVIApproximation"):
@@ -186,9 +187,9 @@ def _variances(prob: Struct, stored: dict[str, np.ndarray], names: list[str]) ->
     )
 
 
-def _posterior(prob: Struct, names: Mapping[str, list[str]]) -> Record:
+def _posterior(prob: Struct, names: Mapping[str, list[str]], i_sites: np.ndarray) -> Record:
     stored, blocks = components(prob[_PHI_Q]), []
-    record = _variances(prob, stored, names["M"])
+    record = _variances(prob, stored, names["M"], i_sites)
     require_known(_PHI_Q, stored, (_MU_P, _LOG_VAR + "P", _RHO + "P", _RHO + "M"))
     q = record["posterior"] | {"mu_P": stored[_MU_P], "log_var_P": stored[_LOG_VAR + "P"]}
     for group in "PM":
@@ -292,7 +293,7 @@ def _record(prob: Struct, drivers: DriverShapes | None, transforms: Mapping[str,
         lacks.append(lack("penalty", what))
     train = entries_of(prob["train_dataloader"]["data"])
     test = entries_of(prob["test_data"]) if "test_data" in prob else []
-    posterior = _posterior(prob, names)
+    posterior = _posterior(prob, names, as_numbers(train[4]))
     n_factor = len(posterior["approximation"].get("blocks", ()))
     fixed, layout = _process_parts(prob["f_batch"], train[1])
     n_row = len(as_numbers(train[1]))

@@ -99,11 +99,13 @@ def restricted(prob: HybridProblem, drop: Sequence[str], keep: tuple[str, ...]) 
         )
     stack()
     outline = problem_record(prob, data=False)
-    kept, has_excess = call(definition(_LIMITS), _sent(outline), _names(drop), keep)
+    content = _sent(outline)
+    kept, has_excess = call(definition(_LIMITS), content, _names(drop), keep)
     if not (has_excess or outline["left_out"]):
         return prob
-    needs_sites = outline["approximation"]["kind"] == "mean_scaling"
-    record = received(_noting(_RESTRICT, _sent(problem_record(prob, needs_sites)), keep=kept))
+    if outline["approximation"]["kind"] == "mean_scaling":  # dropping it needs the sites
+        content = _sent(problem_record(prob))
+    record = received(_noting(_RESTRICT, content, keep=kept))
     record |= {"train_data": prob.train_data, "test_data": prob.test_data}  # with their groups
     needed = {entry["argument"]: getattr(prob, entry["argument"]) for entry in record["lacks"]}
     return build_problem(record, "The problem", prob.f, needed)

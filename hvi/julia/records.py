@@ -144,9 +144,10 @@ def _parameter_records(
     """One for each coordinate. Those of an array whose entries are tied are unconstrained."""
     records = []
     for p in layout.parameters:
-        start, own = np.ravel(starts[p.name]), entry_priors(priors[p.name], p.shape)
         if isinstance(p, Joint):
             start, own = np.array(p.unconstrain(starts[p.name])), None
+        else:
+            start, own = np.ravel(starts[p.name]), entry_priors(priors[p.name], p.shape)
         for k, one in enumerate(p.coordinates):
             records.append(_parameter_record(one, start[k], own and own[k], lacks))
     return records
@@ -182,6 +183,11 @@ def _approximation_record(prob: HybridProblem, lacks: list[Record]) -> Record:
     return record
 
 
+def _shared_effects(prob: HybridProblem) -> Record:
+    """The entries of `_SHARED_EFFECTS` that the approximation uses."""
+    return {k: none for k, none in _SHARED_EFFECTS.items() if getattr(prob.approx, k, None)}
+
+
 def _left_out(prob: HybridProblem) -> list[str]:
     """What the format has no place for, each with what changes without it."""
     arrays, settings = prob.model.pars.both.arrays, prob.settings
@@ -192,9 +198,7 @@ def _left_out(prob: HybridProblem) -> list[str]:
         f"the joint priors and transforms of {listing(tied)}. Their values are unconstrained, "
         "and f must transform them": tied,
         "the effects of groups= and spatial=. Without them, sites lose what they share with "
-        "their group or neighbours, and new sites spread less": any(
-            getattr(prob.approx, name, None) for name in _SHARED_EFFECTS
-        ),
+        "their group or neighbours, and new sites spread less": _shared_effects(prob),
         f"the networks {listing(prob.model.networks)} inside the process model. f must compute "
         "what they gave": prob.model.networks,
         "the variation in time of time_varying=. Without it, each parameter keeps its site's "
@@ -208,7 +212,7 @@ def _shared_values(prob: HybridProblem) -> Record:
     """`posterior` and `draws`, without those of inner networks and shared effects."""
     model, state, approx = prob.model, prob.state, prob.approx
     draws = state.draws and {name: getattr(state.draws, name) for name in _DRAWS}
-    if shared := {k: none for k, none in _SHARED_EFFECTS.items() if getattr(approx, k, None)}:
+    if shared := _shared_effects(prob):
         approx, draws = dataclasses.replace(approx, **shared), None
     known = {slot.name for latent in approx.latents(model.pars) for slot in latent.slots()}
     posterior = {name: np.asarray(a) for name, a in state.q.items() if name in known}
