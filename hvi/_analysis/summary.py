@@ -16,7 +16,6 @@ from hvi._guide.families import Gaussian, Normal
 from hvi._guide.guide import Guide
 from hvi._guide.latents import Block, Globals
 from hvi._guide.shared.effect import SharedEffect
-from hvi._guide.site_effects.arrays import factor_of
 from hvi._guide.site_effects.joint import covariance_in
 from hvi._guide.site_effects.population import Omega, omega_values, population
 from hvi._guide.state import SITE, Role, Values
@@ -24,6 +23,7 @@ from hvi._jax.settings import own_settings
 from hvi._jax.tuning import unoptimised_options
 from hvi._labelled import LabelledArray
 from hvi._model.parameters import Blocks
+from hvi._population.arrays import factor_of
 from hvi._predict.evaluate import drawn_state
 from hvi._predict.population import labelled_population
 from hvi._problem.problem import HybridProblem, fitted_of, precision_of, values_of

@@ -69,7 +69,7 @@ class _Coordinates(Coordinates):
         weights = moved_weights(values.weights, self._kind.index, shift[len(zeta.P) :, 0])
         total = stage_P(self._objective, zeta, batch, np.ones(1, model.dtype)).total
         total += jnp.sum(by_site.neg_log_prior - by_site.entropy)
-        total += latent.of_weights(model.guide, weights) + self._covariance.traced_prior(omega)[0]
+        total += latent.of_weights(model.guide, weights) + self._covariance.neg_log_prior(omega)[0]
         if model.weight_penalty is not None:
             total += model.weight_penalty(model.network.penalised(weights, values.frozen))
         return total.astype(eps.dtype)

@@ -28,7 +28,8 @@ from hvi._fit.feeds import Feed, OnlineFeed, Simulator, stored_feed
 from hvi._fit.gradient import GradientTrainer
 from hvi._fit.hooks import Patience, SameFit, Schedule, SkippedSteps
 from hvi._fit.loop import Ending, Trainer, run
-from hvi._fit.messages import MessageTrainer, Reviews, Reweighting
+from hvi._fit.messages.start import suits
+from hvi._fit.messages.trainer import MessageTrainer, Reviews
 from hvi._fit.placement import places_for
 from hvi._fit.residuals import warn_of_site_variation
 from hvi._fit.solvers import DRAWS, HybridPosteriorSolver, Solver, allows_site_effects, particles_of
@@ -37,7 +38,6 @@ from hvi._fit.windows import short_warm_up
 from hvi._guide.training import NEVER, Hook
 from hvi._jax.random import seed_of
 from hvi._jax.settings import own_settings
-from hvi._messages.views import suits
 from hvi._objective.clusters import Clusters, has_clusters, shares_of
 from hvi._objective.particles import Particles
 from hvi._predict.comparison import fitted_domain
@@ -136,7 +136,7 @@ def _begun(
     if feed is None:
         assert isinstance(solver, HybridPosteriorSolver)
         visits = MessageTrainer(prob, solver, particles.objective, seed, epochs, sites_only)
-        return visits, Reviews(visits), [Reweighting()]
+        return visits, Reviews(), []
     total = None if epochs is None else epochs * feed.shuffle.per_epoch
     if (total or 0) >= NEVER:
         raise ValueError(f"A fit can have at most {NEVER - 1:,} steps. Ask for fewer epochs.")

@@ -14,12 +14,12 @@ from hvi._guide.latents import Globals, Latent, Sites
 from hvi._guide.shared.effect import checked_choices
 from hvi._guide.shared.field import Matern
 from hvi._guide.shared.groups import Group
-from hvi._guide.site_effects.covariance import covariance_of
 from hvi._guide.site_effects.latents import SiteEffects
 from hvi._guide.site_effects.population import Omega
 from hvi._guide.site_effects.weights import NetworkWeights
 from hvi._guide.sources import FromNetwork, LinearInMean, Source, Table
 from hvi._model.parameters import Parameters
+from hvi._population.covariance import covariance_of
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,6 +15,7 @@ from jaxtyping import Float
 from hvi._jax.arrays import full_precision, ranked
 from hvi._jax.coordinates import apart, are_few, each, joined, product, total, unit_triangle_inverse
 from hvi._model.parameters import Blocks, Layout
+from hvi._population.arrays import correlated_pairs
 from hvi._types import Array, Arrays, Coordinates
 
 _LOG_2PI = math.log(2 * math.pi)
@@ -88,11 +89,6 @@ class PointMass(Family):
 
     def n_noise(self, layout: Layout) -> int:
         return 0
-
-
-def correlated_pairs(blocks: Blocks) -> list[tuple[int, int]]:
-    """The entries (row, column) of L that `rho` stands for, in its order."""
-    return [(j, i) for block in blocks for k, j in enumerate(block) for i in block[:k]]
 
 
 class Normal(Deviation):

@@ -12,13 +12,13 @@ from hvi._errors import require_count, warn
 from hvi._guide.shared.effect import SharedEffect
 from hvi._guide.shared.field import Field
 from hvi._guide.shared.groups import GroupEffect
-from hvi._guide.site_effects.covariance import Covariance
 from hvi._guide.site_effects.joint import covariance_in, joint_of
 from hvi._guide.state import PopulationDraws, State
 from hvi._jax.random import Stream, derive, seed_of
 from hvi._jax.settings import own_settings
 from hvi._labelled import LabelledArray
 from hvi._objective.loss import Objective
+from hvi._population.covariance import Covariance
 from hvi._predict.evaluate import Sampler, drawn_state, prior_draws, state_sampler
 from hvi._problem.problem import HybridProblem
 from hvi._problem.regression import Regressor

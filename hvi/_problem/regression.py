@@ -20,12 +20,12 @@ from hvi._guide.state import Values
 from hvi._jax.arrays import full_precision
 from hvi._jax.static import program
 from hvi._model.densities import neg_log_prior
+from hvi._population.covariates import Beta
 from hvi._problem.model import Model
 from hvi._problem.problem import HybridProblem, fitted_of
-from hvi._stacks import Vectors
+from hvi._sites.stacks import Vectors
 from hvi._types import Array, PyTree, Scalar
 
-Beta: TypeAlias = Float[np.ndarray, " value"]
 Covariates: TypeAlias = Float[np.ndarray, "covariate site"]
 _STEP, _MOST_SLOPES = 0.05, 1 << 26  # for the slopes in the covariates; the step is in their sds
 _COLLAPSED = 0.1  # in prior variances; one path through a network takes more than 1
@@ -64,6 +64,8 @@ def _slopes(model: Model, index: tuple[int, ...], values: Values, xM: Array) -> 
 class Regressor:
     """Runs a problem's network at all its sites, at `place`. Without data, at their mean.
 
+    The sites stand in `order`, if that is given.
+
     Attributes:
         index: The arrays of weights that get a distribution, by their position in pytree order.
         uncertain: Where those and the globals lie in beta.
@@ -72,7 +74,7 @@ class Regressor:
         start: The problem's own beta.
     """
 
-    def __init__(self, prob: HybridProblem, place: Place) -> None:
+    def __init__(self, prob: HybridProblem, place: Place, order: np.ndarray | None = None) -> None:
         latent = prob.model.guide.find(NetworkWeights)
         assert latent is not None
         self._model, self._place = prob.model, place
@@ -92,14 +94,14 @@ class Regressor:
         if prob.train_data is not None:
             chunks = fitted_of(prob).chunks(np.arange(prob.n_site), _SITES_AT_ONCE)
             self._xM = np.concatenate([batch.xM[:, :count] for count, batch in chunks], axis=1)
+            if order is not None:
+                self._xM = self._xM[:, order]
         self.n_site, self._standardised = self._xM.shape[1], prob.standardize
         self._width = -(-self.n_site // -(-self.n_site // _SITES_AT_ONCE))
         self._chunks = self._chunked(self._xM)
         self.start = self.joined(prob.state.q["mu_P"], prob.built.weights)
-        self.operations = len(prob.model.pars.M) * len(self.uncertain) ** 2
-        self.sample = site_sample(
-            self.n_site, max(int(_MOST_OPERATIONS / (self.operations + 1)), 512)
-        )
+        operations = len(prob.model.pars.M) * len(self.uncertain) ** 2 + 1
+        self.sample = site_sample(self.n_site, max(int(_MOST_OPERATIONS / operations), 512))
 
     @cached_property
     def anchor(self) -> Float[np.ndarray, " weight"]:
@@ -201,6 +203,18 @@ class Regressor:
             own = np.asarray(_slopes(self._model, self.index, values, some), float)[: len(at)]
             shared = np.broadcast_to(np.eye(self.n_global, size), (len(at), self.n_global, size))
             yield at, np.concatenate([shared, own], axis=1)
+
+    def moves(
+        self, beta: Beta, directions: Float[np.ndarray, "value column"]
+    ) -> Float[np.ndarray, "site coordinate column"]:
+        """The slope of v at every site, along these directions of the `uncertain` values."""
+        n = self.n_global
+        moves = np.zeros((self.n_site, n + len(self._model.pars.M), directions.shape[1]))
+        moves[:, :n] = directions[:n]
+        if self._model.pars.pbm_covars or directions[n:].any():
+            for at, slopes in self.slopes(beta, np.arange(self.n_site)):
+                moves[at] = np.tensordot(slopes, directions, 1)
+        return moves
 
     def _design(self, most: int) -> tuple[Covariates, Float[np.ndarray, "line point"]]:
         """Covariates, and the sums of g at them that give its mean and then its slopes."""

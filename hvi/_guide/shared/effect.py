@@ -16,21 +16,20 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
 from hvi._data.site_data import SiteData
 from hvi._guide.families import Family, Gaussian
 from hvi._guide.latents import Draw, Latent, Trace
-from hvi._guide.site_effects.covariance import Covariance
 from hvi._guide.state import State, Structure
 from hvi._jax.arrays import namespace
-from hvi._jax.static import Programs
 from hvi._model.densities import Points
+from hvi._population.covariance import Covariance
+from hvi._population.design import Links
+from hvi._population.terms import Hyper, Term
 from hvi._types import Array, Arrays, Seed
 
-Hyper: TypeAlias = Float[np.ndarray, " free"]
 AtNodes: TypeAlias = Float[np.ndarray, "effect node *draw"]
-MOST_DENSE = 8192  # values that a fit factors as one matrix, which then takes 0.5 GB
 
 
 def checked_choices(
@@ -43,57 +42,6 @@ def checked_choices(
     if not isinstance(sd_priors, Mapping | None):
         raise TypeError(f"sd_priors must be a dict by parameter name, got {sd_priors!r}.")
     return {"effects": names, "sd_priors": dict(sd_priors) if sd_priors else None}
-
-
-class Links(NamedTuple):
-    """How some sites are tied to the nodes. `fresh` ones also have a part that no node sets."""
-
-    node: Int[np.ndarray, "link site"]
-    weight: Float[np.ndarray, "effect link site"]
-    fresh: Bool[np.ndarray, " site"]
-
-    def of(self, values: Float[Array, "effect node draw"]) -> Float[Array, "effect draw site"]:
-        """The weighted sums, in NumPy or in compiled code."""
-        each = zip(self.node, self.weight.swapaxes(0, 1), strict=True)
-        return sum(values[:, node].swapaxes(1, 2) * weight[:, None] for node, weight in each)  # type: ignore[return-value]
-
-
-class NodePrior(ABC):
-    """The prior of an effect's values, which fall into independent blocks of one size.
-
-    Attributes:
-        position: Where each value lies, counting through the blocks in turn.
-        by_node: Whether a block is one node, and all have the same covariance.
-        start: The hyperparameters before a fit.
-    """
-
-    position: Int[np.ndarray, "effect node"]
-    by_node: bool
-    start: Hyper
-
-    @abstractmethod
-    def covariances(self, hyper: Hyper) -> Float[np.ndarray, "block size size"]:
-        """That of each block, or one for all."""
-
-    @abstractmethod
-    def slopes(self, hyper: Hyper) -> list[tuple[int, Float[np.ndarray, "size size"]]]:
-        """For each hyperparameter, which of the `covariances` it changes, and the derivative."""
-
-    @abstractmethod
-    def neg_log_prior(
-        self, programs: Programs, hyper: Points
-    ) -> tuple[Float[np.ndarray, " point"], Points]:
-        """Minus the log density of hyperparameters, and its gradient."""
-
-    @abstractmethod
-    def draw_hypers(self, seed: Seed, rngs: Sequence[np.random.Generator], dtype: str) -> Points:
-        """Draws from their prior."""
-
-    def draw(self, rng: np.random.Generator, hyper: Hyper) -> AtNodes:
-        """Values from the prior."""
-        factors = np.linalg.cholesky(self.covariances(hyper))
-        noise = rng.standard_normal(self.position.size).reshape(-1, factors.shape[-1], 1)
-        return (factors @ noise).ravel()[self.position]
 
 
 @dataclass(frozen=True)
@@ -121,8 +69,8 @@ class SharedEffect(Latent, ABC):
         """The "nodes" that a fit to these sites has, and whatever else follows from them."""
 
     @abstractmethod
-    def prior(self, structure: Structure) -> NodePrior:
-        """That of the values at its nodes."""
+    def term(self, structure: Structure) -> Term:
+        """The prior of the values at its nodes."""
 
     @abstractmethod
     def links(self, structure: Structure, places: np.ndarray) -> Links:
@@ -144,9 +92,14 @@ class SharedEffect(Latent, ABC):
         self, seed: Seed, rngs: Sequence[np.random.Generator], state: State, dtype: str
     ) -> Structure:
         """Its part of the population's draws, from the priors."""
-        prior = self.prior(state.structure[self.name])
-        hyper = prior.draw_hypers(seed, rngs, dtype)
-        return {"hyper": hyper, "value": np.stack(list(map(prior.draw, rngs, hyper.T)), axis=-1)}
+        structure = state.structure[self.name]
+        term = self.term(structure)
+        hyper = term.draw_hypers(seed, rngs, dtype)
+        values = [
+            term.draw_values(rng, point, len(structure["nodes"]))
+            for rng, point in zip(rngs, hyper.T, strict=True)
+        ]
+        return {"hyper": hyper, "value": np.stack(values, axis=-1)}
 
     def variances(self, hyper: Hyper) -> Float[np.ndarray, " par"]:
         """What it adds to those of a new site."""
@@ -161,8 +114,8 @@ class SharedEffect(Latent, ABC):
         """With the nodes that a fit to these sites has, and any `fitted` values carried there."""
         new = self.nodes_for(places) | {"places": places}
         if fitted is None:
-            prior = self.prior(new)
-            return new | {"value": np.zeros(prior.position.shape), "hyper": prior.start}
+            value = np.zeros((self.covariance.n_sd, len(new["nodes"])))
+            return new | {"value": value, "hyper": self.term(new).start}
         value = self.values_at(fitted, new["nodes"], fitted["value"])
         return fitted | new | {"value": value}
 

@@ -20,7 +20,6 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jaxtyping import Float
-from numpy.polynomial import Polynomial
 from scipy.spatial import KDTree, distance
 
 from hvi._data.arrays import refuse_sites
@@ -32,27 +31,21 @@ from hvi._devices.placement import require_room
 from hvi._errors import listing, require_choice, require_count
 from hvi._guide.latents import Latent, Trace
 from hvi._guide.shared.effect import (
-    MOST_DENSE,
     Additions,
-    Hyper,
-    Links,
-    NodePrior,
     SharedEffect,
     checked_choices,
 )
-from hvi._guide.site_effects.covariance import covariance_of, positive_priors
 from hvi._guide.state import State, Structure
-from hvi._jax.random import Stream, derive
-from hvi._jax.static import Programs
-from hvi._model.densities import Points, neg_log_prior
+from hvi._model.densities import Points
 from hvi._model.parameters import Layout
 from hvi._model.priors import Z95
-from hvi._types import Array, Arrays, Seed
+from hvi._population.covariance import covariance_of, positive_priors
+from hvi._population.design import MOST_DENSE, Links
+from hvi._population.terms import JITTER, MATERN_POLYNOMIALS, MaternFields, Term, matern
+from hvi._types import Array, Arrays
 
 Places = Float[np.ndarray, "site 3"]
-# The correlation is p(z) exp(-z), where z = sqrt(2 nu) distance / range.
-_POLYNOMIALS = {0.5: Polynomial([1]), 1.5: Polynomial([1, 1]), 2.5: Polynomial([1, 1, 1 / 3])}
-_AXES, _NEIGHBOURS, _WAVES, _JITTER = 3, 12, 16, 1e-6
+_AXES, _NEIGHBOURS, _WAVES = 3, 12, 16
 _VALUES, _KNOTS = 2048, (64, 1500)  # by default: in all, and the least and most for one effect
 _SMOOTH, _COARSE = 3, 2  # ranges, in reaches
 _SHORTEST = 0.005  # a range, as a share of the sites' extent
@@ -93,7 +86,7 @@ class Matern:
     n_knot: int | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        require_choice("nu", self.nu, tuple(_POLYNOMIALS))
+        require_choice("nu", self.nu, tuple(MATERN_POLYNOMIALS))
         if self.n_knot is not None:
             require_count("n_knot", self.n_knot, 2)
         vars(self).update(checked_choices(self.effects, self.sd_priors))
@@ -118,12 +111,6 @@ def _ranges(prior: dist.Distribution | None) -> Layout | None:
     return None if prior is None else positive_priors("range_prior", {"range": prior})
 
 
-def _correlation(nu: float, scaled: np.ndarray) -> np.ndarray:
-    """At distances in ranges."""
-    z = math.sqrt(2 * nu) * scaled
-    return np.polynomial.polynomial.polyval(z, _POLYNOMIALS[nu].coef) * np.exp(-z)
-
-
 def _knots(places: Places, most: int) -> tuple[Places, float]:
     """Each one is the place furthest from those before it. And the furthest that is then left."""
     axes, chosen = np.ascontiguousarray(places.T), list[np.intp]()
@@ -134,46 +121,6 @@ def _knots(places: Places, most: int) -> tuple[Places, float]:
         np.minimum(squares, sum((axis - axis[at]) ** 2 for axis in axes), out=squares)
         at = squares.argmax()
     return places[chosen], math.sqrt(squares[at])
-
-
-class _KnotsPrior(NodePrior):
-    """The hyperparameters are the coordinates of the sds, and then those of the ranges."""
-
-    by_node = False
-
-    def __init__(self, effect: Field, structure: Structure) -> None:
-        self._sds, self._nu, self._ranges = effect.covariance, effect.nu, effect.ranges(structure)
-        self._effect, self._distance = effect, distance.cdist(*[structure["nodes"]] * 2)
-        self.position = np.arange(self._sds.n_sd * len(self._distance)).reshape(self._sds.n_sd, -1)
-        self.start = np.concatenate([self._sds.start, self._ranges.loc.repeat(self._sds.n_sd)])
-
-    def covariances(self, hyper: Hyper) -> Float[np.ndarray, "effect node node"]:
-        sd, lengths = (a[..., None] for a in self._effect.shapes(hyper[:, None]).values())
-        jitter = _JITTER * np.eye(len(self._distance))
-        return sd**2 * (_correlation(self._nu, self._distance / lengths) + jitter)
-
-    def slopes(self, hyper: Hyper) -> list[tuple[int, Float[np.ndarray, "node node"]]]:
-        steps = (self._effect.shapes((hyper + step)[:, None]) for step in (1e-5, -1e-5))
-        of_sd, of_range = np.subtract(*(np.log(list(one.values()))[..., 0] for one in steps)) / 2e-5
-        (sd, lengths), p = self._effect.shapes(hyper[:, None]).values(), _POLYNOMIALS[self._nu]
-        z = math.sqrt(2 * self._nu) * self._distance / lengths[..., None]
-        wider = sd[..., None] ** 2 * z * np.polynomial.polynomial.polyval(z, (p - p.deriv()).coef)
-        by_sd = 2 * of_sd[:, None, None] * self.covariances(hyper)
-        return [*enumerate(by_sd), *enumerate(of_range[:, None, None] * wider * np.exp(-z))]
-
-    def neg_log_prior(
-        self, programs: Programs, hyper: Points
-    ) -> tuple[Float[np.ndarray, " point"], Points]:
-        of_sds, of_ranges = np.split(hyper, 2)
-        total, by_sd = self._sds.neg_log_prior(programs, of_sds)
-        own, by_range = neg_log_prior(programs, self._ranges, of_ranges.reshape(1, -1))
-        total += own.reshape(of_ranges.shape).sum(axis=0)
-        return total, np.concatenate([by_sd, by_range.reshape(of_ranges.shape)])
-
-    def draw_hypers(self, seed: Seed, rngs: Sequence[np.random.Generator], dtype: str) -> Points:
-        draws, each = (np.arange(count, dtype=np.uint32) for count in (len(rngs), self._sds.n_sd))
-        of_ranges = self._ranges.draw_prior(derive(seed, Stream.SIMULATOR), draws, each, dtype)
-        return np.vstack([self._sds.prior_draws(seed, rngs, dtype), np.asarray(of_ranges[0]).T])
 
 
 @dataclass(frozen=True)
@@ -254,8 +201,9 @@ class Field(SharedEffect):
         default = dist.LogNormal((low + high) / 2, (high - low) / (2 * Z95), validate_args=False)
         return self.range_prior or _ranges(default)  # type: ignore[return-value]
 
-    def prior(self, structure: Structure) -> NodePrior:
-        return _KnotsPrior(self, structure)
+    def term(self, structure: Structure) -> Term:
+        apart = distance.cdist(structure["nodes"], structure["nodes"])
+        return MaternFields(apart, self.covariance, self.ranges(structure), self.nu)
 
     def shapes(self, hyper: Points) -> dict[str, np.ndarray]:
         of_sds, of_ranges = np.split(hyper, 2)
@@ -283,10 +231,10 @@ class Field(SharedEffect):
             # Within reach all effects have one range, so that a fit's links never change.
             lengths = np.where(fresh[at], fitted, _SMOOTH * reach)[..., None]
             lengths = lengths if fresh[at].any() else lengths[:1]
-            among = _correlation(self.nu, apart / lengths[..., None]) + _JITTER * np.eye(len(ranks))
-            towards = _correlation(self.nu, away[at] / lengths)
+            among = matern(self.nu, apart / lengths[..., None]) + JITTER * np.eye(len(ranks))
+            towards = matern(self.nu, away[at] / lengths)
             weight[:, at] = np.linalg.solve(among, towards[..., None])[..., 0]
-            left[:, at] = np.maximum(1 - np.sum(weight[:, at] * towards, axis=-1), _JITTER)
+            left[:, at] = np.maximum(1 - np.sum(weight[:, at] * towards, axis=-1), JITTER)
         return Links(node.T, weight.swapaxes(1, 2), fresh), left
 
     def links(self, structure: Structure, places: Places) -> Links:

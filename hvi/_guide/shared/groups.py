@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Shaped
+from jaxtyping import Shaped
 from numpyro.distributions import Distribution
 
 from hvi._data.arrays import lookup, refuse_sites
@@ -23,18 +23,16 @@ from hvi._guide.families import Family
 from hvi._guide.latents import Latent, Trace
 from hvi._guide.shared.effect import (
     Additions,
-    Hyper,
-    Links,
-    NodePrior,
     SharedEffect,
     checked_choices,
 )
-from hvi._guide.site_effects.covariance import Covariance, covariance_of
 from hvi._guide.state import SITE, Structure
-from hvi._jax.static import Programs
 from hvi._model.densities import Points
 from hvi._model.parameters import Layout
-from hvi._types import Array, Arrays, Seed
+from hvi._population.covariance import covariance_of
+from hvi._population.design import Links
+from hvi._population.terms import Exchangeable, Term
+from hvi._types import Array, Arrays
 
 # At its very end a fit holds, as measured, six float64 arrays of 1,024 draws of each value.
 _BYTES_PER_VALUE = 6 * 8 * 1024
@@ -72,29 +70,6 @@ class Group:
         """
         covariance = covariance_of(layout, self.effects or effects, self.sd_priors)
         return (fitted := GroupEffect(covariance, self.name)), NewLevels(fitted)
-
-
-class _LevelsPrior(NodePrior):
-    by_node = True
-
-    def __init__(self, covariance: Covariance, n_level: int) -> None:
-        self._covariance, self._own = covariance, np.ix_(*[covariance.effects] * 2)
-        self.position = np.arange(n_level * covariance.n_sd).reshape(n_level, -1).T
-        self.start = covariance.start
-
-    def covariances(self, hyper: Hyper) -> Float[np.ndarray, "1 effect effect"]:
-        return self._covariance.matrix(hyper[:, None])[self._own][None, ..., 0]
-
-    def slopes(self, hyper: Hyper) -> list[tuple[int, Float[np.ndarray, "effect effect"]]]:
-        return [(0, slope[self._own]) for slope in self._covariance.slopes(hyper)]
-
-    def neg_log_prior(
-        self, programs: Programs, hyper: Points
-    ) -> tuple[Float[np.ndarray, " point"], Points]:
-        return self._covariance.neg_log_prior(programs, hyper)
-
-    def draw_hypers(self, seed: Seed, rngs: Sequence[np.random.Generator], dtype: str) -> Points:
-        return self._covariance.prior_draws(seed, rngs, dtype)
 
 
 @dataclass(frozen=True)
@@ -137,19 +112,20 @@ class GroupEffect(SharedEffect):
         require_room(what, needed, host_memory(), "Merge levels, or give the group fewer effects.")
         return {"nodes": levels}
 
-    def prior(self, structure: Structure) -> NodePrior:
-        return _LevelsPrior(self.covariance, len(structure["nodes"]))
+    def term(self, structure: Structure) -> Term:
+        return Exchangeable(self.covariance)
 
     def links(self, structure: Structure, places: np.ndarray) -> Links:
         node, known = lookup(structure["nodes"], places)
         return Links(node[None], np.tile(known, (self.covariance.n_sd, 1, 1)).astype(float), ~known)
 
     def additions(self, structure: Structure, places: np.ndarray) -> Additions:
-        fresh, prior = self.links(structure, places).fresh, self.prior(structure)
+        fresh = self.links(structure, places).fresh
+        term = self.term(structure)
         levels, node = np.unique(places[fresh]), np.full(len(places), -1)
         node[fresh] = np.searchsorted(levels, places[fresh])
         scale = np.ones((self.covariance.n_sd, len(levels)))
-        return Additions(levels, scale, lambda hyper: prior.covariances(hyper)[0], node)
+        return Additions(levels, scale, lambda hyper: term.covariances(hyper[:, None])[0, 0], node)
 
     def inputs(self, structure: Structure, places: np.ndarray, dtype: str) -> Arrays:
         labels, at = np.unique(places, return_inverse=True)

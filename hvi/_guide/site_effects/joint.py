@@ -13,10 +13,10 @@ from jaxtyping import Float
 from scipy import linalg
 
 from hvi._guide.guide import Guide
-from hvi._guide.site_effects.arrays import factor_of
-from hvi._guide.site_effects.covariance import Covariance
 from hvi._guide.site_effects.population import Omega, omega_values
 from hvi._guide.state import State
+from hvi._population.arrays import factor_of
+from hvi._population.covariance import Covariance
 
 
 def covariance_in(guide: Guide, purpose: str = "This") -> Covariance:

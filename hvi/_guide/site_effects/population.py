@@ -12,10 +12,10 @@ import numpy as np
 
 from hvi._guide.families import Gaussian, Normal
 from hvi._guide.latents import Draw, Latent, Trace
-from hvi._guide.site_effects.covariance import Covariance
 from hvi._guide.state import Slot, State
 from hvi._jax.coordinates import each, total
 from hvi._model.parameters import Layout, Parameters
+from hvi._population.covariance import Covariance
 from hvi._types import Arrays
 
 OMEGA = {"log_var": "log_var_omega", "rho": "rho_omega"}

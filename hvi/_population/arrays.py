@@ -2,9 +2,13 @@
 
 import numpy as np
 
-from hvi._guide.families import correlated_pairs
 from hvi._model.parameters import Blocks
-from hvi._stacks import Matrices, Vectors, cholesky, diagonal, eye_like
+from hvi._sites.stacks import Matrices, Vectors, cholesky, diagonal, eye_like
+
+
+def correlated_pairs(blocks: Blocks) -> list[tuple[int, int]]:
+    """The entries (row, column) of L that `rho` stands for, in its order."""
+    return [(j, i) for block in blocks for k, j in enumerate(block) for i in block[:k]]
 
 
 def _pairs(blocks: Blocks) -> tuple[np.ndarray, np.ndarray]:

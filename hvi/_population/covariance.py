@@ -1,7 +1,7 @@
-"""Omega as a point in free coordinates, with its prior, in NumPy float64.
+"""A covariance of effects as a point in free coordinates, with its prior.
 
 The coordinates are one for each effect's sd, and then the `rho` of `families.Normal`. A last axis
-runs over points.
+runs over points. What a density needs works in NumPy and in compiled code alike.
 """
 
 from __future__ import annotations
@@ -11,23 +11,28 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 from numpyro.distributions import Distribution
 from scipy import special
 
 from hvi._errors import listing
-from hvi._guide.families import correlated_pairs
 from hvi._jax.arrays import namespace
-from hvi._jax.static import Programs
-from hvi._model.densities import Points, neg_log_prior
+from hvi._model.densities import Points
 from hvi._model.parameters import Blocks, Layout, parameter_of, require_prior
 from hvi._model.priors import entry_priors, repeats_to
 from hvi._model.transforms import Transform
-from hvi._stacks import Matrices, flip, times
+from hvi._population.arrays import correlated_pairs
+from hvi._sites.stacks import Matrices, Vectors, assigned, flip, times
 from hvi._types import Array, Arrays, Seed
 
-_LKJ = 2.0
+_LKJ = 2.0  # the shape of the correlations' prior; above 1, it keeps them away from 1 and -1
+
+
+def constrained(transform: Transform, free: Array) -> Array:
+    """`transform` in NumPy float64, or in compiled code."""
+    return transform.on_host(free) if namespace(free) is np else transform(free)
 
 
 @dataclass(frozen=True)
@@ -74,19 +79,25 @@ class Covariance:
         """The number of coordinates."""
         return self.n_sd + len(self._pairs[0])
 
-    def sd(self, omega: Points) -> Float[np.ndarray, "effect point"]:
-        return np.array([to.on_host(z) for to, z in zip(self._transforms, omega, strict=False)])
+    def sd(self, omega: Points) -> Vectors:
+        """Each effect's, (effect, point)."""
+        each = [constrained(to, z) for to, z in zip(self._transforms, omega, strict=False)]
+        return namespace(omega).stack(each) if each else omega[:0]
 
     def _unit_rows(self, omega: Points) -> Matrices:
         """The Cholesky factor of the correlations."""
         rows = np.repeat(np.eye(self.n_sd)[..., None], omega.shape[1], 2)
-        rows[self._pairs] = omega[self.n_sd :]
-        return rows / np.linalg.norm(rows, axis=1, keepdims=True)
+        rows = assigned(rows, self._pairs, omega[self.n_sd :])
+        return rows / namespace(rows).sqrt((rows**2).sum(axis=1, keepdims=True))
+
+    def root(self, omega: Points) -> Matrices:
+        """The Cholesky factor of the effects' covariance, (effect, effect, point)."""
+        return self.sd(omega)[:, None] * self._unit_rows(omega)
 
     def factor(self, omega: Points) -> Float[np.ndarray, "par effect point"]:
         """L, with L L' = Omega."""
         factor = np.zeros((len(self.layout), self.n_sd, omega.shape[1]))
-        factor[list(self.effects)] = self.sd(omega)[:, None] * self._unit_rows(omega)
+        factor[list(self.effects)] = self.root(omega)
         return factor
 
     def matrix(self, omega: Points) -> Float[np.ndarray, "par par point"]:
@@ -105,11 +116,9 @@ class Covariance:
     def values(self, omega: Float[Array, "free point"]) -> Arrays:
         """`log_var` and `rho`, also in compiled code. Without an effect, an sd is the prior's."""
         xp, (of_sd, of_rho) = namespace(omega), (a.astype(omega.dtype) for a in self._spread_out)
-        pairs = zip(self._transforms, omega, strict=False)
-        sd = xp.stack([to.on_host(z) if xp is np else to(z) for to, z in pairs])
         rest = (2 * np.log(self.layout.scale) * (1 - of_sd.sum(axis=1))).astype(omega.dtype)
         return {
-            "log_var": rest[:, None] + of_sd @ (2 * xp.log(sd)),
+            "log_var": rest[:, None] + of_sd @ (2 * xp.log(self.sd(omega))),
             "rho": of_rho @ omega[self.n_sd :],
         }
 
@@ -128,23 +137,6 @@ class Covariance:
         free[self._chosen] = self.sd_priors.loc
         return free
 
-    def pull_back(self, omega: Points, slope: Float[np.ndarray, "par par point"]) -> Points:
-        """The gradient in the coordinates, of a function with this symmetric one in Omega."""
-        by_factor = 2 * times(slope, self.factor(omega))[list(self.effects)]
-        rows = self._unit_rows(omega)
-        along = np.sum(by_factor * rows, axis=1)
-        shrunk = self.sd(omega) * np.einsum("ii...->i...", rows)
-        by_rho = (by_factor - along[:, None] * rows) * shrunk[:, None]
-        stretch = [to.slope(z) for to, z in zip(self._transforms, omega, strict=False)]
-        return np.concatenate([along * stretch, by_rho[self._pairs]])
-
-    def slopes(self, omega: Float[np.ndarray, " free"]) -> Float[np.ndarray, "free par par"]:
-        """The derivative of Omega in each coordinate."""
-        n = len(self.layout)
-        units = np.eye(n * n).reshape(n, n, -1)
-        points = np.repeat(omega[:, None], n * n, 1)
-        return self.pull_back(points, 0.5 * (units + flip(units))).reshape(-1, n, n)
-
     def mean(self, omega: Points) -> Float[np.ndarray, " free"]:
         """The point with the mean sds and correlations of these."""
         rows, sd = self._unit_rows(omega), self.sd(omega).mean(axis=1)
@@ -160,23 +152,24 @@ class Covariance:
             power[list(block)], width[list(block)] = len(block) / 2 + _LKJ - 0.5, range(len(block))
         return power, width
 
-    def _default_prior(self, omega: Float[Array, "free point"]) -> tuple[Array, Array, Array]:
-        """Minus its log density; the log of each sd over its scale; and 1 + each row of rho²."""
-        xp, (power, width), kind = namespace(omega), self._lkj, omega.dtype
+    def neg_log_prior(self, omega: Float[Array, "free point"]) -> Float[Array, " point"]:
+        """Minus the log density of the coordinates, in compiled code.
+
+        With x an sd over its scale, a half-Cauchy gives log(x + 1 / x). Under LKJ a row of rho
+        gives its power times log(1 + |row|**2).
+        """
+        dtype = omega.dtype
+        power, width = self._lkj
         default = ~np.isin(np.arange(self.n_sd), self._chosen)
-        ratio = omega[: self.n_sd] - np.log(self.layout.scale[list(self.effects), None], dtype=kind)
-        norm = 1 + np.eye(self.n_sd, dtype=kind)[:, self._pairs[0]] @ omega[self.n_sd :] ** 2
+        log_scale = np.log(self.layout.scale[list(self.effects), None], dtype=dtype)
+        log_ratio = omega[: self.n_sd] - log_scale
+        of_sds = default.astype(dtype) @ jnp.logaddexp(log_ratio, -log_ratio)
+        squares = np.eye(self.n_sd, dtype=dtype)[:, self._pairs[0]] @ omega[self.n_sd :] ** 2
+        of_correlations = power.astype(dtype) @ jnp.log1p(squares)
+        of_chosen = sum(self.sd_priors.prior_terms(omega[np.array(self._chosen, int)]))
         constant = special.gammaln(power - width / 2) - special.gammaln(power)
         constant += width / 2 * math.log(math.pi) + default * math.log(math.pi / 2)
-        total = default.astype(kind) @ xp.logaddexp(ratio, -ratio) + power.astype(kind) @ xp.log(
-            norm
-        )
-        return total + float(constant.sum()), ratio, norm
-
-    def traced_prior(self, omega: Float[Array, "free point"]) -> Float[Array, " point"]:
-        """`neg_log_prior` in compiled code."""
-        chosen = self.sd_priors.prior_terms(omega[np.array(self._chosen, int)])
-        return self._default_prior(omega)[0] + sum(chosen)
+        return of_sds + of_correlations + of_chosen + float(constant.sum())
 
     def prior_draws(self, seed: Seed, rngs: Sequence[np.random.Generator], dtype: str) -> Points:
         """One point for each of `rngs`. The coordinates with `sd_priors` come from `seed`."""
@@ -193,16 +186,6 @@ class Covariance:
         (power, width), rows = self._lkj, self._pairs[0]
         spread = np.sqrt(rng.chisquare(2 * power - width))
         return np.concatenate([free, rng.standard_normal(len(rows)) / spread[rows]])
-
-    def neg_log_prior(
-        self, programs: Programs, omega: Points
-    ) -> tuple[Float[np.ndarray, " point"], Points]:
-        """Minus the log density of the coordinates, and its gradient."""
-        total, ratio, norm = self._default_prior(omega)
-        by_sd, rows = np.tanh(ratio), self._pairs[0]
-        chosen, by_sd[self._chosen] = neg_log_prior(programs, self.sd_priors, omega[self._chosen])
-        by_rho = 2 * self._lkj[0][rows, None] * omega[self.n_sd :] / norm[rows]
-        return np.asarray(total) + chosen, np.concatenate([by_sd, by_rho])
 
 
 def _by_coordinate(layout: Layout, sd_priors: Mapping[str, object]) -> dict[str, object]:

@@ -6,38 +6,20 @@ step at different times, so each has its own optimiser state, and zeros as the o
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Bool
 
 from hvi._devices.placement import fetch, host
+from hvi._fit.messages.inner import Training, Weights
 from hvi._guide.training import Optimiser, Push
 from hvi._jax.static import Programs
-from hvi._messages.inner import Training, Weights
-from hvi._problem.regression import Beta, Regressor
+from hvi._population.covariates import Beta, Network
+from hvi._population.population import Descent, Loss
 from hvi._types import Array, PyTree
 
-_STEPS_PER_VISIT = 8  # of g; as many as the search for the mode takes after them
-
-
-class Descent(NamedTuple):
-    """The optimiser's progress with `g`.
-
-    Attributes:
-        trainable: The globals, and the weights that it has ever moved. The others it has frozen.
-    """
-
-    state: PyTree
-    trainable: Bool[np.ndarray, " value"]
-
-
-class _InnerState(NamedTuple):
-    weights: Weights
-    state: PyTree
+_STEPS = 8  # of g, before each search for its mode
 
 
 def _update(
@@ -75,11 +57,10 @@ class UsersOptimiser:
 
     def start(self, weights: Weights) -> Training:
         """For the inner networks."""
-        return _InnerState(weights, self._first_state())
+        return Training(weights, self._first_state())
 
     def stepped(self, training: Training, gradient: Weights, left: float) -> Training:
         """One step of the inner networks, at the share `left` of the learning rate."""
-        assert isinstance(training, _InnerState)
         zeros = self._zeros()
         values, state = self._step(
             self.values | {"q": self.values["q"] | training.weights},
@@ -87,24 +68,18 @@ class UsersOptimiser:
             training.state,
             left,
         )
-        return _InnerState({name: values["q"][name] for name in training.weights}, state)
+        return Training({name: values["q"][name] for name in training.weights}, state)
 
-    def first_descent(self, g: Regressor) -> Descent:
-        return Descent(self._first_state(), np.arange(len(g.start)) < g.n_global)
+    def first_descent(self, g: Network, beta: Beta) -> Descent:
+        return Descent(self._first_state(), np.arange(len(beta)) < g.n_global)
 
-    def descend(
-        self,
-        g: Regressor,
-        loss: Callable[[Beta], tuple[float, Beta]],
-        beta: Beta,
-        descent: Descent,
-    ) -> tuple[Beta, Descent]:
+    def descend(self, g: Network, loss: Loss, beta: Beta, descent: Descent) -> tuple[Beta, Descent]:
         """Some steps of g's weights, and the best beta among them: no learning rate does harm."""
         state = descent.state
         trainable = descent.trainable.copy()
         best = beta
         least, gradient = loss(beta)
-        for _ in range(_STEPS_PER_VISIT):
+        for _ in range(_STEPS):
             before = g.split(beta)[1]
             slopes = self._zeros() | {"g": g.split(gradient)[1]}
             values, state = self._step(self.values | {"g": before}, slopes, state, 1.0)

@@ -1,0 +1,77 @@
+"""The end of a fit by messages: the draws of the population."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from hvi._data.batch import site_sample
+from hvi._devices.threads import one_blas_thread
+from hvi._fit.messages.engine import Engine, Progress
+from hvi._fit.messages.workers import Chunk, at_sites
+from hvi._population import mode
+from hvi._population.correction import correction_of, missed_at_sites
+from hvi._population.density import Correction, Linearised
+from hvi._population.draws import Draws, draw_population
+from hvi._sites.factor import Factors, Normals
+from hvi._sites.noise import site_keys
+from hvi._sites.stacks import Vectors
+from hvi._sites.visit import draw, sample_of
+
+_MOST_SITES = 1024  # at which the missing curvature is measured
+_DRAWS = 128  # for each of its two estimates
+_EXACT = 0.9  # the least mean power at which a site's weights are those of its exact posterior
+
+
+def _correction(
+    engine: Engine, progress: Progress, model: Linearised, rng: np.random.Generator
+) -> Correction:
+    """What the factors miss, from further draws at a sample of the sites."""
+    population = engine.population
+    usable = np.flatnonzero((progress.tally.power > _EXACT) & ~progress.failed)
+    if not (len(usable) and len(population.terms.each[0].start)):
+        return model.correction
+    sites = usable[site_sample(len(usable), _MOST_SITES)]
+    space = dataclasses.replace(engine.space, n_draw=_DRAWS)
+    hyper = population.cavity(progress.estimate)
+    scatter = population.scatter(hyper)
+    key = rng.integers(2**32, size=2, dtype=np.uint32)
+
+    def work(chunk: Chunk, factors: Factors, centres: Vectors) -> list[tuple[np.ndarray, ...]]:
+        given = Normals(centres, np.zeros(factors.precision.shape))
+        halves = []
+        for half in range(2):
+            keys = site_keys(key, chunk.source.identities, np.uint32(half))
+            points, proposal = draw(space, keys, factors, given, scatter, np.ones(len(keys)))
+            sample = sample_of(space, chunk.log_likelihood(points), factors, proposal)
+            missed = missed_at_sites(model, hyper, scatter, factors, centres, proposal, sample)
+            halves.append(missed)
+        return halves
+
+    arguments = at_sites((progress.factors, progress.estimate.centres.mean), sites)
+    halves = engine.workers.map(work, sites, progress.setting(0), *arguments)
+    scale = len(usable) / len(sites)
+    own = np.array([scale * of_omega.sum(axis=-1) for of_omega, _ in halves])
+    cross = [scale * np.tensordot(model.J[sites], of_v, ((0, 1), (2, 0))) for _, of_v in halves]
+    return correction_of(model, hyper, own, np.array(cross))
+
+
+def concluded(engine: Engine, progress: Progress, exact: bool) -> tuple[Progress, Draws | None]:
+    """With the population's spread up to date; and its draws, unless it has no posterior.
+
+    If `exact`, the process model is run once more, for what the factors miss.
+    """
+    population = engine.population
+    rng = engine.rng(progress)
+    with one_blas_thread:
+        estimate = mode.relinearised(population, progress.estimate, progress.factors, rng)
+        model, here = population.conditional(estimate, progress.factors)
+    if not here.is_trusted[0]:
+        return progress, None
+    progress = progress._replace(estimate=population.with_spread(estimate, here))
+    correction = _correction(engine, progress, model, rng) if exact else model.correction
+    with one_blas_thread:
+        return progress, draw_population(
+            rng, population, progress.estimate, model, here, correction
+        )

@@ -1,0 +1,106 @@
+"""Other starts for the globals, in case they have ended in a poor mode.
+
+A few sites, all with the same parameters, are searched as if they were one site. What that finds is
+then judged by the loss of those sites, once each has found its own mode there.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hvi._data.batch import padded, site_sample
+from hvi._fit.messages.engine import Engine, Progress
+from hvi._fit.messages.likelihoods import Sites
+from hvi._fit.messages.sweeps import newton_sweep, site_losses
+from hvi._fit.messages.workers import Chunk
+from hvi._sites.factor import Factors, Scatter
+from hvi._sites.search import Modes
+from hvi._sites.stacks import Vectors
+from hvi._sites.starts import best_start
+from hvi._sites.work import Backend, Evaluation, LogLikelihood, Points
+
+_SITES = 16  # that stand for all
+_LANES = 64  # sites times sets of starts: the fewer sites, the more sets are tried
+_STEPS_PER_COORDINATE = 3  # of BFGS, which needs about one to learn the curvature in each
+_STEPS = (12, 40)  # the least and the most
+_SWEEPS = 3  # in which the sites find their own modes at the new globals
+
+
+@dataclass(frozen=True)
+class _Pooled:
+    """The summed log likelihood of some sites, when all are moved alike from their centres.
+
+    Its own sites are sets of starts. u is the mean of the moved centres.
+    """
+
+    engine: Engine
+    progress: Progress
+    sites: Sites
+
+    def explore(self, u: Points) -> Evaluation:
+        size, n_point, n_set = u.shape
+        centres = self.progress.estimate.centres.mean[:, self.sites]
+        apart = centres - centres.mean(axis=1, keepdims=True)
+        points = (u[..., None] + apart[:, None, None]).astype(u.dtype).reshape(size, n_point, -1)
+
+        def work(chunk: Chunk, points: Points) -> Evaluation:
+            return chunk.log_likelihood.explore(points)
+
+        lanes = np.tile(self.sites, n_set)
+        found = self.engine.workers.map(work, lanes, self.progress.setting(0), points)
+        value = found.value.reshape(n_point, n_set, -1).sum(axis=-1, dtype=float)
+        return Evaluation(u, value, found.gradient.reshape(*u.shape, -1).sum(axis=-1, dtype=float))
+
+    __call__ = explore
+
+
+def _best_pooled(
+    engine: Engine, progress: Progress, sites: Sites, rng: np.random.Generator
+) -> Vectors | None:
+    """The move of all centres that fits these sites best, (coordinate, 1), if any is finite."""
+    space = engine.space
+    n_set = max(_LANES // _SITES // len(sites), 1)
+    centre = progress.estimate.centres.mean[:, sites].mean(axis=1, keepdims=True)
+    free = space.own[:, 0] | (np.arange(len(space)) < space.n_global)
+    scatter = Scatter.of(np.diag(space.widths(centre)[:, 0])[:, free, None])
+    # Starts begin with the curvature of the priors, since that at a poor mode says little of theirs.
+    factors = Factors(np.zeros((len(space), len(space), n_set)), np.zeros((len(space), n_set)))
+    keys = rng.integers(2**32, size=n_set, dtype=np.uint32)
+    n_step = int(np.clip(_STEPS_PER_COORDINATE * free.sum(), *_STEPS))
+    pooled: LogLikelihood = _Pooled(engine, progress, sites)
+    centres = centre[:, padded(1, n_set)]
+    u, loss = best_start(Backend(space), pooled, keys, factors, centres, scatter, n_step)
+    return u[:, [np.argmin(loss)]] - centre if np.isfinite(loss).any() else None
+
+
+def _loss_at(engine: Engine, progress: Progress, sites: Sites) -> float:
+    """That of these sites, and of the globals' prior."""
+    mu_P = progress.estimate.beta[: engine.space.n_global, None]
+    return float(
+        site_losses(engine, progress)[sites].sum() + engine.population.globals_prior(mu_P)[0][0]
+    )
+
+
+def better_start(engine: Engine, progress: Progress, rng: np.random.Generator) -> Progress | None:
+    """The progress at another start of the globals, if one gains clearly."""
+    population = engine.population
+    n_global = engine.space.n_global
+    if not (population.movable[:n_global].any() or engine.n_site == 1):
+        return None
+    usable = engine.sites if progress.failed.all() else np.flatnonzero(~progress.failed)
+    sites = usable[site_sample(len(usable), _SITES)]
+    move = _best_pooled(engine, progress, sites, rng)
+    if move is None:
+        return None
+    now = progress.estimate
+    beta = now.beta.copy()
+    beta[:n_global] += population.movable[:n_global] * move[:n_global, 0]
+    estimate = population.at(now, beta, now.values)
+    modes = Modes.at(estimate.centres.mean + engine.space.own * move)
+    moved = progress._replace(estimate=estimate, modes=modes._replace(frame=progress.modes.frame))
+    for _ in range(_SWEEPS):
+        moved = newton_sweep(engine, moved, sites)
+    gain = _loss_at(engine, progress, sites) - _loss_at(engine, moved, sites)
+    return moved if gain > engine.space.settings.margin else None

@@ -1,0 +1,229 @@
+"""A fit by messages, and when it ends. A step works once through the sites."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import numpy as np
+
+from hvi._data.arrays import Ids
+from hvi._data.batch import Batch
+from hvi._devices.threads import one_blas_thread
+from hvi._errors import ConvergenceWarning, listing, warn
+from hvi._fit.faults import explain
+from hvi._fit.loop import Ending, Settings, Trainer
+from hvi._fit.messages.conclusion import concluded
+from hvi._fit.messages.engine import Engine, Phase, Progress, Schedule, Stage
+from hvi._fit.messages.inner import DefaultOptimiser
+from hvi._fit.messages.likelihoods import Likelihoods
+from hvi._fit.messages.optimiser import UsersOptimiser
+from hvi._fit.messages.populations import Alone, Held, Kind, Learned, is_alone
+from hvi._fit.messages.searching import Approach, JointModes, OtherStarts
+from hvi._fit.messages.start import first_progress, space_of
+from hvi._fit.messages.visiting import Learning, Visits, n_batch_of
+from hvi._fit.messages.workers import Workers, backend_for
+from hvi._fit.optimiser import users_optimiser
+from hvi._fit.solvers import Alg, HybridPosteriorSolver
+from hvi._fit.step import TrainState
+from hvi._fit.tempering import derived_weights
+from hvi._jax.loops import VECTOR
+from hvi._jax.packing import Packing
+from hvi._model.parameters import Zeta
+from hvi._objective.loss import Objective
+from hvi._population.draws import Draws
+from hvi._population.population import NoOptimiser
+from hvi._problem.failures import naming_sites
+from hvi._problem.model import Model
+from hvi._problem.problem import HybridProblem
+from hvi._problem.regression import Regressor
+from hvi._types import Seed
+
+_MOST_VISITS = 384
+_SEARCH_SHARE = 1 / 3  # of a given number of steps, that within which the search for modes ends
+_MOST_LOST = 0.02  # the share of a site's draws that may fail to be finite without a warning
+_MOST_SUSPECTS = 256  # sites at which the cause is looked for
+_REWEIGHTED_SWEEPS = 2, 5  # the likelihood's weights are derived after these, and between phases
+
+
+def _users_optimiser(prob: HybridProblem, alg: Alg) -> UsersOptimiser | None:
+    """`alg`, if there is one and the problem has a network for it to train."""
+    if alg is None:
+        return None
+    model = prob.model
+    if not (prob.schema.n_covariate or model.pars.pbm_covars or model.inner_networks):
+        warn(
+            "alg is unused: under site effects it trains the networks, and without covariates "
+            "this problem has none. Leave it out."
+        )
+        return None
+    values = {"g": prob.built.weights, "q": prob.state.q}
+    traced = users_optimiser(alg, Packing.of(values, model.dtype), model.programs)
+    return UsersOptimiser(model.programs, traced, values)
+
+
+class MessageTrainer(Trainer):
+    """Its carry is a `Progress`."""
+
+    method = "messages"
+
+    def __init__(
+        self,
+        prob: HybridProblem,
+        solver: HybridPosteriorSolver,
+        objective: Objective,
+        seed: Seed,
+        total: int | None = None,
+        sites_only: bool = False,
+    ) -> None:
+        super().__init__(prob, objective, seed, total, sites_only)
+        model = prob.model
+        places = objective.places
+        space = space_of(model, solver.n_MC)
+        learns = bool(model.inner_networks) and not sites_only
+        most_sites = -(-prob.n_site // n_batch_of(prob.n_site)) if learns else prob.n_site
+        likelihoods = Likelihoods(prob, places, solver.n_MC_chunk or VECTOR, most_sites)
+        self._users = _users_optimiser(prob, solver.alg)
+        parts = prob, space, Regressor(prob, places.M.for_network, likelihoods.order)
+        self._kind: Kind
+        if sites_only:
+            self._kind = Held(*parts, likelihoods.order)
+        elif is_alone(prob):
+            self._kind = Alone(*parts, likelihoods.order)
+        else:
+            self._kind = Learned(*parts, likelihoods.order, self._users or NoOptimiser())
+        backend = backend_for(space, model.programs, places, prob.n_site)
+        self.engine = Engine(
+            population=self._kind.population,
+            workers=Workers(likelihoods, backend, self._kind.amendments),
+            inner_optimiser=(self._users or DefaultOptimiser(model.programs)) if learns else None,
+            windowed=model.window is not None,
+            seed=tuple(np.asarray(seed).tolist()),
+        )
+        self._stages: dict[Phase, Stage] = {
+            Phase.APPROACH: Approach(self.engine),
+            Phase.MODES: JointModes(),
+            Phase.OTHER_STARTS: OtherStarts(),
+            Phase.LEARNING: Learning(),
+            Phase.VISITS: Visits(),
+        }
+        with np.errstate(all="ignore"):
+            progress = first_progress(self._kind, self.engine)
+        self.state = TrainState(progress, {}, np.zeros(0, model.dtype), total=total)
+
+    def settings(self) -> Settings:
+        n_draw = self.engine.space.n_draw
+        digests = [self._users.optimiser.digest] if self._users else []
+        width = self.engine.workers.likelihoods.width
+        solver = self.method, n_draw, *digests
+        return Settings(solver, False, None, None, n_draw, width, 1, self._kind.g.start)
+
+    def _reweighted(self, before: Progress, progress: Progress) -> Progress:
+        """With the likelihood's weights derived anew, if the fit derives them and that is due."""
+        swept = progress.course.n_sweep
+        early = swept > before.course.n_sweep and swept in _REWEIGHTED_SWEEPS
+        later = progress.phase > before.phase and progress.phase >= Phase.LEARNING
+        if progress.weights is None or not (early or later) or progress.failed.all():
+            return progress
+        weights = derived_weights(self.problem(progress), self.objective.places)
+        return progress.reweighted(weights[self._kind.order])
+
+    def _stepped(self, progress: Progress) -> tuple[Progress, float]:
+        """One step. Where few were asked for, one of them holds all that is left of the search."""
+        total = None if self.open_ended else self.state.total
+        schedule = Schedule(self.state.losses, None if total is None else total - self.step)
+        hurried = total is not None and self.step + 1 >= math.ceil(_SEARCH_SHARE * total)
+        while True:
+            before = progress
+            progress, loss = self._stages[progress.phase].step(self.engine, progress, schedule)
+            progress = self._reweighted(before, progress)
+            if not hurried or progress.phase >= Phase.LEARNING:
+                return progress, loss
+
+    def advance(self, stop: int) -> None:
+        for _ in range(self.step, stop):
+            with np.errstate(all="ignore"), one_blas_thread:
+                self.state.carry, loss = self._stepped(self.state.carry)
+                self.state.record(np.array([loss]))
+
+    def next_arguments(self) -> tuple[Zeta, Batch, Ids]:
+        return self.engine.workers.likelihoods.failure
+
+    @property
+    def running(self) -> Model:
+        return self.engine.workers.likelihoods.objective.model
+
+    def _problem(self, progress: Progress, draws: Draws | None) -> HybridProblem:
+        with np.errstate(all="ignore"):
+            prob = self._kind.problem(progress.estimate, progress.factors, draws)
+        weights = progress.weights
+        if weights is not None:
+            weights = weights[np.argsort(self._kind.order)]
+        q = prob.state.q | progress.setting(0).inner
+        state = dataclasses.replace(prob.state, q=q, likelihood_weights=weights)
+        return prob.with_values(prob.built.weights, state)
+
+    def problem(self, carry: Progress | None = None) -> HybridProblem:
+        return self._problem(carry or self.state.carry, None)
+
+    def concluded(self, carry: Progress, reason: str, converged: bool) -> HybridProblem:
+        if not self._kind.is_drawn:
+            return self.problem(carry)
+        exact = carry.tally.clock.any() and reason not in ("interrupted", "patience")
+        with np.errstate(all="ignore"), naming_sites(self.running, self.next_arguments):
+            progress, draws = concluded(self.engine, carry, exact and not self.engine.windowed)
+        if draws is None:
+            warn(
+                "The population's posterior is too ill-conditioned to draw from, so Omega is a "
+                "point and the fit has probably diverged. Narrow the priors, or give fewer "
+                "parameters a site effect.",
+                ConvergenceWarning,
+            )
+        probo = self._problem(progress, draws)
+        for doubt in probo.model.guide.doubts(probo.state):
+            warn(doubt)
+        return probo
+
+    def faults(self, probo: HybridProblem, reason: str) -> str:
+        progress: Progress = self.state.carry
+        order = self._kind.order
+        failed = np.sort(order[progress.failed & (self.step > 0)])
+        lossy = np.sort(order[(progress.tally.lost > _MOST_LOST) & ~progress.failed])
+        ids = self.prob.site_ids
+        sentences = []
+        if len(failed):
+            sentences.append(
+                f"{len(failed):,} site(s) gave no finite likelihood, so their observations are "
+                f"left out and they follow the population: {listing(ids[failed].tolist())}."
+            )
+        if len(lossy):
+            sentences.append(
+                f"At {len(lossy):,} site(s) some draws were not finite and were left out, so "
+                f"their posterior may be off: {listing(ids[lossy].tolist())}."
+            )
+        if sentences:
+            suspects = np.union1d(failed, lossy)[:_MOST_SUSPECTS]
+            sentences.append(explain(probo, self.objective, suspects))
+        return " ".join(sentences)
+
+
+class Reviews(Ending[MessageTrainer]):
+    """Ends a fit without `epochs` once a review has found it settled, or it never seems to."""
+
+    unsettled = "it was still moving by a good part of the posterior's spread"
+
+    def act(self, fit: MessageTrainer) -> None:
+        progress: Progress = fit.state.carry
+        if fit.open_ended and progress.phase is Phase.VISITS:
+            converged = bool(progress.course.converged)
+            fit.state.gave_up = not converged and bool(progress.course.age >= _MOST_VISITS)
+            fit.state.total = fit.step if converged or fit.state.gave_up else None
+
+    def reason(self, fit: MessageTrainer) -> str | None:
+        progress: Progress = fit.state.carry
+        if fit.step and progress.phase > Phase.APPROACH and progress.failed.all():
+            return "non_finite"
+        return super().reason(fit)
+
+    def levelled_off(self, fit: MessageTrainer) -> bool:
+        return bool(fit.state.carry.course.converged)

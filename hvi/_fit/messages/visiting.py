@@ -1,0 +1,210 @@
+"""The stages that visit the sites: while inner networks learn, and then until all has settled."""
+
+from __future__ import annotations
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from hvi._devices.threads import one_blas_thread
+from hvi._fit.messages.engine import Engine, Phase, Progress, Schedule, Stage
+from hvi._fit.messages.inner import Weights
+from hvi._fit.messages.likelihoods import Sites
+from hvi._fit.messages.sweeps import total_loss
+from hvi._fit.messages.workers import Chunk, at_sites
+from hvi._population import mode
+from hvi._population.population import Estimate, Population
+from hvi._sites.factor import Factors, Integrated, Normals
+from hvi._sites.noise import site_keys
+from hvi._sites.stacks import diagonal
+from hvi._sites.visit import Pace, Tally, visit
+
+_WORTH_AN_UPDATE = 0.3  # the share of the factors that must be new
+_SETTLED = 0.3  # in posterior sds, the move between two reviews
+_LEAST_VISITS = 8
+_ENOUGH_VISITS = 32  # from then on, a fit may end although its sites are still noisy
+_STRICTER = 0.6  # sites' moves count in so many of their sds, since they are averaged
+_CREEP = 0.1  # in Omega's sds, a move of g that does not count
+
+LEAST_BATCHES = 8  # in a visit, after each of which the inner networks take a step
+_BATCH = 512  # sites, at the most
+_LEARNING_STEPS = (600, 6000)  # the least and the most before the rate decays
+_LEVEL = 0.005  # nats for each observation: a loss that falls less has lowered errors by under 0.5%
+_KEEPING_UP = 0.5  # the share of a factor that a visit renews while the networks learn
+
+
+def n_batch_of(n_site: int) -> int:
+    """How many steps the inner networks take in a visit to all sites."""
+    return min(max(-(-n_site // _BATCH), LEAST_BATCHES), n_site)
+
+
+def is_review(age: int) -> bool:
+    """After 4, 6, 8, 12, 16, 24, ... visits."""
+    return age >= 4 and age // (age & -age) in (1, 3)
+
+
+def _visited(
+    engine: Engine, progress: Progress, sites: Sites, pace: Pace, key: np.ndarray, learning: bool
+) -> tuple[Progress, Weights]:
+    """After a visit to these sites; and while `learning`, the inner networks' gradient there."""
+    population = engine.population
+    scatter = population.scatter(population.cavity(progress.estimate))
+    setting = progress.setting(turn=1 + int(progress.course.age))
+    inner = engine.workers.likelihoods.inner
+
+    def work(
+        chunk: Chunk, factors: Factors, tally: Tally, centres: Normals
+    ) -> tuple[Factors, Tally, Weights]:
+        keys = site_keys(key, chunk.source.identities)
+        found = visit(chunk.run, chunk.log_likelihood, keys, factors, tally, centres, scatter, pace)
+        if not learning:
+            return *found, {}
+        return *found, inner.pull_back(setting.inner, chunk.source.for_M, chunk.source.slopes)
+
+    factors, tally = jax.tree.map(np.copy, (progress.factors, progress.tally))
+    targets = jax.tree.leaves((factors, tally))
+    gradients = []
+    arguments = at_sites((factors, tally, progress.estimate.centres), sites)
+    for members, (*found, gradient) in engine.workers.each(work, sites, setting, *arguments):
+        for target, part in zip(targets, jax.tree.leaves(found), strict=True):
+            target[..., sites[members]] = part[..., : len(members)]
+        gradients.append(gradient)
+    total = jax.tree.map(lambda *a: np.sum(a, axis=0, dtype=float), *gradients) if learning else {}
+    return progress._replace(factors=factors, tally=tally), total
+
+
+def _pace(engine: Engine, least_rate: float, stretched: bool) -> Pace:
+    numbers = least_rate, not engine.windowed, stretched and not engine.windowed, engine.n_site
+    return Pace(*(np.array(number, float) for number in numbers))
+
+
+def _with_population(engine: Engine, progress: Progress, rng: np.random.Generator) -> Progress:
+    """With the population fitted to the factors."""
+    population = engine.population
+    with one_blas_thread:
+        factors = population.bounded(progress.estimate, progress.factors)
+        estimate = mode.updated(population, progress.estimate, factors, rng)
+        factors = population.bounded(estimate, factors)
+    return progress._replace(estimate=estimate, factors=factors).with_course(fresh=0)
+
+
+def position(
+    population: Population, now: Estimate, factors: Factors
+) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Where the centres, the sites and the hyperparameters lie; and the variances to judge by.
+
+    Each array's rows are judged alone, by a mean over its columns.
+    """
+    scatter = population.scatter(now.hyper)
+    sites = Integrated(factors.precision, scatter.root)
+    posterior = sites.posterior(factors.slope(now.centres.mean), now.centres)
+    # Only some of a large network's weights are uncertain, and the others never come to rest.
+    of_centres = diagonal(now.centres.covariance) + _CREEP**2 * np.sum(scatter.root**2, axis=1)
+    rows = population.rows
+    of_sites = _STRICTER**2 * diagonal(posterior.covariance)[rows]
+    sds = population.terms.sds
+    others = np.delete(np.arange(len(now.hyper)), sds)
+    hyper = now.hyper[sds, None], now.hyper[None, others]
+    of_hyper = now.hyper_sd[sds, None] ** 2, now.hyper_sd[None, others] ** 2
+    return [now.centres.mean, posterior.mean[rows], *hyper], [of_centres, of_sites, *of_hyper]
+
+
+def _reviewed(engine: Engine, progress: Progress) -> Progress:
+    """With the largest move since the last review, as a root mean square in sds."""
+    places, variances = position(engine.population, progress.estimate, progress.factors)
+    squares = [
+        np.mean(np.where(place == before, 0, (place - before) ** 2 / variance), axis=1)
+        for place, before, variance in zip(places, progress.reviewed, variances, strict=True)
+        if place.size
+    ]
+    moved = np.sqrt(np.nan_to_num(np.concatenate(squares).max(), nan=np.inf))
+    tally = progress.tally
+    quiet = np.mean(tally.noise * tally.pooling) < engine.space.settings.tolerance**2
+    age = progress.course.age
+    early = quiet and age >= _LEAST_VISITS and moved <= _SETTLED / 2
+    converged = early or (age >= _ENOUGH_VISITS and moved <= _SETTLED)
+    return progress._replace(reviewed=places).with_course(moved=moved, converged=converged)
+
+
+class Visits(Stage):
+    """Visits with importance weights, until two reviews agree to within part of the spread.
+
+    Between reviews, a site that has settled is left alone.
+    """
+
+    def step(
+        self, engine: Engine, progress: Progress, schedule: Schedule
+    ) -> tuple[Progress, float]:
+        rng = engine.rng(progress)
+        age = int(progress.course.age) + 1
+        if age == 1 and engine.population.fits_weights:
+            # g may have collapsed only because Omega started wide, so it gets a second try.
+            progress = progress._replace(
+                estimate=progress.estimate._replace(anchored=np.array(False))
+            )
+        review = is_review(age)
+        due = np.flatnonzero(review | ~progress.tally.settled(engine.space))
+        rates = progress.tally.rate(engine.space)[due]
+        key = rng.integers(2**32, size=2, dtype=np.uint32)
+        progress = _visited(engine, progress, due, _pace(engine, 0, True), key, False)[0]
+        fresh = progress.course.fresh + rates.sum() / engine.n_site
+        progress = progress.with_course(age=age, fresh=fresh)
+        if review or fresh >= _WORTH_AN_UPDATE or schedule.n_left == 1:
+            progress = _with_population(engine, progress, rng)
+        if review:
+            progress = _reviewed(engine, progress)
+        return progress, total_loss(engine, progress, progress.tally.loss)
+
+
+def _is_level(losses: Float[np.ndarray, " step"], counts: Float[np.ndarray, " site"]) -> bool:
+    """Whether the last quarter of `losses` is hardly below the quarter before it."""
+    before, after = np.array_split(losses[len(losses) // 2 :].astype(float), 2)
+    return not np.median(before) - np.median(after) > _LEVEL * counts.sum()
+
+
+class Learning(Stage):
+    """Visits in batches of sites, after each of which the inner networks take a step.
+
+    Their learning rate stays level until the loss does, and then falls to zero in half that time.
+    """
+
+    def _with_level(self, engine: Engine, progress: Progress, schedule: Schedule) -> Progress:
+        """With the age at which the rate begins to fall, if that has come."""
+        age = int(progress.course.age)
+        n_step = age * n_batch_of(engine.n_site)
+        if progress.course.level_at or not age:
+            return progress
+        least, most = _LEARNING_STEPS
+        due = n_step >= most or (schedule.n_left is not None and schedule.n_left <= 1.5 * age)
+        if n_step >= least and age >= _LEAST_VISITS and is_review(age):
+            due |= _is_level(schedule.losses[-age:], progress.counts)
+        return progress.with_course(level_at=age * due)
+
+    def step(
+        self, engine: Engine, progress: Progress, schedule: Schedule
+    ) -> tuple[Progress, float]:
+        assert engine.inner_optimiser is not None
+        rng = engine.rng(progress)
+        progress = self._with_level(engine, progress, schedule)
+        age = int(progress.course.age)
+        level_at = int(progress.course.level_at)
+        left = 1 - 2 * (age - level_at) / level_at if level_at else 1.0
+        pace = _pace(engine, _KEEPING_UP * left, stretched=False)
+        key = rng.integers(2**32, size=2, dtype=np.uint32)
+        n_batch = n_batch_of(engine.n_site)
+        inner = engine.workers.likelihoods.inner
+        for batch in rng.permutation(n_batch):
+            sites = engine.sites[batch::n_batch]
+            progress, gradient = _visited(engine, progress, sites, pace, key, True)
+            training = progress.training
+            assert training is not None
+            gradient = inner.with_prior(training.weights, gradient, engine.n_site / len(sites))
+            if all(np.isfinite(a).all() for a in gradient.values()):
+                training = engine.inner_optimiser.stepped(training, gradient, left)
+                progress = progress._replace(training=training)
+        progress = _with_population(engine, progress.with_course(age=age + 1), rng)
+        if level_at and 2 * (age + 1 - level_at) >= level_at:
+            clock = np.minimum(progress.tally.clock, engine.space.settings.burn_in)
+            progress = progress._replace(tally=progress.tally._replace(clock=clock))
+            progress = progress.entering(Phase.VISITS)
+        return progress, total_loss(engine, progress, progress.tally.loss)

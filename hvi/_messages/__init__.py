@@ -1,1 +1,0 @@
-"""Fitting site effects by messages: Gaussian summaries of each site's likelihood."""

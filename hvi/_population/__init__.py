@@ -1,0 +1,1 @@
+"""All that lies above the sites, as a sum of terms: its density, its mode and its draws."""
