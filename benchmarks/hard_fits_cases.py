@@ -239,9 +239,12 @@ def shared_cycle(theta: Values, x: Values) -> jax.Array:
 
 
 def binding_rates(t: Any, state: jax.Array, theta: Values) -> jax.Array:
-    """A free drug is cleared in hours, and binds to 5 units of a protein in seconds."""
+    """A free drug binds to 5 units of a protein, hundreds of times faster than it is cleared.
+
+    Were it faster yet, rounding in float32 would stall Diffrax's Newton steps.
+    """
     free, bound = state
-    binding = 500 * (free * (5 - bound) - theta["kd"] * bound)
+    binding = 10 * (free * (5 - bound) - theta["kd"] * bound)
     return jnp.stack([-theta["k"] * free - binding, binding])
 
 
@@ -270,13 +273,14 @@ def binding_by_implicit_steps(theta: Values, x: Values) -> jax.Array:
 def binding_by_diffrax(theta: Values, x: Values) -> jax.Array:
     """The free drug by an adaptive implicit solver, which gives infinities where it fails."""
     import diffrax
+    import optimistix
 
     solution = diffrax.diffeqsolve(
         diffrax.ODETerm(binding_rates),
-        diffrax.Kvaerno3(),
+        diffrax.Kvaerno3(root_finder=optimistix.Newton(rtol=1e-3, atol=1e-4)),
         t0=0.0,
         t1=x["t"][-1],
-        dt0=1e-4,
+        dt0=1e-3,
         y0=jnp.stack([theta["y0"], 0.0]),
         args=theta,
         saveat=diffrax.SaveAt(ts=x["t"]),
