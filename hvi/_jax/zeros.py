@@ -9,20 +9,100 @@ Only the backward pass is changed. A value that is not finite stays so, as does 
 that does reach the result.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 
 from hvi._jax.jaxpr import Equation, Program, bind, called, replay, scan_parts
 from hvi._types import Array, PyTree, Scalar
 
+# Operations that only run a program. A derivative rule of their own has done its work by now.
+_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call")
+
+
+def _linear(atoms: Sequence[Any], cotangents: set[core.Var]) -> list[bool]:
+    return [not isinstance(atom, core.Literal) and atom in cotangents for atom in atoms]
+
+
+def _either(*flags: Sequence[bool]) -> list[bool]:
+    return [any(column) for column in zip(*flags, strict=True)]
+
+
+def _cotangents(program: Program, linear: Sequence[bool]) -> set[core.Var]:
+    """The variables that hold cotangents, where `linear` says which arguments do.
+
+    A backward pass may also repeat forward work, as Diffrax's does from its checkpoints. That must
+    give what it gave before, even a NaN, or the solver would take other steps.
+    """
+    cotangents = set(itertools.compress(program.jaxpr.invars, linear))
+    for eqn in program.eqns:
+        own = _linear(eqn.invars, cotangents)
+        if any(own):
+            reached = itertools.compress(eqn.outvars, _results_of_equation(eqn, own))
+            cotangents.update(var for var in reached if _is_inexact(var.aval))
+    return cotangents
+
+
+def _is_inexact(aval: Any) -> bool:
+    return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
+
+
+def _results(program: Program, linear: Sequence[bool]) -> list[bool]:
+    """Which results of a program are cotangents."""
+    return _linear(program.jaxpr.outvars, _cotangents(program, linear))
+
+
+def _results_of_equation(eqn: Equation, linear: list[bool]) -> list[bool]:
+    name = eqn.primitive.name
+    if name in (*_CALLS, "remat2"):
+        return _results(called(eqn), linear)
+    if name == "cond":
+        return _either(*(_results(branch, linear[1:]) for branch in eqn.params["branches"]))
+    if name == "scan":
+        inside, carry = _in_scan(eqn, linear)
+        return inside[carry] + _results(eqn.params["jaxpr"], inside)[len(inside[carry]) :]
+    if name == "while":
+        inside, carry = _in_while(eqn, linear)
+        return inside[carry]
+    return [True] * len(eqn.outvars)
+
+
+def _in_loop(body: Program, linear: Sequence[bool], carry: slice) -> list[bool]:
+    """Which arguments of a loop's body are cotangents on any trip."""
+    inside = list(linear)
+    while True:
+        before = inside[carry]
+        inside[carry] = _either(before, _results(body, inside)[: len(before)])
+        if inside[carry] == before:
+            return inside
+
+
+def _in_scan(eqn: Equation, linear: list[bool]) -> tuple[list[bool], slice]:
+    carry = scan_parts(eqn)[1]
+    return _in_loop(eqn.params["jaxpr"], linear, carry), carry
+
+
+def _in_while(eqn: Equation, linear: list[bool]) -> tuple[list[bool], slice]:
+    """The loop's arguments are the condition's constants, the body's, and the carry."""
+    body = eqn.params["body_jaxpr"]
+    n_argument = len(body.in_avals)
+    carry = slice(n_argument - len(body.out_avals), None)
+    return _in_loop(body, linear[-n_argument:], carry), carry
+
+
+def _is_harmless(atom: core.Var | core.Literal) -> bool:
+    """Whether it is a written number that is neither zero nor infinite."""
+    return isinstance(atom, core.Literal) and bool(np.all(np.isfinite(atom.val) & (atom.val != 0)))
+
 
 def _product(eqn: Equation, values: list[Array], linear: list[bool]) -> Array:
     """A `mul` or `div` of a cotangent."""
-    if any(isinstance(atom, core.Literal) for atom in eqn.invars):
+    if any(map(_is_harmless, eqn.invars)):
         return bind(eqn, values)
     a, b = values
     zero = (a == 0) | (b == 0) if eqn.primitive.name == "mul" else a == 0
@@ -30,9 +110,16 @@ def _product(eqn: Equation, values: list[Array], linear: list[bool]) -> Array:
 
 
 def _sum_of_products(eqn: Equation, values: list[Array], linear: list[bool]) -> Array:
-    """A value that is not finite, and meets a cotangent that is not zero, has spoilt the loss."""
+    """A cotangent that is not finite spoils only the sums in which its factor is not zero.
+
+    A factor that is not finite, and meets a cotangent that is not zero, has spoilt the loss.
+    """
+    if all(linear):  # not a step of the chain rule, so neither may be dropped
+        return bind(eqn, values)
     pairs = zip(values, linear, strict=True)
-    return bind(eqn, [a if own else jnp.where(jnp.isfinite(a), a, 0) for a, own in pairs])
+    marks = [(~jnp.isfinite(a) if own else a != 0).astype(a.dtype) for a, own in pairs]
+    finite = [jnp.where(jnp.isfinite(a), a, 0) for a in values]
+    return jnp.where(bind(eqn, marks) != 0, jnp.nan, bind(eqn, finite))
 
 
 def _call(eqn: Equation, values: list[Array], linear: list[bool]) -> list[Array]:
@@ -49,9 +136,14 @@ def _checkpoint(eqn: Equation, values: list[Array], linear: list[bool]) -> list[
 
 
 def _scan(eqn: Equation, values: list[Array], linear: list[bool]) -> list[Array]:
-    carry = scan_parts(eqn)[1]
-    linear[carry] = [True] * len(linear[carry])
-    return bind(eqn, values, jaxpr=_guarded(eqn.params["jaxpr"], linear))
+    inside, _ = _in_scan(eqn, linear)
+    return bind(eqn, values, jaxpr=_guarded(eqn.params["jaxpr"], inside))
+
+
+def _while(eqn: Equation, values: list[Array], linear: list[bool]) -> list[Array]:
+    """JAX transposes no such loop, so this one is from a hand-written rule, such as Equinox's."""
+    inside, _ = _in_while(eqn, linear)
+    return bind(eqn, values, body_jaxpr=_guarded(eqn.params["body_jaxpr"], inside))
 
 
 def _cond(eqn: Equation, values: list[Array], linear: list[bool]) -> list[Array]:
@@ -64,23 +156,22 @@ _RULES: dict[str, Callable[[Equation, list[Array], list[bool]], Any]] = {
     "div": _product,
     "dot_general": _sum_of_products,
     "conv_general_dilated": _sum_of_products,
-    "jit": _call,
     "remat2": _checkpoint,
     "scan": _scan,
+    "while": _while,
     "cond": _cond,
+    **dict.fromkeys(_CALLS, _call),
 }
 
 
 def _backward(program: Program, args: Sequence[Array], linear: Sequence[bool]) -> list[Array]:
     """Run a backward pass. `linear` says which of its arguments are cotangents."""
-    cotangents = {var for var, own in zip(program.jaxpr.invars, linear, strict=True) if own}
+    cotangents = _cotangents(program, linear)
 
     def apply(eqn: Equation, values: list[Array]) -> Any:
-        own = [not isinstance(atom, core.Literal) and atom in cotangents for atom in eqn.invars]
-        if any(own):
-            cotangents.update(eqn.outvars)
-            if rule := _RULES.get(eqn.primitive.name):
-                return rule(eqn, values, own)
+        own = _linear(eqn.invars, cotangents)
+        if any(own) and eqn.primitive.name in _RULES:
+            return _RULES[eqn.primitive.name](eqn, values, own)
         return bind(eqn, values)
 
     return replay(program, args, apply)
