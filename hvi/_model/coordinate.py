@@ -17,6 +17,7 @@ from hvi._jax.coordinates import are_few, each, joined, total
 from hvi._jax.random import key_of
 from hvi._model.priors import (
     default_transform,
+    mended,
     normal_form,
     normal_through,
     unconstrained_quantiles,
@@ -161,6 +162,7 @@ def arithmetic_of(coordinates: tuple[Coordinate, ...]) -> _Unrolled | _Batched:
 
 def coordinate_of(name: str, prior: dist.Distribution, chosen: object) -> Coordinate:
     """For a prior of one number, and the transform that the user chose or None."""
+    prior = mended(prior)
     transform = natural = default_transform(name, prior)
     if chosen is not None:
         transform = as_transform(name, chosen)

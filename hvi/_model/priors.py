@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import constraints as c
@@ -12,10 +13,13 @@ from numpyro.distributions import transforms as nt
 
 from hvi._jax.settings import own_settings
 from hvi._model.transforms import Transform, as_transform, entry_transforms, is_entrywise, parts_of
+from hvi._types import Array
 
 Z95 = 1.6448536269514722  # the standard normal's 95% quantile
 TAILS = (0.05, 0.95)
 _RANGES = (type(c.real), c.greater_than, c.less_than, c.interval)
+# Their `base_dist` and `transforms` say all about them.
+_DERIVED = (dist.TransformedDistribution, dist.FoldedDistribution)
 
 
 @own_settings()
@@ -68,7 +72,7 @@ def entry_priors(
     prior, count = unwrapped(prior), math.prod(shape)
     if not prior.shape():
         return [prior] * count
-    if type(prior) is dist.TransformedDistribution:
+    if type(prior) in _DERIVED:
         whole = nt.ComposeTransform(parts_of(nt.ComposeTransform(prior.transforms)))
         if not (is_entrywise(whole) and (bases := entry_priors(prior.base_dist, shape))):
             return None
@@ -101,9 +105,84 @@ def normal_form(name: str, prior: dist.Distribution) -> tuple[Transform, float, 
     if type(prior) is dist.Normal:
         return Transform("identity"), float(prior.loc), float(prior.scale)
     if isinstance(prior, dist.TransformedDistribution) and type(prior.base_dist) is dist.Normal:
+        if _split_at_fold(prior) is not None:  # T must be one to one
+            return None
         transform = as_transform(name, nt.ComposeTransform(prior.transforms))
         return transform, float(prior.base_dist.loc), float(prior.base_dist.scale)
     return None
+
+
+class _Folded(dist.Distribution):
+    """That of |x|, for x from `base_dist`, which lies between `low` and `high`.
+
+    NumPyro's own takes the density of x outside its support too, forgets the transforms that made
+    x, and has no density once it is transformed itself.
+    """
+
+    pytree_data_fields = ("base_dist",)
+    pytree_aux_fields = ("low", "high", "inside")
+
+    def __init__(self, base_dist: dist.Distribution) -> None:
+        self.base_dist = base_dist
+        self.low, self.high = _bounds(base_dist)
+        self.inside = float(default_transform("a prior", base_dist).on_host(0.0))
+        super().__init__(validate_args=False)
+
+    @property
+    def support(self) -> c.Constraint:  # type: ignore[override]
+        low = max(self.low, -self.high, 0.0)
+        return _range(low, max(-self.low, self.high))
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+        return jnp.abs(self.base_dist.sample(key, sample_shape))
+
+    def log_prob(self, value: Any, intermediates: object = None) -> Array:
+        both = jnp.stack([value, -value])
+        possible = (self.low <= both) & (both <= self.high)
+        # A NaN from outside the support would reach the gradient, though it is masked.
+        log_density = self.base_dist.log_prob(jnp.where(possible, both, self.inside))
+        return jax.nn.logsumexp(jnp.where(possible, log_density, -jnp.inf), axis=0)
+
+
+def _range(low: float, high: float) -> c.Constraint:
+    if math.isfinite(low):
+        return c.interval(low, high) if math.isfinite(high) else c.greater_than(low)
+    return c.less_than(high) if math.isfinite(high) else c.real
+
+
+def _transformed(base: dist.Distribution, parts: list[nt.Transform]) -> dist.Distribution:
+    return dist.TransformedDistribution(base, parts) if parts else base
+
+
+def _split_at_fold(prior: dist.Distribution) -> tuple[dist.Distribution, list[nt.Transform]] | None:
+    """The distribution of x and the parts of T, if `prior` is that of T(|x|)."""
+    if not isinstance(prior, dist.TransformedDistribution):
+        return None
+    parts = parts_of(nt.ComposeTransform(prior.transforms))
+    folds = [k for k, part in enumerate(parts) if isinstance(part, nt.AbsTransform)]
+    if not folds:
+        return None
+    return _transformed(prior.base_dist, parts[: folds[-1]]), parts[folds[-1] + 1 :]
+
+
+def mended(prior: dist.Distribution) -> dist.Distribution:
+    """A prior of one number, with the density and the support that its draws have.
+
+    NumPyro's are not always those for a fold, or for a mixture of parts with unlike bounds.
+    """
+    split = _split_at_fold(prior)
+    with jax.enable_x64():
+        if split is not None:
+            return _transformed(_Folded(mended(split[0])), split[1])
+        if type(prior) is dist.TransformedDistribution:
+            base = mended(prior.base_dist)
+            return prior if base is prior.base_dist else _transformed(base, prior.transforms)
+        if type(prior) is dist.MixtureGeneral:
+            components = [mended(one) for one in prior.component_distributions]
+            lows, highs = zip(*map(_bounds, components), strict=True)
+            support = _range(min(lows), max(highs))
+            return dist.MixtureGeneral(prior.mixing_distribution, components, support=support)
+    return prior
 
 
 def _bounds(prior: dist.Distribution) -> tuple[float, float]:
@@ -122,6 +201,7 @@ def default_transform(name: str, prior: dist.Distribution) -> Transform:
     """The transform onto the prior's support."""
     if (normal := normal_form(name, prior)) is not None:
         return normal[0]
+    prior = mended(prior)
     with jax.enable_x64():
         if not isinstance(prior.support, _RANGES):
             return as_transform(name, nt.biject_to(prior.support))
