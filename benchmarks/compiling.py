@@ -29,8 +29,7 @@ CASES = {
     "mean": (hvi.MeanHVIApproximation(), hvi.HybridPosteriorSolver()),
     "var_sep": (hvi.MeanVarSepHVIApproximation(), hvi.HybridPosteriorSolver()),
     "scaling": (hvi.MeanScalingHVIApproximation(), hvi.HybridPosteriorSolver()),
-    "site_effects": (hvi.SiteEffectsApproximation(), hvi.HybridPosteriorSolver(method="gradient")),
-    "messages": (hvi.SiteEffectsApproximation(), hvi.HybridPosteriorSolver()),
+    "site_effects": (hvi.SiteEffectsApproximation(), hvi.HybridPosteriorSolver()),
 }
 
 

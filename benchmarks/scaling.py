@@ -66,14 +66,16 @@ def sites(quick: bool, folder: Path) -> None:
     """A step at many sites against one at 4,000, over a whole epoch of the larger set or more."""
     many, steps = (40_000, 500) if quick else (400_000, 4000)
     on_disk = [stored(folder, n_site) for n_site in (4000, many)]
-    for streamed, effects in itertools.product((False, True), repeat=2):
-        scenarios = ("omit_r0", "site_effects")[: 1 + effects]
+    for streamed, separate in itertools.product((False, True), repeat=2):
+        approx = hvi.MeanVarSepHVIApproximation() if separate else hvi.MeanHVIApproximation()
         data = [d if streamed else d.load() for d in on_disk]
-        probs = [double_mm.problem(*scenarios, train_data=d, n_batch=200) for d in data]
+        probs = [
+            double_mm.problem("omit_r0", train_data=d, n_batch=200, approx=approx) for d in data
+        ]
         small, large = best_of(2 if quick else 3, *((prob, steps) for prob in probs))
         what = f"{many:,} / 4,000 sites, {'NetCDF' if streamed else 'memory'}"
         detail = f"{large[0]:.3f} / {small[0]:.3f} ms; CPU time {large[1] / small[1]:.2f} x"
-        report(what + ", site effects" * effects, large[0] / small[0], 2, "x", detail)
+        report(what + ", own variances" * separate, large[0] / small[0], 2, "x", detail)
 
 
 def staged(quick: bool, folder: Path) -> None:
@@ -105,7 +107,7 @@ def predict(quick: bool, folder: Path) -> None:
     """Peak resident memory of summarising 200 draws at new sites, in memory and to disk."""
     data = stored(folder, 50_000 if quick else 1_000_000)
     prob = double_mm.problem("omit_r0", "site_effects")
-    prob = hvi.solve(prob, SOLVER, key=0, epochs=2).probo
+    prob = hvi.solve(prob, hvi.HybridPosteriorSolver(), key=0).probo
     for where, path in (("to NetCDF", folder / "summary.nc"), ("in memory", None)):
         began = time.perf_counter()
         hvi.predict_summary(0, prob, data, n_sample_pred=200, path=path)

@@ -48,14 +48,14 @@ def test_nothing_reads_a_program_as_text():
 
 
 def test_only_named_readers_know_of_gaussians_and_site_effects():
-    keys = re.compile(r"(log_var|rho|slope)(_P|_M|_omega)?|coupling|occam")
+    keys = re.compile(r"(log_var|rho|slope)(_P|_M|_omega)?|coupling")
     modules = imports("hvi._guide.site_effects", "hvi._guide.families")
 
     def test(node):
         return modules(node) or (isinstance(node, ast.Constant) and keys.fullmatch(str(node.value)))
 
     readers = "_guide/", "_messages/", "_storage/", "julia/", "_problem/regression.py"
-    readers += "_predict/population.py", "_chains/population.py"
+    readers += "_predict/draws.py", "_predict/population.py", "_chains/population.py"
     readers += "_analysis/summary.py", "_analysis/evidence.py", "extend.py"
     assert files_with(test) and not files_with(test, outside=readers)
 

@@ -22,7 +22,8 @@ from hvi._fit.tempering import autocorrelation
 from hvi._jax.random import seed_of
 from hvi._jax.settings import own_settings
 from hvi._objective.loss import Objective
-from hvi._predict.integrals import at_centre, site_ratios
+from hvi._predict.draws import at_centre
+from hvi._predict.integrals import site_ratios
 from hvi._predict.predict import predict_hvi
 from hvi._predict.selection import select
 from hvi._problem.problem import HybridProblem
@@ -40,7 +41,7 @@ class Finding(NamedTuple):
     """Something that speaks against a fit.
 
     Attributes:
-        name: Its kind: "posterior", "convergence", "non_finite", "omega", "structure",
+        name: Its kind: "posterior", "convergence", "non_finite", "structure",
             "site_variation", "autocorrelation", "approximation", "coverage" or "prior".
         cause: What is wrong.
         remedy: What to do about it.
@@ -89,13 +90,10 @@ def _of_latents(prob: HybridProblem) -> Iterator[Finding]:
         yield from _of_warning("structure", doubt)
 
 
-def _of_course(fit: Fit | HybridProblem, prob: HybridProblem) -> Iterator[Finding]:
+def _of_course(fit: Fit | HybridProblem) -> Iterator[Finding]:
     if isinstance(fit, Fit) and not fit.info.converged and fit.info.reason != "patience":
         cause = f"The fit stopped by {fit.info.reason!r} before it had converged."
         yield Finding("convergence", cause, "Solve again from it, and leave epochs out.")
-    if prob.model.guide.replaces_priors and prob.state.draws is None:
-        cause = "Omega is a point, so the intervals of sites and of the population are too narrow."
-        yield Finding("omega", cause, 'Solve again with method="messages".')
 
 
 def _of_sites(key: Key, prob: HybridProblem, objective: Objective) -> Iterator[Finding]:
@@ -177,7 +175,7 @@ def check(key: Key, prob: Fit | HybridProblem, *, gdevs: GDevs | None = None) ->
     objective = Objective(prob.model, places_of(gdevs))
     with np.errstate(all="ignore"):
         findings = (
-            *_of_course(fit, prob),
+            *_of_course(fit),
             *_of_latents(prob),
             *_of_warning("site_variation", site_variation(prob, objective)),
             *_of_warning("autocorrelation", autocorrelation(prob)),

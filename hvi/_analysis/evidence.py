@@ -30,7 +30,7 @@ from hvi._jax.settings import own_settings
 from hvi._labelled import LabelledArray
 from hvi._model.densities import neg_log_prior
 from hvi._objective.loss import Objective
-from hvi._predict.evaluate import drawn_state
+from hvi._predict.draws import drawn_state, omega_is_point, with_draws
 from hvi._predict.integrals import ROUND, site_ratios
 from hvi._predict.selection import select
 from hvi._problem.problem import HybridProblem
@@ -107,7 +107,7 @@ def _integrals(
     refuse_sites(unfitted, prob.site_ids, "The data have changed since the fit", remedy)
     objective, rng = Objective(prob.model, places_of(gdevs)), np.random.default_rng(seed_of(key))
     n_draw = objective.places.padded(require_count("n_sample", n_sample, _LEAST_DRAWS), "particles")
-    state = drawn_state(key, prob.state, n_draw)
+    state = drawn_state(key, prob, n_draw)
 
     def chunks() -> Iterator[_Integrals]:
         guide = prob.model.guide
@@ -179,9 +179,9 @@ def loo(
     _require_separable(prob)
     chunks = _integrals(key, prob, n_sample, gdevs)
     predicted = _unseen if prob.state.conditioned else _left_out
-    if not prob.state.conditioned and (not learned or prob.state.draws is None):
+    if not prob.state.conditioned and (not learned or omega_is_point(prob)):
         what = "Omega" if learned else "The network"
-        remedy = 'Solve with method="messages"' if learned else "Use hvi.cross_validate"
+        remedy = "Solve again from this fit" if learned else "Use hvi.cross_validate"
         warn(f"{what} is a point that has seen every site, so this elpd is too high. {remedy}.")
     with np.errstate(all="ignore"):
         each = [
@@ -302,10 +302,16 @@ def _population_terms(prob: HybridProblem) -> float:
     assert draws is not None
     omega, beta = np.asarray(draws.omega, float), g.start[g.uncertain, None] + draws.shift
     prior = g.neg_log_prior(beta, g.uncertain, g.is_anchored(g.start))[0]
-    prior += covariance_in(guide).neg_log_prior(guide.programs, omega)[0]
+    factor = joint_of(guide, prob.state).factor
+    if draws.omega_is_point:  # it is given, and so has neither a prior nor an entropy
+        factor = factor[: -len(omega), : -len(omega)]
+    else:
+        prior += covariance_in(guide).neg_log_prior(guide.programs, omega)[0]
     constant = 0.5 * np.log(2 * np.pi / g.precision[g.uncertain[g.n_global :] - g.n_global]).sum()
-    factor, normal = joint_of(guide, prob.state).factor, 0.5 * math.log(2 * math.pi * math.e)
+    normal = 0.5 * math.log(2 * math.pi * math.e)
     entropy, free = np.linalg.slogdet(factor)[1] + normal * len(factor), omega
+    if draws.omega_is_point:
+        return float(entropy - prior.mean() - constant)
     for one in guide.all_of(SharedEffect):
         hyper = np.asarray(draws.structure[one.name]["hyper"], float)
         prior += one.prior(prob.state.structure[one.name]).neg_log_prior(guide.programs, hyper)[0]
@@ -331,22 +337,26 @@ def log_evidence(
 
     Args:
         key: An int seed or a JAX key.
-        prob: A fit or a problem, fitted with `HybridPosteriorSolver`; site effects by messages.
+        prob: A fit or a problem, fitted with `HybridPosteriorSolver`.
         n_sample: As in `loo`.
         gdevs: Where the network and the process model run.
 
     Returns:
         One number, in nats.
     """
-    prob, total = runnable(prob), 0.0
+    prob = with_draws(runnable(prob))
+    total = 0.0
     if prob.state.conditioned:
         raise ValueError(
             "After condition, the population has not been fitted to these sites, so their evidence "
             "is not known. Solve again from this problem first, or use hvi.loo."
         )
     learned, chunks = prob.model.guide.replaces_priors, _integrals(key, prob, n_sample, gdevs)
-    if learned and prob.state.draws is None:
-        raise ValueError('The evidence needs a posterior of Omega. Solve with method="messages".')
+    if omega_is_point(prob):
+        warn(
+            "Omega is a point in this fit, as are any shared effects. The evidence given those is "
+            "too high. Solve again from this fit."
+        )
     for chunk in chunks:
         # The log of a mean of few draws is too low, and twice as much so for half of them.
         whole, halves = _log_mean(chunk.joint), chunk.joint.mean(axis=0)

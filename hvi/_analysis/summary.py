@@ -24,7 +24,7 @@ from hvi._jax.settings import own_settings
 from hvi._jax.tuning import unoptimised_options
 from hvi._labelled import LabelledArray
 from hvi._model.parameters import Blocks
-from hvi._predict.evaluate import drawn_state
+from hvi._predict.draws import drawn_state, has_population, omega_is_point, with_draws
 from hvi._predict.population import labelled_population
 from hvi._problem.problem import HybridProblem, fitted_of, precision_of, values_of
 from hvi._problem.results import Fit, problem_of, runnable
@@ -67,7 +67,7 @@ class Summary:
             share of the variance that covariates have "explained". None without site effects.
         notes: What limits these numbers.
         population: The posterior "mean", "sd" and interval of each of `Population.by_name`. None
-            unless site effects were fitted by messages.
+            without a posterior of site effects.
     """
 
     heading: str
@@ -180,7 +180,7 @@ def _covariance_of_globals(prob: HybridProblem) -> Float[np.ndarray, "par par"]:
     factor = np.diag(np.sqrt(globals_.variances(q)))
     if "rho_P" in q:
         factor = factor @ factor_of(np.zeros(len(layout)), q["rho_P"], layout.blocks)
-    return factor @ factor.T + (prob.state.spread.of_globals if prob.state.spread else 0)
+    return factor @ factor.T
 
 
 def _globals(prob: HybridProblem, tails: list[float], stats: list[str]) -> LabelledArray:
@@ -198,12 +198,6 @@ def _globals(prob: HybridProblem, tails: list[float], stats: list[str]) -> Label
     return _table(layout.entries, stats, rows)
 
 
-def _has_uncertain_population(prob: HybridProblem) -> bool:
-    """Whether a site's own Gaussian is only a part of its uncertainty."""
-    varies = prob.state.draws is not None or prob.state.spread is not None
-    return varies and prob.state.stage == "posterior"
-
-
 def _site_draws(
     guide: Guide, values: Values, batch: Batch, noise: Arrays
 ) -> Float[Array, "par draw site"]:
@@ -217,7 +211,7 @@ def _drawn_sds(prob: HybridProblem) -> Float[np.ndarray, " entry"] | float:
     layout = prob.model.pars.M
     n_site = np.clip(_NUMBERS_AT_ONCE // (_DRAWS * len(layout) ** 2), *_DRAWN_SITES)
     at = some_sites(prob.n_site, int(n_site))
-    state = drawn_state(0, prob.state, _DRAWS)
+    state = drawn_state(0, prob, _DRAWS)
     guide = prob.model.guide.for_prediction(state)
     values = Values(prob.built.weights, prob.built.frozen, guide.q_of(state))
     rng = np.random.default_rng(0)
@@ -242,7 +236,7 @@ def _sites(
             own = np.median(sd) if prob.state.stage == "posterior" and steps[at].any() else np.nan
             rows.append([theta.mean(), theta.std(), *np.quantile(theta, tails), own])
     sites = _table(pars.entries, [*stats, "posterior sd"], rows)
-    if _has_uncertain_population(prob):
+    if has_population(prob):
         sites.data[:, -1] = _drawn_sds(prob)
     if omega is None:
         return sites, None
@@ -277,7 +271,8 @@ def summary(fit_or_problem: Fit | HybridProblem, *, level: float = 0.9) -> Summa
     Returns:
         The tables, each (par, stat), which print as text and show as HTML in a notebook.
     """
-    prob, level = problem_of(fit_or_problem), require_level(level)
+    level = require_level(level)
+    prob = with_draws(problem_of(fit_or_problem))
     tails = [(1 - level) / 2, (1 + level) / 2]
     stats = ["mean", "sd", *(f"{100 * t:.6g}%" for t in tails)]
     notes = [_STAGES[prob.state.stage]] if prob.state.stage in _STAGES else []
@@ -288,7 +283,7 @@ def summary(fit_or_problem: Fit | HybridProblem, *, level: float = 0.9) -> Summa
             sites, effects = _sites(prob, tails, stats)
     if prob.train_data is None:
         lacking = "the site parameters are" if sites is None else "the explained share is"
-        if sites is not None and _has_uncertain_population(prob):
+        if sites is not None and has_population(prob):
             lacking = "the posterior sd and the explained share are"
         notes.append(f"Without training data, {lacking} not shown.")
     if sites is not None and prob.n_site > MOST_SITES:
@@ -305,8 +300,8 @@ def summary(fit_or_problem: Fit | HybridProblem, *, level: float = 0.9) -> Summa
         above = _of_draws(labelled_population(prob, prob.state.draws).by_name(), tails, stats)
         if (shown := _shortened(above)) is not None and shown.shape != above.shape:
             notes.append(f"The {_MOST_PRINTED} clearest slopes and correlations are printed.")
-    elif effects is not None and prob.state.stage == "posterior":
-        notes.append("Omega is a point. A fit by messages gives it a posterior.")
+        if omega_is_point(prob):
+            notes.append("Omega is a point. Solving again gives it a posterior.")
     return Summary(_heading(fit_or_problem, prob), theta_P, sites, effects, tuple(notes), above)
 
 

@@ -32,9 +32,10 @@ from hvi._jax.settings import own_settings
 from hvi._labelled import LabelledArray
 from hvi._model.parameters import Zeta
 from hvi._objective.loss import Objective
+from hvi._predict.draws import posterior_draws
 from hvi._predict.evaluate import Drawn, posterior_sampler
 from hvi._predict.outputs import labelled, require_drawable
-from hvi._predict.population import labelled_population, posterior_draws
+from hvi._predict.population import labelled_population
 from hvi._predict.predict import Predictor
 from hvi._predict.selection import Chunk, select
 from hvi._problem.problem import HybridProblem

@@ -24,7 +24,7 @@ from hvi._guide.site_effects.weights import SHIFT, NetworkWeights, moved_weights
 from hvi._guide.state import PopulationDraws
 from hvi._model.parameters import Zeta
 from hvi._objective.loss import Objective, stage_P
-from hvi._predict.population import draws_at
+from hvi._predict.draws import draws_at
 from hvi._problem.problem import HybridProblem
 from hvi._types import Array, Scalar
 

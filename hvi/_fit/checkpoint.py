@@ -1,45 +1,41 @@
 """Writing the whole state of a fit now and then, and taking it up again."""
 
-import contextlib
 import json
 import os
 import time
-import zipfile
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from hvi._data.comparing import digest_of_sites
-from hvi._data.site_data import SiteData
 from hvi._errors import listing, warn
 from hvi._files import PathLike, replacing
 from hvi._fit.loop import Trainer
 from hvi._guide.training import Hook
 from hvi._jax.shards import is_sharded
 from hvi._jax.signatures import digest_of
-from hvi._problem.problem import HybridProblem
+from hvi._storage.checkpoints import (
+    EARLIER,
+    FORMAT,
+    VERSION,
+    Saved,
+    data_digest,
+    digest_on_disk,
+    parameters_digest,
+    read_checkpoint,
+    refusal,
+)
 from hvi._types import PyTree
 
-FORMAT, VERSION = "hvi checkpoint", 1
 _SECONDS_BETWEEN = 0.2, 60.0  # the least and the most; within them, a tenth of the time so far
-_SITES_ON_DISK = 256
 _SCHEDULE, _PATIENCE = ("total", "decay_from", "gave_up"), ("score", "waited")
-
-
-def _sample(data: SiteData | None) -> SiteData | None:
-    """Data in memory, or some evenly spaced sites of data on disk: all that older files know."""
-    if data is None or not data.on_disk:
-        return data
-    return data.load(np.unique(np.linspace(0, data.n_site - 1, _SITES_ON_DISK).astype(int)))
 
 
 def _fingerprint(fit: Trainer, epochs: int | None, patience: int | None) -> dict[str, str]:
     """Digests of what decides a fit's course, by the name that a mismatch is reported under."""
     prob, own = fit.prob, fit.settings()
-    model, pars = prob.model, prob.model.pars
-    data, held_out = _sample(prob.train_data), _sample(prob.test_data) if patience else None
+    model = prob.model
     settings = {
         "epochs": epochs is None if own.extensible else epochs,
         "patience": patience,
@@ -48,15 +44,9 @@ def _fingerprint(fit: Trainer, epochs: int | None, patience: int | None) -> dict
     }
     return {
         "key": digest_of(fit.seed),
-        "data": digest_of(prob.n_site, prob.batch_size, *jax.tree.leaves((data, held_out))),
+        "data": data_digest(prob, prob.batch_size, held_out=bool(patience)),
         "penalties": digest_of(model.penalty is None, model.weight_penalty is None),
-        "parameters or priors": digest_of(
-            [(p.name, p.transform.kind, p.loc, p.scale) for p in pars.both],
-            (pars.P.blocks, pars.M.blocks, pars.pbm_covars, prob.approx, model.dtype),
-            *(p.correlation for p in pars.both.parameters if p.shape),
-            sorted(prob.built.fixed),
-            *jax.tree.leaves(prob.built.fixed),
-        ),
+        "parameters or priors": parameters_digest(prob, prob.approx),
         "start values": digest_of(
             *jax.tree.leaves((prob.built.weights, prob.state.q, prob.state.rows)),
             *jax.tree.leaves(prob.state.structure),
@@ -65,32 +55,36 @@ def _fingerprint(fit: Trainer, epochs: int | None, patience: int | None) -> dict
     } | {name: digest_of(value) for name, value in settings.items()}
 
 
-def _digest_on_disk(prob: HybridProblem, patience: int | None) -> str | None:
-    """That of all sites of the data on disk, if there are any."""
-    used = prob.train_data, prob.test_data if patience else None
-    on_disk = [data for data in used if data is not None and data.on_disk]
-    return digest_of_sites(*on_disk) if on_disk else None
-
-
-def method_in(path: PathLike | None) -> str | None:
-    """The method of the fit that a checkpoint holds. `Checkpoint` says what is wrong with one."""
-    with (
-        contextlib.suppress(Exception),
-        open(os.fspath(path or ""), "rb") as file,
-        np.load(file) as saved,
-    ):
-        return json.loads(saved["header"].item()).get("method", "gradient")
-    return None
+def saved_at(path: PathLike | None) -> Saved | None:
+    """What the file holds, if it can be read. If not, `Checkpoint` says what is wrong with it."""
+    if not isinstance(path, str | os.PathLike):
+        return None
+    try:
+        return read_checkpoint(path)
+    except ValueError:
+        return None
 
 
 class Checkpoint(Hook[Trainer]):
-    """The fit's state as plain arrays (.npz), with a JSON header of numbers and digests."""
+    """The fit's state as plain arrays (.npz), with a JSON header of numbers and digests.
+
+    An `earlier` fit that gave the start stays in the file, so that it can give it again.
+    """
 
     def __init__(
-        self, path: PathLike, fit: Trainer, epochs: int | None, patience: int | None
+        self,
+        path: PathLike,
+        fit: Trainer,
+        epochs: int | None,
+        patience: int | None,
+        earlier: Saved | None,
     ) -> None:
-        self.path, self.fingerprint = path, _fingerprint(fit, epochs, patience)
-        self._on_disk = _digest_on_disk(fit.prob, patience)
+        self.path = path
+        self.fingerprint = _fingerprint(fit, epochs, patience)
+        self._earlier = earlier
+        if earlier is not None:  # the last digits of that start depend on the processor
+            del self.fingerprint["start values"]
+        self._on_disk = digest_on_disk(fit.prob, held_out=bool(patience))
         self._method = fit.method
         self._numbers = _SCHEDULE + _PATIENCE * bool(patience)
         self._began, self._due = time.monotonic(), 0.0
@@ -117,14 +111,14 @@ class Checkpoint(Hook[Trainer]):
         (losses,) = groups["losses"]
         fit.advance(1)  # f, py and the penalties are known only by what they compute
         if not np.allclose(state.losses, losses[:1], rtol=1e-4, equal_nan=True):
-            raise self._refusal("it does not match the f, g, py, penalties or simulator")
+            raise refusal(self.path, "it does not match the f, g, py, penalties or simulator")
         if not fit.open_ended and len(losses) > (state.total or 0):
-            raise self._refusal("it is already past this fit's number of epochs")
+            raise refusal(self.path, "it is already past this fit's number of epochs")
 
         def restored(like: PyTree, name: str) -> PyTree:
             (leaves, structure), arrays = jax.tree.flatten(like, is_sharded), groups.get(name, [])
             if [(a.shape, a.dtype) for a in leaves] != [(a.shape, a.dtype) for a in arrays]:
-                raise self._refusal("its arrays do not have the shapes of this fit's")
+                raise refusal(self.path, "its arrays do not have the shapes of this fit's")
             return jax.tree.unflatten(structure, arrays)
 
         fit.set_carry(restored(state.carry, "carry"))
@@ -153,6 +147,9 @@ class Checkpoint(Hook[Trainer]):
         }
         header["method"] = self._method
         header["on_disk"] = self._on_disk
+        if self._earlier is not None:
+            header[EARLIER] = self._earlier.header
+            groups = groups | {f"{EARLIER}.{k}": own for k, own in self._earlier.groups.items()}
         arrays: dict[str, Any] = {
             f"{name}.{k}": np.asarray(a)
             for name, tree in groups.items()
@@ -172,34 +169,16 @@ class Checkpoint(Hook[Trainer]):
         )
 
     def _read(self) -> tuple[dict[str, Any], dict[str, list[np.ndarray]]] | None:
-        """The saved numbers and the arrays of each group; None if there is no file yet."""
-        if not Path(self.path).exists():
+        """The saved numbers and the arrays of each group; None if this fit has none yet."""
+        saved = read_checkpoint(self.path)
+        if saved is None or (self._earlier is not None and saved.header == self._earlier.header):
             return None
-        try:
-            with open(self.path, "rb") as file, np.load(file, allow_pickle=False) as saved:
-                if (damaged := saved.zip.testzip()) is not None:
-                    raise zipfile.BadZipFile(damaged)
-                header = json.loads(saved["header"].item())
-                arrays = {name: saved[name] for name in saved.files if name != "header"}
-            newer = header["version"] > VERSION
-            if header["format"] != FORMAT or not (newer or "losses.0" in arrays):
-                raise ValueError(header["format"])
-        except Exception as error:  # a damaged archive fails in many ways
-            raise self._refusal("it is not an hvi checkpoint, or it is damaged") from error
-        if newer:
-            raise self._refusal("a newer hvi wrote it, so this one must be upgraded to read it")
+        header = saved.header
         changed = [k for k, v in self.fingerprint.items() if header["fingerprint"].get(k) != v]
         if "data" not in changed and len({self._on_disk, header.get("on_disk")} - {None}) > 1:
             changed.append("data")
         if changed:
-            raise self._refusal(f"it does not match this fit, which differs in {listing(changed)}")
-        groups: dict[str, list[np.ndarray]] = {}
-        for name, array in arrays.items():
-            groups.setdefault(name.rpartition(".")[0], []).append(array)
-        return header["numbers"], groups
-
-    def _refusal(self, cause: str) -> ValueError:
-        return ValueError(
-            f"The checkpoint {str(self.path)!r} cannot be resumed: {cause}. It is left as it is. "
-            "Pass another path, or delete it to start afresh."
-        )
+            raise refusal(
+                self.path, f"it does not match this fit, which differs in {listing(changed)}"
+            )
+        return header["numbers"], saved.groups

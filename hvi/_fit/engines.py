@@ -62,7 +62,7 @@ def _steps(
     def one_step(so_far: PyTree) -> PyTree:
         carry, i = opened(so_far[0]), so_far[2]
         (for_M, noise), for_P, step = block.M.at(i), block.P.at(i)[0], clock.first + i
-        active, for_P = stepper.read(carry, constants, for_M)[0], stepper.for_P(for_P, step)
+        active, for_P = stepper.read(carry, for_M)[0], stepper.for_P(for_P, step)
 
         @jax.value_and_grad
         def of_chunk(active: Active, chunk: Count) -> Scalar:
@@ -149,7 +149,7 @@ def _stage_M(
         sent, loss = stepper.forward(active, constants, batch, noise, step, clock.stop)
         return stepper.objective.places.M.pin(sent, sent.axes), loss.total
 
-    return jax.vjp(of, stepper.read(carry, constants, batch)[0])
+    return jax.vjp(of, stepper.read(carry, batch)[0])
 
 
 def _forward(

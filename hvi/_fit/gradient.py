@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +18,8 @@ from hvi._fit.loop import Settings, Trainer
 from hvi._fit.optimiser import FOR_SHARED, FOR_SITES, Adam, PerSite, users_optimiser
 from hvi._fit.solvers import Alg, Solver
 from hvi._fit.step import Active, Carry, Clock, Constants, Stepper, TrainState
-from hvi._guide.state import SITE, Slot, Values, weight_slots
-from hvi._guide.training import NEVER, Optimiser
+from hvi._guide.state import SITE, Values, weight_slots
+from hvi._guide.training import Optimiser
 from hvi._jax.packing import Packing
 from hvi._jax.tuning import step_options
 from hvi._model.parameters import Zeta
@@ -32,13 +31,11 @@ _LARGEST_PACKED = 4096  # copying a larger array into the vector costs more than
 _STEPS_EXPLAINED = 51
 
 
-def _per_value(
-    packing: Packing, slots: PyTree, of: Callable[[Slot], np.ndarray | float], other: float
-) -> list[Array]:
-    """A property of each slot, packed. Large arrays get `other`."""
-    tree = jax.tree.map(lambda slot: np.broadcast_to(of(slot), slot.start.shape), slots)
+def _units(packing: Packing, slots: PyTree) -> list[Array]:
+    """The unit of each value of the slots, packed. That of a large array is 1."""
+    tree = jax.tree.map(lambda slot: np.broadcast_to(slot.unit, slot.start.shape), slots)
     joined, *large = packing.pack(tree)
-    return [joined, *(np.array(other, packing.dtype) for _ in large)]
+    return [joined, *(np.array(1, packing.dtype) for _ in large)]
 
 
 def _block_noise(particles: Particles, seed: Seed, first: Array, sites: Array) -> Arrays:
@@ -61,17 +58,14 @@ class GradientTrainer(Trainer):
         seed: Seed,
         feed: Feed,
         total: int | None = None,
-        sites_only: bool = False,
     ) -> None:
-        super().__init__(prob, objective := particles.objective, seed, total, sites_only)
+        super().__init__(prob, objective := particles.objective, seed, total, sites_only=False)
         self.feed, self.per_epoch = feed, feed.shuffle.per_epoch
         guide, place, dtype = prob.model.guide, objective.places.M, prob.model.dtype
         self._q = q = objective.start(dict(prob.state.q))
-        own = {s.name: s for s in guide.slots_on(None) if objective.fits(s) and not sites_only}
-        slots: PyTree = {"q": own}
-        shared: PyTree = {"q": {name: q[name] for name in own}}
-        if not sites_only:
-            slots["g"], shared["g"] = weight_slots(prob.built.weights), prob.built.weights
+        own = {s.name: s for s in guide.slots_on(None) if objective.fits(s)}
+        slots: PyTree = {"g": weight_slots(prob.built.weights), "q": own}
+        shared: PyTree = {"g": prob.built.weights, "q": {name: q[name] for name in own}}
         packing = Packing.of(shared, dtype, _LARGEST_PACKED)
         rows, by_row, row_units = self._rows(getattr(solver, "alg_sites", None))
         optimiser = self._optimiser(solver.alg, packing, FOR_SHARED)
@@ -84,16 +78,8 @@ class GradientTrainer(Trainer):
         self.survives_errors = self._calls_python or not prob.model.process.traceable
 
         inactive = {name: a for name, a in q.items() if name not in shared["q"]}
-        for latent in () if sites_only else guide.latents:
-            inactive |= latent.inactive(q)
-        values = Values(prob.built.weights if sites_only else None, prob.built.frozen, {})
-        units = _per_value(packing, slots, lambda slot: slot.unit, 1)
-        epochs = _per_value(packing, slots, lambda slot: slot.rest_epochs, 0)[0].astype(np.int64)
-        steps = np.minimum(epochs * self.per_epoch, NEVER).astype(np.int32)
-        rests = steps if steps.any() else None
-        self._constants = place.put(
-            Constants(seed, guide.put(values, place), units, row_units, rests)
-        )
+        values = guide.put(Values(None, prob.built.frozen, {}), place)
+        self._constants = place.put(Constants(seed, values, _units(packing, slots), row_units))
         start = self.stepper.programs.jit(Stepper.start, self.stepper)
         carry = start(place.put(Active(packing.pack(shared), rows), self.stepper.active_axes))
         self.state = TrainState(carry, place.put(inactive), np.zeros(0, dtype), total=total)
@@ -111,11 +97,10 @@ class GradientTrainer(Trainer):
             return None, None, []
         rows = fitted_of(self.prob).started_rows(self.hosts)
         packing = Packing.of({name: a[0] for name, a in rows.items()}, self.prob.model.dtype)
-        own = [o for one in guide.latents if alg is None and (o := one.site_optimiser(packing))]
-        optimiser = own[0] if own else PerSite(self._optimiser(alg, packing, FOR_SITES))
+        optimiser = PerSite(self._optimiser(alg, packing, FOR_SITES))
         packed = packing.pack({name: take(a) for name, a in rows.items()})
         by_name = {slot.name: slot for slot in slots}
-        return packed, optimiser, _per_value(packing, by_name, lambda slot: slot.unit, 1)
+        return packed, optimiser, _units(packing, by_name)
 
     def settings(self) -> Settings:
         stepper, feed, state = self.stepper, self.feed, self.state
@@ -202,9 +187,8 @@ class GradientTrainer(Trainer):
             packing = stepper.rows.packing
             own = packing.unpack([np.asarray(carry.table)[:, : packing.size].T])
             rows = {name: np.ascontiguousarray(np.moveaxis(a, -1, 0)) for name, a in own.items()}
-        changes: PyTree = {"q": q, "rows": rows, "stage": self.objective.stage}
-        changes |= {} if self.sites_only else {"spread": None, "draws": None}
-        return prob.with_values(weights, dataclasses.replace(prob.state, **changes))
+        state = dataclasses.replace(prob.state, q=q, rows=rows, stage=self.objective.stage)
+        return prob.with_values(weights, state)
 
     def faults(self, probo: HybridProblem, reason: str) -> str:
         if not (skipped := np.flatnonzero(~np.isfinite(self.state.losses)).tolist()):
@@ -217,11 +201,7 @@ class GradientTrainer(Trainer):
         return self.feed.typical(probo)
 
     def concluded(self, carry: Carry, reason: str, converged: bool) -> HybridProblem:
-        probo = self.problem(carry)
-        for latent in () if self.sites_only else probo.model.guide.latents:
-            state = latent.conclude(fitted_of(probo), converged)
-            probo = probo.with_values(probo.built.weights, state)
-        return probo
+        return self.problem(carry)
 
     def close(self) -> None:
         self.feed.close()

@@ -17,13 +17,12 @@ from hvi._data.batch import Batch
 from hvi._devices.hosts import Hosts
 from hvi._devices.threads import deferred_interrupt
 from hvi._fit.step import TrainState
-from hvi._guide.guide import Fitted
 from hvi._guide.training import Hook
 from hvi._model.parameters import Zeta
 from hvi._objective.loss import Objective
 from hvi._problem.failures import naming_sites
 from hvi._problem.model import Model
-from hvi._problem.problem import HybridProblem, fitted_of
+from hvi._problem.problem import HybridProblem
 from hvi._types import PyTree, Seed
 
 T = TypeVar("T", bound="Trainer")
@@ -116,9 +115,6 @@ class Trainer(ABC):
     @abstractmethod
     def problem(self, carry: PyTree = None) -> HybridProblem:
         """The problem with the values of `carry`, or with the current ones."""
-
-    def fitted(self) -> Fitted:
-        return fitted_of(self.problem())
 
     @abstractmethod
     def concluded(self, carry: PyTree, reason: str, converged: bool) -> HybridProblem:

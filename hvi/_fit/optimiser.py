@@ -18,7 +18,7 @@ from hvi._jax.jaxpr import Traced, calls_python
 from hvi._jax.packing import Packing
 from hvi._jax.signatures import digest_of, is_elementwise, signatures
 from hvi._jax.static import Programs
-from hvi._types import Array, Arrays, PyTree
+from hvi._types import Array, PyTree
 
 # The rate, b1 and b2. Short memories, because gradients fall by orders of magnitude in the first
 # steps. A site's values get only one step an epoch, so theirs are shorter still.
@@ -42,9 +42,6 @@ class _Optax(ABC):
     def _change(
         self, packed: list[Array], state: PyTree, push: Push
     ) -> tuple[list[Array], PyTree]: ...
-
-    def current(self, packed: list[Array], state: PyTree, q: Arrays) -> list[Array]:
-        return packed
 
     def update(self, packed: list[Array], state: PyTree, push: Push) -> tuple[list[Array], PyTree]:
         with _lenient():
@@ -160,9 +157,6 @@ class PerSite:
     def init(self, packed: list[Array]) -> PyTree:
         return self.one.init(packed)
 
-    def current(self, packed: list[Array], state: PyTree, q: Arrays) -> list[Array]:
-        return packed
-
     def update(self, packed: list[Array], state: PyTree, push: Push) -> tuple[list[Array], PyTree]:
-        axes: PyTree = -1, -1, Push(-1, None, None, None)  # type: ignore[arg-type]
+        axes: PyTree = -1, -1, Push(-1, None, None)  # type: ignore[arg-type]
         return jax.vmap(self.one.update, axes, -1)(packed, state, push)

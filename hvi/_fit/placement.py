@@ -20,6 +20,7 @@ from hvi._fit.feeds import stored_feed
 from hvi._fit.gradient import GradientTrainer
 from hvi._fit.solvers import Solver, allows_site_effects, particles_of
 from hvi._fit.step import Clock
+from hvi._guide.approximations import MeanHVIApproximation, has_site_effects
 from hvi._jax.random import seed_of
 from hvi._jax.settings import own_settings
 from hvi._problem.defaults import settled
@@ -187,6 +188,9 @@ def _timed(
     enough: Callable[[], bool] = lambda: False,
 ) -> PlacementTimes:
     """The times of the candidates that were compiled before there were `enough`."""
+    if has_site_effects(prob.model.guide):
+        # A visit takes all sites. A step on one batch runs the same f and g, and is far shorter.
+        prob = prob.replace(approx=MeanHVIApproximation())
     trials: dict[int, _Trial] = {}
     for k, gdevs in enumerate(candidates):
         if trials and enough():
@@ -227,7 +231,8 @@ def compare_placements(
     """Time a step of a fit on each placement, and print the times and why the best one wins.
 
     Nothing is fitted. `result.best.gdevs` is the placement to pass to `solve`. Ctrl-C ends the
-    comparison with the placement under way.
+    comparison with the placement under way. Under site effects, a gradient step of
+    `MeanHVIApproximation` stands in for the visits.
 
     Args:
         prob: The problem, or a fit.

@@ -23,7 +23,7 @@ from hvi._errors import (
 )
 from hvi._files import PathLike
 from hvi._fit.callbacks import FitState, Progress, callback_hook
-from hvi._fit.checkpoint import Checkpoint, method_in
+from hvi._fit.checkpoint import Checkpoint, saved_at
 from hvi._fit.feeds import Feed, OnlineFeed, Simulator, stored_feed
 from hvi._fit.gradient import GradientTrainer
 from hvi._fit.hooks import Patience, SameFit, Schedule, SkippedSteps
@@ -34,6 +34,7 @@ from hvi._fit.residuals import warn_of_site_variation
 from hvi._fit.solvers import DRAWS, HybridPosteriorSolver, Solver, allows_site_effects, particles_of
 from hvi._fit.tempering import autocorrelation, derived_weights
 from hvi._fit.windows import short_warm_up
+from hvi._guide.approximations import has_site_effects
 from hvi._guide.training import NEVER, Hook
 from hvi._jax.random import seed_of
 from hvi._jax.settings import own_settings
@@ -41,11 +42,14 @@ from hvi._messages.views import suits
 from hvi._objective.clusters import Clusters, has_clusters, shares_of
 from hvi._objective.particles import Particles
 from hvi._predict.comparison import fitted_domain
+from hvi._predict.draws import with_draws
 from hvi._predict.selection import NEW, Selection, select
 from hvi._problem.defaults import settled, with_deep_network
 from hvi._problem.problem import HybridProblem, rebuilt
 from hvi._problem.results import Fit, FitInfo, runnable
 from hvi._problem.unfitted import warn_of_unfitted_weights
+from hvi._storage.checkpoints import Saved
+from hvi._storage.earlier_checkpoints import earlier_fit_in, started_from
 from hvi._types import Key, Seed
 
 _PILOT_STEPS, _PILOT_EPOCHS = 1500, 30
@@ -102,24 +106,43 @@ def _outcome(
     return Fit(probo, state.losses.copy(), info)
 
 
-def _by_messages(prob: HybridProblem, solver: Solver, online: bool, resumed: str | None) -> bool:
-    """Which method it is. Under "auto", a fit that is `resumed` goes on as it began."""
-    if not isinstance(solver, HybridPosteriorSolver):
-        return False
-    able = suits(prob.model.guide) and not online
-    if solver.method == "messages" and not able:
+def _require_messages(prob: HybridProblem, solver: HybridPosteriorSolver, online: bool) -> None:
+    """Raise unless messages can fit these site effects."""
+    lead = "Site effects are fitted by messages, which"
+    if not suits(prob.model.guide):
         raise ValueError(
-            'method="messages" needs approx=hvi.SiteEffectsApproximation(), and stored sites in '
-            'place of a simulator. Use method="auto".'
+            f"{lead} know only the built-in latents and families, and this approximation has "
+            "others. Add yours to hvi.MeanHVIApproximation, or use groups= and spatial= instead."
         )
-    by_default = solver.method == "auto" and able and resumed != "gradient"
-    if not (solver.method == "messages" or by_default):
-        return False
+    if online:
+        raise ValueError(
+            f"{lead} visit each site many times, and a simulator gives each only once. Store its "
+            "sites as train_data, or use hvi.MeanHVIApproximation()."
+        )
+    if solver.method == "gradient":
+        raise ValueError(
+            f'{lead} take no gradient steps. Leave out method="gradient", or fit another '
+            "approximation, such as hvi.MeanHVIApproximation()."
+        )
     if solver.alg_sites is not None:
         raise ValueError(
-            "Under site effects a site's own values need no optimiser. Leave out alg_sites, or "
-            "name the approximation that it is for, such as hvi.MeanVarSepHVIApproximation()."
+            f"{lead} need no optimiser for a site's own values. Leave out alg_sites, or name the "
+            "approximation that it is for, such as hvi.MeanVarSepHVIApproximation()."
         )
+
+
+def _by_messages(prob: HybridProblem, solver: Solver, online: bool) -> bool:
+    """Whether the method is messages, as for site effects. Raise if the settings rule that out."""
+    if not isinstance(solver, HybridPosteriorSolver):
+        return False
+    if not has_site_effects(prob.model.guide):
+        if solver.method == "messages":
+            raise ValueError(
+                'method="messages" needs approx=hvi.SiteEffectsApproximation(), with stored sites '
+                'and no clusters. Use method="auto".'
+            )
+        return False
+    _require_messages(prob, solver, online)
     return True
 
 
@@ -140,28 +163,38 @@ def _begun(
     total = None if epochs is None else epochs * feed.shuffle.per_epoch
     if (total or 0) >= NEVER:
         raise ValueError(f"A fit can have at most {NEVER - 1:,} steps. Ask for fewer epochs.")
-    latents = prob.model.guide.latents
-    for latent in latents:
-        latent.require_gradients()
-    fit = GradientTrainer(prob, solver, particles, seed, feed, total, sites_only)
-    own = [] if sites_only else [hook for latent in latents for hook in latent.hooks()]
-    return fit, Schedule(fit), [SkippedSteps(fit), *own]
+    fit = GradientTrainer(prob, solver, particles, seed, feed, total)
+    return fit, Schedule(fit), [SkippedSteps(fit)]
 
 
 def _piloted(
-    prob: HybridProblem, solver: Solver, particles: Particles, seed: Seed, sites_only: bool = False
+    prob: HybridProblem, solver: Solver, particles: Particles, seed: Seed
 ) -> HybridProblem:
     """For a fit by gradients: with the likelihood weights that a short one gives, if asked for."""
     if prob.likelihood_weight != "auto":
         return prob
     feed = stored_feed(prob, particles, seed)
     epochs = max(_PILOT_STEPS // feed.shuffle.per_epoch, _PILOT_EPOCHS)
-    fit, ending, hooks = _begun(prob, solver, particles, seed, epochs, feed, sites_only)
+    fit, ending, hooks = _begun(prob, solver, particles, seed, epochs, feed)
     if run(fit, [SameFit(None), ending, *hooks]) == "interrupted":
         raise KeyboardInterrupt
     weights = derived_weights(fit.problem(), fit.objective.places)
     state = dataclasses.replace(prob.state, likelihood_weights=weights)
     return prob.with_values(prob.built.weights, state)
+
+
+def _settled_by(
+    checkpoint: PathLike | None, prob: HybridProblem, site_effects: bool
+) -> tuple[HybridProblem, Saved | None]:
+    """`settled`, where a checkpoint decides first; and any earlier fit there that is its start."""
+    saved = saved_at(checkpoint)
+    if saved is None:
+        return settled(prob, site_effects), None
+    earlier = earlier_fit_in(saved)
+    if earlier is None:
+        return settled(prob, site_effects and saved.method != "gradient"), None
+    prob = settled(prob, site_effects=True)
+    return prob, earlier if has_site_effects(prob.model.guide) else None
 
 
 def _with_domain(prob: HybridProblem, domain: Domain | None) -> HybridProblem:
@@ -215,7 +248,8 @@ def solve(
         patience: Stop once `test_data` have not been predicted better for so many epochs, and
             return the best state.
         checkpoint: A file that is written now and then. If it exists and belongs to this same
-            fit, the fit goes on from it; any other file there is an error.
+            fit, the fit goes on from it; any other file there is an error. One of site effects in
+            version 1 of the format gives the start of a new fit.
         simulator: A JAX function `(key, n) -> SiteData` that gives fresh sites for every step,
             on `gdev_P`. The training data then give only the layout and the standardisation.
         n_site: With a simulator, the number of sites that the posterior stands for.
@@ -239,12 +273,15 @@ def solve(
         raise TypeError("callback must be a function of one FitState, such as hvi.callback_loss().")
     warn_of_unfitted_weights({name: prob.settings[name] for name in ("f", "py", "penalty")})
     online = not (simulator is None and n_site is None)
-    resumed = method_in(checkpoint)
-    needs_gradients = online or has_clusters(clusters, cluster_rep) or resumed == "gradient"
-    prob = settled(prob, site_effects=allows_site_effects(solver) and not needs_gradients)
-    by_messages = _by_messages(prob, solver, online, resumed)
+    needs_gradients = online or has_clusters(clusters, cluster_rep)
+    prob, earlier = _settled_by(
+        checkpoint, prob, allows_site_effects(solver) and not needs_gradients
+    )
+    by_messages = _by_messages(prob, solver, online)
     if not by_messages:
         prob = with_deep_network(prob)
+    if earlier is not None:
+        prob = started_from(earlier, prob, seed)
     if prob.train_data is not None:
         prob = _with_domain(prob, domain_of(prob.schema, prob.train_data))
     places = places_for(prob, solver, gdevs) if simulator is None else places_of(gdevs)
@@ -263,7 +300,7 @@ def solve(
             feed = stored_feed(prob, particles, seed, shares)
     fit, ending, steering = _begun(prob, solver, particles, seed, epochs, feed)
     stopping += [] if callback is None else [callback_hook(callback, fit.per_epoch)]
-    saving = [] if checkpoint is None else [Checkpoint(checkpoint, fit, epochs, patience)]
+    saving = [] if checkpoint is None else [Checkpoint(checkpoint, fit, epochs, patience, earlier)]
     hooks = [SameFit(patience), *saving, Progress(progress), ending, *steering, *stopping]
     reason = run(fit, hooks)
     with deferred_interrupt():  # a Ctrl-C that comes just too late must not lose the fit
@@ -302,7 +339,7 @@ def condition(
         n_MC: As in `HybridPosteriorSolver`.
         gdevs: Where the network and the process model run.
         progress: As in `solve`.
-        method: As in `HybridPosteriorSolver`.
+        method: "auto" or "messages", which are the same here.
         sites: Whether the sites are "new", or "fitted" ones, matched by id. Those keep the rows
             that they were fitted with. Rows are joined by date, and a date that both have counts
             once, with its new values. Rows without dates follow the stored ones.
@@ -311,12 +348,14 @@ def condition(
         A problem whose fitted sites are those of `data`, for `predict_hvi` and the rest.
     """
     began, seed, places, prob = time.perf_counter(), seed_of(key), places_of(gdevs), runnable(prob)
-    if not prob.model.guide.locates_sites or prob.state.stage != "posterior":
+    if not has_site_effects(prob.model.guide) or prob.state.stage != "posterior":
         raise ValueError(
             "condition needs a problem fitted with hvi.SiteEffectsApproximation(): no other "
             "approximation lets a site's observations move its mean. Fit with that one first."
         )
     require_choice("progress", progress, ("auto", True, False))
+    solver = HybridPosteriorSolver(n_MC=n_MC, method=method)
+    _require_messages(prob, solver, online=False)
     if not isinstance(data, SiteData) or data.y_o is None:
         raise ValueError(
             "condition needs an hvi.SiteData with observations, y_o. For sites without any, use "
@@ -325,13 +364,10 @@ def condition(
     selection = select(prob, data, sites)
     if selection.fitted is not None:
         data = _with_stored_rows(selection)
-    prob = _with_domain(prob, fitted_domain(prob))
+    prob = _with_domain(with_draws(prob), fitted_domain(prob))
     state = dataclasses.replace(prob.state, rows={}, likelihood_weights=None)
     new = rebuilt(prob, state, train_data=data, test_data=None, n_batch=None, g=prob.g)
-    solver, feed = HybridPosteriorSolver(n_MC=n_MC, method=method), None
     particles = particles_of(solver, new.model, places)
-    if not _by_messages(new, solver, False, None):
-        feed = stored_feed(new := _piloted(new, solver, particles, seed, True), particles, seed)
-    fit, ending, steering = _begun(new, solver, particles, seed, None, feed, sites_only=True)
+    fit, ending, steering = _begun(new, solver, particles, seed, None, None, sites_only=True)
     reason = run(fit, [SameFit(None), Progress(progress), ending, *steering])
     return _outcome(fit, ending, reason, began, conditioned=str(sites)).probo

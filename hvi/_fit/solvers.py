@@ -69,11 +69,11 @@ class HybridPosteriorSolver:
             factor, entropy without the correlations, and no coupling.
         omit_priors: Leave the priors' densities out.
         alg_sites: An Optax optimiser for one site's own values, named as in `prob.state.rows`.
-            Each site has its own state and step count, and moves once an epoch. It is for
-            gradients; there site effects default to a natural gradient, which is far quicker.
-        method: "gradient" minimises the negative evidence lower bound in small steps. "messages"
-            is for site effects: it summarises each site's likelihood, and fits the population to
-            the summaries. "auto" takes messages there.
+            Each site has its own state and step count, and moves once an epoch. Site effects
+            need none, and refuse it.
+        method: "messages" fits site effects: it summarises each site's likelihood, and fits the
+            population to the summaries. "gradient" fits all other approximations: it minimises
+            the negative evidence lower bound in small steps. "auto" takes the one that applies.
     """
 
     alg: Alg = None

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from hvi._data.batch import Batch
 from hvi._devices.placement import BY_WEIGHT, WHOLE, Axes
@@ -83,14 +83,12 @@ class Constants(NamedTuple):
     Attributes:
         values: The shared values that are not in the carry.
         units, row_units: The slots' units, packed like the shared values and like a site's.
-        rests: For each small shared value, the steps that it rests at first; None if none does.
     """
 
     seed: Seed
     values: Values
     units: list[Array]
     row_units: list[Array]
-    rests: Int[Array, " value"] | None
 
 
 class Clock(NamedTuple):
@@ -112,11 +110,6 @@ class Clock(NamedTuple):
         decayed = (step - self.decay_from).astype(dtype) / self.decay_steps.astype(dtype)
         left = 1 - jnp.clip(decayed, 0, 1)
         return warm * left * left
-
-    def resting(self, step: Array, rests: Array) -> Array:
-        """Which values stay put: at first, and in the second half of the decay."""
-        early = step < jnp.minimum(rests, self.decay_from // 2)
-        return early | ((step - self.decay_from > self.decay_steps // 2) & (rests > 0))
 
 
 class Active(NamedTuple):
@@ -189,14 +182,13 @@ class Stepper:
         weights = active.get("g", inactive.weights)
         return Values(weights, inactive.frozen, inactive.q | active["q"])
 
-    def read(self, carry: Carry, constants: Constants, batch: Batch) -> tuple[Active, PyTree]:
+    def read(self, carry: Carry, batch: Batch) -> tuple[Active, PyTree]:
         """The values that a batch uses, and its rows' optimiser state."""
         if self.rows is None:
             return Active(carry.shared, None), None
         own = carry.table.at[batch.number].get(mode="promise_in_bounds").T
         rows, state = self.table_packing.unpack([jax.lax.optimization_barrier(own)])
-        q = self.values(carry.shared, constants.values).q
-        return Active(carry.shared, self.rows.current(rows, state, q)), state
+        return Active(carry.shared, rows), state
 
     def forward(
         self,
@@ -221,7 +213,6 @@ class Stepper:
             particles.noise(seed, step, chunk, batch.number) if noise is None else noise,
             particles.weights(chunk),
             particles.dropout(seed, step, batch.number),
-            training=True,
         )
         return Crossing(zeta, model.inner(values.q, batch)), loss
 
@@ -245,22 +236,18 @@ class Stepper:
         gradient: Active,
     ) -> tuple[Carry, Scalar]:
         """Apply a loss's gradient. If anything is not finite, change nothing and give NaN."""
-        active, row_state = self.read(carry, constants, batch)
-        factor, q = clock.factor(step, loss.dtype), self.values(carry.shared, constants.values).q
+        active, row_state = self.read(carry, batch)
+        factor = clock.factor(step, loss.dtype)
 
         def factor_of(optimiser: Optimiser) -> Scalar:
             return jnp.where(clock.open_ended, factor, 1) if optimiser.rate is None else factor
 
-        push = Push(gradient.shared, factor_of(self.shared), constants.units, q)
+        push = Push(gradient.shared, factor_of(self.shared), constants.units)
         shared, state = self.shared.update(carry.shared, carry.state, push)
-        if constants.rests is not None:
-            resting = clock.resting(step, constants.rests)
-            resting &= (self.shared.rate is not None) | (clock.open_ended > 0)
-            shared[0] = jnp.where(resting, carry.shared[0], shared[0])
         watched = list(zip(gradient.shared, shared, strict=True))
         if self.rows is not None:
             own = [gradient.rows[0] / jnp.where(batch.weight > 0, batch.weight, 1)[None]]
-            push = Push(own, factor_of(self.rows), constants.row_units, q)
+            push = Push(own, factor_of(self.rows), constants.row_units)
             rows = self.rows.update(active.rows, row_state, push)
             watched.append((own[0], rows[0][0]))
         # Squares count too: one that overflowed would stay in Adam's state for good.

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from numpyro.distributions import Distribution
 
 from hvi._errors import listing
+from hvi._guide.guide import Guide
 from hvi._guide.latents import Globals, Latent, Sites
 from hvi._guide.shared.effect import checked_choices
 from hvi._guide.shared.field import Matern
@@ -164,3 +165,8 @@ class SiteEffectsApproximation(Approximation):
         above = Globals(pars), NetworkWeights(float(self.weight_prior_sd)), Omega(covariance)
         shared = [latent for one in self._shared for latent in one.latents(pars.M, self.effects)]
         return *above, *shared, sites
+
+
+def has_site_effects(guide: Guide) -> bool:
+    """Whether its sites scatter around the network, with a covariance that is learned."""
+    return guide.find(Omega) is not None

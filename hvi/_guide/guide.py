@@ -169,20 +169,19 @@ class Guide:
 
         return {latent.name: of(latent) for latent in self.latents}
 
-    def _pass(self, trace: Trace, plate: str | None, training: bool) -> LogTerms:
+    def _pass(self, trace: Trace, plate: str | None) -> LogTerms:
         prior, entropy = 0.0, 0.0
         for latent in self.latents:
             if latent.plate == plate:
                 trace.draws[latent.name], own = latent.draw(trace)
                 prior, entropy = prior + latent.neg_log_prior(trace), entropy + own
-                prior += latent.control_variate(trace) if training else 0.0
         return LogTerms(prior, entropy)
 
-    def _pass_of_moved_sites(self, trace: Trace, training: bool) -> LogTerms:
+    def _pass_of_moved_sites(self, trace: Trace) -> LogTerms:
         """Fitted sites with other covariates keep their own effects: zeta + g(new) - g(old)."""
         batch = trace.batch._replace(xM=trace.batch.xM_fitted)
         as_fitted = self.trace_at(trace, batch, trace.keys)  # the two share their draws
-        terms = self._pass(as_fitted, SITE, training)
+        terms = self._pass(as_fitted, SITE)
         trace.draws[SITES] = each(
             lambda zeta, new, old: zeta + (new - old),
             trace.draws[SITES],
@@ -197,12 +196,10 @@ class Guide:
         predicted = self.g(weights, frozen, batch.xM, trace.values.mu_P, keys)
         return dataclasses.replace(trace, batch=batch, predicted=predicted, keys=keys)
 
-    def draw_shared(
-        self, values: Values, noise: Arrays, training: bool = False
-    ) -> tuple[Trace, LogTerms]:
+    def draw_shared(self, values: Values, noise: Arrays) -> tuple[Trace, LogTerms]:
         """The latents that belong to no site."""
         trace = Trace(self, values, noise, {})
-        return trace, self._pass(trace, None, training)
+        return trace, self._pass(trace, None)
 
     def draw(
         self,
@@ -211,7 +208,6 @@ class Guide:
         noise: Arrays,
         place: Place | None = None,
         dropout: UInt32[Array, "2 site"] | None = None,
-        training: bool = False,
     ) -> tuple[Zeta, LogTerms, LogTerms]:
         """zeta, the terms that belong to no site, and those of each (particle, site).
 
@@ -224,9 +220,9 @@ class Guide:
             keys = None if dropout is None else key_of(dropout.T)
             trace = self.trace_at(Trace(self, values, noise, dict(draws)), batch, keys)
             if batch.xM_fitted is None:
-                terms = self._pass(trace, SITE, training)
+                terms = self._pass(trace, SITE)
             else:
-                terms = self._pass_of_moved_sites(trace, training)
+                terms = self._pass_of_moved_sites(trace)
             shape = noise[SITES].shape[1:]
             full = [jnp.broadcast_to(jnp.asarray(term, self.g.dtype), shape) for term in terms]
             zeta_M = joined(each(lambda z: jnp.broadcast_to(z, shape), trace.draws[SITES]))
@@ -234,7 +230,7 @@ class Guide:
 
         axes = WHOLE, self.noise_axes, BY_PARTICLE, BATCH_AXES, BY_SITE
         with full_precision():
-            trace, shared = self.draw_shared(values, noise, training)
+            trace, shared = self.draw_shared(values, noise)
             run = at_sites if place is None else place.with_weights(at_sites, axes, BY_DRAW)
             zeta_M, by_site = run(values, noise, trace.draws, batch, dropout)
         return Zeta(trace.draws[GLOBALS], zeta_M), shared, by_site

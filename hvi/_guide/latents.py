@@ -23,16 +23,14 @@ from hvi._data.site_data import SiteData
 from hvi._guide.families import Family, Gaussian
 from hvi._guide.sources import Shared, Source
 from hvi._guide.state import SITE, Role, Slot, State, Structure, Values
-from hvi._guide.training import Hook, Optimiser
 from hvi._jax.arrays import ranked
 from hvi._jax.coordinates import are_few, each, joined, product
-from hvi._jax.packing import Packing
 from hvi._model.network import Keys, Predicted
 from hvi._model.parameters import Parameters
 from hvi._types import Array, Arrays, Coordinates, PyTree
 
 if TYPE_CHECKING:
-    from hvi._guide.guide import Fitted, Guide
+    from hvi._guide.guide import Guide
 
 GLOBALS, SITES = "P", "M"  # the latents whose draws the process model gets
 
@@ -159,10 +157,6 @@ class Latent:
         """Of its draw and its values. The user's priors of theta belong to stage P."""
         return 0.0
 
-    def control_variate(self, trace: Trace) -> Any:
-        """A term of value zero for a fit's loss, whose gradient has mean zero and cancels noise."""
-        return 0.0
-
     def reshaped(self, change: Callable[[Family], Family]) -> Latent:
         """The same with another family, if it has one."""
         return self
@@ -183,27 +177,9 @@ class Latent:
         """The latent that draws predictions from this state."""
         return self
 
-    def inactive(self, q: dict[str, np.ndarray]) -> dict[str, PyTree]:
-        """Further entries of `q` during a fit, which its hooks keep up to date."""
-        return {}
-
-    def require_gradients(self) -> None:
-        """Raise if gradient steps cannot fit it."""
-
-    def hooks(self) -> tuple[Hook[Any], ...]:
-        return ()
-
-    def site_optimiser(self, packing: Packing) -> Optimiser | None:
-        """A better default than Adam for the sites' rows."""
-        return None
-
     def doubt(self, state: State) -> str | None:
         """What speaks against its fitted values, if anything. The last sentence is the remedy."""
         return None
-
-    def conclude(self, fitted: Fitted, converged: bool) -> State:
-        """The state after a fit, with whatever follows from the fitted values."""
-        return fitted.state
 
 
 @dataclass(frozen=True)

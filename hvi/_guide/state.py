@@ -44,7 +44,6 @@ class Slot:
             the network's prediction.
         plate: None, or `SITE` for an array that each site has, and that is split with the sites.
         unit: The cap on its `step_unit`.
-        rest_epochs: For so many epochs at the start of a fit, and then at its end, it stays put.
         sharded: Off the site plate, whether `device_mesh(split="weights")` splits it, with its
             optimiser's state. Otherwise, or if it is small, each device holds all of it.
     """
@@ -54,7 +53,6 @@ class Slot:
     plate: str | None = None
     role: Role = Role.SHAPE
     unit: np.ndarray | float = 1.0
-    rest_epochs: int = 0
     sharded: bool = False
 
     @property
@@ -105,12 +103,6 @@ class NetworkSpread(NamedTuple):
     index: Int[np.ndarray, " array"]  # type: ignore[assignment]
     factor: Float[np.ndarray, "row weight"]
 
-    @property
-    def of_globals(self) -> Float[np.ndarray, "par par"] | float:
-        """The covariance that the network's uncertainty adds to the globals; 0 if to none."""
-        rows = np.asarray(self.factor, np.float64)[self.factor.shape[1] :]
-        return rows @ rows.T if len(rows) else 0.0
-
     def without_globals(self) -> NetworkSpread:
         return self._replace(factor=self.factor[: self.factor.shape[1]])
 
@@ -141,6 +133,11 @@ class PopulationDraws(NamedTuple):
     def n_draw(self) -> int:
         return self.omega.shape[-1]
 
+    @property
+    def omega_is_point(self) -> bool:
+        """Whether Omega has coordinates, and all draws have the same."""
+        return len(self.omega) > 0 and not np.ptp(self.omega, axis=-1).any()
+
     def at(self, draws: Int[np.ndarray, " draw"]) -> PopulationDraws:
         varying = self._replace(index=None, linearised=None)  # type: ignore[arg-type]
         taken = jax.tree.map(lambda a: a[..., draws], varying)
@@ -162,8 +159,9 @@ class State:
         spread: The network's uncertainty, after a fit with site effects.
         stage: How far the problem has been fitted: "start", "point" or "posterior", or "restart"
             where fitted values are kept beside a network that is not.
-        draws: The posterior above the sites, after a fit by messages. `q` and `spread` then
-            hold its centre and a Gaussian approximation.
+        draws: The posterior above the sites, after a fit with site effects. `q` and `spread`
+            hold its centre and a Gaussian approximation, which is all that there is during a fit,
+            and all that some changes of the problem keep.
         likelihood_weights: Each site's, once `likelihood_weight="auto"` has derived them.
         domain: What the data were like that the network was fitted to.
         checksums: Those of the fitted sites' covariates, in a fit that was saved without them.

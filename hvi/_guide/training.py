@@ -1,35 +1,15 @@
-"""The ways in which a latent, or any other feature, takes part in a fit."""
+"""The ways in which a feature takes part in a fit: as a hook, or as an optimiser."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from hvi._jax.packing import Packing
 from hvi._types import Array, Arrays, PyTree, Scalar
 
-if TYPE_CHECKING:
-    from hvi._guide.guide import Fitted
-
 NEVER = 2**31 - 1  # as a step
 
-
-class Training(Protocol):
-    """A fit under way, as a latent's hook sees it."""
-
-    @property
-    def step(self) -> int: ...
-
-    @property
-    def per_epoch(self) -> int: ...
-
-    def fitted(self) -> Fitted:
-        """The values so far, on the host."""
-
-    def set_inactive(self, **values: PyTree) -> None:
-        """Change entries of `q` that the steps read and do not fit."""
-
-
-T = TypeVar("T", bound=Training)
+T = TypeVar("T")
 
 
 class Hook(Generic[T]):
@@ -73,12 +53,12 @@ def next_review(step: int, first: int, per_epoch: int) -> int:
 
 
 class Push(NamedTuple):
-    """With the gradient: the schedule's `factor`, the slots' `units`, the shared `q`."""
+    """With the gradient: the schedule's `factor`, and the slots' `units`."""
 
     gradient: list[Array]
     factor: Scalar
     units: list[Array]
-    q: Arrays
+    q: Arrays | None = None
 
 
 class Optimiser(Protocol):
@@ -101,9 +81,6 @@ class Optimiser(Protocol):
         """What a checkpoint knows it by."""
 
     def init(self, packed: list[Array]) -> PyTree: ...
-
-    def current(self, packed: list[Array], state: PyTree, q: Arrays) -> list[Array]:
-        """Stored values, as a step must use them now that the shared ones are `q`."""
 
     def update(self, packed: list[Array], state: PyTree, push: Push) -> tuple[list[Array], PyTree]:
         """New values and state."""

@@ -183,12 +183,11 @@ def stage_M(
     noise: Arrays,
     weights: ParticleWeights,
     dropout: UInt32[Array, "2 site"] | None = None,
-    training: bool = False,
 ) -> tuple[Zeta, Loss]:
     """Draw zeta, and give the terms that need the trainable values."""
     model, place = objective.model, objective.places.M
     guide = objective.guide.without_priors() if objective.omit_priors else objective.guide
-    zeta, once, each = guide.draw(values, batch, noise, place, dropout, training)
+    zeta, once, each = guide.draw(values, batch, noise, place, dropout)
     shared = Terms(**once._asdict())
     if model.weight_penalty is not None:
         with full_precision():

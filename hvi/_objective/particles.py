@@ -9,7 +9,6 @@ import numpy as np
 from jaxtyping import Int, UInt32
 
 from hvi._guide.latents import Latent
-from hvi._guide.state import SITE, Role
 from hvi._jax.arrays import namespace
 from hvi._jax.random import Stream, derive, normals
 from hvi._objective.loss import Objective, ParticleWeights
@@ -57,16 +56,11 @@ class Particles:
         whole = self.count == self.width or (self.count % self.width, self.width % 2) == (0, 0)
         halved = whole and self.objective.places.M.parts("particles") == 1  # half gives the rest
         pairs = numbers[:: 2 if halved else 1] // 2
-        # Where each site has its own coupling, two pairs share their noise, with the globals'
-        # turned round in the second. The site's noise then cancels in the coupling's gradient.
-        fours = any(slot.start.size for slot in guide.slots_on(SITE, Role.COUPLING))
 
         def of(latent: Latent) -> Array:
             own = derive(seed, Stream.TRAINING + latent.channel, step)
             at = sites if latent.plate else None
-            eps = normals(own, latent.n_noise, pairs // 2 if fours else pairs, at, dtype)
-            if fours and not latent.plate:
-                eps = eps * (1 - 2 * (pairs % 2)).astype(dtype)[None]
+            eps = normals(own, latent.n_noise, pairs, at, dtype)
             eps = jnp.repeat(eps, 2, axis=1)[:, : self.width] if halved else eps
             sign = (1 - 2 * (numbers % 2)).astype(dtype)
             return eps * sign.reshape(1, -1, *[1] * (eps.ndim - 2))

@@ -23,6 +23,7 @@ from hvi._jax.tuning import draw_options
 from hvi._model.parameters import ZETA_AXES, Zeta
 from hvi._objective.gradient import run_ahead
 from hvi._objective.loss import Objective, Terms, site_terms
+from hvi._predict.draws import at_centre, drawn_state
 from hvi._predict.selection import Chunk, Selection
 from hvi._problem.failures import naming_sites
 from hvi._problem.problem import HybridProblem
@@ -139,17 +140,11 @@ def posterior_sampler(
     network: bool = False,
 ) -> Sampler:
     """Independent draws from `guide`, or the objective's. `network` lets its weights vary too."""
-    state = drawn_state(key, prob.state, objective.places.padded(n_draw, "particles"))
-    state = state if network else dataclasses.replace(state, spread=None, draws=None)
+    if network:
+        state = drawn_state(key, prob, objective.places.padded(n_draw, "particles"))
+    else:
+        state = at_centre(prob.state)
     return state_sampler(key, prob, state, objective, n_draw, guide)
-
-
-def drawn_state(key: Key, state: State, n_draw: int) -> State:
-    """With so many of its draws of the population, if it has any. More only add to the first."""
-    if state.draws is None:
-        return state
-    order = np.random.default_rng(np.asarray(seed_of(key))).permutation(state.draws.n_draw)
-    return dataclasses.replace(state, draws=state.draws.at(np.resize(order, n_draw)))
 
 
 def state_sampler(

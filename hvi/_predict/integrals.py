@@ -109,8 +109,3 @@ def site_ratios(
                 yield _ratios(visit_at(objective, chunk, drawn), own.astype(float), wide)
 
     return ((chunk, ratios(chunk)) for chunk in selection.chunks(width, True))
-
-
-def at_centre(state: State) -> State:
-    """Without the uncertainty of the population."""
-    return dataclasses.replace(state, spread=None, draws=None)

@@ -13,13 +13,14 @@ from hvi._guide.shared.effect import SharedEffect
 from hvi._guide.shared.field import Field
 from hvi._guide.shared.groups import GroupEffect
 from hvi._guide.site_effects.covariance import Covariance
-from hvi._guide.site_effects.joint import covariance_in, joint_of
+from hvi._guide.site_effects.joint import covariance_in
 from hvi._guide.state import PopulationDraws, State
 from hvi._jax.random import Stream, derive, seed_of
 from hvi._jax.settings import own_settings
 from hvi._labelled import LabelledArray
 from hvi._objective.loss import Objective
-from hvi._predict.evaluate import Sampler, drawn_state, prior_draws, state_sampler
+from hvi._predict.draws import draws_at, omega_is_point, posterior_draws
+from hvi._predict.evaluate import Sampler, prior_draws, state_sampler
 from hvi._problem.problem import HybridProblem
 from hvi._problem.regression import Regressor
 from hvi._problem.results import Fit, GroupDraws, Population, SpatialDraws, runnable
@@ -63,34 +64,6 @@ def labelled_population(prob: HybridProblem, draws: PopulationDraws) -> Populati
     return Population(named(draws.mean.T, "par"), slope, *omega, groups, spatial)
 
 
-def draws_at(
-    prob: HybridProblem, index: tuple[int, ...], shift: np.ndarray, omega: np.ndarray, linear: bool
-) -> PopulationDraws:
-    """Draws with the network's means and slopes worked out."""
-    g = Regressor(prob, host())
-    lines = g.lines(g.start, np.asarray(shift, float), linear)
-    return PopulationDraws(np.array(index, int), shift, omega, lines[0], lines[1:], linear)
-
-
-def posterior_draws(key: Key, prob: HybridProblem, n_draw: int) -> PopulationDraws:
-    """The state's own, or else draws from its Gaussian, in which Omega is a point."""
-    if (draws := drawn_state(key, prob.state, n_draw).draws) is not None:
-        return draws
-    joint, rng = joint_of(prob.model.guide, prob.state), np.random.default_rng(seed_of(key))
-    points = (
-        joint.centre[:, None] + joint.factor @ rng.standard_normal((n_draw, len(joint.centre))).T
-    )
-    shift, omega = np.split(points, [joint.n_shift])
-    centres = {
-        one.name: {
-            key: prob.state.structure[one.name][key][..., None].repeat(n_draw, -1)
-            for key in ("hyper", "value")
-        }
-        for one in prob.model.guide.all_of(SharedEffect)
-    }
-    return draws_at(prob, joint.index, shift, omega, True)._replace(structure=centres)
-
-
 @own_settings()
 def sample_population(key: Key, prob: Fit | HybridProblem, n_sample: int = 1000) -> Population:
     """Draw the population of sites, `N(g(x), Omega)`, from its posterior.
@@ -120,11 +93,10 @@ def sample_population(key: Key, prob: Fit | HybridProblem, n_sample: int = 1000)
     covariance_in(prob.model.guide, "sample_population")
     if prob.state.stage != "posterior":
         raise ValueError("The population is not fitted yet. Solve with hvi.HybridPosteriorSolver.")
-    if prob.state.draws is None:
-        message = "Omega is a point in this fit, so sd and cor show no uncertainty. "
-        if prob.train_data is None and prob.schema.n_covariate:
-            message += "Without training data, slopes are those at the mean covariates. "
-        warn(message + 'Solve again with method="messages".')
+    if omega_is_point(prob):
+        warn(
+            "Omega is a point in this fit, so sd and cor show no uncertainty. Solve again from it."
+        )
     return labelled_population(prob, posterior_draws(key, prob, n_draw))
 
 

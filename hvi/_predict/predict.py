@@ -26,10 +26,10 @@ from hvi._objective.gradient import awaited
 from hvi._objective.loss import Mode, Objective
 from hvi._objective.tiles import is_tiled
 from hvi._predict.continuation import Continuation
+from hvi._predict.draws import drawn_state, has_population
 from hvi._predict.evaluate import (
     Sampler,
     Visit,
-    drawn_state,
     evaluate,
     even_width,
     posterior_sampler,
@@ -184,7 +184,8 @@ class Predictor:
         drivers = sum(a[0].size for a in sample.x.values())
         spread = prob.state.spread
         work = unit * ((drivers + 4 * len(prob.model.pars.M)) * n_draw)
-        work += 0 if prob.state.draws is None else 4 * unit * len(prob.model.pars.M) ** 2 * n_draw
+        if has_population(prob):
+            work += 4 * unit * len(prob.model.pars.M) ** 2 * n_draw
         work += 0 if spread is None else 2 * unit * len(spread.factor) * len(prob.model.pars.M)
         if chunk_size is None:
             chunk_size = max(_CHUNK_BYTES // (self.site_bytes + work), 1)
@@ -280,7 +281,7 @@ class Predictor:
         if self._start is not None:
             return self.objective.places.P.put(self._start.start.population)
         if self.sampler is None:
-            draws = drawn_state(self._key, prob.state, self.n_draw).draws
+            draws = drawn_state(self._key, prob, self.n_draw).draws
         drawn = draws and labelled_population(prob, draws.at(np.arange(self.n_draw)))
         return self.objective.places.P.put(drawn)
 

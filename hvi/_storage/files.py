@@ -16,6 +16,7 @@ from hvi._jax.random import seed_of
 from hvi._jax.settings import own_settings
 from hvi._model.entries import Parameter
 from hvi._model.network import MLP, split_network
+from hvi._predict.draws import with_draws
 from hvi._problem.build import parameters_of, require_dtype
 from hvi._problem.problem import HybridProblem, ProcessModel, precision_of
 from hvi._problem.replace import PARTS
@@ -327,4 +328,6 @@ def load(path: PathLike, *, f: ProcessModel, check: bool = True, **parts: Any) -
             "it was saved. Pass the code that it was saved with, or check=False if the change "
             "is meant."
         )
+    with intact(path):
+        prob = with_draws(prob)
     return Fit(prob, *fit) if fit else prob

@@ -25,6 +25,7 @@ from hvi._model.network import MLP, is_module, scaling_of
 from hvi._model.parameters import Layout, Parameters
 from hvi._model.priors import default_transform, entry_priors, normal_form
 from hvi._model.transforms import Transform
+from hvi._predict.draws import with_draws
 from hvi._problem.build import parameters_of
 from hvi._problem.defaults import settled_if_unsolved
 from hvi._problem.problem import HybridProblem, ProcessModel
@@ -435,6 +436,6 @@ def load_exchange(path: PathLike, *, f: ProcessModel, **parts: object) -> Hybrid
     record = decode(Path(path).read_bytes(), source)
     _warn_of_left_out(record, path)
     try:
-        return build_problem(record, source, f, parts)
+        return with_draws(build_problem(record, source, f, parts))
     except KeyError as error:
         raise ValueError(f"{source} has no entry {error}. Write it from a problem.") from error

@@ -8,9 +8,6 @@ import pytest
 from numpy.testing import assert_allclose
 from real_problems import linear
 from support import internals
-from support.common import (
-    with_state,
-)
 
 import hvi
 
@@ -120,14 +117,6 @@ def test_a_global_keeps_its_sd_when_covariates_leave_no_site_effects(explained):
     within = np.eye(6) - DESIGN_M @ np.linalg.pinv(DESIGN_M)
     exact_sd = SD / np.sqrt(400) / np.linalg.norm(within @ DESIGN_P)
     assert_allclose(hvi.summary(fit).theta_P.sel(par="wave", stat="sd"), exact_sd, rtol=0.1)
-
-
-def test_a_fit_too_rough_for_the_globals_sd_says_so(explained):
-    probo = hvi.solve(explained, hvi.HybridPosteriorSolver(), key=0).probo
-    q = probo.state.q | {"log_var_P": probo.state.q["log_var_P"] + 1}
-    rough = with_state(probo, q=q)
-    with pytest.warns(hvi.ConvergenceWarning, match="too rough.*default optimisers"):
-        internals.with_network_spread(rough)
 
 
 def polynomial(theta, x):

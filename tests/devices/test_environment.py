@@ -16,7 +16,7 @@ import optax
 import pytest
 from support import chain_checks as checks
 from support import internals
-from support.common import assert_identical
+from support.common import as_fitted, assert_identical
 
 import hvi
 from hvi import cli
@@ -136,10 +136,11 @@ def test_every_call_on_a_problem_has_its_own_settings():
 @pytest.mark.slow
 def test_every_product_has_full_precision():
     def work():
-        prob = checks.problem(approx=hvi.SiteEffectsApproximation())
+        prob = checks.problem(approx=hvi.MeanVarSepHVIApproximation())
         solver = hvi.HybridPosteriorSolver(alg=optax.contrib.muon(0.01), n_MC=2, method="gradient")
         fit = hvi.solve(prob, solver, key=0, epochs=1)
         hvi.predict_hvi(0, fit)
+        hvi.predict_hvi(0, as_fitted(checks.problem(approx=hvi.SiteEffectsApproximation())))
         hvi.sample_hmc(0, checks.fitted(), **SHORT)
 
     seen = internals.product_precisions(work)

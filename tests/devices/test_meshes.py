@@ -44,11 +44,11 @@ def test_an_error_on_one_device_is_raised():
 
 
 def test_sites_get_distinct_noise_and_share_the_globals():
-    prob, gdevs = check.problem(1021, 511, effects=True), check.both(hvi.device_mesh())
+    prob, gdevs = check.with_site_values(1021, 511), check.both(hvi.device_mesh())
     eps_P, eps_M, weight = internals.Steps(prob, check.recording(63), gdevs).noise()
-    own = eps_M[:, ::4][..., weight > 0]  # with site effects, four share their noise
+    own = eps_M[:, ::2][..., weight > 0]  # a pair shares its noise
     assert len(np.unique(own)) > 0.999 * own.size
-    first, *others = np.split(eps_M[:, ::4], 4, axis=-1)
+    first, *others = np.split(eps_M[:, ::2], 4, axis=-1)
     assert all(abs(np.corrcoef(first.ravel(), o.ravel())[0, 1]) < 0.05 for o in others)
     copies = [np.asarray(shard.data) for shard in eps_P.addressable_shards]
     assert len(copies) == 4 and all(np.array_equal(copy, eps_P) for copy in copies)

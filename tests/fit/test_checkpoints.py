@@ -28,8 +28,8 @@ def kill(state):
         time.sleep(0.5)  # until a checkpoint falls due
 
 kill.every = 20
-prob = toys.problem(approx=hvi.SiteEffectsApproximation())
-solver = hvi.HybridPosteriorSolver(n_MC=2, method="gradient")
+prob = toys.problem(approx=hvi.MeanVarSepHVIApproximation())
+solver = hvi.HybridPosteriorSolver(n_MC=2)
 toys.solve(prob, solver, epochs=None, callback=kill, checkpoint=sys.argv[1])
 """
 
@@ -41,19 +41,18 @@ def path(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
-def test_killed_and_resumed_in_a_new_process_with_site_effects(path):
+def test_killed_and_resumed_in_a_new_process_with_values_for_each_site(path):
     folders = [Path(__file__).parents[1], Path(hvi.__file__).parents[1]]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
     with subprocess.Popen([sys.executable, "-c", KILLED, path], env=env) as child:
-        prob = problem(approx=hvi.SiteEffectsApproximation())
-        whole = solve(prob, hvi.HybridPosteriorSolver(n_MC=2, method="gradient"), epochs=None)
+        prob = problem(approx=hvi.MeanVarSepHVIApproximation())
+        whole = solve(prob, hvi.HybridPosteriorSolver(n_MC=2), epochs=None)
     assert child.returncode == -9
     seen = []
     resumed = solve(prob, epochs=None, checkpoint=path, callback=lambda s: seen.append(s.step))
     assert 2800 <= seen[0] < whole.info.steps
     assert resumed.info.reason == whole.info.reason == "converged"
     assert_same_fit(resumed, whole)
-    toys.assert_same(resumed.probo.state.spread, whole.probo.state.spread)
 
 
 @pytest.mark.parametrize("step", [3, 3000])

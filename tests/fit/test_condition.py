@@ -35,8 +35,12 @@ def test_condition_gives_the_conjugate_posterior_and_moves_nothing_shared():
         assert_close(rows["coupling"][i, :, 0], -S @ X.T @ t**2 / SD, atol=0.2)
 
 
-@pytest.mark.parametrize(("method", "hook"), [("gradient", "schedule"), ("messages", "reviews")])
-def test_condition_says_that_ctrl_c_cut_it_short(usual_sigint, monkeypatch, method, hook):
-    internals.patch(monkeypatch, f"{hook}_act", lambda *_: signal.raise_signal(signal.SIGINT))
+def test_condition_says_that_ctrl_c_cut_it_short(usual_sigint, monkeypatch):
+    internals.patch(monkeypatch, "reviews_act", lambda *_: signal.raise_signal(signal.SIGINT))
     with pytest.warns(hvi.ConvergenceWarning, match="Ctrl-C"):
-        assert_same(hvi.condition(0, EFFECTS, NEW, method=method).site_ids, NEW.site_ids)
+        assert_same(hvi.condition(0, EFFECTS, NEW).site_ids, NEW.site_ids)
+
+
+def test_condition_takes_no_gradient_steps():
+    with pytest.raises(ValueError, match='Leave out method="gradient"'):
+        hvi.condition(0, EFFECTS, NEW, method="gradient")

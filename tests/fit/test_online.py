@@ -167,9 +167,15 @@ def test_refusals(options, match):
         checks.online(**options)
 
 
-@pytest.mark.parametrize("approx", [hvi.SiteEffectsApproximation, hvi.MeanVarSepHVIApproximation])
-def test_per_site_values_are_refused(approx):
-    with pytest.raises(ValueError, match=f"{approx.__name__} has values for each site"):
+@pytest.mark.parametrize(
+    ("approx", "message"),
+    [
+        (hvi.SiteEffectsApproximation, "a simulator gives each only once. Store"),
+        (hvi.MeanVarSepHVIApproximation, "MeanVarSepHVIApproximation has values for each site"),
+    ],
+)
+def test_per_site_values_are_refused(approx, message):
+    with pytest.raises(ValueError, match=message):
         checks.online(checks.problem(approx=approx()))
 
 

@@ -28,17 +28,26 @@ def series(*rhos):
     return hvi.SiteData(None, {"t": t}, LEVELS - t + np.array(errors), y_sd=NOISE)
 
 
-@pytest.mark.parametrize("method", ["messages", pytest.param("gradient", marks=pytest.mark.slow)])
-def test_each_site_gets_the_weight_of_its_own_correlation(method):
+def test_each_site_gets_the_weight_of_its_own_correlation():
     prob = problem(train_data=series(0.0, 0.8), likelihood_weight="auto")
-    solver = hvi.HybridPosteriorSolver(method=method)
-    fit = quietly(hvi.solve, prob, solver, key=0, epochs=None if method == "messages" else 1500)
+    fit = quietly(hvi.solve, prob, SOLVER, key=0)
     weights = fit.probo.state.likelihood_weights
     assert np.median(weights[::2]) > 0.7 and np.median(weights[1::2]) == pytest.approx(
         1 / 9, rel=0.3
     )
     a = np.asarray(hvi.sample_posterior(0, fit).theta_M)[..., 0]
     assert 0.7 < np.std((a.mean(axis=0) - LEVELS[:, 0]) / a.std(axis=0)) < 1.4
+
+
+@pytest.mark.slow
+def test_a_fit_by_gradients_takes_its_weights_from_a_pilot():
+    data = series(0.0, 0.8).replace(xM=LEVELS)
+    prob = problem(
+        train_data=data, likelihood_weight="auto", approx=hvi.MeanHVIApproximation(), g=None
+    )
+    weights = quietly(hvi.solve, prob, SOLVER, key=0, epochs=1).probo.state.likelihood_weights
+    assert np.median(weights[::2]) > 0.7
+    assert np.median(weights[1::2]) == pytest.approx(1 / 9, rel=0.3)
 
 
 def test_correlated_residuals_are_warned_of_unless_the_fit_allows_for_them():

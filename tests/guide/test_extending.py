@@ -177,15 +177,15 @@ class GroupEffects(Latent):
         return trace.draws[self.name][trace.batch.inputs[self.name]].T[None]
 
 
-class GroupedApproximation(hvi.SiteEffectsApproximation):
+class GroupedApproximation(hvi.MeanHVIApproximation):
     def latents(self, pars):
-        return *super().latents(pars), GroupEffects()
+        return GroupEffects(), *super().latents(pars)
 
 
 @pytest.fixture(scope="module")
 def grouped():
     rng = np.random.default_rng(0)
-    level = np.resize([-0.6, -0.1, 0.3, 0.7], N_SITE) + 0.4 * rng.normal(size=N_SITE)
+    level = np.resize([-0.6, -0.1, 0.3, 0.7], N_SITE)
     observed = level[:, None] + NOISE_SD * rng.normal(size=(N_SITE, 1))
     return hvi.HybridProblem(
         f=lambda theta, x: theta["level"],
@@ -199,12 +199,14 @@ def grouped():
     )
 
 
-def test_group_effects_get_the_posterior_of_the_mixed_model(grouped):
+@pytest.mark.filterwarnings("ignore::hvi.SiteVariationWarning")
+def test_group_effects_get_their_conjugate_posterior(grouped):
+    """An effect moves its sites, and so meets both their observations and their prior, N(0, 1)."""
     prob = hvi.solve(grouped, SOLVER, key=0).probo
-    omega = float(hvi.site_effects_covariance(prob).data[0, 0])
-    residuals = prob.train_data.y_o.reshape(-1, N_GROUP) - prob.g(np.zeros(0))[0]
-    precision = len(residuals) / (omega + NOISE_SD**2) + GROUP_SD**-2
-    mean = residuals.sum(axis=0) / (omega + NOISE_SD**2) / precision
+    level = prob.g(np.zeros(0))[0]
+    observed = prob.train_data.y_o.reshape(-1, N_GROUP)
+    precision = len(observed) * (NOISE_SD**-2 + 1) + GROUP_SD**-2
+    mean = np.sum((observed - level) / NOISE_SD**2 - level, axis=0) / precision
     np.testing.assert_allclose(prob.state.q["group_mean"], mean, atol=0.1 * precision**-0.5)
     np.testing.assert_allclose(np.exp(prob.state.q["group_log_sd"]), precision**-0.5, rtol=0.05)
     others = prob.train_data.subset(np.arange(N_GROUP)[::-1]).replace(site_ids=[*"abcd"])
@@ -226,6 +228,15 @@ def test_a_new_latent_runs_on_a_mesh_and_resumes(grouped, tmp_path, x64):
     assert np.all(plain["group_mean"] != 0)
     for other in (fitted(gdevs=hvi.GDevs(mesh, mesh)), fitted(checkpoint=path)):
         np.testing.assert_allclose(other["group_mean"], plain["group_mean"], rtol=1e-9)
+
+
+def test_site_effects_take_no_further_latent(grouped):
+    class Added(hvi.SiteEffectsApproximation):
+        def latents(self, pars):
+            return *super().latents(pars), GroupEffects()
+
+    with pytest.raises(ValueError, match=r"only the built-in latents.*Add yours to"):
+        hvi.solve(grouped.replace(approx=Added()), SOLVER, key=0)
 
 
 def test_two_slots_of_one_name_are_refused(grouped):

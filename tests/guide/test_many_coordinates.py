@@ -175,7 +175,7 @@ def test_the_guide_is_no_longer_a_program_with_more_parameters(approx):
         guide, batch = fitted.guide, batch._replace(rows=fitted.rows_at(batch.number))
 
         def loss(values, batch):
-            zeta, *terms = guide.draw(values, batch, guide.noise(2, 4, {}), training=True)
+            zeta, *terms = guide.draw(values, batch, guide.noise(2, 4, {}))
             return sum(map(jnp.sum, jax.tree.leaves((terms, guide.pars.M.prior_terms(zeta.M)))))
 
         return len(jax.make_jaxpr(jax.grad(loss))(fitted.values, batch).eqns)

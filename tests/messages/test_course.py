@@ -6,7 +6,6 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from support import hierarchy, internals
-from support.common import quietly
 from support.hierarchy import SOLVER, assert_exact, exact, line, problem, sample, sites
 from support.toys import assert_close, assert_same
 
@@ -28,23 +27,18 @@ def test_a_resumed_fit_is_the_same(tmp_path, stop):
     assert_same(numbers(hvi.solve(problem(), SOLVER, **options)), numbers(hierarchy.fit()))
 
 
-def test_a_checkpoint_of_gradient_steps_goes_on_as_such(tmp_path):
-    options = {"key": 0, "epochs": 6, "checkpoint": tmp_path / "fit.ckpt"}
-    quietly(hvi.solve, problem(), GRADIENT, callback=lambda state: state.step == 2, **options)
-    fit = quietly(hvi.solve, problem(), hvi.HybridPosteriorSolver(n_MC=2), **options)
-    assert fit.info.steps == 6 and fit.probo.state.draws is None
-
-
-def test_each_method_goes_on_from_the_other():
-    stepped = quietly(hvi.solve, hierarchy.fit(), GRADIENT, key=0, epochs=6)
-    assert stepped.probo.state.draws is None
-    assert_close(stepped.probo.state.rows, hierarchy.fit().probo.state.rows, atol=0.2)
+def test_a_fit_under_way_draws_from_its_gaussian():
+    seen = []
+    hvi.solve(
+        hierarchy.fit(), SOLVER, key=1, callback=lambda s: seen.append(s.probo) or s.step == 9
+    )
     with pytest.warns(UserWarning, match="Omega is a point"):
-        population = hvi.sample_population(0, stepped, 2000)
+        population = hvi.sample_population(0, seen[-1], 2000)
     assert np.ptp(population.sd.data) == 0
     assert population.mean.data.std() == pytest.approx(exact(sites()).sd[1], rel=0.25)
-    assert [one.name for one in hvi.check(0, stepped.probo).findings] == ["omega"]
-    assert_exact(sample(hvi.solve(stepped, SOLVER, key=1)), exact(sites()))
+    assert_same(
+        hvi.predict_hvi(0, seen[-1], n_sample_pred=2000).population.mean.data, population.mean.data
+    )
 
 
 def test_a_second_fit_compiles_nothing(compilations):
@@ -189,4 +183,5 @@ def test_few_sites_with_many_covariates_get_a_linear_network(n_covariate, linear
     prob = problem().replace(train_data=data, g=None)
     assert prob.n_site <= 70
     assert (len(prob.g.weights) == 1) == linear
+    prob = prob.replace(approx=None)
     assert len(hvi.solve(prob, GRADIENT, key=0, epochs=0).probo.g.weights) == 3

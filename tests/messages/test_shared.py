@@ -335,7 +335,7 @@ ONE_PLACE, ONE_GAP = np.ones(N_FITTED), np.where(np.arange(N_FITTED) == 5, np.na
             lambda: hvi.solve(
                 problem("nested"), hvi.HybridPosteriorSolver(method="gradient"), key=0
             ),
-            "Only messages",
+            "Leave out method=",
         ),
         (lambda: hvi.sample_hmc(0, fit("nested"), population=True), "cannot sample groups"),
     ],

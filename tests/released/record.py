@@ -34,7 +34,7 @@ def write_files():
     for name, sites in files.STORES.items():
         if not (cases.FILES / name).exists():
             sites().write(cases.FILES / name)
-    for name, fit in (files.BY_GRADIENTS | files.BY_MESSAGES).items():
+    for name, fit in (files.BY_GRADIENTS | {"through_time": files.THROUGH_TIME}).items():
         path = cases.FILES / f"{name}.ckpt"
         if not path.exists():
             assert fit.run(checkpoint=path, callback=stop_at(fit.step)).info.steps == fit.step

@@ -184,6 +184,8 @@ def mesh(split):
 
 @functools.cache
 def fitted(name):
+    if name == "effects":  # by gradients, so only its file is left
+        return hvi.load(FILES / "effects.hvi", f=decay)
     if name == "separate":
         return solve(start(name), gdevs=mesh("sites"))
     if name == "scaling":
@@ -282,8 +284,19 @@ def of_approximation(name):
     }
 
 
-for _name in CODE:
+for _name in ("mean", "separate", "scaling"):
     CASES[_name] = functools.partial(of_approximation, _name)
+
+
+@case
+def effects():
+    prob = fitted("effects").probo
+    return {
+        "fit": of_fit(fitted("effects")),
+        "point": of_prediction(hvi.predict_point_hvi(prob)),
+        "new point": of_prediction(hvi.predict_point_hvi(prob, prob.test_data)),
+        "summary": {"site_effects": hvi.summary(prob).site_effects},
+    }
 
 
 @case
@@ -308,26 +321,19 @@ def point_fit_with_a_users_optimiser():
 
 @functools.cache
 def long_effects():
-    """Long enough for Omega to move, and for its Occam term to be renewed."""
-    return solve(start("effects"), epochs=200)
+    """A fit by gradients that was long enough for Omega to move."""
+    return hvi.load(FILES / "effects_by_gradients.hvi", f=decay)
 
 
 @case
-def occam():
+def population():
     prob = long_effects().probo
     return {
         "fit": of_fit(long_effects()),
-        "predictions": predictions(prob),
-        "summary": of_summary(long_effects()),
+        "summary": {"site_effects": hvi.summary(prob).site_effects},
         "omega": hvi.site_effects_covariance(prob),
         "explained": hvi.explained_variance(prob),
     }
-
-
-@case
-def condition():
-    prob = quietly(hvi.condition, 1, long_effects().probo, sites(1), n_MC=4, method="gradient")
-    return of_problem(prob) | {"site_ids": prob.site_ids}
 
 
 @case
@@ -357,8 +363,7 @@ def replace():
         "to scaling": mean.replace(approx=hvi.MeanScalingHVIApproximation()),
         "to separate": effects.replace(approx=hvi.MeanVarSepHVIApproximation()),
     }
-    further = solve(effects.replace(train_data=sites(1)))
-    return {name: of_problem(prob) for name, prob in found.items()} | {"fit": of_fit(further)}
+    return {name: of_problem(prob) for name, prob in found.items()}
 
 
 @functools.cache

@@ -52,8 +52,8 @@ def rainy_sites(seed):
     return hvi.SiteData(rng.normal(size=(4, 1)), {"rain": rain}, flow, obs_labels=dates)
 
 
-def through_time(**options):
-    prob = hvi.HybridProblem(
+def rainy_problem():
+    return hvi.HybridProblem(
         f=DRAINING,
         train_data=rainy_sites(0),
         theta_M={"k": 0.4},
@@ -65,7 +65,18 @@ def through_time(**options):
         window=10,
         dtype="float64",
     )
-    return solve(prob, **{"epochs": 5} | options)
+
+
+def through_time(**options):
+    return solve(rainy_problem(), **{"epochs": 5} | options)
+
+
+def with_every_part(**options):
+    """Inner networks, an optimiser, derived weights, and groups of which the first is larger."""
+    data = rainy_sites(0).replace(groups={"river": [0, 1, 2, 2], "side": [0, 1, 0, 1]})
+    approx = hvi.SiteEffectsApproximation(groups=["river", "side"])
+    prob = rainy_problem().replace(train_data=data, approx=approx, likelihood_weight="auto")
+    return solve(prob, hvi.HybridPosteriorSolver(optax.adam(0.02)), **{"epochs": 12} | options)
 
 
 def mixture(theta, x):
@@ -261,18 +272,32 @@ BY_GRADIENTS = {
     "open_ended": Interrupted(from_start("mean"), 100),
     "decaying": Interrupted(from_start("mean"), 2600),
     "users_optimiser": Interrupted(from_start("mean", USERS, epochs=cases.EPOCHS), 20),
-    "site_effects": Interrupted(from_start("effects", epochs=200), 220),
     "patience": Interrupted(from_start("mean", patience=20), 60),
-    "effects_with_alg": Interrupted(from_start("effects", USERS, epochs=cases.EPOCHS), 20),
     "online": Interrupted(from_start("mean", simulator=cases.simulator, n_site=60, epochs=5), 20),
 }
-BY_MESSAGES = {
-    "messages": Interrupted(by_messages, 30),
-    "structure": Interrupted(with_structure, 30),
-    "through_time": Interrupted(
-        functools.partial(through_time, solver=hvi.HybridPosteriorSolver(), epochs=12), 6
-    ),
+# Its steps are not recorded. It names no approximation, and was fitted without site effects.
+THROUGH_TIME = Interrupted(
+    functools.partial(through_time, solver=hvi.HybridPosteriorSolver(), epochs=12), 6
+)
+# Site effects in version 1, which start a new fit. The first two were fitted by gradients.
+# What the release that wrote each had fitted by then is recorded, as "posterior of NAME".
+STARTS = {
+    "site_effects": from_start("effects", hvi.HybridPosteriorSolver()),
+    "effects_with_alg": from_start("effects", hvi.HybridPosteriorSolver(USERS.alg)),
+    "messages": by_messages,
+    "structure": with_structure,
+    "every_part": with_every_part,
 }
+
+
+def of_start(prob):
+    """What a new fit takes from an earlier one, but for the globals' spread."""
+    found = cases.of_problem(prob)
+    found["q"] = {name: a for name, a in found["q"].items() if name not in ("log_var_P", "rho_P")}
+    shared = {
+        k: {"value": s["value"], "hyper": s["hyper"]} for k, s in prob.state.structure.items()
+    }
+    return found | {"shared": shared, "likelihood_weights": prob.state.likelihood_weights}
 
 
 def of_long_fit(fit):

@@ -1,8 +1,10 @@
 """The results, the signatures and the files of the releases hold. See `record.py`."""
 
+import functools
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -53,6 +55,15 @@ def noise_by_position(monkeypatch):
 @pytest.mark.parametrize("name", cases.CASES)
 def test_results(name):
     assert_as_recorded(cases.CASES[name](), name)
+
+
+@pytest.mark.slow
+def test_the_loss_with_site_effects():
+    """It was recorded when two pairs of draws had the same noise, but for the globals' sign."""
+    prob = cases.fitted("effects").probo
+    eps_P, eps_M = internals.noise_of_a_pair(prob, key=2)
+    eps = np.concatenate([eps_P, -eps_P]), np.concatenate([eps_M, eps_M])
+    assert_as_recorded(cases.components(prob, eps=eps), "loss with effects")
 
 
 def python_calls_a_step(prob, solver, **options):
@@ -141,6 +152,52 @@ def test_a_saved_file_predicts_as_before(name):
             np.testing.assert_allclose(sd, was_sd, rtol=0.1, err_msg=key)
 
 
+@pytest.mark.parametrize("name", ["effects.hvi", "effects.hvix", "effects_by_gradients.hvi"])
+def test_a_fit_of_site_effects_by_gradients_opens_with_draws(name):
+    fit = files.opened(name)
+    assert getattr(fit, "probo", fit).state.draws.n_draw >= 1024
+    with pytest.warns(UserWarning, match="Omega is a point"):
+        population = hvi.sample_population(0, fit)
+    sd = np.sqrt(np.diag(hvi.site_effects_covariance(fit)))
+    np.testing.assert_allclose(population.sd.data, np.broadcast_to(sd, (1000, 2)))
+    assert np.all(population.mean.data.std(axis=0) > 0)
+    assert "Omega is a point" in repr(hvi.summary(fit))
+
+
+def test_such_a_fit_is_saved_and_exported_with_its_draws(tmp_path):
+    fit = cases.long_effects()
+    hvi.save(tmp_path / "fit.hvi", fit)
+    hvi.julia.save_exchange(tmp_path / "fit.hvix", fit)
+    loaded = hvi.load(tmp_path / "fit.hvi", f=cases.decay).probo
+    for prob in (loaded, hvi.julia.load_exchange(tmp_path / "fit.hvix", f=cases.decay)):
+        np.testing.assert_equal(tuple(prob.state.draws), tuple(fit.probo.state.draws))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Pareto k", "ignore::hvi.ConvergenceWarning")
+def test_such_a_fit_serves_all_that_takes_draws():
+    fit = cases.long_effects()
+    with pytest.warns(UserWarning, match="Omega is a point"):
+        assert np.isfinite(hvi.loo(0, fit, n_sample=100).elpd)
+    with pytest.warns(UserWarning, match="Omega is a point"):
+        assert np.isfinite(hvi.log_evidence(0, fit, n_sample=100))
+    hvi.check(0, fit)
+    conditioned = hvi.condition(0, fit, cases.sites(2))
+    assert np.isfinite(hvi.predict_hvi(0, conditioned).theta_M.data).all()
+    chains = hvi.sample_hmc(0, fit, n_chain=1, n_warmup=20, n_sample=20, population=True)
+    assert np.all(np.ptp(np.asarray(chains.population.sd), axis=0) > 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", files.SAVED)
+def test_a_saved_file_can_be_fitted_further(name):
+    fit = files.opened(name)
+    prob = getattr(fit, "probo", fit)
+    prob = prob if files.SAVED[name].data else prob.replace(train_data=cases.sites())
+    further = cases.solve(prob, hvi.HybridPosteriorSolver(), epochs=3)
+    assert np.isfinite(further.losses).all() and further.probo.approx == prob.approx
+
+
 @pytest.mark.parametrize("name", ["unsolved.hvi", "point_with_own_network.hvi"])
 def test_a_problem_that_was_saved_earlier_keeps_its_approximation(name):
     fit = hvi.solve(files.opened(name), hvi.HybridPosteriorSolver(), key=0, epochs=0)
@@ -179,23 +236,93 @@ def test_a_checkpoint_resumes_to_the_uninterrupted_result(name, tmp_path):
     assert_as_recorded(files.of_long_fit(fit), f"uninterrupted {name}")
 
 
-@pytest.mark.parametrize("name", ["messages", pytest.param("structure", marks=pytest.mark.slow)])
-def test_a_checkpoint_of_messages_resumes(name, tmp_path):
-    fit = resumed(files.BY_MESSAGES[name], shutil.copy(cases.FILES / f"{name}.ckpt", tmp_path))
-    found, saved = (hvi.summary(one).population.data for one in (fit, files.opened(f"{name}.hvi")))
-    assert np.all(np.abs(found[:, 0] - saved[:, 0]) < 0.3 * saved[:, 1])
-
-
-def test_a_checkpoint_of_messages_with_inner_networks_resumes(tmp_path):
+def test_a_checkpoint_with_inner_networks_resumes(tmp_path):
     path = shutil.copy(cases.FILES / "through_time.ckpt", tmp_path)
     with np.load(path) as saved:
         before = saved["losses.0"]
-    fit = resumed(files.BY_MESSAGES["through_time"], path)
+    fit = resumed(files.THROUGH_TIME, path)
     np.testing.assert_array_equal(fit.losses[: len(before)], before)
     assert np.isfinite(fit.losses).all()
 
 
-def test_a_checkpoint_of_site_effects_resumes_under_the_default_method(tmp_path):
-    path = shutil.copy(cases.FILES / "site_effects.ckpt", tmp_path)
-    run = files.from_start("effects", hvi.HybridPosteriorSolver(n_MC=4), epochs=200)
-    assert_as_recorded(files.of_long_fit(run(checkpoint=path)), "uninterrupted site_effects")
+def copied(name, folder):
+    return Path(shutil.copy(cases.FILES / f"{name}.ckpt", folder))
+
+
+@pytest.mark.parametrize("name", files.STARTS)
+def test_a_checkpoint_of_site_effects_gives_its_posterior_as_the_start(name, tmp_path):
+    fit = files.STARTS[name](checkpoint=copied(name, tmp_path), epochs=0)
+    assert_as_recorded(files.of_start(fit.probo), f"posterior of {name}")
+
+
+@pytest.mark.parametrize(
+    "name", ["messages", "site_effects", pytest.param("structure", marks=pytest.mark.slow)]
+)
+def test_a_fit_from_such_a_start_converges(name, tmp_path):
+    fit = files.STARTS[name](checkpoint=copied(name, tmp_path))
+    assert fit.info.converged
+    other = files.STARTS[name]() if name == "site_effects" else files.opened(f"{name}.hvi")
+    found, wanted = (hvi.summary(one).population.data for one in (fit, other))
+    assert np.all(np.abs(found[:, 0] - wanted[:, 0]) < 0.3 * wanted[:, 1])
+
+
+@pytest.mark.parametrize(
+    "name", ["effects_with_alg", pytest.param("every_part", marks=pytest.mark.slow)]
+)
+def test_a_fit_from_such_a_start_can_be_resumed_in_turn(name, tmp_path):
+    run = functools.partial(files.STARTS[name], epochs=6)
+    whole = run(checkpoint=copied(name, tmp_path))
+    path = copied(name, tmp_path)
+    run(checkpoint=path, callback=lambda state: state.step == 3)
+    steps = []
+    fit = run(checkpoint=path, callback=lambda state: steps.append(state.step))
+    assert steps == [4, 5, 6]
+    np.testing.assert_equal(cases.of_fit(fit), cases.of_fit(whole))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"approx": None},
+        {"approx": hvi.SiteEffectsApproximation(effects=["rate"])},
+        {"n_batch": 3, "theta_M": {"stock": 1.0, "rate": 1.0}},
+        {"g": None},
+    ],
+    ids=lambda changes: next(iter(changes)),
+)
+def test_other_settings_keep_the_sites_of_such_a_start(changes, tmp_path):
+    prob = cases.start("effects").replace(**changes)
+    path = copied("site_effects", tmp_path)
+    probo = cases.solve(prob, hvi.HybridPosteriorSolver(), checkpoint=path, epochs=0).probo
+    assert probo.state.stage == ("restart" if "g" in changes else "posterior")
+    with np.load(cases.RESULTS) as results:
+        wanted = results["posterior of site_effects/rows/mean"]
+    np.testing.assert_array_equal(probo.state.rows["mean"], wanted)
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "message"),
+    [
+        ({}, {"key": 8}, "differs in 'key'"),
+        ({"train_data": cases.sites(2)}, {}, "differs in 'data'"),
+        ({"theta_M": {"rate": 0.5, "stock": 2.0}}, {}, "differs in 'parameters"),
+        ({"approx": hvi.MeanHVIApproximation()}, {}, "differs in 'parameters"),
+        ({"approx": None}, {"solver": cases.SOLVER}, "Leave out method="),
+    ],
+)
+def test_such_a_start_is_refused_to_another_fit(changes, options, message, tmp_path):
+    path = copied("site_effects", tmp_path)
+    before = path.read_bytes()
+    options = {"solver": hvi.HybridPosteriorSolver(), "checkpoint": path} | options
+    with pytest.raises(ValueError, match=message):
+        cases.solve(cases.start("effects").replace(**changes), **options)
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("name", ["site_effects", "messages"])
+def test_such_a_start_that_has_diverged_is_refused(name, tmp_path):
+    with np.load(cases.FILES / f"{name}.ckpt") as saved:
+        arrays = {k: np.nan * a if k in ("carry.0", "carry.15") else a for k, a in saved.items()}
+    np.savez(tmp_path / "fit.npz", **arrays)
+    with pytest.raises(ValueError, match=r"not finite.*left as it is"):
+        files.STARTS[name](checkpoint=tmp_path / "fit.npz")

@@ -59,7 +59,6 @@ NAMES = {
     "available_placements": "hvi._fit.placement.available_placements",
     "timed": "hvi._fit.placement._timed",
     "reviews_act": "hvi._fit.messages.Reviews.act",
-    "schedule_act": "hvi._fit.hooks.Schedule.act",
     "trial_step": "hvi._fit.placement._Trial.step",
 }
 
@@ -99,14 +98,6 @@ def covariance_factors(prob):
     return np.asarray(L_P), np.asarray(L_M)
 
 
-def with_network_spread(prob):
-    """What follows a converged fit with site effects."""
-    from hvi._guide.site_effects.laplace import network_spread
-    from hvi._problem.problem import fitted_of
-
-    return network_spread(fitted_of(prob), prob.approx.weight_prior_sd, converged=True)
-
-
 # The steps of a fit.
 
 
@@ -121,6 +112,13 @@ def _seed(key):
     from hvi._jax.random import seed_of
 
     return seed_of(key)
+
+
+def noise_of_a_pair(prob, key):
+    """That of `elbo_components` with two draws, as its `eps`."""
+    particles = _particles(prob, hvi.HybridPosteriorSolver(n_MC=2), None)
+    noise = particles.noise(_seed(key), 0, 0, np.arange(prob.n_site, dtype=np.uint32))
+    return np.asarray(noise["P"]).T, np.moveaxis(noise["M"], 0, -1)
 
 
 def has_guard_against_errors(prob):

@@ -96,6 +96,12 @@ def problem(n_site=11, n_batch=6, f=pool, effects=False):
     )
 
 
+@functools.cache
+def with_site_values(n_site, n_batch):
+    """For a fit by gradients in which each site has a row of its own."""
+    return problem(n_site, n_batch).replace(approx=hvi.MeanVarSepHVIApproximation())
+
+
 def flat(tree):
     return np.concatenate([np.ravel(a) for a in jax.tree.leaves(tree)])
 
@@ -251,7 +257,7 @@ def step_costs(compiled):
 
 def check_mesh_shares_the_work(devices, split):
     """The gradient is the same, each device does its share, and no site table is sent around."""
-    prob, n_MC = problem(1021, 511, effects=True), 63
+    prob, n_MC = with_site_values(1021, 511), 63
     gdevs = both(hvi.device_mesh(devices, split))
     check_gradient(prob, gdevs, n_MC)
     # Fusion repeats cheap operations, more or less often with the shapes and XLA's version.

@@ -217,12 +217,6 @@ class SharedEffect(Latent, ABC):
             [effects[at.index(j)] if j in at else 0 * effects[0] for j in rows]
         )
 
-    def require_gradients(self) -> None:
-        raise ValueError(
-            "Only messages can fit groups and spatial effects. Leave out groups= and spatial=, or "
-            'else any optimiser, simulator and method="gradient".'
-        )
-
 
 class Additions(NamedTuple):
     """New nodes. Each one's value is what the old ones give it, plus `scale` times an unknown.

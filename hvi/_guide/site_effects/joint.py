@@ -43,7 +43,7 @@ class Joint(NamedTuple):
 
 
 def joint_of(guide: Guide, state: State, omega_sd: float = 0.0) -> Joint:
-    """Where the state has no draws of Omega, its coordinates get the sd `omega_sd`."""
+    """Where Omega is a point in the state, its coordinates get the sd `omega_sd`."""
     q, n, spread, draws = state.q, len(guide.pars.P), state.spread, state.draws
     omega = covariance_in(guide).of_values(omega_values(dict(q)))
     given = np.asarray(spread.factor, float) if spread else np.zeros((0, 0))
@@ -53,7 +53,7 @@ def joint_of(guide: Guide, state: State, omega_sd: float = 0.0) -> Joint:
     rest, centre = np.r_[:n, n + size : len(pulled)], np.pad(omega, (n + size, 0))
     own = factor_of(q["log_var_P"], q["rho_P"], guide.pars.P.blocks)
     own = linalg.block_diag(own, omega_sd * np.eye(len(omega)))
-    if draws is not None:
+    if draws is not None and not draws.omega_is_point:
         points = np.vstack([draws.shift, draws.omega]).astype(float)
         left = points[rest] - pulled[rest] @ np.linalg.solve(given[:size], points[n : n + size])
         own, centre = np.linalg.cholesky(np.atleast_2d(np.cov(left))), points.mean(axis=1)

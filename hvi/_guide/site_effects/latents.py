@@ -21,14 +21,11 @@ import numpy as np
 from jaxtyping import Float
 
 from hvi._guide.families import Gaussian
-from hvi._guide.latents import SITES, Draw, Latent, Sites, Trace, coupled
-from hvi._guide.site_effects.natural import NaturalGradient
+from hvi._guide.latents import SITES, Draw, Latent, Sites, Trace
 from hvi._guide.site_effects.population import Omega, omega_values, population
 from hvi._guide.sources import Source, Table
 from hvi._guide.state import SITE, Role, Slot, State
-from hvi._guide.training import Optimiser
 from hvi._jax.coordinates import apart, each, joined, total
-from hvi._jax.packing import Packing
 from hvi._types import Array, Arrays, PyTree
 
 _UNROLLED, _LEAST_PIVOT = 4, 0.25  # the second as a share of the drawn population's
@@ -96,35 +93,11 @@ class SiteEffects(Sites):
         # A plain coordinate's noise reaches nothing. With this, its prior and entropy cancel.
         return prior + 0.5 * jnp.sum(trace.noise[SITES][np.array(self.plain)] ** 2, axis=0)
 
-    def control_variate(self, trace: Trace) -> Any:
-        """Where a site's Gaussian is exact, it leaves no noise in the gradient of its values.
-
-        That matters most for B: the globals move far less than a site does, and the errors of
-        many sites would make their variance much too small.
-        """
-        own, eps = trace.batch.rows, trace.noise[SITES]
-        normal = Gaussian()(self.pars.M, own)
-        score, moved = jax.lax.stop_gradient((normal.score(eps), trace.moved))
-        zeta = each(lambda mean, z: mean[None] + z, own["mean"], normal(eps))
-        zeta = coupled(zeta, own["coupling"], moved) if self.coupling else zeta
-        term = normal.entropy(eps)[None] - total(each(jnp.multiply, score, zeta))
-        return term - jax.lax.stop_gradient(term)
-
     def derived(self, state: State) -> Arrays:
         return {}
 
     def for_prediction(self, state: State) -> Latent:
         return (_PredictedEffects if state.draws is None else _DrawnEffects)(**vars(self))
-
-    def require_gradients(self) -> None:
-        if self.plain:
-            raise ValueError(
-                "Only messages can fit effects on some of the site parameters. Leave out effects=, "
-                'or else any optimiser, simulator and method="gradient".'
-            )
-
-    def site_optimiser(self, packing: Packing) -> Optimiser:
-        return NaturalGradient(packing, self.pars)
 
 
 class _PredictedEffects(SiteEffects):

@@ -20,10 +20,6 @@ from hvi._types import Arrays
 
 OMEGA = {"log_var": "log_var_omega", "rho": "rho_omega"}
 DRAWN_OMEGA = "drawn_omega"  # in `q`
-# Fresh sites are narrow and alike: Omega would shrink onto them, and be slow to recover. And at
-# the end the sites must catch up with it, since the network's uncertainty rests on the small
-# difference between their covariances and Omega.
-_REST_EPOCHS = 20
 
 
 def omega_values(q: Arrays) -> Arrays:
@@ -53,7 +49,7 @@ class Omega(Latent):
         starts = {name: a[:, 0] for name, a in starts.items()}
         plain = ~np.isin(self.layout.labels, self.covariance.sd_priors.labels)
         starts["log_var"][plain] = 2 * np.log(self.layout.scale[plain])  # to the last digit
-        return tuple(Slot(OMEGA[k], a, rest_epochs=_REST_EPOCHS) for k, a in starts.items())
+        return tuple(Slot(OMEGA[k], a) for k, a in starts.items())
 
     def neg_log_prior(self, trace: Trace) -> Any:
         """Up to a constant, as a density of the log of each sd and of the correlations."""

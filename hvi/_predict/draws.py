@@ -1,0 +1,104 @@
+"""The draws of all that lies above the sites, from which every prediction with site effects starts.
+
+A finished fit holds them. A state that holds only its Gaussian approximation, as during a fit or
+after `replace`, gets draws from that, in which Omega and any shared effects are points.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+from jaxtyping import Float
+
+from hvi._devices.placement import host
+from hvi._guide.approximations import has_site_effects
+from hvi._guide.shared.effect import SharedEffect
+from hvi._guide.site_effects.joint import joint_of
+from hvi._guide.state import PopulationDraws, State, Structure
+from hvi._jax.random import seed_of
+from hvi._problem.problem import HybridProblem, precision_of
+from hvi._problem.regression import Regressor
+from hvi._types import Key
+
+# Opposite pairs of draws from a Gaussian. They give any sd to 2%, and about as many as a fit holds.
+_GAUSSIAN_PAIRS = 1024
+
+
+def draws_at(
+    prob: HybridProblem, index: tuple[int, ...], shift: np.ndarray, omega: np.ndarray, linear: bool
+) -> PopulationDraws:
+    """Draws with the network's means and slopes worked out."""
+    g = Regressor(prob, host())
+    lines = g.lines(g.start, np.asarray(shift, float), linear)
+    return PopulationDraws(np.array(index, int), shift, omega, lines[0], lines[1:], linear)
+
+
+def _balanced_normals(size: int) -> Float[np.ndarray, "value draw"]:
+    """Fixed standard normal draws. The mean is exact, and for few values the covariance too."""
+    half = np.random.default_rng(0).standard_normal((size, _GAUSSIAN_PAIRS))
+    if 2 * size <= _GAUSSIAN_PAIRS:
+        half = np.linalg.solve(np.linalg.cholesky(half @ half.T / _GAUSSIAN_PAIRS), half)
+    return np.hstack([half, -half])
+
+
+def _repeated(structure: Structure, n_draw: int) -> Structure:
+    """A shared effect's centre, as draws."""
+    return {name: structure[name][..., None].repeat(n_draw, -1) for name in ("hyper", "value")}
+
+
+def _gaussian_draws(prob: HybridProblem) -> PopulationDraws:
+    """Those of the globals and the weights from the state's Gaussian, with all else as it is."""
+    guide = prob.model.guide
+    joint = joint_of(guide, prob.state)
+    size = joint.n_shift
+    shift = joint.factor[:size, :size] @ _balanced_normals(size)
+    n_draw = shift.shape[1]
+    omega = joint.centre[size:, None].repeat(n_draw, 1)
+    with precision_of(prob):
+        draws = draws_at(prob, joint.index, shift.astype(prob.model.dtype), omega, True)
+    structure = {
+        effect.name: _repeated(prob.state.structure[effect.name], n_draw)
+        for effect in guide.all_of(SharedEffect)
+    }
+    return draws._replace(structure=structure)
+
+
+def has_population(prob: HybridProblem) -> bool:
+    """Whether it has a posterior of site effects."""
+    return has_site_effects(prob.model.guide) and prob.state.stage == "posterior"
+
+
+def omega_is_point(prob: HybridProblem) -> bool:
+    """Whether it has such a posterior, but one that shows no uncertainty in Omega."""
+    draws = prob.state.draws
+    return has_population(prob) and (draws is None or draws.omega_is_point)
+
+
+def with_draws(prob: HybridProblem) -> HybridProblem:
+    """`prob`, whose state holds draws of the population if it has one."""
+    if prob.state.draws is not None or not has_population(prob):
+        return prob
+    state = dataclasses.replace(prob.state, draws=_gaussian_draws(prob))
+    return prob.with_values(prob.built.weights, state)
+
+
+def drawn_state(key: Key, prob: HybridProblem, n_draw: int) -> State:
+    """Its state, with so many draws of any population. More only add to the first."""
+    state = with_draws(prob).state
+    if state.draws is None:
+        return state
+    order = np.random.default_rng(np.asarray(seed_of(key))).permutation(state.draws.n_draw)
+    return dataclasses.replace(state, draws=state.draws.at(np.resize(order, n_draw)))
+
+
+def posterior_draws(key: Key, prob: HybridProblem, n_draw: int) -> PopulationDraws:
+    """Those of `drawn_state`, for a problem that has a population."""
+    draws = drawn_state(key, prob, n_draw).draws
+    assert draws is not None
+    return draws
+
+
+def at_centre(state: State) -> State:
+    """Without the uncertainty of the population."""
+    return dataclasses.replace(state, spread=None, draws=None)
