@@ -30,7 +30,7 @@ from hvi._jax.settings import own_settings
 from hvi._labelled import LabelledArray
 from hvi._model.densities import neg_log_prior
 from hvi._objective.loss import Objective
-from hvi._predict.draws import drawn_state, omega_is_point, with_draws
+from hvi._predict.draws import drawn_state, omega_is_point, shifted_positions, with_draws
 from hvi._predict.integrals import ROUND, site_ratios
 from hvi._predict.selection import select
 from hvi._problem.problem import HybridProblem
@@ -300,18 +300,18 @@ def _population_terms(prob: HybridProblem) -> float:
 
     draws, guide, g = prob.state.draws, prob.model.guide, Regressor(prob, host())
     assert draws is not None
-    omega, beta = np.asarray(draws.omega, float), g.start[g.uncertain, None] + draws.shift
-    prior = g.neg_log_prior(beta, g.uncertain, g.is_anchored(g.start))[0]
+    omega = np.asarray(draws.omega, float)
+    at = shifted_positions(g, draws.index.tolist())
+    prior = g.neg_log_prior(g.start[at, None] + draws.shift, at, g.is_anchored(g.start))[0]
+    constant = 0.5 * np.log(2 * np.pi / g.precision[at[g.n_global :] - g.n_global]).sum()
     factor = joint_of(guide, prob.state).factor
-    if draws.omega_is_point:  # it is given, and so has neither a prior nor an entropy
-        factor = factor[: -len(omega), : -len(omega)]
-    else:
-        prior += covariance_in(guide).neg_log_prior(guide.programs, omega)[0]
-    constant = 0.5 * np.log(2 * np.pi / g.precision[g.uncertain[g.n_global :] - g.n_global]).sum()
     normal = 0.5 * math.log(2 * math.pi * math.e)
-    entropy, free = np.linalg.slogdet(factor)[1] + normal * len(factor), omega
-    if draws.omega_is_point:
+    if draws.omega_is_point:  # it is given, and so has neither a prior nor an entropy
+        entropy = np.linalg.slogdet(factor[: len(at), : len(at)])[1] + normal * len(at)
         return float(entropy - prior.mean() - constant)
+    prior += covariance_in(guide).neg_log_prior(guide.programs, omega)[0]
+    entropy = np.linalg.slogdet(factor)[1] + normal * len(factor)
+    free = omega
     for one in guide.all_of(SharedEffect):
         hyper = np.asarray(draws.structure[one.name]["hyper"], float)
         prior += one.prior(prob.state.structure[one.name]).neg_log_prior(guide.programs, hyper)[0]

@@ -122,10 +122,6 @@ class Normal(Deviation):
         """Of L."""
         raise NotImplementedError
 
-    def score(self, eps: Coordinates) -> Coordinates:
-        """The gradient of `neg_log_density` at L eps, which is inv(L') eps."""
-        raise NotImplementedError
-
     def whiten(self, x: Coordinates) -> Coordinates:
         """The rows of inv(L) x."""
         raise NotImplementedError
@@ -186,13 +182,6 @@ class _UnrolledNormal(Normal):
         ]
         return _stretched(mixed, self._log_diagonal())
 
-    def score(self, eps: Coordinates) -> Coordinates:
-        solved = [eps[j] for j in range(self.size)]
-        for j in reversed(range(self.size)):
-            for i, r in self._off[j]:
-                solved[i] = solved[i] - ranked(r, solved[j]) * solved[j]
-        return _shrunk(solved, self._log_diagonal())
-
     def whiten(self, x: Coordinates) -> list[Array]:
         eps: list[Array] = []
         for scaled, off in zip(_shrunk(x, self._log_diagonal()), self._off, strict=True):
@@ -230,11 +219,6 @@ class _BatchedNormal(Normal):
         if self._below is not None:
             eps = each(jnp.add, eps, product(self._below, eps))
         return _stretched(eps, self._log_diagonal())
-
-    def score(self, eps: Coordinates) -> Coordinates:
-        if self._below is not None:
-            eps = product(unit_triangle_inverse(self._below).swapaxes(0, 1), eps)
-        return _shrunk(eps, self._log_diagonal())
 
     def whiten(self, x: Coordinates) -> Coordinates:
         x = _shrunk(x, self._log_diagonal())

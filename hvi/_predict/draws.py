@@ -7,9 +7,10 @@ after `replace`, gets draws from that, in which Omega and any shared effects are
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from hvi._devices.placement import host
 from hvi._guide.approximations import has_site_effects
@@ -25,12 +26,23 @@ from hvi._types import Key
 _GAUSSIAN_PAIRS = 1024
 
 
+def shifted_positions(g: Regressor, index: Sequence[int]) -> Int[np.ndarray, " value"]:
+    """Where the globals, and then the arrays of weights at `index`, lie in `g.start`."""
+    ends = np.cumsum([g.n_global, *g.sizes])
+    return np.concatenate([np.arange(g.n_global), *(np.arange(*ends[k : k + 2]) for k in index)])
+
+
 def draws_at(
     prob: HybridProblem, index: tuple[int, ...], shift: np.ndarray, omega: np.ndarray, linear: bool
 ) -> PopulationDraws:
     """Draws with the network's means and slopes worked out."""
     g = Regressor(prob, host())
-    lines = g.lines(g.start, np.asarray(shift, float), linear)
+    moves = np.asarray(shift, float)
+    if linear and index != g.index:  # as where only the globals vary
+        rows = dict(zip(shifted_positions(g, index), moves, strict=True))
+        still = np.zeros(moves.shape[1])
+        moves = np.array([rows.get(position, still) for position in g.uncertain])
+    lines = g.lines(g.start, moves, linear)
     return PopulationDraws(np.array(index, int), shift, omega, lines[0], lines[1:], linear)
 
 

@@ -14,10 +14,10 @@ from support.common import (
 import hvi
 
 
-def test_globals_have_the_moments_of_their_log_normal(line_fit):
-    q = line_fit.probo.state.q | {"mu_P": np.float32([0.5]), "log_var_P": np.float32([-1.0])}
-    known_network = with_state(line_fit.probo, q=q, spread=None, draws=None)
-    table = hvi.summary(known_network, level=0.95).theta_P.sel(par="b")
+def test_globals_have_the_moments_of_their_log_normal():
+    prob = line_problem(approx=hvi.MeanHVIApproximation())
+    q = prob.state.q | {"mu_P": np.float32([0.5]), "log_var_P": np.float32([-1.0])}
+    table = hvi.summary(with_state(prob, q=q, stage="posterior"), level=0.95).theta_P.sel(par="b")
     exact = stats.lognorm(np.exp(-0.5), scale=np.exp(0.5))
     assert table.coords["stat"].tolist() == ["mean", "sd", "2.5%", "97.5%"]
     np.testing.assert_allclose(table, [exact.mean(), exact.std(), *exact.interval(0.95)], 1e-6)

@@ -72,7 +72,7 @@ def test_both_normals_give_the_same_values_and_gradients(blocks, sites_of_var, s
 
     def everything(log_var, rho, eps):
         normal = Normal(log_var, rho, blocks)
-        maps = [joined(method(eps)) for method in (normal, normal.score, normal.whiten)]
+        maps = [joined(method(eps)) for method in (normal, normal.whiten)]
         numbers = normal.neg_log_density(eps), normal.entropy(eps), normal.log_det_correlation()
         return maps, numbers, normal.factor(), normal.covariance()
 
@@ -87,7 +87,7 @@ def test_a_large_normal_has_the_density_of_its_definition(x64):
     L, x = toys.factor(log_var, rho), rng.normal(size=(size, 3))
     normal = Normal(log_var, rho, (tuple(range(size)),))
     np.testing.assert_allclose(normal.factor(), L, atol=1e-12)
-    np.testing.assert_allclose(normal.score(x), np.linalg.solve(L.T, x), rtol=1e-9)
+    np.testing.assert_allclose(normal.whiten(x), np.linalg.solve(L, x), rtol=1e-9)
     exact = stats.multivariate_normal(cov=L @ L.T).logpdf(x.T)
     np.testing.assert_allclose(normal.neg_log_density(x), -exact, rtol=1e-9)
 

@@ -159,6 +159,14 @@ def test_check_passes_a_right_fit_and_names_what_is_wrong_with_others():
     assert not found.ok and "put 'c' far outside the prior" in repr(found)
 
 
+def test_the_evidence_of_a_fit_without_draws_is_that_given_its_omega():
+    prob = with_state(hierarchy.fit().probo, draws=None)
+    sd = np.sqrt(hvi.site_effects_covariance(prob).data[0, 0])
+    given = hierarchy.exact(sites(), sd_prior=stats.lognorm(0.05, scale=sd))
+    with pytest.warns(UserWarning, match="Omega is a point"):
+        assert hvi.log_evidence(0, prob) == pytest.approx(given.evidence, abs=0.25)
+
+
 def test_check_notices_sites_with_two_modes():
     def squared(theta, x):
         return theta["a"] ** 2 + theta["c"] * x["t"]

@@ -258,11 +258,11 @@ def test_a_checkpoint_of_site_effects_gives_its_posterior_as_the_start(name, tmp
 @pytest.mark.parametrize(
     "name", ["messages", "site_effects", pytest.param("structure", marks=pytest.mark.slow)]
 )
-def test_a_fit_from_such_a_start_converges(name, tmp_path):
+def test_a_fit_from_such_a_start_ends_where_a_fresh_one_does(name, tmp_path):
     fit = files.STARTS[name](checkpoint=copied(name, tmp_path))
     assert fit.info.converged
-    other = files.STARTS[name]() if name == "site_effects" else files.opened(f"{name}.hvi")
-    found, wanted = (hvi.summary(one).population.data for one in (fit, other))
+    afresh = files.STARTS[name]()
+    found, wanted = (hvi.summary(one).population.data for one in (fit, afresh))
     assert np.all(np.abs(found[:, 0] - wanted[:, 0]) < 0.3 * wanted[:, 1])
 
 
