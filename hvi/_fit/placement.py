@@ -20,10 +20,10 @@ from hvi._fit.feeds import stored_feed
 from hvi._fit.gradient import GradientTrainer
 from hvi._fit.solvers import Solver, allows_site_effects, particles_of
 from hvi._fit.step import Clock
-from hvi._guide.approximations import MeanHVIApproximation, has_site_effects
+from hvi._guide.approximations import has_site_effects
 from hvi._jax.random import seed_of
 from hvi._jax.settings import own_settings
-from hvi._problem.defaults import settled
+from hvi._problem.defaults import settled, without_site_effects
 from hvi._problem.problem import HybridProblem
 from hvi._problem.results import Fit, runnable
 from hvi._types import PyTree
@@ -190,7 +190,7 @@ def _timed(
     """The times of the candidates that were compiled before there were `enough`."""
     if has_site_effects(prob.model.guide):
         # A visit takes all sites. A step on one batch runs the same f and g, and is far shorter.
-        prob = prob.replace(approx=MeanHVIApproximation())
+        prob = without_site_effects(prob)
     trials: dict[int, _Trial] = {}
     for k, gdevs in enumerate(candidates):
         if trials and enough():

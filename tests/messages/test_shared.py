@@ -7,6 +7,7 @@ import functools
 import itertools
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 import numpyro.distributions as dist
 import pytest
@@ -343,3 +344,10 @@ ONE_PLACE, ONE_GAP = np.ones(N_FITTED), np.where(np.arange(N_FITTED) == 5, np.na
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_placements_can_be_compared():
+    cpus = jax.devices("cpu")
+    candidates = [hvi.GDevs(), hvi.GDevs(cpus[0], cpus[1])]
+    times = hvi.compare_placements(fit("nested"), SOLVER, candidates, show=False)
+    assert all(0 < placement.step < np.inf for placement in times.placements)
