@@ -25,7 +25,7 @@ _STEPS = 8  # of g, before each search for its mode
 def _update(
     optimiser: Optimiser, values: list[Array], state: PyTree, gradient: list[Array], factor: Array
 ) -> tuple[list[Array], PyTree]:
-    return optimiser.update(values, state, Push(gradient, factor, [], {}))
+    return optimiser.update(values, state, Push(gradient, factor, []))
 
 
 @dataclass(frozen=True)
