@@ -167,6 +167,9 @@ class _Work:
         lengths = self._lengths()
         order = np.argsort(-lengths, kind="stable")
         for part in parts(self._n_site, self._shape.width):
+            pads = part.start and not self._batch.weight[order[part]].any()
+            if pads and not len(self._zeta.P):  # otherwise it holds a share of the globals' priors
+                continue
             for draws in parts(self._n_draw, self._shape.n_draw):
                 yield _Job(draws, order[part], int(lengths[order[part.start]]))
 
@@ -192,7 +195,7 @@ class _Work:
     ) -> tuple[Loss, Crossing]:
         at = self._zeta, self._objective.model.inner_of(self._batch)
         zeta_bar, inner = jax.tree.map(np.zeros_like, at)
-        each = np.empty(zeta_bar.M.shape[1:], zeta_bar.M.dtype)
+        each = np.zeros(zeta_bar.M.shape[1:], zeta_bar.M.dtype)
         for (draws, sites, _), (loss, slopes) in zip(jobs, results, strict=True):
             count = draws.stop - draws.start
             for whole, tiles in ((each, loss.each), (zeta_bar.M, slopes.zeta.M)):

@@ -16,6 +16,7 @@ from hvi._sites.stacks import Vectors, flip, invert_lower, times
 from hvi._sites.visit import Proposal, Sample, normalised
 
 _LEAST_EFFECTIVE = 0.1  # a site whose weights leave a smaller share of its draws is left out
+_MOST_ROUGHNESS = 4.0  # and so is one whose residual gradients have a greater mean square
 
 
 def missed_at_sites(
@@ -38,6 +39,8 @@ def missed_at_sites(
     weights = normalised(proposal.log_thinning + sample.log_ratio)[0]
     weights *= _LEAST_EFFECTIVE * len(weights) * np.sum(weights**2, axis=0) <= 1
     residual = np.where(weights > 0, sample.residual, 0)
+    weights *= np.sum(weights * residual**2, axis=1)[rows].mean(axis=0) <= _MOST_ROUGHNESS
+    residual *= weights > 0
     by_centre = times(flip(sites.response()), flip(invert_lower(proposal.frame)), residual)
     effects = (proposal.mean - centres)[:, None] + times(proposal.frame, sample.eps)
     score = times(flip(scatter.whiten), scatter.whiten, effects)[rows]

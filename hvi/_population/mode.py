@@ -14,18 +14,20 @@ from jaxtyping import Float
 from scipy import optimize
 
 from hvi._population.covariates import Beta, Square, linearised
-from hvi._population.density import Conditional, Linearised
+from hvi._population.density import MOST_WIDENING, Conditional, Linearised
 from hvi._population.population import Estimate, Population, at_least
 from hvi._population.system import System
 from hvi._population.terms import Hyper, Terms
 from hvi._sites.factor import Factors, Integrated
-from hvi._sites.stacks import Vectors, apply
+from hvi._sites.stacks import Vectors, apply, diagonal
 
 _ITERATIONS = 16  # of the search for beta; the next update goes on from there
 _SETTLED = 0.01  # in beta's sds, a gradient at which that search ends
 _REACH = 0.5  # in `widths`, how far the centres may move from where the factors were measured
+_SITES_REACH = 2.0  # the same for the sites, in their sds: as far as their draws went
 _HYPER_REACH = 1.0  # the longest step of a hyperparameter: a factor of e in an sd
 _LENGTHS = (1.0, 0.5, 0.2, 0.05)  # the shares of a scoring step that are tried in turn
+_DAMPING = (1.0, 0.5, 0.2, 0.05)  # the same for a change of the factors
 _STEP = 1e-4  # of the differences that give the curvature of the hyperparameters' prior
 
 
@@ -59,7 +61,9 @@ def prepared(
 class _Profile:
     """Minus the log density of beta, with the shared effects at their mode."""
 
-    def __init__(self, population: Population, now: Estimate, here: Conditional, model: Linearised):
+    def __init__(
+        self, population: Population, now: Estimate, here: Conditional, model: Linearised
+    ) -> None:
         self._population = population
         self._now = now
         design = population.design
@@ -155,6 +159,15 @@ def distance_to(population: Population, now: Estimate, target: Target) -> float:
     return float(np.sqrt(np.mean(moves**2, axis=1)).max())
 
 
+def _displacement(population: Population, now: Estimate, factors: Factors, target: Target) -> float:
+    """The same for the sites, which follow their centres, in their posterior sds."""
+    sites = Integrated(factors.precision, population.scatter(now.hyper).root)
+    variances = diagonal(sites.posterior(factors.slope(now.centres.mean), now.centres).covariance)
+    moves = apply(sites.response(), target.centres - now.centres.mean)
+    squares = np.mean(np.nan_to_num(moves**2 / variances)[population.rows], axis=1)
+    return float(np.sqrt(squares.max(initial=0)))
+
+
 def towards(population: Population, now: Estimate, target: Target, share: float) -> Estimate:
     """The estimate that has gone this share of the way."""
     beta = now.beta + share * (target.beta - now.beta)
@@ -195,6 +208,22 @@ def scored(
     return now, here, 0.0
 
 
+def damped(population: Population, now: Estimate, before: Factors, factors: Factors) -> Factors:
+    """`factors`, or a share of the way to them from those that the estimate was fitted to.
+
+    All sites change at once, and their errors add up in what they share. Together they may widen
+    its posterior by `MOST_WIDENING` at the most.
+    """
+    variances = np.mean(diagonal(now.centres.covariance), axis=-1)
+    for share in _DAMPING:
+        tried = Factors(*(a + share * (b - a) for a, b in zip(before, factors, strict=True)))
+        here = population.linearised(now, tried).at(now.hyper)
+        widened = np.diagonal(here.at_sites[0].mean(axis=0)) > MOST_WIDENING * variances
+        if here.is_trusted[0] and not widened.any():
+            return tried
+    return population.conditional(now, tried)[0].factors
+
+
 def updated(
     population: Population, now: Estimate, factors: Factors, rng: np.random.Generator
 ) -> Estimate:
@@ -205,7 +234,8 @@ def updated(
         return now
     now, target = target_of(population, now, model, here)
     del model, here  # with many sites, they are large
-    share = 1 / max(distance_to(population, now, target) / _REACH, 1)
+    of_centres = distance_to(population, now, target) / _REACH
+    share = 1 / max(of_centres, _displacement(population, now, factors, target) / _SITES_REACH, 1)
     now = with_anchor(population, towards(population, now, target, share))
     model, here = population.conditional(now, factors)
     if not here.is_trusted[0]:

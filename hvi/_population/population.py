@@ -20,13 +20,13 @@ from jaxtyping import Bool, Float
 from scipy import linalg
 
 from hvi._population.covariates import Basis, Beta, Linearisation, Network, Square, prior_sds
-from hvi._population.density import Conditional, Correction, Linearised, scatter_root
+from hvi._population.density import MOST_WIDENING, Conditional, Correction, Linearised, scatter_root
 from hvi._population.design import Design
 from hvi._population.system import Prior
 from hvi._population.terms import Hyper, Terms
 from hvi._sites.factor import Factors, Integrated, Normals, Scatter, floored
 from hvi._sites.settings import Space
-from hvi._sites.stacks import Vectors
+from hvi._sites.stacks import Vectors, diagonal
 from hvi._types import PyTree
 
 Loss: TypeAlias = Callable[[Beta], tuple[float, Beta]]  # with its gradient
@@ -207,7 +207,11 @@ class Population:
         return now.centres.mean + sites.effects(factors.slope(now.centres.mean))
 
     def bounded(self, now: Estimate, factors: Factors) -> Factors:
-        """Factors that leave each site a posterior, under any population that is plausible."""
+        """Factors that leave each site a posterior, under any population that is plausible.
+
+        A likelihood that is not log-concave can widen a prior. If it did so without bound, a
+        slightly wider population would leave no posterior.
+        """
         hyper = self._wider(now.hyper, np.minimum(_WIDEST * now.hyper_sd, _MOST_WIDER))
         root = self.scatter(hyper).root[..., 0]
         variances = self.variances.copy()
@@ -218,29 +222,41 @@ class Population:
             variances[one.rows] += each[0] if one.term.by_node else each[:, 0]
         n = self.g.n_global
         # A likelihood that bends upwards in a parameter without an effect would drive g away.
-        variances += ~self.space.own[:, 0] * np.array(self.space.scale) ** 2
+        of_centres = np.mean(diagonal(now.centres.covariance), axis=-1)
+        variances += ~self.space.own[:, 0] * MOST_WIDENING * of_centres
         widest = root[n:] @ root[n:].T + np.diag(variances[n:])
         values, axes = np.linalg.eigh(widest)
         root = np.pad(axes * np.sqrt(np.maximum(values, 0)), ((n, 0), (0, 0)))
         centre = np.nan_to_num(self._site_means(now, factors))
-        return floored(factors, centre, root, _LEAST_PRECISION)
+        return floored(factors, centre, factors.precision, root, _LEAST_PRECISION)
 
     def conditional(self, now: Estimate, factors: Factors) -> tuple[Linearised, Conditional]:
         """At the estimate's hyperparameters. It may be one that is not trusted.
 
         Factors that bend upwards can leave what many sites share without a posterior. They then
-        count as flat in those directions.
+        count as flat in those directions: first within the own and the shared coordinates, which
+        changes least, and if need be across them.
         """
         model = self.linearised(now, factors)
         here = model.at(now.hyper)
         if here.is_trusted[0]:
             return model, here
         centre = np.nan_to_num(self._site_means(now, factors))
-        model = self.linearised(now, floored(factors, centre, np.diag(self.space.scale), 0))
+        scales = np.diag(self.space.scale)
+        factors = floored(factors, centre, factors.precision, scales[:, self.rows], 0)
+        left = Integrated(factors.precision, self.scatter(now.hyper).root).precision()
+        flat = floored(factors, centre, left, scales[:, ~self.space.own[:, 0]], 0)
+        model = self.linearised(now, flat)
+        here = model.at(now.hyper)
+        if here.is_trusted[0]:
+            return model, here
+        model = self.linearised(now, floored(flat, centre, flat.precision, scales, 0))
         return model, model.at(now.hyper)
 
     def with_spread(self, now: Estimate, here: Conditional) -> Estimate:
-        """With the covariance that the sites' centres have `here`."""
+        """With the covariance that the sites' centres have `here`, if that is trusted."""
+        if not here.is_trusted[0]:
+            return now
         covariance = np.moveaxis(here.at_sites[0], 0, -1) + self.known.covariance
         return now._replace(centres=now.centres._replace(covariance=covariance))
 

@@ -135,16 +135,17 @@ def frame_of(space: Space, normals: Normals) -> Matrices:
     return cholesky(normals.covariance + diagonal_matrix(least))
 
 
-def floored(factors: Factors, centre: Vectors, root: np.ndarray, least: float) -> Factors:
-    """NumPy factors for which no eigenvalue of root' A root is below `least`.
+def floored(
+    factors: Factors, centre: Vectors, precision: Matrices, root: np.ndarray, least: float
+) -> Factors:
+    """NumPy factors, raised until no eigenvalue of root' precision root is below `least`.
 
-    A likelihood that is not log-concave can widen a prior. If it did so without bound, a slightly
-    wider population would leave no posterior. The slope at `centre` is kept, since that is where
-    it was measured.
+    `precision` is their own, or what is left of it with the sites' effects integrated out. The
+    slope at `centre` is kept, since that is where it was measured.
     """
     if not root.size:
         return factors
-    relative = times(root.T[..., None], factors.precision, root[..., None])
+    relative = times(root.T[..., None], precision, root[..., None])
     pivots = diagonal(cholesky(relative - least * eye_like(relative)))
     low = np.flatnonzero(np.isnan(pivots[-1]))
     if not len(low):

@@ -17,7 +17,10 @@ from hvi._sites.settings import Space
 from hvi._sites.stacks import (
     Matrices,
     Vectors,
+    apply,
+    diagonal,
     diagonal_matrix,
+    dot,
     eigen,
     flip,
     inverse,
@@ -55,12 +58,18 @@ class Modes(NamedTuple):
 def difference_points(
     space: Space, factors: Factors, modes: Modes, centres: Normals, scatter: Scatter
 ) -> tuple[Points, Matrices]:
-    """Each site's u, then one posterior sd up each axis, and then down; and those steps."""
+    """Each site's u, then one posterior sd up each axis, and then down; and those steps.
+
+    What sites share is far better known than one site could tell, and so short a step would
+    measure only noise. There the step is the sd that one site alone would leave, within bounds.
+    """
     xp = namespace(modes.u)
     settings = space.settings
     widths = space.widths(modes.u)
-    least = diagonal_matrix(~space.own * (settings.least_shared_step * widths) ** 2)
-    centres = centres._replace(covariance=centres.covariance + least)
+    shortest, longest = (share * widths for share in settings.shared_steps)
+    alone = xp.clip(space.n_site * diagonal(centres.covariance), shortest**2, longest**2)
+    added = ~space.own * xp.maximum(alone - diagonal(centres.covariance), 0)
+    centres = centres._replace(covariance=centres.covariance + diagonal_matrix(added))
     sites = Integrated(factors.precision, scatter.root)
     covariance = sites.posterior(factors.slope(centres.mean), centres).covariance
     # inv(inv(C) + inv(W)) is the lesser of the covariance C and the squared widths W.
@@ -95,7 +104,7 @@ def curvature(space: Space, found: Evaluation, frame: Matrices) -> Matrices:
     fall = up * falls[:, :size] - down * falls[:, size:] + blocked / space.settings.narrowing
     # Rounding has moved the points, so `step` is only near the identity.
     hessian = times(fall, flip(step), inverse(times(step, flip(step))))
-    # A shared coordinate takes tiny steps, so its row is far more exact than its column.
+    # A shared coordinate can take shorter steps, which leaves its row more exact than its column.
     hessian = symmetrised(hessian, 1.0 * space.own)
     rows = np.flatnonzero(space.has_effect)
     if len(rows):
@@ -124,16 +133,51 @@ def volume_slope(space: Space, found: Evaluation) -> Vectors:
     return -0.5 * ~space.own * (slopes * shares[None]).sum(axis=1)
 
 
+def smoothness(space: Space, found: Evaluation) -> BySite:
+    """From 1, where the gradients account for the values, to 0 where they are noise.
+
+    An adaptive solver's gradient can be many times too large. For each step, the trapezoid rule's
+    error e is taken relative to the change of the value. The better side of the worst axis counts,
+    and the result is 1 / (1 + e**4), which falls faster than such a gradient grows.
+    """
+    xp = namespace(found.u)
+    size = len(space)
+    steps = found.u[:, 1:] - found.u[:, :1]
+    promised = 0.5 * dot(found.gradient[:, 1:] + found.gradient[:, :1], steps)
+    change = found.value[1:] - found.value[:1]
+    error = xp.nan_to_num(xp.abs(promised - change) / (1 + xp.abs(change)))
+    return 1 / (1 + xp.max(xp.minimum(error[:size], error[size:]), axis=0) ** 4)
+
+
+def slope_by_values(space: Space, found: Evaluation, frame: Matrices) -> Vectors:
+    """Central differences. Their tanh is taken, so that a wall on one side does not decide all."""
+    xp = namespace(found.u)
+    size = len(space)
+    in_frame = xp.tanh(0.5 * xp.nan_to_num(found.value[1 : 1 + size] - found.value[1 + size :]))
+    return apply(flip(invert_lower(frame)), in_frame)
+
+
 def newton_points(
-    space: Space, found: Evaluation, frame: Matrices, centres: Vectors, scatter: Scatter
+    space: Space,
+    found: Evaluation,
+    former: Matrices,
+    frame: Matrices,
+    centres: Vectors,
+    scatter: Scatter,
 ) -> tuple[Points, Matrices, Vectors]:
-    """Points along each site's Newton step, from u itself on; the curvature; and the tilt."""
+    """Points along each site's Newton step, from u itself on; the curvature; and the tilt.
+
+    Where gradients are noise, the `former` curvature stays, and values give the slope.
+    """
     xp = namespace(found.u)
     found = found.cleaned()
     u = found.u[:, 0]
     finite = xp.isfinite(found.value[:1])
-    precision = xp.where(finite[None], curvature(space, found, frame), 0)
-    slope = Factors.around(u, found.gradient[:, 0], precision).slope(centres)
+    smooth = smoothness(space, found)[None]
+    precision = smooth[None] * curvature(space, found, frame) + (1 - smooth[None]) * former
+    precision = xp.where(finite[None], precision, 0)
+    slope = xp.where(smooth > 0.5, found.gradient[:, 0], slope_by_values(space, found, frame))
+    slope = Factors.around(u, slope, precision).slope(centres)
     step = centres + Integrated(precision, scatter.root).effects(slope) - u
     step = xp.where(space.own & xp.isfinite(step), step, 0)
     size = xp.max(xp.abs(step) / space.widths(u), axis=0, keepdims=True)
@@ -157,7 +201,11 @@ def best_step(
     centres: Vectors,
     scatter: Scatter,
 ) -> tuple[Factors, Modes]:
-    """The best of the `newton_points`, and the factor that has the likelihood's slope there."""
+    """The best of the `newton_points`, and the factor that has the likelihood's slope there.
+
+    That slope promises a further gain. It is believed only in the ratio of this step's gain to what
+    was promised for it. At a ratio of zero, the factor has its mode at the point itself.
+    """
     xp = namespace(found.u)
     found = found.cleaned()
     losses = losses_at(found, centres[:, None], scatter)
@@ -165,9 +213,15 @@ def best_step(
     loss = chosen(losses, best)
     # What was rounded in the shared coordinates is put back.
     u = xp.where(space.own, chosen(found.u, best), centres)
-    factors = Factors.around(u, chosen(found.gradient, best) + tilt, precision)
     gain = xp.where(xp.isfinite(loss), losses[0] - loss, 0)
-    return factors, Modes(u, frame, tilt, loss, gain)
+    own_precision = times(flip(scatter.whiten), scatter.whiten)
+    first_slope = found.gradient[:, 0] - apply(own_precision, found.u[:, 0] - centres)
+    along = apply(flip(Integrated(precision, scatter.root).root), first_slope)
+    trust = xp.clip(xp.nan_to_num(2 * gain / dot(along, along)), 0, 1)
+    slope = chosen(found.gradient, best)
+    unused = space.own * (slope - apply(own_precision, u - centres))
+    slope = xp.where(xp.isfinite(loss)[None], slope - (1 - trust)[None] * unused + tilt, 0)
+    return Factors.around(u, slope, precision), Modes(u, frame, tilt, loss, gain)
 
 
 def newton_step(
@@ -181,7 +235,9 @@ def newton_step(
     """One step of each site's own effects, with all that sites share held."""
     points, frame = run(difference_points, factors, modes, centres, scatter)
     found = log_likelihood(points)
-    points, precision, tilt = run(newton_points, found, frame, centres.mean, scatter)
+    points, precision, tilt = run(
+        newton_points, found, factors.precision, frame, centres.mean, scatter
+    )
     found = log_likelihood.explore(points)
     return run(best_step, found, precision, frame, tilt, centres.mean, scatter)
 
@@ -197,19 +253,38 @@ def following_points(
     return (modes.u[:, None] + moves).astype(space.dtype)
 
 
-def best_following(
-    space: Space, found: Evaluation, modes: Modes, others: Points, scatter: Scatter
-) -> tuple[Points, ByPoint]:
-    """The better of each pair of `following_points`, and its loss with the change of the volume."""
+def _better_half(found: Evaluation, others: Points, scatter: Scatter) -> tuple[Evaluation, ByPoint]:
+    """Each of the `others` has a point in both halves of `found`. The better ones, and their loss."""
     xp = namespace(found.u)
     count = others.shape[1]
     found = found.cleaned()
     losses = losses_at(found, xp.concatenate([others, others], axis=1), scatter)
-    follows = losses[:count] < losses[count:]
-    u = xp.where(follows[None], found.u[:, :count], found.u[:, count:])
-    u = xp.where(space.own[:, None], u, others)
-    volume = (modes.tilt[:, None] * (u - modes.u[:, None])).sum(axis=0)
-    return u, xp.minimum(losses[:count], losses[count:]) - volume
+    first = losses[:count] < losses[count:]
+    better = (xp.where(first, a[..., :count, :], a[..., count:, :]) for a in found)
+    return Evaluation(*better), xp.minimum(losses[:count], losses[count:])
+
+
+def corrected_points(
+    space: Space, found: Evaluation, precision: Matrices, others: Points, scatter: Scatter
+) -> Points:
+    """The better of each pair after a Newton step with the present curvature, and then without."""
+    found = _better_half(found, others, scatter)[0]
+    root = Integrated(precision, scatter.root).root
+    slope = found.gradient - times(flip(scatter.whiten), scatter.whiten, found.u - others)
+    step = times(root, times(flip(root), slope))
+    xp = namespace(step)
+    size = xp.max(xp.abs(step) / space.widths(others[:, 0])[:, None], axis=0, keepdims=True)
+    step = step / xp.maximum(size, 1)
+    return xp.concatenate([found.u + step, found.u], axis=1).astype(space.dtype)
+
+
+def best_following(
+    space: Space, found: Evaluation, modes: Modes, others: Points, scatter: Scatter
+) -> tuple[Points, ByPoint]:
+    """The better of each pair of points, and its loss with the change of the volume."""
+    found, losses = _better_half(found, others, scatter)
+    u = namespace(losses).where(space.own[:, None], found.u, others)
+    return u, losses - (modes.tilt[:, None] * (u - modes.u[:, None])).sum(axis=0)
 
 
 def follow(
@@ -222,8 +297,12 @@ def follow(
     scatter: Scatter,
 ) -> tuple[Points, ByPoint]:
     """Where each site would lie if its centre were one of the `others`, and its loss there."""
-    points = run(following_points, factors, modes, centres, others, scatter)
-    return run(best_following, log_likelihood.explore(points), modes, others, scatter)
+    found = log_likelihood.explore(run(following_points, factors, modes, centres, others, scatter))
+    if len(set(run.space.has_effect)) > 1:
+        # A move of a shared coordinate takes a site along a valley, which may be curved.
+        points = run(corrected_points, found, factors.precision, others, scatter)
+        found = log_likelihood.explore(points)
+    return run(best_following, found, modes, others, scatter)
 
 
 def laplace_losses(factors: Factors, modes: Modes, scatter: Scatter) -> BySite:

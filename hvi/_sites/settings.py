@@ -18,8 +18,8 @@ class Settings:
     Attributes:
         first_sd: In `widths`, the steps of the first differences. They are short, since a start
             can lie where the likelihood is violent.
-        least_shared_step: In `widths`, the least step of a difference in a coordinate that sites
-            share. Its posterior sd can be too small for single precision.
+        shared_steps: In `widths`, the range of a step in a coordinate that sites share. A shorter
+            one is lost in single precision, and a longer one is no longer local.
         narrowing: The steps of differences shrink at most by this factor from one sweep to the
             next. One wild curvature would otherwise leave steps that measure only rounding.
         lengths: The multiples of a Newton step that are tried. The long ones cross an exponential
@@ -48,7 +48,7 @@ class Settings:
     """
 
     first_sd: float = 0.1
-    least_shared_step: float = 1e-3
+    shared_steps: tuple[float, float] = (1e-3, 0.1)
     narrowing: float = 0.03
     lengths: tuple[float, ...] = (
         *(8.0, 4.0, 2.0, 1.4, 1.0, 0.7, 0.5, 0.35),
@@ -79,6 +79,7 @@ class Space:
         loc, scale: The centre and the sd of each coordinate's prior.
         dtype: That in which the likelihood is computed.
         n_draw: The draws of a visit.
+        n_site: How many sites share the globals, and the coordinates without an effect.
     """
 
     n_global: int
@@ -87,6 +88,7 @@ class Space:
     scale: tuple[float, ...]
     dtype: str
     n_draw: int
+    n_site: int
     settings: Settings = field(default_factory=Settings)
 
     def __len__(self) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Float
 
 from hvi._jax.arrays import namespace
-from hvi._sites.factor import Factors, Scatter
+from hvi._sites.factor import Scatter
 from hvi._sites.noise import Keys, normals
 from hvi._sites.settings import Space
 from hvi._sites.stacks import Matrices, Vectors, apply, dot, eye_like, flip, inverse, outer, times
@@ -42,18 +42,21 @@ def _points(space: Space, eta: Points, centres: Vectors, scatter: Scatter) -> Po
     return (centres[:, None] + times(scatter.root, eta)).astype(space.dtype)
 
 
-def first_descents(
-    space: Space, keys: Keys, factors: Factors, centres: Vectors, scatter: Scatter
-) -> tuple[Descents, Points]:
-    """Draws from a widened population. Each begins with the curvature of the present mode."""
+def random_starts(space: Space, keys: Keys, centres: Vectors, scatter: Scatter) -> Points:
+    """Draws of eta from a widened population. Under a vague prior, they stay within reach."""
     xp = namespace(centres)
     settings = space.settings
     eta = settings.start_spread * normals(keys, len(scatter.whiten), settings.n_start)
-    # Under a vague prior, the starts stay within reach.
     moves = xp.abs(times(scatter.root, eta)) / space.widths(centres)[:, None]
-    eta = eta / xp.maximum(xp.max(moves, axis=0, keepdims=True) / (2 * settings.reach), 1)
-    narrowing = times(flip(scatter.root), factors.precision, scatter.root)
-    ones = xp.ones(eta.shape[1:])
+    return eta / xp.maximum(xp.max(moves, axis=0, keepdims=True) / (2 * settings.reach), 1)
+
+
+def first_descents(
+    space: Space, eta: Points, precision: Matrices, centres: Vectors, scatter: Scatter
+) -> tuple[Descents, Points]:
+    """Each begins with the likelihood's curvature at the present mode, `precision`."""
+    narrowing = times(flip(scatter.root), precision, scatter.root)
+    ones = namespace(eta).ones(eta.shape[1:])
     covariance = inverse(narrowing + eye_like(narrowing))[:, :, None] * ones[None, None]
     descents = Descents(eta, np.inf * ones, 0 * eta, covariance, ones, eta)
     return descents, _points(space, eta, centres, scatter)
@@ -99,25 +102,23 @@ def next_descents(
     return descents, _points(space, trial, centres, scatter)
 
 
-def best_descent(
-    space: Space, descents: Descents, centres: Vectors, scatter: Scatter
-) -> tuple[Vectors, BySite]:
+def best_descent(space: Space, descents: Descents) -> tuple[Vectors, BySite]:
     best = namespace(descents.loss).argmin(descents.loss, axis=0)
-    return centres + apply(scatter.root, chosen(descents.eta, best)), chosen(descents.loss, best)
+    return chosen(descents.eta, best), chosen(descents.loss, best)
 
 
-def best_start(
+def descend(
     run: Backend,
     log_likelihood: LogLikelihood,
-    keys: Keys,
-    factors: Factors,
+    starts: Points,
+    precision: Matrices,
     centres: Vectors,
     scatter: Scatter,
     n_step: int,
 ) -> tuple[Vectors, BySite]:
-    """The best point that `n_step` evaluations from each start find at a site, and its loss."""
-    descents, points = run(first_descents, keys, factors, centres, scatter)
+    """The best eta that `n_step` evaluations from each start find at a site, and its loss."""
+    descents, points = run(first_descents, starts, precision, centres, scatter)
     for _ in range(n_step):
         found = log_likelihood.explore(points)
         descents, points = run(next_descents, descents, found, centres, scatter)
-    return run(best_descent, descents, centres, scatter)
+    return run(best_descent, descents)

@@ -24,7 +24,6 @@ from hvi._sites.stacks import (
     Vectors,
     apply,
     diagonal,
-    diagonal_matrix,
     dot,
     eye_like,
     flip,
@@ -47,13 +46,11 @@ class Pace(NamedTuple):
             up with a likelihood that is still changing.
         whole: 1 where the likelihood is that of all the site's rows, and 0 for one window of them.
         stretched: 1 where the draws may be wider than the posterior, and else 0.
-        n_site: How many sites' errors add up in a coordinate that they share.
     """
 
     least_rate: np.ndarray
     whole: np.ndarray
     stretched: np.ndarray
-    n_site: np.ndarray
 
 
 class Tally(NamedTuple):
@@ -64,7 +61,7 @@ class Tally(NamedTuple):
         pooling: The variance of such a running mean, over that of one visit's value.
         noise: The mean square of a visit's change, in posterior sds.
         power: That of the importance weights.
-        roughness: The mean outer product of the gradient of a r.
+        roughness: The mean outer product of the gradient of a r, in u.
         gap: For each coordinate's mean and variance, the gradients' estimate less the draws' own.
         gap_square: The mean square of that.
         lost: The share of the draws that were not finite.
@@ -227,7 +224,9 @@ def moments_by_gradients(eps: Points, gradient: Points, weights: ByPoint) -> Mom
     return Moments(mean, times((gradient - mean[:, None]) * weights[None], flip(eps)))
 
 
-def blended(space: Space, by_gradients: Moments, by_values: Moments, tally: Tally) -> Moments:
+def blended(
+    space: Space, by_gradients: Moments, by_values: Moments, tally: Tally, frame: Matrices
+) -> Moments:
     """The two estimates, each weighted by its precision: values + inv(I + R / 2) (their gap).
 
     R is the roughness. Gradients are mostly far less noisy. But they miss a wall or a step, on
@@ -239,7 +238,10 @@ def blended(space: Space, by_gradients: Moments, by_values: Moments, tally: Tall
     pooling = tally.pooling[None, None]
     chance = settings.agreement**2 * variance * pooling + settings.tolerance**2
     doubt = space.own * xp.max(xp.maximum(tally.gap**2 * (1 - pooling) / chance - 1, 0), axis=0)
-    noise = tally.roughness / settings.value_noise + diagonal_matrix(doubt)
+    # A step in a shared coordinate takes the site along, so its gradient has a part of the doubt.
+    along = times(invert_lower(frame), space.own[:, None] * frame)
+    noise = times(flip(frame), tally.roughness, frame) / settings.value_noise
+    noise = noise + times(flip(along), doubt[:, None] * along)
     trust = inverse(eye_like(noise) + noise)
     mean = by_values.mean + apply(trust, by_gradients.mean - by_values.mean)
     excess = by_values.excess + times(trust, by_gradients.excess - by_values.excess)
@@ -294,19 +296,22 @@ def update(
     def running(old: Vectors, new: Vectors) -> Vectors:
         return old + rate.reshape(*[1] * (old.ndim - 1), -1) * (new - old)
 
+    whiten = invert_lower(proposal.frame)
+    roughness = times(flip(whiten), times(gradient * weights[None], flip(gradient)), whiten)
     gap = by_gradients.marginals() - by_values.marginals()
     tally = tally._replace(
         pooling=(1 - rate) ** 2 * tally.pooling + rate**2,
         power=running(tally.power, power),
-        roughness=running(tally.roughness, times(gradient * weights[None], flip(gradient))),
+        roughness=running(tally.roughness, roughness),
         gap=running(tally.gap, gap),
         gap_square=running(tally.gap_square, gap**2),
         lost=running(tally.lost, 1 - finite.mean(axis=0, dtype=float)),
     )
-    target = blended(space, by_gradients, by_values, tally)
+    target = blended(space, by_gradients, by_values, tally, proposal.frame)
     factors, share = moved(space, factors, proposal, target, seen * xp.minimum(rate / power, 1))
     mean, variance = target.marginals()
-    squares = xp.where(space.own, 1, pace.n_site) * (mean**2 + variance**2 / 4)
+    # In a coordinate that sites share, the errors of all add up.
+    squares = np.where(space.own, 1, space.n_site) * (mean**2 + variance**2 / 4)
     noise = xp.max(xp.nan_to_num(squares), axis=0) / xp.maximum(power**2, _TINY**0.5)
     # One quiet visit must not make a noisy site seem settled.
     memory = space.settings.forgetting / (tally.clock + space.settings.forgetting)

@@ -17,7 +17,9 @@ Evaluate = Callable[[Points], Evaluation]
 
 
 @dataclass(frozen=True)
-class _Amended:
+class Amended:
+    """A `LogLikelihood` that evaluates the `original` through a `change`."""
+
     original: LogLikelihood
     change: Callable[[Evaluate, Points], Evaluation]
 
@@ -53,4 +55,4 @@ class UsersPrior:
         return Evaluation(u, value, found.gradient + gradient.reshape(u.shape))
 
     def __call__(self, log_likelihood: LogLikelihood) -> LogLikelihood:
-        return _Amended(log_likelihood, self._evaluate)
+        return Amended(log_likelihood, self._evaluate)

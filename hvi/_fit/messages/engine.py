@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
+from numpy.typing import ArrayLike
 
 from hvi._fit.messages.inner import InnerOptimiser, Training, Weights
 from hvi._fit.messages.likelihoods import Setting, Sites
@@ -33,12 +34,13 @@ class Phase(enum.IntEnum):
 
 
 class Course(NamedTuple):
-    """Where a fit stands among its stages. Each is one number.
+    """Where a fit stands among its stages.
 
     Attributes:
         age: The steps that it has taken in this `phase` since it last entered it.
         n_sweep: Those that it has spent on the search for modes.
         n_restart: How often the sites have tried other starts.
+        recent: The losses of the last two sweeps.
         level_at: The age from which the inner networks' learning rate decays, or 0 until then.
         fresh: The share of the factors that is new since the population was fitted to them.
         moved: In posterior sds, how far anything moved between the last two reviews.
@@ -49,6 +51,7 @@ class Course(NamedTuple):
     age: np.ndarray
     n_sweep: np.ndarray
     n_restart: np.ndarray
+    recent: np.ndarray
     level_at: np.ndarray
     fresh: np.ndarray
     moved: np.ndarray
@@ -56,14 +59,24 @@ class Course(NamedTuple):
 
     @staticmethod
     def first(phase: Phase) -> Course:
-        counts = np.array(int(phase)), np.array(0), np.array(0), np.array(0), np.array(0)
-        return Course(*counts, np.array(0.0), np.array(np.inf), np.array(False))
+        return Course(
+            phase=np.array(int(phase)),
+            age=np.array(0),
+            n_sweep=np.array(0),
+            n_restart=np.array(0),
+            recent=np.full(2, np.inf),
+            level_at=np.array(0),
+            fresh=np.array(0.0),
+            moved=np.array(np.inf),
+            converged=np.array(False),
+        )
 
 
 class Progress(NamedTuple):
     """All that a fit by messages knows, in NumPy. Sites are in the order of their ids.
 
     Attributes:
+        fitted: The factors that the estimate was last fitted to.
         counts: Each site's observations, times the weight that they have.
         weights: The likelihood's, where the fit derives them.
         training: That of the inner networks, if there are any.
@@ -72,6 +85,7 @@ class Progress(NamedTuple):
 
     course: Course
     factors: Factors
+    fitted: Factors
     modes: Modes
     tally: Tally
     estimate: Estimate
@@ -91,12 +105,12 @@ class Progress(NamedTuple):
             return self.tally.lost > _ALL_BUT_ROUNDING
         return ~np.isfinite(self.modes.loss)
 
-    def with_course(self, **changes: float) -> Progress:
+    def with_course(self, **changes: ArrayLike) -> Progress:
         typed = {k: np.array(v, getattr(self.course, k).dtype) for k, v in changes.items()}
         return self._replace(course=self.course._replace(**typed))
 
     def entering(self, phase: Phase) -> Progress:
-        return self.with_course(phase=phase, age=0)
+        return self.with_course(phase=phase, age=0, recent=[np.inf] * 2)
 
     def setting(self, turn: int) -> Setting:
         return Setting(self.weights, self.training.weights if self.training else {}, turn)
@@ -106,7 +120,8 @@ class Progress(NamedTuple):
         assert self.weights is not None
         ratio = weights / self.weights
         factors = Factors(*(ratio * a for a in self.factors))
-        return self._replace(factors=factors, weights=weights, counts=ratio * self.counts)
+        progress = self._replace(factors=factors, weights=weights, counts=ratio * self.counts)
+        return progress.with_course(recent=[np.inf] * 2)
 
 
 @dataclass(frozen=True)
@@ -115,6 +130,7 @@ class Engine:
 
     Attributes:
         inner_optimiser: What trains the inner networks, unless there is nothing to train.
+        blind: The coordinates that change the likelihood, and have no gradient.
         windowed: Whether each visit sees only a window of a site's rows.
     """
 
@@ -123,6 +139,7 @@ class Engine:
     inner_optimiser: InnerOptimiser | None
     windowed: bool
     seed: tuple[int, ...]
+    blind: tuple[int, ...] = ()
 
     @property
     def space(self) -> Space:

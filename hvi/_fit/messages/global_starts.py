@@ -10,19 +10,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hvi._data.batch import padded, site_sample
+from hvi._data.batch import site_sample
 from hvi._fit.messages.engine import Engine, Progress
 from hvi._fit.messages.likelihoods import Sites
 from hvi._fit.messages.sweeps import newton_sweep, site_losses
 from hvi._fit.messages.workers import Chunk
-from hvi._sites.factor import Factors, Scatter
+from hvi._sites.factor import Scatter
 from hvi._sites.search import Modes
-from hvi._sites.stacks import Vectors
-from hvi._sites.starts import best_start
+from hvi._sites.stacks import Vectors, apply, eigen, flip, times
+from hvi._sites.starts import descend, random_starts
 from hvi._sites.work import Backend, Evaluation, LogLikelihood, Points
 
-_SITES = 16  # that stand for all
-_LANES = 64  # sites times sets of starts: the fewer sites, the more sets are tried
+_SEARCHED_SITES = 4  # few, so that many starts are affordable
+_JUDGED_SITES = 16
+_SCREENING_STEPS = 4  # from each of many starts; only the best of each set goes on
 _STEPS_PER_COORDINATE = 3  # of BFGS, which needs about one to learn the curvature in each
 _STEPS = (12, 40)  # the least and the most
 _SWEEPS = 3  # in which the sites find their own modes at the new globals
@@ -61,18 +62,19 @@ def _best_pooled(
 ) -> Vectors | None:
     """The move of all centres that fits these sites best, (coordinate, 1), if any is finite."""
     space = engine.space
-    n_set = max(_LANES // _SITES // len(sites), 1)
+    n_set = space.settings.n_start
     centre = progress.estimate.centres.mean[:, sites].mean(axis=1, keepdims=True)
     free = space.own[:, 0] | (np.arange(len(space)) < space.n_global)
     scatter = Scatter.of(np.diag(space.widths(centre)[:, 0])[:, free, None])
-    # Starts begin with the curvature of the priors, since that at a poor mode says little of theirs.
-    factors = Factors(np.zeros((len(space), len(space), n_set)), np.zeros((len(space), n_set)))
-    keys = rng.integers(2**32, size=n_set, dtype=np.uint32)
-    n_step = int(np.clip(_STEPS_PER_COORDINATE * free.sum(), *_STEPS))
+    values, axes = eigen(progress.factors.precision[..., sites].sum(axis=-1, keepdims=True))
+    precision = times(axes * np.abs(values)[None], flip(axes))
+    run = Backend(space)
     pooled: LogLikelihood = _Pooled(engine, progress, sites)
-    centres = centre[:, padded(1, n_set)]
-    u, loss = best_start(Backend(space), pooled, keys, factors, centres, scatter, n_step)
-    return u[:, [np.argmin(loss)]] - centre if np.isfinite(loss).any() else None
+    starts = random_starts(space, rng.integers(2**32, size=n_set, dtype=np.uint32), centre, scatter)
+    screened = descend(run, pooled, starts, precision, centre, scatter, _SCREENING_STEPS)[0]
+    n_step = int(np.clip(_STEPS_PER_COORDINATE * free.sum(), *_STEPS))
+    eta, loss = descend(run, pooled, screened[..., None], precision, centre, scatter, n_step)
+    return apply(scatter.root, eta) if np.isfinite(loss[0]) else None
 
 
 def _loss_at(engine: Engine, progress: Progress, sites: Sites) -> float:
@@ -90,8 +92,8 @@ def better_start(engine: Engine, progress: Progress, rng: np.random.Generator) -
     if not (population.movable[:n_global].any() or engine.n_site == 1):
         return None
     usable = engine.sites if progress.failed.all() else np.flatnonzero(~progress.failed)
-    sites = usable[site_sample(len(usable), _SITES)]
-    move = _best_pooled(engine, progress, sites, rng)
+    sites = usable[site_sample(len(usable), _JUDGED_SITES)]
+    move = _best_pooled(engine, progress, sites[site_sample(len(sites), _SEARCHED_SITES)], rng)
     if move is None:
         return None
     now = progress.estimate

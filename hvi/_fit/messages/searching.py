@@ -14,13 +14,15 @@ from hvi._fit.messages.global_starts import better_start
 from hvi._fit.messages.sweeps import newton_sweep, search_loss, with_other_starts
 from hvi._fit.messages.workers import Chunk
 from hvi._population import mode
-from hvi._population.population import Population
+from hvi._population.hamiltonian import stratified_normals
+from hvi._population.population import Estimate, Population
 from hvi._sites.factor import Factors
 from hvi._sites.search import Modes, follow
 from hvi._sites.work import ByPoint, Points
 
-_SHARES = (4.0, 2.0, 1.0, 0.5, 0.25, 0.1, 0.03, 0.01)  # of the population's step, that are tried
+_SHARES = (10.0, 3.0, 1.6, 1.0, 0.5, 0.2, 0.06, 0.01)  # of the population's step, that are tried
 _SCORING_STEPS = 3  # in a sweep, at the most
+_SCANS = 3  # in a sweep, of each global without a gradient
 _LOST_SWEEPS = 3  # in so many first sweeps, a site with nothing finite tries other starts
 _MOST_APPROACHES = 20  # sweeps
 _MOST_SWEEPS = 60
@@ -41,17 +43,11 @@ def _is_small(engine: Engine, gains: Float[np.ndarray, " site"], above: float, m
     return bool(gains.sum() + above <= most * len(gains) and gains.max() <= _STRAGGLING * most)
 
 
-def _moved_above(
-    engine: Engine, population: Population, progress: Progress, target: mode.Target
+def _best_of(
+    engine: Engine, population: Population, progress: Progress, tried: list[Estimate]
 ) -> tuple[Progress, float]:
-    """The best of some steps towards the target, with the sites following; and its gain."""
+    """At the best of these estimates, with the sites following, if that gains; and the gain."""
     now = progress.estimate
-    distance = mode.distance_to(population, now, target)
-    if not distance > 0:
-        return progress, 0.0
-    shares = np.array(_SHARES) / max(distance, 1)
-    shares = np.minimum(shares, engine.space.settings.reach / distance)
-    tried = [mode.towards(population, now, target, share) for share in shares]
     scatter = population.scatter(now.hyper)
 
     def work(
@@ -74,6 +70,34 @@ def _moved_above(
     modes = modes._replace(u=u[:, best].copy(), loss=losses[best] + volume)
     estimate = mode.with_anchor(population, tried[best])
     return progress._replace(modes=modes, estimate=estimate), float(before - after[best])
+
+
+def _moved_above(
+    engine: Engine, population: Population, progress: Progress, target: mode.Target
+) -> tuple[Progress, float]:
+    """After the best of some steps towards the target; and its gain."""
+    now = progress.estimate
+    distance = mode.distance_to(population, now, target)
+    if not distance > 0:
+        return progress, 0.0
+    shares = np.array(_SHARES) / max(distance, 1)
+    shares = np.minimum(shares, engine.space.settings.reach / distance)
+    tried = [mode.towards(population, now, target, share) for share in shares]
+    return _best_of(engine, population, progress, tried)
+
+
+def _scanned(engine: Engine, progress: Progress, rng: np.random.Generator) -> Progress:
+    """After trying other values of each global without a gradient, whose loss has many steps."""
+    population = engine.population
+    movable = np.flatnonzero(population.movable[: engine.space.n_global])
+    for j in np.repeat(np.intersect1d(engine.blind, movable).astype(int), _SCANS):
+        now = progress.estimate
+        width = engine.space.widths(now.centres.mean[:, :1])[j, 0]
+        unit = np.arange(len(now.beta)) == j
+        moves = width * stratified_normals(rng, 1, len(_SHARES))[0]
+        tried = [population.at(now, now.beta + move * unit, now.values) for move in moves]
+        progress = _best_of(engine, population, progress, tried)[0]
+    return progress
 
 
 def _swept_above(
@@ -113,7 +137,7 @@ def _swept_sites(engine: Engine, progress: Progress, rng: np.random.Generator) -
     if len(lost) and progress.course.n_sweep < _LOST_SWEEPS:
         progress, changed = with_other_starts(engine, progress, lost, rng)
         progress = newton_sweep(engine, progress, changed)
-    return progress
+    return _scanned(engine, progress, rng)
 
 
 class Approach(Stage):
@@ -151,10 +175,14 @@ class JointModes(Stage):
         progress = progress._replace(estimate=estimate)
         progress, gain = _swept_above(engine, engine.population, progress, _SCORING_STEPS)
         course = progress.course
+        loss = search_loss(engine, progress)
+        # With a noisy likelihood, Omega and the modes can keep gaining from each other in turn.
+        gain = min(gain, course.recent[0] - loss - progress.modes.gain.sum())
+        progress = progress.with_course(recent=[course.recent[1], loss])
         if _is_small(engine, progress.modes.gain, gain, _FOUND) or course.n_sweep >= _MOST_SWEEPS:
             again = course.n_restart < _MOST_RESTARTS and any(engine.space.has_effect)
             progress = progress.entering(Phase.OTHER_STARTS if again else engine.after_search)
-        return progress, search_loss(engine, progress)
+        return progress, loss
 
 
 class OtherStarts(Stage):

@@ -38,7 +38,7 @@ def suits(guide: Guide) -> bool:
     return kinds == [Globals, NetworkWeights, Omega, SiteEffects] and families == {Gaussian()}
 
 
-def space_of(model: Model, wanted_draws: int) -> Space:
+def space_of(model: Model, n_site: int, wanted_draws: int) -> Space:
     """A visit has the draws that were asked for, or more: their pairs must span the coordinates."""
     both = model.pars.both
     n_global = len(model.pars.P)
@@ -46,7 +46,8 @@ def space_of(model: Model, wanted_draws: int) -> Space:
     has_effect = tuple(j - n_global in effects for j in range(len(both)))
     n_draw = max(wanted_draws + wanted_draws % 2, Settings().least_draws, 2 * len(both))
     loc = tuple(both.loc.tolist())
-    return Space(n_global, has_effect, loc, tuple(both.scale.tolist()), model.dtype, n_draw)
+    scale = tuple(both.scale.tolist())
+    return Space(n_global, has_effect, loc, scale, model.dtype, n_draw, n_site)
 
 
 def _first_points(kind: Kind, centres: Vectors) -> Vectors:
@@ -91,6 +92,7 @@ def first_progress(kind: Kind, engine: Engine) -> Progress:
     return Progress(
         course=Course.first(Phase.MODES if was_fitted else Phase.APPROACH),
         factors=factors,
+        fitted=factors,
         modes=Modes.at(u),
         tally=Tally.empty(len(space), g.n_site),
         estimate=estimate,

@@ -13,8 +13,8 @@ from hvi._fit.messages.workers import Chunk, at_sites, with_sites
 from hvi._sites.factor import Factors, Normals
 from hvi._sites.noise import site_keys
 from hvi._sites.search import Modes, laplace_losses, newton_step
-from hvi._sites.stacks import Vectors
-from hvi._sites.starts import best_start
+from hvi._sites.stacks import Matrices, Vectors, apply
+from hvi._sites.starts import descend, random_starts
 from hvi._sites.work import BySite
 
 _DESCENT_STEPS = 6  # from each other start; it need only beat a poor mode, not reach its own
@@ -54,14 +54,18 @@ def with_other_starts(
     repeats = (np.arange(len(sites)) - np.searchsorted(sites, sites)).astype(np.uint32)
 
     def work(
-        chunk: Chunk, repeats: np.ndarray, factors: Factors, centres: Vectors
+        chunk: Chunk, repeats: np.ndarray, precision: Matrices, centres: Vectors
     ) -> tuple[Vectors, BySite]:
         keys = site_keys(key, chunk.source.identities, repeats)
-        arguments = keys, factors, centres, scatter, _DESCENT_STEPS
-        return best_start(chunk.run, chunk.log_likelihood, *arguments)
+        starts = chunk.run(random_starts, keys, centres, scatter)
+        arguments = starts, precision, centres, scatter, _DESCENT_STEPS
+        return descend(chunk.run, chunk.log_likelihood, *arguments)
 
-    arguments = at_sites((progress.factors, progress.estimate.centres.mean), sites)
-    u, loss = engine.workers.map(work, sites, progress.setting(0), repeats, *arguments)
+    precision, centres = at_sites(
+        (progress.factors.precision, progress.estimate.centres.mean), sites
+    )
+    eta, loss = engine.workers.map(work, sites, progress.setting(0), repeats, precision, centres)
+    u = centres + apply(scatter.root, eta)
     best = np.lexsort((loss, sites))[repeats == 0]
     modes = progress.modes
     best = best[loss[best] < modes.loss[sites[best]] - engine.space.settings.margin]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 
 import numpy as np
@@ -14,6 +15,7 @@ from hvi._errors import ConvergenceWarning, listing, warn
 from hvi._fit.faults import explain
 from hvi._fit.loop import Ending, Settings, Trainer
 from hvi._fit.messages.conclusion import concluded
+from hvi._fit.messages.differences import with_differences
 from hvi._fit.messages.engine import Engine, Phase, Progress, Schedule, Stage
 from hvi._fit.messages.inner import DefaultOptimiser
 from hvi._fit.messages.likelihoods import Likelihoods
@@ -79,7 +81,7 @@ class MessageTrainer(Trainer):
         super().__init__(prob, objective, seed, total, sites_only)
         model = prob.model
         places = objective.places
-        space = space_of(model, solver.n_MC)
+        space = space_of(model, prob.n_site, solver.n_MC)
         learns = bool(model.inner_networks) and not sites_only
         most_sites = -(-prob.n_site // n_batch_of(prob.n_site)) if learns else prob.n_site
         likelihoods = Likelihoods(prob, places, solver.n_MC_chunk or VECTOR, most_sites)
@@ -109,7 +111,14 @@ class MessageTrainer(Trainer):
         }
         with np.errstate(all="ignore"):
             progress = first_progress(self._kind, self.engine)
+        self._first_points = progress.modes.u
         self.state = TrainState(progress, {}, np.zeros(0, model.dtype), total=total)
+
+    @functools.cached_property
+    def _amended(self) -> Engine:
+        """The engine, with differences for any coordinate that has no gradient at the start."""
+        inner = self.prob.model.inner_weights(self.prob.state.q)
+        return with_differences(self.engine, self._first_points, inner)
 
     def settings(self) -> Settings:
         n_draw = self.engine.space.n_draw
@@ -135,7 +144,7 @@ class MessageTrainer(Trainer):
         hurried = total is not None and self.step + 1 >= math.ceil(_SEARCH_SHARE * total)
         while True:
             before = progress
-            progress, loss = self._stages[progress.phase].step(self.engine, progress, schedule)
+            progress, loss = self._stages[progress.phase].step(self._amended, progress, schedule)
             progress = self._reweighted(before, progress)
             if not hurried or progress.phase >= Phase.LEARNING:
                 return progress, loss
@@ -171,7 +180,7 @@ class MessageTrainer(Trainer):
             return self.problem(carry)
         exact = carry.tally.clock.any() and reason not in ("interrupted", "patience")
         with np.errstate(all="ignore"), naming_sites(self.running, self.next_arguments):
-            progress, draws = concluded(self.engine, carry, exact and not self.engine.windowed)
+            progress, draws = concluded(self._amended, carry, exact and not self.engine.windowed)
         if draws is None:
             warn(
                 "The population's posterior is too ill-conditioned to draw from, so Omega is a "

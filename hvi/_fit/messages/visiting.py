@@ -6,7 +6,6 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from hvi._devices.threads import one_blas_thread
 from hvi._fit.messages.engine import Engine, Phase, Progress, Schedule, Stage
 from hvi._fit.messages.inner import Weights
 from hvi._fit.messages.likelihoods import Sites
@@ -74,18 +73,33 @@ def _visited(
 
 
 def _pace(engine: Engine, least_rate: float, stretched: bool) -> Pace:
-    numbers = least_rate, not engine.windowed, stretched and not engine.windowed, engine.n_site
+    numbers = least_rate, not engine.windowed, stretched and not engine.windowed
     return Pace(*(np.array(number, float) for number in numbers))
+
+
+def _ready(engine: Engine, progress: Progress) -> Progress:
+    """Before the first visit: with factors that leave the population a posterior, and its spread."""
+    if progress.course.age:
+        return progress
+    population = engine.population
+    model, here = population.conditional(progress.estimate, progress.factors)
+    estimate = population.with_spread(progress.estimate, here)
+    # g may have collapsed only because Omega started wide, so it gets a second try.
+    estimate = estimate._replace(
+        anchored=np.array(estimate.anchored and not population.fits_weights)
+    )
+    return progress._replace(factors=model.factors, fitted=model.factors, estimate=estimate)
 
 
 def _with_population(engine: Engine, progress: Progress, rng: np.random.Generator) -> Progress:
     """With the population fitted to the factors."""
     population = engine.population
-    with one_blas_thread:
-        factors = population.bounded(progress.estimate, progress.factors)
-        estimate = mode.updated(population, progress.estimate, factors, rng)
-        factors = population.bounded(estimate, factors)
-    return progress._replace(estimate=estimate, factors=factors).with_course(fresh=0)
+    factors = population.bounded(progress.estimate, progress.factors)
+    factors = mode.damped(population, progress.estimate, progress.fitted, factors)
+    estimate = mode.updated(population, progress.estimate, factors, rng)
+    factors = population.bounded(estimate, factors)
+    progress = progress._replace(estimate=estimate, factors=factors, fitted=factors)
+    return progress.with_course(fresh=0)
 
 
 def position(
@@ -137,11 +151,7 @@ class Visits(Stage):
     ) -> tuple[Progress, float]:
         rng = engine.rng(progress)
         age = int(progress.course.age) + 1
-        if age == 1 and engine.population.fits_weights:
-            # g may have collapsed only because Omega started wide, so it gets a second try.
-            progress = progress._replace(
-                estimate=progress.estimate._replace(anchored=np.array(False))
-            )
+        progress = _ready(engine, progress)
         review = is_review(age)
         due = np.flatnonzero(review | ~progress.tally.settled(engine.space))
         rates = progress.tally.rate(engine.space)[due]
@@ -185,7 +195,7 @@ class Learning(Stage):
     ) -> tuple[Progress, float]:
         assert engine.inner_optimiser is not None
         rng = engine.rng(progress)
-        progress = self._with_level(engine, progress, schedule)
+        progress = self._with_level(engine, _ready(engine, progress), schedule)
         age = int(progress.course.age)
         level_at = int(progress.course.level_at)
         left = 1 - 2 * (age - level_at) / level_at if level_at else 1.0

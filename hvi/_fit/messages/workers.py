@@ -34,9 +34,12 @@ class CompiledBackend(Backend):
     def __call__(self, kernel: Callable[..., T], *arguments: object) -> T:
         options = tile_options() if self.place.platform == "cpu" else {}
         compiled = self.programs.jit(kernel, self.space, compiler_options=options)
-        with jax.enable_x64(), jax.numpy_dtype_promotion("standard"):
-            with jax.numpy_rank_promotion("allow"):
-                return compiled(*self.place.put(arguments))
+        with (
+            jax.enable_x64(),
+            jax.numpy_dtype_promotion("standard"),
+            jax.numpy_rank_promotion("allow"),
+        ):
+            return compiled(*self.place.put(arguments))
 
 
 def backend_for(space: Space, programs: Programs, places: Places, n_site: int) -> Backend:
