@@ -279,9 +279,10 @@ def summary(fit_or_problem: Fit | HybridProblem, *, level: float = 0.9) -> Summa
     sites = effects = None
     with np.errstate(all="ignore"):
         theta_P = _globals(prob, tails, stats)
-        if prob.train_data is not None or (prob.model.guide.locates_sites and prob.state.trained):
+        located = prob.model.guide.locates_sites and prob.state.trained
+        if prob.model.pars.M and (prob.train_data is not None or located):
             sites, effects = _sites(prob, tails, stats)
-    if prob.train_data is None:
+    if prob.train_data is None and prob.model.pars.M:
         lacking = "the site parameters are" if sites is None else "the explained share is"
         if sites is not None and has_population(prob):
             lacking = "the posterior sd and the explained share are"

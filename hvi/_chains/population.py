@@ -98,5 +98,5 @@ def population_target(prob: HybridProblem) -> tuple[WithPopulation, Target]:
 def sampled_population(
     prob: HybridProblem, kind: WithPopulation, kept: Float[np.ndarray, "draw value"]
 ) -> PopulationDraws:
-    shift, omega = np.split(kept.T, [-len(covariance_in(kind.guide))])
+    shift, omega = np.split(kept.T, [kept.shape[1] - len(covariance_in(kind.guide))])
     return draws_at(prob, kind.index, shift, omega, False)

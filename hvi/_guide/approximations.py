@@ -108,6 +108,7 @@ class SiteEffectsApproximation(Approximation):
         weight_prior_sd: The network's weights have the prior N(0, weight_prior_sd**2 / fan_in).
         coupling: As in `MeanHVIApproximation`. Each site has its own.
         effects: The site parameters that scatter. The others follow g exactly. None means all.
+            With `[]` none does, and groups and a field that name no effects shift them all.
         sd_priors: By name, a prior of an effect's sd on the unconstrained scale. The default is
             half-Cauchy, with the sd of the parameter's own prior as its scale.
         groups: Names from `SiteData.groups`, or `Group`s. Each level of each gets an effect, which
@@ -129,7 +130,8 @@ class SiteEffectsApproximation(Approximation):
                 'groups takes names, such as ["region"]. The labels go in SiteData(groups=...).'
             )
         groups = (self.groups,) if isinstance(self.groups, str | Group) else self.groups or ()
-        vars(self).update(checked_choices(self.effects, self.sd_priors), groups=tuple(groups))
+        choices = checked_choices(self.effects, self.sd_priors, may_be_empty=True)
+        vars(self).update(choices, groups=tuple(groups))
         names = [group.name for group in self._groups]
         if repeated := {name for name in names if names.count(name) > 1}:
             raise ValueError(f"groups names {listing(repeated)} twice. Name each group once.")
@@ -146,7 +148,7 @@ class SiteEffectsApproximation(Approximation):
 
     def __repr__(self) -> str:
         text = f"coupling={self.coupling!r}, weight_prior_sd={self.weight_prior_sd!r}"
-        text += f", effects={self.effects}" * bool(self.effects)
+        text += f", effects={self.effects}" * (self.effects is not None)
         text += f", sd_priors of {tuple(self.sd_priors or ())}" * bool(self.sd_priors)
         text += f", groups={self.groups}" * bool(self.groups)
         text += f", spatial={self.spatial}" * bool(self.spatial)
@@ -163,7 +165,13 @@ class SiteEffectsApproximation(Approximation):
         plain = tuple(j for j in range(len(pars.M)) if j not in covariance.effects)
         sites = SiteEffects(pars, coupling=bool(self.coupling), plain=plain)
         above = Globals(pars), NetworkWeights(float(self.weight_prior_sd)), Omega(covariance)
-        shared = [latent for one in self._shared for latent in one.latents(pars.M, self.effects)]
+        if self._shared and not pars.M:
+            raise ValueError(
+                "groups and spatial shift the site parameters, and theta_M is empty. Move those "
+                "that should differ there. With effects=[], single sites still do not scatter."
+            )
+        shifted = self.effects or None
+        shared = [latent for one in self._shared for latent in one.latents(pars.M, shifted)]
         return *above, *shared, sites
 
 

@@ -116,9 +116,11 @@ class FromNetwork(Source):
         return [next(k for k, b in enumerate(blocks) if j in b) for j in range(len(layout))]
 
     def n_output(self, layout: Layout) -> int:
-        return max(self._block_of(layout)) + 1
+        return max(self._block_of(layout), default=-1) + 1
 
     def __call__(
         self, layout: Layout, q: Arrays, rows: Arrays | None, predicted: Predicted
     ) -> Coordinates:
+        if not layout:
+            return q[self.key]
         return each(operator.add, q[self.key], chosen(predicted.extra, self._block_of(layout)))

@@ -19,6 +19,9 @@ _MOST_UNROLLED = 5
 
 
 def are_few(coordinates: Sized) -> bool:
+    """An empty array is never unrolled, since a list would lose its further axes."""
+    if not len(coordinates):
+        return isinstance(coordinates, Sequence)
     return len(coordinates) <= _MOST_UNROLLED
 
 

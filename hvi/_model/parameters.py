@@ -36,6 +36,11 @@ class Zeta(NamedTuple):
     P: Float[Array, "par_P particle"]
     M: Float[Array, "par_M particle site"]
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """(particle, site), also where `M` is a list of coordinates, or has none."""
+        return self.M[0].shape if len(self.M) else self.M.shape[1:]
+
 
 ZETA_AXES = Zeta(BY_PARTICLE, BY_DRAW)  # type: ignore[arg-type]
 
@@ -356,8 +361,6 @@ def build_parameters(
                 )
             owner[name] = group
     theta_P, theta_M = groups["theta_P"], groups["theta_M"]
-    if not theta_M:
-        raise ValueError("theta_M is empty. Name at least one parameter that varies by site.")
     if absent := [name for name in (*theta_P, *theta_M) if name not in priors]:
         raise ValueError(
             f"There is no prior for {listing(absent)}. Add one to priors, such as "

@@ -193,11 +193,11 @@ def stage_M(
         with full_precision():
             penalty = model.weight_penalty(model.network.penalised(values.weights, values.frozen))
         shared = shared._replace(loss_penalty=jnp.asarray(penalty, model.dtype))
-    return zeta, _weighted(shared, _filled(Terms(**each._asdict()), zeta.M[0]), batch, weights)
+    return zeta, _weighted(shared, _filled(Terms(**each._asdict()), zeta), batch, weights)
 
 
-def _filled(terms: Terms, like: Array) -> Terms:
-    return Terms(*(jnp.broadcast_to(jnp.asarray(t, like.dtype), like.shape) for t in terms))
+def _filled(terms: Terms, zeta: Zeta) -> Terms:
+    return Terms(*(jnp.broadcast_to(jnp.asarray(t, zeta.M.dtype), zeta.shape) for t in terms))
 
 
 def nLy_at_site(
@@ -219,7 +219,7 @@ def after_process(
     between: Callable[[Outputs], Outputs] = lambda y: y,
 ) -> PyTree:
     """`fn(theta, x, outputs, y_o, unc, mask)` at each particle and site, for the loss."""
-    model, platform, shape = objective.model, objective.places.P.platform, zeta.M[0].shape
+    model, platform, shape = objective.model, objective.places.P.platform, zeta.shape
 
     def both(theta: Arrays, x: Arrays, *observed: Arrays) -> PyTree:
         y = model.process.at_one_site(model.call(True, platform), theta, x)
@@ -262,7 +262,7 @@ def site_terms(
         priors = Terms()
         if not model.guide.replaces_priors:
             priors = objective.prior_terms(model.pars.M, coordinates)
-        return _filled(priors._replace(nLy=nLy, loss_penalty=penalty), zeta.M[0])
+        return _filled(priors._replace(nLy=nLy, loss_penalty=penalty), zeta)
 
     with full_precision():
         axes = ZETA_AXES, BATCH_AXES, BY_DRAW

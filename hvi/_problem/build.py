@@ -68,6 +68,27 @@ def parameters_of(s: Settings, known: Layout = _NO_PARAMETERS) -> Parameters:
     return build_parameters(groups, *rest, {p.name: p for p in known.parameters})
 
 
+def schema_for(pars: Parameters, data: SiteData) -> Schema:
+    """What a model reads of these data. Without site parameters it reads no covariates."""
+    schema = schema_of(data)
+    if pars.M:
+        return schema
+    return dataclasses.replace(schema, n_covariate=0, covariates=None, categories={})
+
+
+def _require_unknowns(s: Settings, pars: Parameters) -> None:
+    if not (pars.both or s["networks"]):
+        raise ValueError(
+            "theta_M and theta_P are both empty, so there is nothing to fit. Name a parameter in "
+            "one of them, or give f a network with networks=."
+        )
+    if pars.pbm_covars and not pars.M:
+        raise ValueError(
+            "pbm_covars are inputs of the network that predicts the site parameters, and theta_M "
+            "is empty. Leave pbm_covars out."
+        )
+
+
 def _is_positive(value: object) -> bool:
     return isinstance(value, numbers.Real) and 0 < float(value) < math.inf
 
@@ -196,23 +217,24 @@ def assemble(
     _check_types(s, state)
     process, dtype = as_process(s["f"]), require_dtype(s["dtype"])
     pars, data = parameters_of(s, known), s["train_data"]
+    _require_unknowns(s, pars)
     approx = s["approx"] or state.approx or SiteEffectsApproximation()
     start_M = pars.M.unconstrain(s["theta_M"])
     latents = tuple(approx.latents(pars))
     site_ids = state.site_ids if data is None else data.site_ids
     assert site_ids is not None
-    schema = state.schema or schema_of(data)
+    schema = state.schema or schema_for(pars, data)
     x_mean, x_sd = state.x_mean, state.x_sd
     if x_mean is None or x_sd is None:
         x_mean, x_sd = np.zeros(schema.n_covariate), np.ones(schema.n_covariate)
-        if s["standardize"]:
+        if s["standardize"] and schema.n_covariate:
             x_mean, x_sd = covariate_moments(data)
-        elif data is not None and data.impute:
+        elif not s["standardize"] and data is not None and data.impute:
             raise ValueError("Imputing covariates needs standardize=True. Or fill them yourself.")
     scaling = state.scaling or build_scaling(s["scaling"], pars.M)
     n_in = schema.n_covariate + len(pars.pbm_covars)
     n_out = sum(latent.n_output for latent in latents)
-    g = s["g"]
+    g = s["g"] if pars.M else None  # with nothing to predict, the default one has no weights
     if g is None:
         n_layer = n_hidden_layers(latents, n_in, len(site_ids))
         g = default_network(s["init_key"], n_in, n_out, scaling, start_M, n_layer)

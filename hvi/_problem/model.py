@@ -200,7 +200,7 @@ class Model:
         """Run the process model in compiled code, unless its result `y` was made ahead."""
         theta, x = self.arguments(zeta, batch)
         if y is None:
-            y = self.process.run(self.call(loss, platform), theta, x, zeta.M[0].shape)
+            y = self.process.run(self.call(loss, platform), theta, x, zeta.shape)
         return Run(theta, x, self.outputs(y))
 
     def course(

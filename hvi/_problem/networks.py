@@ -36,7 +36,7 @@ def default_network(
     n_layer: int,
 ) -> MLP:
     """Tanh layers of 4 x inputs, whose outputs start near the start values."""
-    hidden = [4 * n_in] * n_layer if n_in else []
+    hidden = [4 * n_in] * n_layer if n_in and n_out else []
     last = "logistic" if scaling.needs_unit_outputs else "identity"
     g = MLP.create(key, [n_in, *hidden, n_out], last=last)
     bias = np.pad(scaling.raw_start(start), (0, n_out - len(start)))

@@ -5,14 +5,14 @@ import dataclasses
 import numpy as np
 
 from hvi._data.comparing import unchanged_sites
-from hvi._data.schema import Schema, schema_of
+from hvi._data.schema import Schema
 from hvi._data.site_data import SiteData
 from hvi._errors import warn
 from hvi._guide.approximations import Approximation, SiteEffectsApproximation
 from hvi._guide.state import SITE, State
 from hvi._model.network import MLP, is_module
 from hvi._model.parameters import Parameters
-from hvi._problem.build import Assembled, assemble, parameters_of
+from hvi._problem.build import Assembled, assemble, parameters_of, schema_for
 from hvi._problem.checks import UnboundedOutputsError
 from hvi._problem.inner import Settings
 from hvi._types import PyTree
@@ -192,7 +192,9 @@ def _carry_over(
     """The fitted state, and the fitted network or None."""
     state, data = built.state, new["train_data"]
     assert state.schema is not None
-    schema = state.schema if data is old["train_data"] or data is None else schema_of(data)
+    pooling_changes = bool(pars.M) != bool(built.model.pars.M)
+    same_layout = data is None or (data is old["train_data"] and not pooling_changes)
+    schema = state.schema if same_layout else schema_for(pars, data)
     g = None
     if (
         state.trained

@@ -38,7 +38,7 @@ PROBLEMS = {
     },
     "c = nan is outside": {"theta_P": {"c": np.nan}},
     r"'c' has shape \(2,\), as the start does": {"theta_P": {"c": [1.0, 2.0]}},
-    "theta_M is empty": {"theta_M": {}},
+    "nothing to fit": {"theta_M": {}, "theta_P": {}},
     "theta_M must be a dict": {"theta_M": [1.0, 2.0]},
     "theta_fix has NaN for 'k'": {"theta_fix": {"k": np.nan}},
     "prior of 'c' is 1.0. Give an instance": {"priors": NORMAL | {"c": 1.0}},

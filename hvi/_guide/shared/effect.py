@@ -33,12 +33,17 @@ AtNodes: TypeAlias = Float[np.ndarray, "effect node *draw"]
 
 
 def checked_choices(
-    effects: Sequence[str] | None, sd_priors: Mapping[str, object] | None
+    effects: Sequence[str] | None,
+    sd_priors: Mapping[str, object] | None,
+    may_be_empty: bool = False,
 ) -> dict[str, Any]:
     """The arguments that every kind of effect takes, as they are kept."""
     names = (effects,) if isinstance(effects, str) else None if effects is None else tuple(effects)
-    if names == ():
-        raise ValueError("effects is empty. Name one, or use MeanHVIApproximation.")
+    if names == () and not may_be_empty:
+        raise ValueError(
+            "effects is empty, so this group or field would shift nothing. Name a site parameter, "
+            "or leave it out."
+        )
     if not isinstance(sd_priors, Mapping | None):
         raise TypeError(f"sd_priors must be a dict by parameter name, got {sd_priors!r}.")
     return {"effects": names, "sd_priors": dict(sd_priors) if sd_priors else None}

@@ -34,7 +34,7 @@ def uncertain_arrays(n_M: int, weights: PyTree) -> tuple[int, ...]:
     chosen, size = [], 0
     for k in sorted(range(len(shapes)), key=lambda k: (n_M not in shapes[k], -k)):
         limit = _MOST_IN_ONE_ARRAY if n_M in shapes[k] else _MOST_WEIGHTS
-        if size + math.prod(shapes[k]) <= limit:
+        if 0 < math.prod(shapes[k]) <= limit - size:
             chosen.append(k)
             size += math.prod(shapes[k])
     return tuple(sorted(chosen))
