@@ -158,7 +158,7 @@ class _Likelihood:
 
 def site_variation(prob: HybridProblem, objective: Objective) -> str | None:
     """What to tell the user, if a covariate-only fit's sites differ more than it explains."""
-    if not (visits := list(_visits(prob, objective))):
+    if not prob.model.pars.M or not (visits := list(_visits(prob, objective))):
         return None
     pars, shared = prob.model.pars, objective.guide.find(Globals)
     assert shared is not None
