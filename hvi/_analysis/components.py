@@ -1,5 +1,6 @@
 """The loss at a problem's current values: its terms and its gradient."""
 
+import dataclasses
 import functools
 from dataclasses import dataclass, field
 
@@ -25,6 +26,7 @@ from hvi._objective.loss import OBJECTIVES, Terms, penalty_parts, stage_M
 from hvi._objective.particles import Particles
 from hvi._predict.evaluate import Drawn, Visit, chunk_width, evaluate
 from hvi._predict.selection import NEW, Chunk, observed_selection
+from hvi._problem.alone import with_true_priors
 from hvi._problem.defaults import settled_if_unsolved
 from hvi._problem.problem import HybridProblem, fitted_of, values_of
 from hvi._problem.results import Fit, runnable
@@ -144,6 +146,7 @@ def elbo_components(
     selection = observed_selection(prob, data, sites, i_sites)
     places = places_of(gdevs)
     loss = OBJECTIVES[objective](prob.model, places, bool(omit_priors)).trainable()
+    loss = dataclasses.replace(loss, model=with_true_priors(prob).model)
     in_cluster = shares_of(prob.model, selection.data, clusters, cluster_rep)
     users = {} if eps is None else _users_noise(eps, prob, len(selection))
     particles = Particles.of(loss, users[SITES].shape[1] if users else require_count("n_MC", n_MC))

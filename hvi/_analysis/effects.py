@@ -13,6 +13,7 @@ from hvi._data.site_data import SiteData
 from hvi._jax.settings import own_settings
 from hvi._labelled import LabelledArray
 from hvi._predict.selection import select
+from hvi._problem.alone import require_population
 from hvi._problem.problem import HybridProblem, fitted_of
 from hvi._problem.results import Fit, problem_of
 
@@ -25,6 +26,7 @@ _SITES, _STEPS = 200, 25
 
 def _columns(prob: HybridProblem) -> dict[str, list[int]]:
     """Each covariate's columns in `xM`. A categorical one has a column for each level."""
+    require_population(prob, "An effect of a covariate")
     schema = prob.schema
     names = schema.covariates or [f"xM[{j}]" for j in range(schema.n_covariate)]
     if not names:
@@ -122,8 +124,8 @@ def plot_covariate_effects(
     Returns:
         A new figure, with (par, covariate) panels.
     """
-    names = chosen("pars", pars, problem_of(prob).model.pars.M.entries)
     varied = chosen("covariates", covariates, list(_columns(problem_of(prob))))
+    names = chosen("pars", pars, problem_of(prob).model.pars.M.entries)
     effects = covariate_effects(prob, data, covariates=varied)
     remedy = "Choose covariates or pars."
     figure, axes = grid(len(names), len(effects), (2.3, 2.1), remedy, sharey="row")

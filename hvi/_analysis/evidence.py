@@ -148,6 +148,11 @@ def _totalled(pointwise: LabelledArray, k: LabelledArray) -> Loo:
 def _require_separable(prob: HybridProblem) -> None:
     """Raise unless the population has seen all of a site's observations, or none of them."""
     shares_effects = prob.model.guide.all_of(SharedEffect)
+    if prob.n_site == 1 and not prob.state.conditioned:
+        raise ValueError(
+            "Leaving out the only site leaves nothing to predict it from. Compare such fits by "
+            "hvi.log_evidence, or hold out some of its rows with hvi.cross_validate(periods=...)."
+        )
     if prob.state.conditioned == "fitted" or (prob.state.conditioned and shares_effects):
         raise ValueError(
             "After this condition, what the sites share has seen only a part of their "
@@ -180,7 +185,8 @@ def loo(
     _require_separable(prob)
     chunks = _integrals(key, prob, n_sample, gdevs)
     predicted = _unseen if prob.state.conditioned else _left_out
-    if not prob.state.conditioned and (not learned or omega_is_point(prob)):
+    memorises = bool(prob.model.pars.M) and not learned
+    if not prob.state.conditioned and (memorises or omega_is_point(prob)):
         what = "Omega" if learned else "The network"
         remedy = "Solve again from this fit" if learned else "Use hvi.cross_validate"
         warn(f"{what} is a point that has seen every site, so this elpd is too high. {remedy}.")
@@ -335,7 +341,8 @@ def log_evidence(
 
     It is the posterior mean of the log joint density, plus the posterior's entropy. It depends on
     the priors far more than `loo` does. Weights without a distribution stay as fitted, and
-    `weight_penalty` is left out. Without site effects, the model's sites have the user's priors.
+    `weight_penalty` is left out. Without site effects, the model's sites have the user's priors,
+    and so does one site, which has no population.
 
     Args:
         key: An int seed or a JAX key.

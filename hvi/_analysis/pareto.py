@@ -19,6 +19,7 @@ from hvi._labelled import LabelledArray
 from hvi._objective.loss import Objective
 from hvi._predict.evaluate import evaluate_posterior
 from hvi._predict.selection import NEW, observed_selection
+from hvi._problem.alone import require_site_parameters, with_true_priors
 from hvi._problem.problem import HybridProblem
 from hvi._problem.results import Fit, problem_of
 from hvi._types import Indices, Key
@@ -91,9 +92,10 @@ def pareto_k(
     problem, n_draw = problem_of(prob), require_count("n_sample", n_sample, 100)
     if problem.state.stage == "point":
         raise ValueError("A point fit has no posterior to check. Use HybridPosteriorSolver.")
+    require_site_parameters(problem, "pareto_k")
     selection = observed_selection(problem, data, sites, i_sites)
-    objective = Objective(problem.model, places_of(gdevs))
-    guide = problem.model.guide.sites_alone()
+    objective = Objective(with_true_priors(problem).model, places_of(gdevs))
+    guide = objective.guide.sites_alone()
     shapes = []
     for visit in evaluate_posterior(key, selection, objective, n_draw, guide):
         noise = [visit.drawn.noise[latent.name] for latent in guide.latents if latent.plate]

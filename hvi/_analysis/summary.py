@@ -26,6 +26,12 @@ from hvi._model.parameters import Blocks
 from hvi._population.arrays import factor_of
 from hvi._predict.draws import drawn_state, has_population, omega_is_point, with_draws
 from hvi._predict.population import labelled_population
+from hvi._problem.alone import (
+    lacks_population,
+    require_population,
+    require_site_parameters,
+    takes_users_priors,
+)
 from hvi._problem.problem import HybridProblem, fitted_of, precision_of, values_of
 from hvi._problem.results import Fit, problem_of, runnable
 from hvi._types import Array, Arrays, PyTree
@@ -62,9 +68,10 @@ class Summary:
         theta_P: The globals' posterior "mean", "sd" and interval, on their own scale.
         theta_M: How the centres of the fitted sites spread: their "mean", "sd" and interval.
             "posterior sd" is the median uncertainty of one site. None where that needs the
-            training data and the problem has none.
+            training data and the problem has none, and in a pooled model.
         site_effects: The "sd" and correlations of Omega, on the unconstrained scale, and the
-            share of the variance that covariates have "explained". None without site effects.
+            share of the variance that covariates have "explained". None without site effects,
+            and for one site.
         notes: What limits these numbers.
         population: The posterior "mean", "sd" and interval of each of `Population.by_name`. None
             without a posterior of site effects.
@@ -238,7 +245,7 @@ def _sites(
     sites = _table(pars.entries, [*stats, "posterior sd"], rows)
     if has_population(prob):
         sites.data[:, -1] = _drawn_sds(prob)
-    if omega is None:
+    if omega is None or lacks_population(prob):
         return sites, None
     left = np.diag(omega := omega * np.outer(*[_has_effect(prob)] * 2))
     explained = np.nan * left if prob.train_data is None else predicted.var(axis=1)
@@ -252,7 +259,8 @@ def _sites(
 
 
 def _heading(fit_or_problem: Fit | HybridProblem, prob: HybridProblem) -> str:
-    what = f"{prob.n_site:,} sites, {type(prob.approx).__name__}"
+    sites = "1 site" if prob.n_site == 1 else f"{prob.n_site:,} sites"
+    what = f"{sites}, {type(prob.approx).__name__ if prob.model.pars.M else 'pooled'}"
     if not isinstance(fit_or_problem, Fit):
         return f"HybridProblem of {what}"
     info = fit_or_problem.info
@@ -297,7 +305,9 @@ def summary(fit_or_problem: Fit | HybridProblem, *, level: float = 0.9) -> Summa
     if isinstance(fit_or_problem, Fit) and fit_or_problem.info.message:
         notes.append(fit_or_problem.info.message)
     above = None
-    if prob.state.draws is not None:
+    if takes_users_priors(prob):
+        notes.append("One site has no population, so the site parameters have your priors.")
+    if prob.state.draws is not None and not lacks_population(prob):
         above = _of_draws(labelled_population(prob, prob.state.draws).by_name(), tails, stats)
         if (shown := _shortened(above)) is not None and shown.shape != above.shape:
             notes.append(f"The {_MOST_PRINTED} clearest slopes and correlations are printed.")
@@ -327,6 +337,7 @@ def site_correlation(prob: Fit | HybridProblem) -> LabelledArray:
         (par, par_2). With site effects each site has its own, and this is their mean.
     """
     prob = runnable(prob)
+    require_site_parameters(prob, "site_correlation")
     state, layout = prob.state, prob.model.pars.M
     rho = state.rows["rho"].T if "rho" in state.rows else state.q["rho_M"][:, None]
     log_var = np.zeros((len(layout), rho.shape[1]), rho.dtype)
@@ -345,6 +356,7 @@ def site_effects_covariance(prob: Fit | HybridProblem) -> LabelledArray:
         The covariance, (par, par_2).
     """
     prob = runnable(prob)
+    require_population(prob, "site_effects_covariance")
     if not prob.model.guide.find(Omega):
         raise ValueError(
             "This problem has no site effects. Fit it with approx=hvi.SiteEffectsApproximation()."
@@ -366,6 +378,7 @@ def explained_variance(prob: Fit | HybridProblem) -> LabelledArray:
         The variances of groups and of a spatial effect are added to Omega's.
     """
     prob = problem_of(prob)
+    require_population(prob, "explained_variance")
     left = _unexplained(prob, np.diag(np.asarray(site_effects_covariance(prob))))
     explained = fitted_of(prob).means(np.arange(prob.n_site)).var(axis=0, dtype=np.float64)
     return LabelledArray(explained / (explained + left), ("par",), {"par": prob.model.pars.names_M})

@@ -38,6 +38,7 @@ from hvi._predict.outputs import labelled, require_drawable
 from hvi._predict.population import labelled_population
 from hvi._predict.predict import Predictor
 from hvi._predict.selection import Chunk, select
+from hvi._problem.alone import with_true_priors
 from hvi._problem.problem import HybridProblem
 from hvi._problem.results import Fit, Prediction, runnable
 from hvi._types import Key
@@ -272,7 +273,7 @@ def sample_hmc(
 
     The fit gives the start and the coordinates, and does not change what is sampled. Only with
     site effects does it enter: g and Omega, the sites' prior, are held at their fitted values,
-    unless `population` is set.
+    unless `population` is set. One site has no population, and takes the user's priors.
 
     Args:
         key: An int seed or a JAX key.
@@ -314,7 +315,7 @@ def sample_hmc(
         )
 
     _check_room(predictor(n_sample), first)
-    objective = Objective(prob.model, Places(first, first))
+    objective = Objective(with_true_priors(prob).model, Places(first, first))
     kind, target = population_target(prob) if population else (Whitened, target_of(prob))
     place = Place(local, ("particles",)) if len(local) > 1 else first
     nuts = Nuts(objective, place, n_warmup, float(target_accept), int(max_tree_depth), kind)

@@ -25,6 +25,7 @@ from hvi._guide.state import PopulationDraws
 from hvi._model.parameters import Zeta
 from hvi._objective.loss import Objective, stage_P
 from hvi._predict.draws import draws_at
+from hvi._problem.alone import require_population
 from hvi._problem.problem import HybridProblem
 from hvi._types import Array, Scalar
 
@@ -77,6 +78,7 @@ class _Coordinates(Coordinates):
 
 def population_target(prob: HybridProblem) -> tuple[WithPopulation, Target]:
     guide, arrays = prob.model.guide, jax.tree.leaves(prob.built.weights)
+    require_population(prob, "population=True")
     covariance_in(guide, "population=True")
     if guide.all_of(SharedEffect):
         raise ValueError(

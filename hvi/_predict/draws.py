@@ -18,6 +18,7 @@ from hvi._guide.shared.effect import SharedEffect
 from hvi._guide.site_effects.joint import joint_of
 from hvi._guide.state import PopulationDraws, State, Structure
 from hvi._jax.random import seed_of
+from hvi._problem.alone import lacks_population
 from hvi._problem.problem import HybridProblem, precision_of
 from hvi._problem.regression import Regressor
 from hvi._types import Key
@@ -84,7 +85,8 @@ def has_population(prob: HybridProblem) -> bool:
 def omega_is_point(prob: HybridProblem) -> bool:
     """Whether it has such a posterior, but one that shows no uncertainty in Omega."""
     draws = prob.state.draws
-    return has_population(prob) and (draws is None or draws.omega_is_point)
+    is_point = draws is None or draws.omega_is_point
+    return has_population(prob) and is_point and not lacks_population(prob)
 
 
 def with_draws(prob: HybridProblem) -> HybridProblem:

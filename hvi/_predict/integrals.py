@@ -18,12 +18,14 @@ from hvi._data.batch import Batch, padded
 from hvi._devices.placement import BY_SITE, fetch, host_places
 from hvi._guide.guide import Guide
 from hvi._guide.latents import SITES
+from hvi._guide.site_effects.alone import under_users_priors
 from hvi._guide.state import State, Values
 from hvi._jax.static import program
 from hvi._model.parameters import ZETA_AXES
 from hvi._objective.loss import Objective
 from hvi._predict.evaluate import Drawn, Visit, chunk_width, visit_at
 from hvi._predict.selection import Chunk, Selection
+from hvi._problem.alone import takes_users_priors, with_true_priors
 from hvi._types import Arrays
 
 _WIDE_EVERY, _WIDER = 4, 1.5
@@ -83,6 +85,9 @@ def site_ratios(
 ) -> Iterator[tuple[Chunk, Iterator[Ratios]]]:
     """Each chunk, with its ratios in turn. `shape` is the shared draws, and the rounds at each."""
     (n_draw, n_round), prob, place = shape, selection.prob, objective.places.M
+    if takes_users_priors(prob):
+        objective = dataclasses.replace(objective, model=with_true_priors(prob).model)
+        guide = under_users_priors(guide)
     guide, dtype = guide.for_prediction(state), prob.model.dtype
     values = guide.put(Values(prob.built.weights, prob.built.frozen, guide.q_of(state)), place)
     shared = {
@@ -94,7 +99,7 @@ def site_ratios(
     alone = dataclasses.replace(objective, places=host_places())
     size, width = len(guide.pars.M), chunk_width(selection, alone, n_draw)
     index = padded(width, objective.places.padded(width, "sites"))
-    wide = 1 + _WIDER / math.sqrt(size)
+    wide = 1 + _WIDER / math.sqrt(max(size, 1))
 
     def ratios(chunk: Chunk) -> Iterator[Ratios]:
         chunk = chunk._replace(batch=chunk.batch.map(lambda a: np.take(a, index, axis=-1)))

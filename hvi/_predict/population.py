@@ -21,6 +21,7 @@ from hvi._objective.loss import Objective
 from hvi._population.covariance import Covariance
 from hvi._predict.draws import draws_at, omega_is_point, posterior_draws
 from hvi._predict.evaluate import Sampler, prior_draws, state_sampler
+from hvi._problem.alone import require_population
 from hvi._problem.problem import HybridProblem
 from hvi._problem.regression import Regressor
 from hvi._problem.results import Fit, GroupDraws, Population, SpatialDraws, runnable
@@ -90,6 +91,7 @@ def sample_population(key: Key, prob: Fit | HybridProblem, n_sample: int = 1000)
         {'draw': 500, 'par': 2}
     """
     prob, n_draw = runnable(prob), require_count("n_sample", n_sample)
+    require_population(prob, "sample_population")
     covariance_in(prob.model.guide, "sample_population")
     if prob.state.stage != "posterior":
         raise ValueError("The population is not fitted yet. Solve with hvi.HybridPosteriorSolver.")

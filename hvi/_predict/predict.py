@@ -46,6 +46,7 @@ from hvi._predict.outputs import (
 from hvi._predict.passes import in_passes
 from hvi._predict.population import labelled_population
 from hvi._predict.selection import NEW, Chunk, Selection, select
+from hvi._problem.alone import lacks_population
 from hvi._problem.checks import check_series, output_shapes
 from hvi._problem.problem import HybridProblem
 from hvi._problem.results import Fit, Population, Prediction, Read
@@ -188,7 +189,7 @@ class Predictor:
             work += 4 * unit * len(prob.model.pars.M) ** 2 * n_draw
         work += 0 if spread is None else 2 * unit * len(spread.factor) * len(prob.model.pars.M)
         if chunk_size is None:
-            chunk_size = max(_CHUNK_BYTES // (self.site_bytes + work), 1)
+            chunk_size = max(_CHUNK_BYTES // max(self.site_bytes + work, 1), 1)
             chunk_size = min(chunk_size, -(-len(selection) // self._n_thread))
         self.width = even_width(selection, self.objective, require_count("chunk_size", chunk_size))
         self.entropy: Array | None = None
@@ -278,6 +279,8 @@ class Predictor:
     def population(self) -> Population | None:
         """That behind each draw, if there is one."""
         prob, draws = self.selection.prob, self.draws
+        if lacks_population(prob):
+            return None
         if self._start is not None:
             return self.objective.places.P.put(self._start.start.population)
         if self.sampler is None:

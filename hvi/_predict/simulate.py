@@ -24,6 +24,7 @@ from hvi._predict.outputs import Results, labelled, require_drawable
 from hvi._predict.population import population_prior
 from hvi._predict.predict import Predictor
 from hvi._predict.selection import NEW, Selection, select
+from hvi._problem.alone import lacks_population
 from hvi._problem.problem import HybridProblem
 from hvi._problem.results import Fit, Prediction
 from hvi._types import Indices, Key, PyTree
@@ -213,7 +214,7 @@ def simulate(
     )
     if paths and predictor.objective.places.P.spans_hosts:
         raise ValueError("One process writes a store. With path=, use its own devices as gdev_P.")
-    if source == "prior" and prob.model.guide.replaces_priors:
+    if source == "prior" and prob.model.guide.replaces_priors and not lacks_population(prob):
         predictor.sampler, predictor.draws = population_prior(key, prob, predictor.objective, n_set)
     elif source == "prior":
         predictor.sampler = prior_sampler(key, predictor.objective, n_set)

@@ -9,6 +9,7 @@ from hvi._data.schema import Schema
 from hvi._data.site_data import SiteData
 from hvi._errors import warn
 from hvi._guide.approximations import Approximation, SiteEffectsApproximation
+from hvi._guide.site_effects.alone import is_alone
 from hvi._guide.state import SITE, State
 from hvi._model.network import MLP, is_module
 from hvi._model.parameters import Parameters
@@ -195,9 +196,14 @@ def _carry_over(
     pooling_changes = bool(pars.M) != bool(built.model.pars.M)
     same_layout = data is None or (data is old["train_data"] and not pooling_changes)
     schema = state.schema if same_layout else schema_for(pars, data)
+    # One site has taught the network nothing, and its covariates are no basis for standardising.
+    gains_sites = data is not None and data is not old["train_data"] and data.n_site > 1
     g = None
     if (
         state.trained
+        and pars.M
+        and built.model.pars.M
+        and not (gains_sites and is_alone(built.model.guide, state))
         and "g" not in changes
         and not ("init_key" in changes and not is_module(old["g"]))
     ):
@@ -231,7 +237,8 @@ def _carry_over(
         starts = {slot.name: slot.start for slot in slots if slot.plate == SITE}
         assert state.site_ids is not None
         rows = _rows_by_site(rows, state.site_ids, old["train_data"], data, starts)
-    if g is None:
+    has_nothing_to_lose = state.trained and not (pars.M or built.model.pars.M)
+    if g is None and not has_nothing_to_lose:
         return dataclasses.replace(kept, q=q, rows=rows, stage="restart"), None
     spread = state.spread if same_family else None
     if spread and built.model.pars.P.meanings != pars.P.meanings:

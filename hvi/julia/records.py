@@ -26,6 +26,7 @@ from hvi._model.parameters import Layout, Parameters
 from hvi._model.priors import default_transform, entry_priors, normal_form
 from hvi._model.transforms import Transform
 from hvi._predict.draws import with_draws
+from hvi._problem.alone import require_site_parameters
 from hvi._problem.build import parameters_of
 from hvi._problem.defaults import settled_if_unsolved
 from hvi._problem.problem import HybridProblem, ProcessModel
@@ -225,6 +226,7 @@ def _shared_values(prob: HybridProblem) -> Record:
 
 def problem_record(prob: HybridProblem, data: bool = True) -> Record:
     """`prob` without `f`, its other functions, which `lacks` lists, and what is `left_out`."""
+    require_site_parameters(prob, "The exchange with Julia")
     model, state, settings = prob.model, prob.state, prob.settings
     lacks = [
         lack(name, f"the function {_label(settings[name])}")

@@ -19,6 +19,7 @@ from hvi._fit.messages.amendments import UsersPrior
 from hvi._fit.messages.result import with_population, with_sites
 from hvi._fit.messages.workers import Amendment
 from hvi._guide.shared.effect import SharedEffect
+from hvi._guide.site_effects.alone import holds_priors, may_be_alone
 from hvi._guide.site_effects.joint import covariance_in
 from hvi._guide.site_effects.population import omega_values
 from hvi._guide.state import PopulationDraws, Structure
@@ -79,6 +80,11 @@ class Kind(ABC):
         nothing = Normals(np.zeros((size, 1)), np.zeros((size, size, 1)))
         parts = terms, design, movable, nothing, np.zeros(size), optimiser
         return Population(self.space, self.g, *parts)
+
+    def _users_prior(self, beta: Beta) -> UsersPrior:
+        """For a population that only stands for the priors, with the weights in `beta`."""
+        centre = self.g.centres(beta)[0][self.g.n_global :, :1]
+        return UsersPrior(self.prob.model.programs, self.prob.model.pars.M, centre)
 
     @abstractmethod
     def problem(self, estimate: Estimate, factors: Factors, draws: Draws | None) -> HybridProblem:
@@ -154,7 +160,7 @@ class Learned(Kind):
 
 
 class Alone(Kind):
-    """One site has no population. It takes the user's priors, and new sites the normal like them."""
+    """One site has no population. It takes the user's priors, and new sites their normal."""
 
     def __init__(self, prob: HybridProblem, space: Space, g: Regressor, order: np.ndarray) -> None:
         super().__init__(prob, space, g, order)
@@ -164,11 +170,14 @@ class Alone(Kind):
         self.population = self._population(own, (), movable, NoOptimiser())
         self.omega = self.covariance.start
         self.start = Start(self._centred(), np.zeros(0), np.zeros(0))
-        centre = g.centres(self.start.beta)[0][g.n_global :]
-        self.amendments = (UsersPrior(prob.model.programs, layout, centre),)
+        self.amendments = (self._users_prior(self.start.beta),)
 
     def _centred(self) -> Beta:
-        """With weights that put the site's centre at that of the priors."""
+        """With weights that put every site's centre at that of the priors.
+
+        One site says nothing of the covariates. At weights of zero a network ignores them, and
+        only its last bias is left to move.
+        """
         n = self.g.n_global
         loc = np.array(self.space.loc)[:, None]
         precision = self.space.own * np.array(self.space.scale)[:, None] ** -2.0
@@ -179,7 +188,8 @@ class Alone(Kind):
             slope = precision * (centre - loc)
             return 0.5 * np.sum(slope * (centre - loc)) + penalty, self.g.pull_back(beta, slope)[n:]
 
-        weights = optimize.minimize(loss, self.g.start[n:], jac=True, method="L-BFGS-B").x
+        zeros = np.zeros(len(self.g.start) - n)
+        weights = optimize.minimize(loss, zeros, jac=True, method="L-BFGS-B").x
         return np.concatenate([self.g.start[:n], weights])
 
     def problem(self, estimate: Estimate, factors: Factors, draws: Draws | None) -> HybridProblem:
@@ -223,6 +233,8 @@ class Held(Kind):
         known = Normals(self._known, self._uncertainty())
         self.population = dataclasses.replace(population, known=known, variances=variances)
         self.start = Start(g.start, np.zeros(population.design.n_value), np.zeros(0))
+        if self._draws.omega_is_point and holds_priors(prob.model.guide, prob.state):
+            self.amendments = (self._users_prior(g.start),)
 
     def _of_old_nodes(self, values: Sequence[np.ndarray], sites: np.ndarray, n_draw: int) -> Slopes:
         total = np.zeros((len(sites), len(self.space), n_draw))
@@ -298,6 +310,4 @@ class Held(Kind):
 
 def is_alone(prob: HybridProblem) -> bool:
     """Whether its one site has no population: nothing has been said of how sites differ."""
-    covariance = covariance_in(prob.model.guide)
-    n_par = len(covariance.layout)
-    return prob.n_site == 1 and 0 < covariance.n_sd == n_par and not covariance.sd_priors
+    return prob.n_site == 1 and may_be_alone(prob.model.guide)

@@ -38,12 +38,16 @@ class SiteEffects(Sites):
     Attributes:
         plain: The coordinates without an effect, which follow g. The site's other coordinates
             move with g's there by its `response`.
+        learned: Whether their prior is the population. One site has the user's instead.
     """
 
     sources: tuple[Source, ...] = (Table("log_var"), Table("rho"))
     plain: tuple[int, ...] = ()
+    learned: bool = True
 
-    replaces_priors = True
+    @property
+    def replaces_priors(self) -> bool:  # type: ignore[override]
+        return self.learned
 
     def slots(self) -> tuple[Slot, ...]:
         layout = self.pars.M
@@ -75,7 +79,7 @@ class SiteEffects(Sites):
         return self.around(trace, self.own_mean(trace, own), own, own.get("coupling"))
 
     def draw(self, trace: Trace) -> Draw:
-        if trace.batch.rows is None:
+        if trace.batch.rows is None or not self.pars.M:
             drawn = self.around(trace, trace.centre, self.population_values(trace), None)
         else:
             drawn = self.fitted_draw(trace)
@@ -86,6 +90,8 @@ class SiteEffects(Sites):
         return drawn._replace(value=zeta)
 
     def neg_log_prior(self, trace: Trace) -> Any:
+        if not self.learned:
+            return 0.0
         effects = each(jnp.subtract, trace.draws[SITES], trace.centre)
         prior = Gaussian()(self.pars.M, self.population_values(trace)).neg_log_density(effects)
         if not (self.plain and self.n_noise):

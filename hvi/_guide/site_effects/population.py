@@ -34,9 +34,14 @@ def population(layout: Layout, q: Arrays) -> Normal:
 
 @dataclass(frozen=True)
 class Omega(Latent):
-    """The covariance of the sites around the network, as a point."""
+    """The covariance of the sites around the network, as a point.
+
+    Attributes:
+        learned: Whether it is an unknown. For one site it only stands for the user's priors.
+    """
 
     covariance: Covariance
+    learned: bool = True
 
     name = "omega"
 
@@ -53,6 +58,8 @@ class Omega(Latent):
 
     def neg_log_prior(self, trace: Trace) -> Any:
         """Up to a constant, as a density of the log of each sd and of the correlations."""
+        if not self.learned:
+            return 0.0
         omega, chosen = population(self.layout, trace.values.q), self.covariance.sd_priors
         widths = [[2 * math.log(p.scale) for p in self.layout]]
         ratio = each(jnp.subtract, omega.log_var, numbers=widths)
@@ -65,7 +72,7 @@ class Omega(Latent):
         return prior
 
     def for_prediction(self, state: State) -> Latent:
-        return self if state.draws is None else _DrawnOmega(self.covariance)
+        return self if state.draws is None else _DrawnOmega(self.covariance, self.learned)
 
     def carry_over(self, fitted: dict[str, np.ndarray], pars: Parameters) -> Arrays:
         if self.layout.meanings != pars.M.meanings:
