@@ -325,7 +325,7 @@ def _population_terms(prob: HybridProblem) -> float:
         free = np.vstack([free, hyper])
     prior += Terms(guide.programs, terms).neg_log_prior(free)[0]
     if draws.divergence is not None:
-        given_omega = np.diag(np.linalg.cholesky(np.cov(free)))[len(omega) :]
+        given_omega = np.diag(np.linalg.cholesky(np.atleast_2d(np.cov(free))))[len(omega) :]
         entropy += np.sum(np.log(given_omega) + normal) - draws.divergence.mean()
     # An sd that may be near zero is far from Gaussian, and has less entropy.
     skew = stats.differential_entropy(free, axis=1) - normal - np.log(free.std(axis=1))

@@ -199,6 +199,8 @@ def plot_sd_vs_mean(pred: Prediction, *, pars: Sequence[str] | None = None) -> F
     theta = _site_parameters(pred)
     if not (spread := spread_of(theta)).varies:
         raise ValueError(_NEEDS_DRAWS)
+    if not theta.sizes["par"]:
+        raise ValueError("A pooled model has no site parameters. hvi.plot_pairs shows the globals.")
     names = chosen("pars", pars, theta.coords["par"].tolist())
     theta = theta.isel(site=some_sites(theta.sizes["site"], _MOST_DOTS))
     figure, axes = _panels(len(names), "Choose pars.")

@@ -68,7 +68,8 @@ class Summary:
         theta_P: The globals' posterior "mean", "sd" and interval, on their own scale.
         theta_M: How the centres of the fitted sites spread: their "mean", "sd" and interval.
             "posterior sd" is the median uncertainty of one site. None where that needs the
-            training data and the problem has none, and in a pooled model.
+            training data and the problem has none, and in a pooled model. For one site with no
+            population, the posterior's own "mean", "sd" and interval.
         site_effects: The "sd" and correlations of Omega, on the unconstrained scale, and the
             share of the variance that covariates have "explained". None without site effects,
             and for one site.
@@ -85,9 +86,10 @@ class Summary:
     population: LabelledArray | None = None
 
     def _tables(self) -> list[Table]:
+        is_spread = self.theta_M is not None and "posterior sd" in self.theta_M.coords["stat"]
         titled = {
             "Global parameters": self.theta_P,
-            "Site parameters, across sites": self.theta_M,
+            "Site parameters" + ", across sites" * is_spread: self.theta_M,
             "Site effects (Omega, unconstrained scale)": self.site_effects,
             "Population (unconstrained scale)": _shortened(self.population),
         }
@@ -211,10 +213,8 @@ def _site_draws(
     return guide.draw(values, batch, guide.noise(_DRAWS, len(batch.number), noise))[0].M
 
 
-def _drawn_sds(prob: HybridProblem) -> Float[np.ndarray, " entry"] | float:
+def _drawn_sites(prob: HybridProblem) -> dict[str, Float[np.ndarray, "draw site"]]:
     """Omega, the network and shared effects can hold most of a site's uncertainty."""
-    if prob.train_data is None:
-        return np.nan
     layout = prob.model.pars.M
     n_site = np.clip(_NUMBERS_AT_ONCE // (_DRAWS * len(layout) ** 2), *_DRAWN_SITES)
     at = some_sites(prob.n_site, int(n_site))
@@ -227,7 +227,13 @@ def _drawn_sds(prob: HybridProblem) -> Float[np.ndarray, " entry"] | float:
         shape = latent.n_noise, _DRAWS, *[len(at)] * bool(latent.plate)
         noise[latent.name] = rng.standard_normal(shape).astype(prob.model.dtype)
     zeta = _run_once(prob, _site_draws, guide, values, _batch_at(prob, at), noise)
-    return np.array([np.median(theta.std(axis=0)) for theta in layout.by_entry(zeta).values()])
+    return layout.by_entry(zeta)
+
+
+def _drawn_sds(prob: HybridProblem) -> Float[np.ndarray, " entry"] | float:
+    if prob.train_data is None:
+        return np.nan
+    return np.array([np.median(theta.std(axis=0)) for theta in _drawn_sites(prob).values()])
 
 
 def _sites(
@@ -285,12 +291,15 @@ def summary(fit_or_problem: Fit | HybridProblem, *, level: float = 0.9) -> Summa
     stats = ["mean", "sd", *(f"{100 * t:.6g}%" for t in tails)]
     notes = [_STAGES[prob.state.stage]] if prob.state.stage in _STAGES else []
     sites = effects = None
+    is_one_site = prob.n_site == 1 and has_population(prob) and takes_users_priors(prob)
     with np.errstate(all="ignore"):
         theta_P = _globals(prob, tails, stats)
         located = prob.model.guide.locates_sites and prob.state.trained
-        if prob.model.pars.M and (prob.train_data is not None or located):
+        if is_one_site:
+            sites = _of_draws(_drawn_sites(prob), tails, stats)
+        elif prob.model.pars.M and (prob.train_data is not None or located):
             sites, effects = _sites(prob, tails, stats)
-    if prob.train_data is None and prob.model.pars.M:
+    if prob.train_data is None and prob.model.pars.M and not is_one_site:
         lacking = "the site parameters are" if sites is None else "the explained share is"
         if sites is not None and has_population(prob):
             lacking = "the posterior sd and the explained share are"

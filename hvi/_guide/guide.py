@@ -231,7 +231,10 @@ class Guide:
         axes = WHOLE, self.noise_axes, BY_PARTICLE, BATCH_AXES, BY_SITE
         with full_precision():
             trace, shared = self.draw_shared(values, noise)
-            run = at_sites if place is None else place.with_weights(at_sites, axes, BY_DRAW)
+            run = at_sites
+            # Without site parameters there is no work to share out, and XLA refuses to.
+            if place is not None and self.pars.M:
+                run = place.with_weights(at_sites, axes, BY_DRAW)
             zeta_M, by_site = run(values, noise, trace.draws, batch, dropout)
         return Zeta(trace.draws[GLOBALS], zeta_M), shared, by_site
 

@@ -135,8 +135,11 @@ class PopulationDraws(NamedTuple):
 
     @property
     def omega_is_point(self) -> bool:
-        """Whether Omega has coordinates, and all draws have the same."""
-        return len(self.omega) > 0 and not np.ptp(self.omega, axis=-1).any()
+        """Whether Omega, or without it a shared effect, has coordinates that no draw varies."""
+        free = self.omega
+        if not len(free):
+            free = np.vstack([free, *(one["hyper"] for one in self.structure.values())])
+        return len(free) > 0 and not np.ptp(free, axis=-1).any()
 
     def at(self, draws: Int[np.ndarray, " draw"]) -> PopulationDraws:
         varying = self._replace(index=None, linearised=None)  # type: ignore[arg-type]

@@ -30,6 +30,7 @@ from hvi._data.schema import without_series
 from hvi._data.site_data import SiteData
 from hvi._errors import DataWarning, listing, warn
 from hvi._guide.shared.field import Field
+from hvi._problem.alone import lacks_population
 from hvi._problem.build import prepared
 from hvi._problem.problem import HybridProblem
 
@@ -95,7 +96,7 @@ def outside_of_fit(
 
 def _compare_covariates(prob: HybridProblem, domain: Domain, sites: SiteData) -> Outside:
     outside = np.zeros(sites.n_site, bool)
-    if sites.xM is None:
+    if sites.xM is None or lacks_population(prob):  # it then reads no covariates
         return Outside(outside, [])
     schema, state = prob.schema, prob.state
     names = np.array(schema.covariates or range(schema.n_covariate))

@@ -15,7 +15,7 @@ from jaxtyping import Float, Int
 from hvi._devices.placement import host
 from hvi._guide.approximations import has_site_effects
 from hvi._guide.shared.effect import SharedEffect
-from hvi._guide.site_effects.joint import joint_of
+from hvi._guide.site_effects.joint import covariance_in, joint_of
 from hvi._guide.state import PopulationDraws, State, Structure
 from hvi._jax.random import seed_of
 from hvi._problem.alone import lacks_population
@@ -84,9 +84,11 @@ def has_population(prob: HybridProblem) -> bool:
 
 def omega_is_point(prob: HybridProblem) -> bool:
     """Whether it has such a posterior, but one that shows no uncertainty in Omega."""
-    draws = prob.state.draws
-    is_point = draws is None or draws.omega_is_point
-    return has_population(prob) and is_point and not lacks_population(prob)
+    if not has_population(prob) or lacks_population(prob):
+        return False
+    if prob.state.draws is not None:
+        return prob.state.draws.omega_is_point
+    return len(covariance_in(prob.model.guide)) > 0 or bool(prob.model.guide.all_of(SharedEffect))
 
 
 def with_draws(prob: HybridProblem) -> HybridProblem:

@@ -16,9 +16,9 @@ from jaxtyping import Float
 
 from hvi._data.batch import Batch, padded
 from hvi._devices.placement import BY_SITE, fetch, host_places
+from hvi._guide.alone import under_users_priors
 from hvi._guide.guide import Guide
 from hvi._guide.latents import SITES
-from hvi._guide.site_effects.alone import under_users_priors
 from hvi._guide.state import State, Values
 from hvi._jax.static import program
 from hvi._model.parameters import ZETA_AXES

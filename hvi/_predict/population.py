@@ -74,7 +74,7 @@ def sample_population(key: Key, prob: Fit | HybridProblem, n_sample: int = 1000)
 
     Args:
         key: An int seed or a JAX key.
-        prob: A fit, or a fitted problem, with site effects.
+        prob: A fit, or a fitted problem, with site effects and more than one site.
         n_sample: The number of draws.
 
     Returns:

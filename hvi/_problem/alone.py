@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from hvi._guide.site_effects.alone import is_alone, under_users_priors
+from hvi._guide.alone import is_alone, under_users_priors
 from hvi._problem.problem import HybridProblem, adopted
 
 

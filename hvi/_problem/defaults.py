@@ -14,14 +14,24 @@ from hvi._devices.hosts import Hosts
 from hvi._devices.placement import host_places
 from hvi._guide.approximations import Approximation, MeanHVIApproximation, SiteEffectsApproximation
 from hvi._guide.state import SITE, Role, State
+from hvi._problem.alone import takes_users_priors
 from hvi._problem.build import assemble
 from hvi._problem.networks import DEEP, default_network, n_hidden_layers
-from hvi._problem.problem import HybridProblem, adopted, fitted_of
+from hvi._problem.problem import HybridProblem, adopted, fitted_of, rebuilt
 from hvi._types import PyTree
 
 
 def settled(prob: HybridProblem, site_effects: bool) -> HybridProblem:
     """`prob` with the approximation that it names, or else with or without `site_effects`."""
+    if prob.n_site > 1 and prob.train_data is not None and takes_users_priors(prob):
+        prob = _standardised_anew(prob)
+    if not prob.model.pars.both:  # only inner networks are left, and gradients fit those
+        site_effects = False
+        if isinstance(prob.settings["approx"], SiteEffectsApproximation):
+            raise ValueError(
+                "Site effects need a parameter in theta_M or theta_P, and this problem has only "
+                "networks to fit. Leave approx out."
+            )
     default = SiteEffectsApproximation() if site_effects else MeanHVIApproximation()
     if prob.settings["approx"] is not None or prob.approx == default:
         return prob
@@ -47,6 +57,12 @@ def with_deep_network(prob: HybridProblem) -> HybridProblem:
         return prob
     start = prob.model.pars.M.unconstrain(prob.theta_M)
     return _reassembled(prob, prob.state, _default_network(prob, start, DEEP))
+
+
+def _standardised_anew(prob: HybridProblem) -> HybridProblem:
+    """For sites that were conditioned on the fit of one, whose covariates had no spread."""
+    state = State(q=prob.state.q, rows=prob.state.rows, stage="restart", approx=prob.approx)
+    return rebuilt(prob, state)
 
 
 def _under(prob: HybridProblem, approx: Approximation) -> HybridProblem:

@@ -71,8 +71,9 @@ class HybridProblem:
         f: The process model `f(theta, x)` of one site, with parameters and drivers by name. It
             returns an array or a dict, or a pair `(y, extra)` of such. Or a `StepModel`,
             `PopulationModel` or `HostModel`.
-        train_data: The sites to fit.
-        theta_M: Start values of the parameters that vary by site: numbers or arrays.
+        train_data: The sites to fit. One site has no population, and takes `priors` as they are.
+        theta_M: Start values of the parameters that vary by site: numbers or arrays. `{}` is the
+            pooled model, which has only globals and uses neither covariates nor `g`.
         priors: A NumPyro distribution for each name in `theta_P` and `theta_M`. An array's has
             its shape, or is a prior of one number for each entry.
         theta_P: Start values of the parameters that all sites share.

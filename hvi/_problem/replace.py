@@ -8,8 +8,8 @@ from hvi._data.comparing import unchanged_sites
 from hvi._data.schema import Schema
 from hvi._data.site_data import SiteData
 from hvi._errors import warn
+from hvi._guide.alone import is_alone
 from hvi._guide.approximations import Approximation, SiteEffectsApproximation
-from hvi._guide.site_effects.alone import is_alone
 from hvi._guide.state import SITE, State
 from hvi._model.network import MLP, is_module
 from hvi._model.parameters import Parameters

@@ -240,7 +240,8 @@ class Prediction:
             It is NaN where it rests on missing drivers, and None from `sample_posterior`.
         entropy: The entropy of the posterior of the globals and these sites, unconstrained.
         y_rep: With `noise=True`, replicated observations, shaped like the observed part of `y`.
-        population: The population at each draw, after a fit with site effects.
+        population: The population at each draw, after a fit with site effects. A pooled model and
+            one site have none.
         state: A `StepModel`'s state after each site's last step, as arrays (draw, site, ...).
         theta_T: The parameters that vary in time, (draw, site, obs, par), if there are any.
         extra: Where the process model returns `(y, extra)`, the second, laid out as `y` is.

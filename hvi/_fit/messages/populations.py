@@ -18,8 +18,8 @@ from hvi._data.batch import parts
 from hvi._fit.messages.amendments import UsersPrior
 from hvi._fit.messages.result import with_population, with_sites
 from hvi._fit.messages.workers import Amendment
+from hvi._guide.alone import holds_priors, may_be_alone
 from hvi._guide.shared.effect import SharedEffect
-from hvi._guide.site_effects.alone import holds_priors, may_be_alone
 from hvi._guide.site_effects.joint import covariance_in
 from hvi._guide.site_effects.population import omega_values
 from hvi._guide.state import PopulationDraws, Structure

@@ -51,10 +51,11 @@ def _users_optimiser(prob: HybridProblem, alg: Alg) -> UsersOptimiser | None:
     if alg is None:
         return None
     model = prob.model
-    if not (prob.schema.n_covariate or model.pars.pbm_covars or model.inner_networks):
+    trains_g = (prob.schema.n_covariate or model.pars.pbm_covars) and not is_alone(prob)
+    if not (trains_g or model.inner_networks):
         warn(
             "alg is unused: under site effects it trains the networks, and without covariates "
-            "this problem has none. Leave it out."
+            "that tell sites apart this problem has none. Leave it out."
         )
         return None
     values = {"g": prob.built.weights, "q": prob.state.q}
