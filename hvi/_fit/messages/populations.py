@@ -119,8 +119,8 @@ class Learned(Kind):
         )
         design = self.population.design
         values = np.zeros(design.n_value)
-        for part, one, structure in zip(design.parts, shared, self._structures, strict=True):
-            values[part][one.positions] = structure["value"]
+        for part, effect, structure in zip(design.parts, shared, self._structures, strict=True):
+            values[part][effect.positions] = structure["value"]
         hyper = np.concatenate([self.omega, *(one["hyper"] for one in self._structures)])
         self.start = Start(g.start, values, hyper)
 
@@ -201,7 +201,7 @@ class Alone(Kind):
 
 
 class Held(Kind):
-    """A fitted population stays as it is under new sites. Only the nodes that they add are fitted."""
+    """A fitted population stays as it is under new sites. Only nodes that they add are fitted."""
 
     is_drawn = False
 

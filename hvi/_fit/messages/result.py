@@ -108,9 +108,11 @@ def with_population(
         now = population.at(now, now.beta + moved, now.values)
         shift = draws.shift - moved[g.uncertain, None]
         of_globals = shift[:n] @ shift[:n].T / shift.shape[1]
-        lines = g.lines(now.beta, shift, linearised=True)
-        arrays = shift if index else shift[:n], omega, lines[0], lines[1:]
-        drawn = PopulationDraws(np.array(index, int), *(a.astype(dtype) for a in arrays))
+        lines = g.lines(now.beta, shift, linearised=True).astype(dtype)
+        varied = (shift if index else shift[:n]).astype(dtype)
+        drawn = PopulationDraws(
+            np.array(index, int), varied, omega.astype(dtype), lines[0], lines[1:]
+        )
     spread, of_globals = _spread(index, laplace, of_globals)
     q = {f"{name}_P": a for name, a in values_of(of_globals, prob.model.pars.P.blocks).items()}
     q["mu_P"] = now.beta[:n]

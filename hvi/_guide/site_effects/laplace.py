@@ -30,11 +30,13 @@ def weight_precisions(guide: Guide, weights: PyTree, prior_sd: float) -> list[fl
 
 def uncertain_arrays(n_M: int, weights: PyTree) -> tuple[int, ...]:
     """Which arrays of weights get a distribution: the output layer, then others while they fit."""
+    if not n_M:
+        return ()
     shapes = [w.shape for w in jax.tree.leaves(weights)]
     chosen, size = [], 0
     for k in sorted(range(len(shapes)), key=lambda k: (n_M not in shapes[k], -k)):
         limit = _MOST_IN_ONE_ARRAY if n_M in shapes[k] else _MOST_WEIGHTS
-        if 0 < math.prod(shapes[k]) <= limit - size:
+        if size + math.prod(shapes[k]) <= limit:
             chosen.append(k)
             size += math.prod(shapes[k])
     return tuple(sorted(chosen))
