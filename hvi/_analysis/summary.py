@@ -26,6 +26,12 @@ from hvi._model.parameters import Blocks
 from hvi._population.arrays import factor_of
 from hvi._predict.draws import drawn_state, has_population, omega_is_point, with_draws
 from hvi._predict.population import labelled_population
+from hvi._problem.alone import (
+    lacks_population,
+    require_population,
+    require_site_parameters,
+    takes_users_priors,
+)
 from hvi._problem.problem import HybridProblem, fitted_of, precision_of, values_of
 from hvi._problem.results import Fit, problem_of, runnable
 from hvi._types import Array, Arrays, PyTree
@@ -62,9 +68,11 @@ class Summary:
         theta_P: The globals' posterior "mean", "sd" and interval, on their own scale.
         theta_M: How the centres of the fitted sites spread: their "mean", "sd" and interval.
             "posterior sd" is the median uncertainty of one site. None where that needs the
-            training data and the problem has none.
+            training data and the problem has none, and in a pooled model. For one site with no
+            population, the posterior's own "mean", "sd" and interval.
         site_effects: The "sd" and correlations of Omega, on the unconstrained scale, and the
-            share of the variance that covariates have "explained". None without site effects.
+            share of the variance that covariates have "explained". None without site effects,
+            and for one site.
         notes: What limits these numbers.
         population: The posterior "mean", "sd" and interval of each of `Population.by_name`. None
             without a posterior of site effects.
@@ -78,9 +86,10 @@ class Summary:
     population: LabelledArray | None = None
 
     def _tables(self) -> list[Table]:
+        is_spread = self.theta_M is not None and "posterior sd" in self.theta_M.coords["stat"]
         titled = {
             "Global parameters": self.theta_P,
-            "Site parameters, across sites": self.theta_M,
+            "Site parameters" + ", across sites" * is_spread: self.theta_M,
             "Site effects (Omega, unconstrained scale)": self.site_effects,
             "Population (unconstrained scale)": _shortened(self.population),
         }
@@ -204,10 +213,8 @@ def _site_draws(
     return guide.draw(values, batch, guide.noise(_DRAWS, len(batch.number), noise))[0].M
 
 
-def _drawn_sds(prob: HybridProblem) -> Float[np.ndarray, " entry"] | float:
+def _drawn_sites(prob: HybridProblem) -> dict[str, Float[np.ndarray, "draw site"]]:
     """Omega, the network and shared effects can hold most of a site's uncertainty."""
-    if prob.train_data is None:
-        return np.nan
     layout = prob.model.pars.M
     n_site = np.clip(_NUMBERS_AT_ONCE // (_DRAWS * len(layout) ** 2), *_DRAWN_SITES)
     at = some_sites(prob.n_site, int(n_site))
@@ -220,7 +227,13 @@ def _drawn_sds(prob: HybridProblem) -> Float[np.ndarray, " entry"] | float:
         shape = latent.n_noise, _DRAWS, *[len(at)] * bool(latent.plate)
         noise[latent.name] = rng.standard_normal(shape).astype(prob.model.dtype)
     zeta = _run_once(prob, _site_draws, guide, values, _batch_at(prob, at), noise)
-    return np.array([np.median(theta.std(axis=0)) for theta in layout.by_entry(zeta).values()])
+    return layout.by_entry(zeta)
+
+
+def _drawn_sds(prob: HybridProblem) -> Float[np.ndarray, " entry"] | float:
+    if prob.train_data is None:
+        return np.nan
+    return np.array([np.median(theta.std(axis=0)) for theta in _drawn_sites(prob).values()])
 
 
 def _sites(
@@ -238,7 +251,7 @@ def _sites(
     sites = _table(pars.entries, [*stats, "posterior sd"], rows)
     if has_population(prob):
         sites.data[:, -1] = _drawn_sds(prob)
-    if omega is None:
+    if omega is None or lacks_population(prob):
         return sites, None
     left = np.diag(omega := omega * np.outer(*[_has_effect(prob)] * 2))
     explained = np.nan * left if prob.train_data is None else predicted.var(axis=1)
@@ -252,7 +265,8 @@ def _sites(
 
 
 def _heading(fit_or_problem: Fit | HybridProblem, prob: HybridProblem) -> str:
-    what = f"{prob.n_site:,} sites, {type(prob.approx).__name__}"
+    sites = "1 site" if prob.n_site == 1 else f"{prob.n_site:,} sites"
+    what = f"{sites}, {type(prob.approx).__name__ if prob.model.pars.M else 'pooled'}"
     if not isinstance(fit_or_problem, Fit):
         return f"HybridProblem of {what}"
     info = fit_or_problem.info
@@ -277,11 +291,15 @@ def summary(fit_or_problem: Fit | HybridProblem, *, level: float = 0.9) -> Summa
     stats = ["mean", "sd", *(f"{100 * t:.6g}%" for t in tails)]
     notes = [_STAGES[prob.state.stage]] if prob.state.stage in _STAGES else []
     sites = effects = None
+    is_one_site = prob.n_site == 1 and has_population(prob) and takes_users_priors(prob)
     with np.errstate(all="ignore"):
         theta_P = _globals(prob, tails, stats)
-        if prob.train_data is not None or (prob.model.guide.locates_sites and prob.state.trained):
+        located = prob.model.guide.locates_sites and prob.state.trained
+        if is_one_site:
+            sites = _of_draws(_drawn_sites(prob), tails, stats)
+        elif prob.model.pars.M and (prob.train_data is not None or located):
             sites, effects = _sites(prob, tails, stats)
-    if prob.train_data is None:
+    if prob.train_data is None and prob.model.pars.M and not is_one_site:
         lacking = "the site parameters are" if sites is None else "the explained share is"
         if sites is not None and has_population(prob):
             lacking = "the posterior sd and the explained share are"
@@ -296,7 +314,9 @@ def summary(fit_or_problem: Fit | HybridProblem, *, level: float = 0.9) -> Summa
     if isinstance(fit_or_problem, Fit) and fit_or_problem.info.message:
         notes.append(fit_or_problem.info.message)
     above = None
-    if prob.state.draws is not None:
+    if takes_users_priors(prob):
+        notes.append("One site has no population, so the site parameters have your priors.")
+    if prob.state.draws is not None and not lacks_population(prob):
         above = _of_draws(labelled_population(prob, prob.state.draws).by_name(), tails, stats)
         if (shown := _shortened(above)) is not None and shown.shape != above.shape:
             notes.append(f"The {_MOST_PRINTED} clearest slopes and correlations are printed.")
@@ -326,6 +346,7 @@ def site_correlation(prob: Fit | HybridProblem) -> LabelledArray:
         (par, par_2). With site effects each site has its own, and this is their mean.
     """
     prob = runnable(prob)
+    require_site_parameters(prob, "site_correlation")
     state, layout = prob.state, prob.model.pars.M
     rho = state.rows["rho"].T if "rho" in state.rows else state.q["rho_M"][:, None]
     log_var = np.zeros((len(layout), rho.shape[1]), rho.dtype)
@@ -344,6 +365,7 @@ def site_effects_covariance(prob: Fit | HybridProblem) -> LabelledArray:
         The covariance, (par, par_2).
     """
     prob = runnable(prob)
+    require_population(prob, "site_effects_covariance")
     if not prob.model.guide.find(Omega):
         raise ValueError(
             "This problem has no site effects. Fit it with approx=hvi.SiteEffectsApproximation()."
@@ -365,6 +387,7 @@ def explained_variance(prob: Fit | HybridProblem) -> LabelledArray:
         The variances of groups and of a spatial effect are added to Omega's.
     """
     prob = problem_of(prob)
+    require_population(prob, "explained_variance")
     left = _unexplained(prob, np.diag(np.asarray(site_effects_covariance(prob))))
     explained = fitted_of(prob).means(np.arange(prob.n_site)).var(axis=0, dtype=np.float64)
     return LabelledArray(explained / (explained + left), ("par",), {"par": prob.model.pars.names_M})
