@@ -195,7 +195,7 @@ def scored(
     if not terms.size:
         return now, here, 0.0
     energy, _, gradient = here.with_gradient()
-    covariance = np.linalg.inv(with_prior(terms, now.hyper, here.average_information()[0]))
+    covariance = np.linalg.pinv(with_prior(terms, now.hyper, here.average_information()[0]), 0)
     now = now._replace(hyper_sd=np.sqrt(np.diag(covariance)))
     step = -covariance @ np.nan_to_num(gradient[:, 0])
     step /= max(np.abs(step).max() / _HYPER_REACH, 1)

@@ -260,9 +260,9 @@ class Population:
         covariance = np.moveaxis(here.at_sites[0], 0, -1) + self.known.covariance
         return now._replace(centres=now.centres._replace(covariance=covariance))
 
-    def covariance(self, now: Estimate, here: Conditional) -> Square:
-        """That of the uncertain values of beta."""
+    def covariance(self, now: Estimate, factors: Factors) -> Square:
+        """That of the uncertain values of beta, or their prior's if they have no posterior."""
         basis = self.basis(now)
-        return (
-            basis.directions @ here.system.of_x[0] @ basis.directions.T + basis.rest @ basis.rest.T
-        )
+        model, here = self.conditional(now, factors)
+        of_x = here.system.of_x[0] if here.is_trusted[0] else np.linalg.pinv(model.precision)
+        return basis.directions @ of_x @ basis.directions.T + basis.rest @ basis.rest.T

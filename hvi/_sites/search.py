@@ -25,6 +25,7 @@ from hvi._sites.stacks import (
     flip,
     inverse,
     invert_lower,
+    outer,
     symmetrised,
     times,
 )
@@ -38,6 +39,7 @@ class Modes(NamedTuple):
         u: The best point so far.
         frame: Its columns are the steps of the latest differences.
         tilt: The slope of the volume around u, in the coordinates that sites share.
+        smoothness: How far its gradients can be trusted, from 0 to 1.
         loss: That at u. It is infinite where no point has been finite.
         gain: How much the latest step lowered it.
     """
@@ -45,6 +47,7 @@ class Modes(NamedTuple):
     u: Vectors
     frame: Matrices
     tilt: Vectors
+    smoothness: BySite
     loss: BySite
     gain: BySite
 
@@ -52,7 +55,8 @@ class Modes(NamedTuple):
     def at(u: Vectors) -> Modes:
         size, n_site = u.shape
         unknown = np.full(n_site, np.inf)
-        return Modes(u, np.zeros((size, size, n_site)), np.zeros(u.shape), unknown, unknown)
+        frame = np.zeros((size, size, n_site))
+        return Modes(u, frame, np.zeros(u.shape), np.ones(n_site), unknown, unknown)
 
 
 def difference_points(
@@ -85,7 +89,7 @@ def difference_points(
 def curvature(space: Space, found: Evaluation, frame: Matrices) -> Matrices:
     """Minus the Hessian of the log likelihood, with absolute eigenvalues in the site's own effects.
 
-    Along each axis of the frame, the one-sided differences c are averaged with the weights
+    Along each axis of the frame, the gradient's one-sided differences c are averaged with weights
     1 / (1 + |c|). So a side that lies beyond a wall counts for nothing, however wild it is.
     """
     xp = namespace(found.u)
@@ -94,7 +98,7 @@ def curvature(space: Space, found: Evaluation, frame: Matrices) -> Matrices:
     steps = times(whiten, found.u[:, 1:] - found.u[:, :1])
     falls = times(flip(frame), found.gradient[:, :1] - found.gradient[:, 1:])
     finite = xp.isfinite(found.value[1:])
-    weights = finite / (1 + xp.abs((steps * falls).sum(axis=0)))
+    weights = finite / (1 + xp.sqrt(dot(falls, falls)))
     total = weights[:size] + weights[size:]
     # Where neither side is finite, the steps must become shorter.
     blocked = diagonal_matrix(total == 0)
@@ -161,19 +165,25 @@ def newton_points(
     space: Space,
     found: Evaluation,
     former: Matrices,
-    frame: Matrices,
+    modes: Modes,
     centres: Vectors,
     scatter: Scatter,
-) -> tuple[Points, Matrices, Vectors]:
-    """Points along each site's Newton step, from u itself on; the curvature; and the tilt.
+) -> tuple[Points, Matrices, Modes]:
+    """Points along each site's Newton step, from u itself on; the curvature; and what else was seen.
 
-    Where gradients are noise, the `former` curvature stays, and values give the slope.
+    Where gradients are noise, values give the slope. The `former` curvature in the site's own
+    effects then stays. In the shared coordinates it is the square of the slope, whose sum over
+    sites estimates the information (Berndt, Hall, Hall and Hausman 1974).
     """
     xp = namespace(found.u)
+    frame = modes.frame
     found = found.cleaned()
     u = found.u[:, 0]
     finite = xp.isfinite(found.value[:1])
-    smooth = smoothness(space, found)[None]
+    # Noise is not seen in every sweep, so the trust that it took returns only by degrees.
+    smooth = xp.minimum(smoothness(space, found), xp.sqrt(modes.smoothness))[None]
+    shared_slope = ~space.own * found.gradient[:, 0]
+    former = former * outer(space.own, space.own) + outer(shared_slope, shared_slope)
     precision = smooth[None] * curvature(space, found, frame) + (1 - smooth[None]) * former
     precision = xp.where(finite[None], precision, 0)
     slope = xp.where(smooth > 0.5, found.gradient[:, 0], slope_by_values(space, found, frame))
@@ -184,7 +194,8 @@ def newton_points(
     lengths = np.array([0, *space.settings.lengths])[:, None] / xp.maximum(size, 1)
     lengths = lengths / xp.maximum(lengths * size / space.settings.reach, 1)
     points = u[:, None] + step[:, None] * lengths[None]
-    return points.astype(space.dtype), precision, volume_slope(space, found)
+    modes = modes._replace(tilt=volume_slope(space, found), smoothness=smooth[0])
+    return points.astype(space.dtype), precision, modes
 
 
 def losses_at(found: Evaluation, centres: Vectors, scatter: Scatter) -> ByPoint:
@@ -196,8 +207,7 @@ def best_step(
     space: Space,
     found: Evaluation,
     precision: Matrices,
-    frame: Matrices,
-    tilt: Vectors,
+    modes: Modes,
     centres: Vectors,
     scatter: Scatter,
 ) -> tuple[Factors, Modes]:
@@ -220,8 +230,8 @@ def best_step(
     trust = xp.clip(xp.nan_to_num(2 * gain / dot(along, along)), 0, 1)
     slope = chosen(found.gradient, best)
     unused = space.own * (slope - apply(own_precision, u - centres))
-    slope = xp.where(xp.isfinite(loss)[None], slope - (1 - trust)[None] * unused + tilt, 0)
-    return Factors.around(u, slope, precision), Modes(u, frame, tilt, loss, gain)
+    slope = xp.where(xp.isfinite(loss)[None], slope - (1 - trust)[None] * unused + modes.tilt, 0)
+    return Factors.around(u, slope, precision), modes._replace(u=u, loss=loss, gain=gain)
 
 
 def newton_step(
@@ -235,11 +245,10 @@ def newton_step(
     """One step of each site's own effects, with all that sites share held."""
     points, frame = run(difference_points, factors, modes, centres, scatter)
     found = log_likelihood(points)
-    points, precision, tilt = run(
-        newton_points, found, factors.precision, frame, centres.mean, scatter
-    )
+    arguments = found, factors.precision, modes._replace(frame=frame), centres.mean, scatter
+    points, precision, modes = run(newton_points, *arguments)
     found = log_likelihood.explore(points)
-    return run(best_step, found, precision, frame, tilt, centres.mean, scatter)
+    return run(best_step, found, precision, modes, centres.mean, scatter)
 
 
 def following_points(

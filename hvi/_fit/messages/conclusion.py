@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 
 import numpy as np
@@ -71,7 +72,7 @@ def concluded(engine: Engine, progress: Progress, exact: bool) -> tuple[Progress
         return progress, None
     progress = progress._replace(estimate=population.with_spread(estimate, here))
     correction = _correction(engine, progress, model, rng) if exact else model.correction
-    with one_blas_thread:
-        return progress, draw_population(
-            rng, population, progress.estimate, model, here, correction
-        )
+    with one_blas_thread, contextlib.suppress(np.linalg.LinAlgError):
+        draws = draw_population(rng, population, progress.estimate, model, here, correction)
+        return progress, draws
+    return progress, None

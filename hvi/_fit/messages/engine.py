@@ -81,6 +81,7 @@ class Progress(NamedTuple):
         weights: The likelihood's, where the fit derives them.
         training: That of the inner networks, if there are any.
         reviewed: Where everything lay at the last review.
+        last_moves: How far it had moved then, in posterior sds.
     """
 
     course: Course
@@ -93,6 +94,7 @@ class Progress(NamedTuple):
     weights: Float[np.ndarray, " site"] | None
     training: Training | None
     reviewed: list[np.ndarray]
+    last_moves: list[np.ndarray]
 
     @property
     def phase(self) -> Phase:

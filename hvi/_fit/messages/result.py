@@ -100,7 +100,7 @@ def with_population(
     dtype = prob.model.dtype
     covariance = covariance_in(prob.model.guide)
     index = g.index if population.fits_weights else ()
-    laplace = population.covariance(now, population.conditional(now, factors)[1])
+    laplace = population.covariance(now, factors)
     of_globals = laplace[:n, :n]
     drawn = None
     if draws is not None:

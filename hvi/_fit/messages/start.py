@@ -89,6 +89,7 @@ def first_progress(kind: Kind, engine: Engine) -> Progress:
     if prob.likelihood_weight == "auto":
         weights = np.asarray(likelihood_weights(prob, kind.order, prob.n_site), float)
     inner = prob.model.inner_weights(prob.state.q)
+    places = position(population, estimate, factors)[0]
     return Progress(
         course=Course.first(Phase.MODES if was_fitted else Phase.APPROACH),
         factors=factors,
@@ -99,5 +100,6 @@ def first_progress(kind: Kind, engine: Engine) -> Progress:
         counts=np.zeros(g.n_site),
         weights=weights,
         training=engine.first_training(inner),
-        reviewed=position(population, estimate, factors)[0],
+        reviewed=places,
+        last_moves=[np.zeros(a.shape) for a in places],
     )

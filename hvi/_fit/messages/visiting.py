@@ -20,6 +20,8 @@ from hvi._sites.visit import Pace, Tally, visit
 
 _WORTH_AN_UPDATE = 0.3  # the share of the factors that must be new
 _SETTLED = 0.3  # in posterior sds, the move between two reviews
+_DRIFT = 1.0  # the same, where two moves in a row show that the fit is still on its way
+_FORGOTTEN = 0.75  # the share of the pooled visits that then no longer count
 _LEAST_VISITS = 8
 _ENOUGH_VISITS = 32  # from then on, a fit may end although its sites are still noisy
 _STRICTER = 0.6  # sites' moves count in so many of their sds, since they are averaged
@@ -123,21 +125,34 @@ def position(
     return [now.centres.mean, posterior.mean[rows], *hyper], [of_centres, of_sites, *of_hyper]
 
 
+def _largest_product(moves: list[np.ndarray], others: list[np.ndarray]) -> float:
+    """Over all rows, of the mean over a row's columns."""
+    means = [np.mean(a * b, axis=1) for a, b in zip(moves, others, strict=True) if a.size]
+    return float(np.nan_to_num(np.concatenate(means).max(), nan=np.inf))
+
+
 def _reviewed(engine: Engine, progress: Progress) -> Progress:
-    """With the largest move since the last review, as a root mean square in sds."""
+    """With the largest move since the last review, as a root mean square in sds.
+
+    Where two moves in a row were long and alike, the fit is still on its way. Earlier visits are
+    then outdated, and the sites forget most of them.
+    """
     places, variances = position(engine.population, progress.estimate, progress.factors)
-    squares = [
-        np.mean(np.where(place == before, 0, (place - before) ** 2 / variance), axis=1)
+    moves = [
+        np.where(place == before, 0, (place - before) / np.sqrt(variance))
         for place, before, variance in zip(places, progress.reviewed, variances, strict=True)
-        if place.size
     ]
-    moved = np.sqrt(np.nan_to_num(np.concatenate(squares).max(), nan=np.inf))
+    moved = np.sqrt(_largest_product(moves, moves))
     tally = progress.tally
+    if _largest_product(moves, progress.last_moves) > _DRIFT**2:
+        pooled = np.maximum(tally.clock - engine.space.settings.burn_in, 0)
+        tally = tally._replace(clock=tally.clock - _FORGOTTEN * pooled)
+    progress = progress._replace(tally=tally, reviewed=places, last_moves=moves)
     quiet = np.mean(tally.noise * tally.pooling) < engine.space.settings.tolerance**2
     age = progress.course.age
     early = quiet and age >= _LEAST_VISITS and moved <= _SETTLED / 2
     converged = early or (age >= _ENOUGH_VISITS and moved <= _SETTLED)
-    return progress._replace(reviewed=places).with_course(moved=moved, converged=converged)
+    return progress.with_course(moved=moved, converged=converged)
 
 
 class Visits(Stage):
