@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from hvi._analysis.check import Check, Finding, check
+from hvi._analysis.check import Check, check
 from hvi._analysis.components import Components, elbo_components
 from hvi._analysis.cross_validation import CrossValidation, cross_validate
 from hvi._analysis.effects import covariate_effects, plot_covariate_effects
@@ -30,6 +30,7 @@ from hvi._analysis.summary import (
 )
 from hvi._chains.ensemble import Ensemble, solve_ensemble
 from hvi._chains.hmc import HMCInfo, HMCResult, sample_hmc
+from hvi._checks.finding import Finding
 from hvi._data.site_data import SiteData, write_sites
 from hvi._data.splits import k_fold, split_sites
 from hvi._devices.movers import GDevs, cpu_device, device_mesh, gpu_device, identity, to_cpu

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
+from hvi._checks.faults import explain
 from hvi._data.arrays import streams_of
 from hvi._data.batch import Batch, Shuffle, site_bytes
 from hvi._data.schema import Schema
@@ -23,7 +24,6 @@ from hvi._data.site_data import SiteData
 from hvi._devices.hosts import Hosts
 from hvi._devices.placement import BY_SITE, Place, require_room
 from hvi._errors import DataWarning, require_count, warn
-from hvi._fit.faults import explain
 from hvi._jax.arrays import UNTRACEABLE, full_precision
 from hvi._jax.jaxpr import Traced
 from hvi._jax.random import Stream, derive, key_of

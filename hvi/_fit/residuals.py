@@ -1,74 +1,12 @@
-"""Noticing that the covariates do not explain the sites, from a sample of them.
+"""A rough measure of how much there is left for the network to memorise."""
 
-`site_variation` is the test that users hear of. `site_misfit` is a rougher measure, of how much
-there is left for the network to memorise.
-"""
-
-from __future__ import annotations
-
-import dataclasses
-from collections.abc import Iterator
-from typing import NamedTuple
-
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from hvi._data.batch import Batch, padded, site_bytes, site_sample
-from hvi._devices.placement import host, host_places
-from hvi._errors import SiteVariationWarning, warn
-from hvi._fit.scatter import find_scatter
-from hvi._guide.guide import Guide
-from hvi._guide.latents import SITES, Globals
-from hvi._guide.state import Values
-from hvi._jax.static import program
-from hvi._model.parameters import Zeta
-from hvi._model.process import Crossing, Result
-from hvi._objective.gradient import cotangent, run_ahead
-from hvi._objective.loss import Objective, site_terms
-from hvi._predict.evaluate import Drawn, Visit, chunk_width, evaluate
-from hvi._predict.selection import Chunk, select
-from hvi._problem.problem import HybridProblem, values_of
-from hvi._types import Array, Scalar
-
-_FEWEST_SITES, _MOST_SITES = 32, 512
-_MOST_BYTES = 256 << 20  # the test holds its whole sample in memory
-
-
-@program()
-def _sigma_points(guide: Guide, values: Values, batch: Batch) -> Zeta:
-    """The points m ± sqrt(par) L e_j. A mean over them is exact for cubic functions."""
-    n_M = len(guide.pars.M)
-    eps = (np.sqrt(n_M) * np.hstack([np.eye(n_M), -np.eye(n_M)])).astype(guide.g.dtype)
-    return guide.draw(values, batch, guide.noise(2 * n_M, len(batch.number), {SITES: eps}))[0]
-
-
-def _visits(prob: HybridProblem, objective: Objective) -> Iterator[Visit]:
-    """A sample of sites at their sigma points, on the host.
-
-    There are none for another loss, or where sites have their own centres.
-    """
-    guide = objective.guide
-    if guide.locates_sites or not objective.is_bound:
-        return iter(())
-    objective = dataclasses.replace(objective, places=host_places())
-    one = prob.prepare(select(prob, i_sites=np.arange(1)).chunk(0, 2).data)
-    count = min(max(_MOST_BYTES // (site_bytes(one.by_site) + 1), _FEWEST_SITES), _MOST_SITES)
-    selection = select(prob, i_sites=site_sample(prob.n_site, count))
-    values = host().put(values_of(prob))
-
-    def sampler(chunk: Chunk) -> Drawn:
-        return Drawn(_sigma_points(guide, values, host().put(chunk.batch.for_M)))
-
-    width = chunk_width(selection, objective, 2 * len(guide.pars.M))
-    return evaluate(selection, objective, sampler, width)
-
-
-def _factor(visit: Visit) -> Float[np.ndarray, "par par site"]:
-    """Each site's L."""
-    up, down = np.split(np.asarray(visit.zeta.M, np.float64), 2, axis=1)
-    return (up - down) / (2 * np.sqrt(len(up)))
+from hvi._checks.variation import factor_at, sigma_visits
+from hvi._objective.gradient import cotangent
+from hvi._objective.loss import Objective
+from hvi._problem.problem import HybridProblem
 
 
 def site_misfit(prob: HybridProblem, objective: Objective) -> Float[np.ndarray, " site"]:
@@ -78,121 +16,11 @@ def site_misfit(prob: HybridProblem, objective: Objective) -> Float[np.ndarray, 
     meet every site's mean, and the slope that is left gives that distance. If the covariates
     explain the sites it is just the noise, with a mean square of at most 1.
     """
-    misfits, weights = [np.zeros(0)], np.ones(2 * len(prob.model.pars.M), prob.model.dtype)
-    for visit in _visits(prob, objective):
+    misfits = [np.zeros(0)]
+    weights = np.ones(2 * len(prob.model.pars.M), prob.model.dtype)
+    for visit in sigma_visits(prob, objective):
         slope = np.asarray(cotangent(visit.objective, visit.zeta, visit.batch, weights)[1].zeta.M)
         with np.errstate(all="ignore"):
-            distance = np.sum(_factor(visit) * slope.mean(axis=1, keepdims=True), axis=0)
+            distance = np.sum(factor_at(visit) * slope.mean(axis=1, keepdims=True), axis=0)
             misfits.append(np.mean(distance**2, axis=0)[: visit.chunk.n_site])
     return np.concatenate(misfits)
-
-
-@program()
-def _likelihood_gradient(
-    objective: Objective, zeta: Zeta, batch: Batch, weights: Float[Array, " site"], y: Result
-) -> tuple[tuple[Zeta, Result], Float[Array, " site"]]:
-    """At one particle, the cotangents of `zeta` and `y` under these weights, and each nLy."""
-
-    def total(zeta: Zeta, y: Result) -> tuple[Scalar, Array]:
-        nLy = site_terms(objective, zeta, batch, y).nLy[0]
-        return jnp.sum(weights * nLy), nLy
-
-    return jax.grad(total, (0, 1), has_aux=True)(zeta, y)
-
-
-class _Slopes(NamedTuple):
-    nLy: Float[np.ndarray, " site"]
-    P: Float[np.ndarray, " global"]
-    M: Float[np.ndarray, "par site"]
-
-
-def _slopes(visit: Visit, zeta: Zeta, weights: Float[np.ndarray, " site"], wanted: bool) -> _Slopes:
-    """At a chunk's own sites. A host model's slopes take further runs, so only if `wanted`."""
-    objective, n_site = visit.objective, visit.chunk.n_site
-    index = padded(n_site, len(visit.chunk.batch.number))
-    own = weights[index] * (np.arange(len(index)) < n_site)
-    parts = zeta.P[:, None], zeta.M[:, None, index], own
-    P, M, own = (np.asarray(a, objective.model.dtype) for a in parts)
-    at = Zeta(P, M)  # it follows the batch to the host, which is quicker than a move of its own
-    y, pull_back = run_ahead(objective, at, lambda: visit.chunk.batch)
-    (slope, y_bar), nLy = _likelihood_gradient(objective, at, visit.batch, own, y)
-    slope = pull_back(Crossing(slope, y=y_bar)).zeta if wanted else slope
-    nLy, P, M = (np.asarray(a, np.float64) for a in (nLy, *slope))
-    return _Slopes(nLy[:n_site], P[:, 0], M[:, 0, :n_site])
-
-
-class _Likelihood:
-    """The `SiteLikelihood` of the visited sites, for any process model.
-
-    The test goes where the fit never went. A model that raises an error there must not cost the
-    fit, so after one good run an error counts as a likelihood that is not finite.
-    """
-
-    def __init__(self, visits: list[Visit]) -> None:
-        self._visits, self._has_run = visits, False
-
-    def _at(self, zeta: Zeta, weights: Float[np.ndarray, " site"], wanted: bool) -> _Slopes:
-        parts, first = [], 0
-        for visit in self._visits:
-            own = slice(first, first := first + visit.chunk.n_site)
-            at = Zeta(zeta.P, zeta.M[:, own])
-            try:
-                parts.append(_slopes(visit, at, weights[own], wanted))
-            except Exception:
-                if not self._has_run:
-                    raise
-                parts.append(_Slopes(*(np.full(a.shape, np.nan) for a in (weights[own], *at))))
-        self._has_run = True
-        nLy, P, M = zip(*parts, strict=True)
-        return _Slopes(np.concatenate(nLy), np.sum(P, axis=0), np.hstack(M))
-
-    def values(self, zeta: Zeta) -> Float[np.ndarray, " site"]:
-        return self._at(zeta, np.zeros(zeta.M.shape[1]), wanted=False).nLy
-
-    def slopes(
-        self, zeta: Zeta, weights: Float[np.ndarray, " site"]
-    ) -> tuple[Float[np.ndarray, " site"], Zeta]:
-        nLy, P, M = self._at(zeta, weights, wanted=True)
-        return nLy, Zeta(P, M)
-
-
-def site_variation(prob: HybridProblem, objective: Objective) -> str | None:
-    """What to tell the user, if a covariate-only fit's sites differ more than it explains."""
-    if not (visits := list(_visits(prob, objective))):
-        return None
-    pars, shared = prob.model.pars, objective.guide.find(Globals)
-    assert shared is not None
-    mean = [np.mean(np.asarray(v.zeta.M, np.float64), axis=1)[:, : v.chunk.n_site] for v in visits]
-    with np.errstate(all="ignore"):
-        sds = [np.linalg.norm(_factor(v), axis=1)[:, : v.chunk.n_site] for v in visits]
-    centre = Zeta(np.asarray(prob.state.q["mu_P"], np.float64), np.hstack(mean))
-    sd = Zeta(np.sqrt(shared.variances(prob.state.q)), np.hstack(sds))
-    xM = np.hstack([v.chunk.batch.xM[:, : v.chunk.n_site] for v in visits]).astype(np.float64)
-    n_weight = sum(a.size for a in jax.tree.leaves(prob.built.weights))
-    can_memorise = len(xM) and prob.n_site <= n_weight
-    scatter = find_scatter(_Likelihood(visits), pars, centre, sd, xM if can_memorise else None)
-    if scatter is None:
-        return None
-    name = pars.names_M[scatter.position]
-    size = f"an sd of about {scatter.sd:.2g} on the unconstrained scale"
-    if scatter.memorised:
-        return (
-            f"The covariates do not explain the sites: {name!r} differs by {size} between sites "
-            "with like covariates, and the network has enough weights to memorise that. "
-            "Predictions at new sites are then wrong, and their intervals too narrow. Use site "
-            "effects, approx=hvi.SiteEffectsApproximation(). If it truly jumps with a covariate, "
-            "hvi.cross_validate will show that this fit holds."
-        )
-    return (
-        "The covariates do not explain the sites: their observations are far likelier if "
-        f"{name!r} scatters around the network's prediction, with {size}. Other parameters may do "
-        "so too. The intervals are then wrong, globals can be biased, and an estimated noise is "
-        "too large. Use site effects, approx=hvi.SiteEffectsApproximation(), or check that the "
-        "likelihood allows for all the noise: y_sd may be too small."
-    )
-
-
-def warn_of_site_variation(prob: HybridProblem, objective: Objective) -> None:
-    """Warn of what `site_variation` finds."""
-    if finding := site_variation(prob, objective):
-        warn(finding, SiteVariationWarning)

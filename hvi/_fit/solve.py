@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from hvi._checks.finding import Examined
+from hvi._checks.inspections import OF_A_POSTERIOR
+from hvi._checks.windows import ShortWarmUp
 from hvi._data.domain import Domain, domain_of
 from hvi._data.joining import joined_rows
 from hvi._data.site_data import SiteData
@@ -14,7 +17,6 @@ from hvi._devices.movers import GDevs
 from hvi._devices.placement import places_of
 from hvi._devices.threads import deferred_interrupt
 from hvi._errors import (
-    AutocorrelationWarning,
     ConvergenceWarning,
     NonFiniteWarning,
     require_choice,
@@ -31,10 +33,8 @@ from hvi._fit.loop import Ending, Trainer, run
 from hvi._fit.messages.start import suits
 from hvi._fit.messages.trainer import MessageTrainer, Reviews
 from hvi._fit.placement import places_for
-from hvi._fit.residuals import warn_of_site_variation
 from hvi._fit.solvers import DRAWS, HybridPosteriorSolver, Solver, allows_site_effects, particles_of
-from hvi._fit.tempering import autocorrelation, derived_weights
-from hvi._fit.windows import short_warm_up
+from hvi._fit.tempering import derived_weights
 from hvi._guide.approximations import has_site_effects
 from hvi._guide.training import NEVER, Hook
 from hvi._jax.random import seed_of
@@ -104,6 +104,19 @@ def _outcome(
         message=f"{faults} {unfinished}".strip(),
     )
     return Fit(probo, state.losses.copy(), info)
+
+
+def _warn_of_findings(fit: Trainer, result: Fit) -> None:
+    """Make the inspections that are quick enough to follow every fit that has run to its end."""
+    reason = result.info.reason
+    # A loss that never levels off is often a network memorising what it cannot explain.
+    had_its_time = result.info.converged or reason == "max_steps"
+    typical = fit.typical(result.probo) if fit.step else None
+    if typical is not None and had_its_time and fit.objective.is_bound:
+        for inspection in OF_A_POSTERIOR:
+            inspection.warn(Examined(typical))
+    if reason in ("converged", "epochs", "max_steps", "patience"):
+        ShortWarmUp().warn(Examined(result.probo))
 
 
 def _require_messages(prob: HybridProblem, solver: HybridPosteriorSolver, online: bool) -> None:
@@ -305,16 +318,7 @@ def solve(
     reason = run(fit, hooks)
     with deferred_interrupt():  # a Ctrl-C that comes just too late must not lose the fit
         result = _outcome(fit, ending, reason, began)
-        # A loss that never levels off is often a network memorising what it cannot explain.
-        checked = (result.info.converged or reason == "max_steps") and fit.objective.is_bound
-        if fit.step and (typical := fit.typical(result.probo)) is not None and checked:
-            warn_of_site_variation(typical, fit.objective)
-            if finding := autocorrelation(typical):
-                warn(finding, AutocorrelationWarning)
-        if reason in ("converged", "epochs", "max_steps", "patience") and (
-            finding := short_warm_up(result.probo)
-        ):
-            warn(finding)
+        _warn_of_findings(fit, result)
         return result
 
 

@@ -81,9 +81,6 @@ class Guide:
     def all_of(self, kind: type[L]) -> tuple[L, ...]:
         return tuple(latent for latent in self.latents if isinstance(latent, kind))
 
-    def doubts(self, state: State) -> list[str]:
-        return [doubt for latent in self.latents if (doubt := latent.doubt(state))]
-
     @property
     def replaces_priors(self) -> bool:
         """Whether the sites' prior is learned, in place of the user's."""

@@ -177,10 +177,6 @@ class Latent:
         """The latent that draws predictions from this state."""
         return self
 
-    def doubt(self, state: State) -> str | None:
-        """What speaks against its fitted values, if anything. The last sentence is the remedy."""
-        return None
-
 
 @dataclass(frozen=True)
 class Block(Latent):

@@ -10,7 +10,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from hvi._data.batch import Batch, site_sample
 from hvi._data.site_data import SiteData
@@ -21,8 +21,36 @@ from hvi._model.inner import InnerNetwork
 from hvi._model.network import MLP
 from hvi._types import Array, Arrays, Key
 
-_MEMORIES, _HIDDEN = (1.0, 4.0, 16.0, 64.0), 16  # the first in steps
-_YEAR, _SITES_FOR_MOMENTS = 365.2425, 512
+_MEMORIES = (1.0, 4.0, 16.0, 64.0)  # in steps: from the present value to about a season of days
+_HIDDEN = 16  # units
+# So many steps back, the longest running mean has forgotten all but exp(-16), float32's rounding.
+_REMEMBERED = 16 * int(max(_MEMORIES))
+_YEAR = 365.2425  # days
+_SITES_FOR_MOMENTS = 512  # enough to standardise a series, and few to read from disk
+
+
+class Excerpt(NamedTuple):
+    """Some consecutive rows of each site's series, and its running means just before them."""
+
+    rows: Float[Array, "obs series site"]
+    means: Float[Array, "memory series site"]
+
+
+def means_before(
+    series: Float[Array, "obs series site"], first: Int[Array, " site"]
+) -> Float[Array, "memory series site"]:
+    """The running means that row `first` starts from, with r = 1 / memory:
+
+    mean = sum_(k >= 0) r (1 - r)^k series[first - 1 - k]
+    """
+    xp = namespace(series, first)
+    lags = np.arange(min(_REMEMBERED, len(series)), dtype=np.int32)
+    rates = 1 / np.array(_MEMORIES)[:, None]
+    weights = (rates * (1 - rates) ** lags[None]).astype(series.dtype)
+    rows = first[None, None] - 1 - lags[:, None, None]
+    earlier = xp.where(rows >= 0, xp.take_along_axis(series, xp.maximum(rows, 0), axis=0), 0)
+    with full_precision():
+        return xp.tensordot(weights, earlier, 1)
 
 
 class RunningMeans(eqx.Module):
@@ -36,13 +64,17 @@ class RunningMeans(eqx.Module):
         mlp = MLP.create(key, [n_in + n_series * (len(_MEMORIES) - 1), _HIDDEN, n_out])
         return RunningMeans(MLP(mlp.weights, (mlp.biases[0], None), mlp.activations), n_series)
 
-    def __call__(self, inputs: Float[Array, "obs n_in"]) -> Float[Array, "obs n_out"]:
+    def __call__(
+        self, inputs: Float[Array, "obs n_in"], start: Float[Array, "memory series"] | None = None
+    ) -> Float[Array, "obs n_out"]:
+        """`start` holds the running means before the first row, if the series began earlier."""
         rates = 1 / np.array(_MEMORIES, inputs.dtype)[:, None]
 
         def step(means: Array, now: Array) -> tuple[Any, Any]:
             return (means + rates * (now[None] - means),) * 2
 
-        start = jnp.zeros((len(rates), self.n_series), inputs.dtype)
+        if start is None:
+            start = jnp.zeros((len(rates), self.n_series), inputs.dtype)
         means = jax.lax.scan(step, start, inputs[:, : self.n_series])[1].reshape(len(inputs), -1)
         return self.mlp(jnp.concatenate([means, inputs[:, self.n_series :]], axis=1).T).T
 
@@ -99,13 +131,19 @@ class Varying:
     def drift(
         self,
         weights: Float[Array, " weight"],
-        series: Float[Array, "obs series site"],
+        series: Float[Array, "obs series site"] | Excerpt,
         xM: Float[Array, "covariate site"],
     ) -> Arrays:
-        """Each coordinate's, (obs, site)."""
+        """Each coordinate's, (obs, site). A user's own network starts afresh at an excerpt."""
+        network = self.network.at(weights)
+        start = []
+        if isinstance(series, Excerpt):
+            if isinstance(network.module, RunningMeans):
+                start = [series.means]
+            series = series.rows
         inputs = jnp.concatenate([series, jnp.broadcast_to(xM, (len(series), *xM.shape))], axis=1)
         with full_precision():
-            outputs = jax.vmap(self.network.at(weights).__call__, -1, -1)(inputs)
+            outputs = jax.vmap(network.__call__, -1, -1)(inputs, *start)
         outputs = outputs.reshape(len(series), len(self.labels), -1).astype(series.dtype)
         return {label: self.scales[k] * outputs[:, k] for k, label in enumerate(self.labels)}
 

@@ -14,6 +14,7 @@ from jaxtyping import Int
 from hvi._data.batch import Batch
 from hvi._jax.arrays import namespace
 from hvi._model.process import Process
+from hvi._model.varying import Excerpt, means_before
 from hvi._types import Array, Count
 
 Rows: TypeAlias = Callable[[Array], Array]
@@ -76,10 +77,12 @@ class Window:
         return namespace(rows, a).take_along_axis(a, at, axis=0)
 
     def for_M(self, batch: Batch, visit: Count) -> Batch:
+        """The rows that `g_t` reads, with the running means of the whole series up to them."""
         if batch.series is None:
             return batch
         rows = self._rows(batch, visit, len(batch.series))[0]
-        return batch._replace(series=self._taken(rows, batch.series))
+        excerpt = Excerpt(self._taken(rows, batch.series), means_before(batch.series, rows[0]))
+        return batch._replace(series=excerpt)
 
     def for_P(self, process: Process, batch: Batch, visit: Count) -> Batch:
         """Each site has its own rows, so the series that they shared become their own."""

@@ -7,11 +7,13 @@ import math
 
 import numpy as np
 
+from hvi._checks.faults import explain
+from hvi._checks.finding import Examined
+from hvi._checks.knots import CoarseKnots
 from hvi._data.arrays import Ids
 from hvi._data.batch import Batch
 from hvi._devices.threads import one_blas_thread
 from hvi._errors import ConvergenceWarning, listing, warn
-from hvi._fit.faults import explain
 from hvi._fit.loop import Ending, Settings, Trainer
 from hvi._fit.messages.conclusion import concluded
 from hvi._fit.messages.engine import Engine, Phase, Progress, Schedule, Stage
@@ -180,8 +182,7 @@ class MessageTrainer(Trainer):
                 ConvergenceWarning,
             )
         probo = self._problem(progress, draws)
-        for doubt in probo.model.guide.doubts(probo.state):
-            warn(doubt)
+        CoarseKnots().warn(Examined(probo))
         return probo
 
     def faults(self, probo: HybridProblem, reason: str) -> str:

@@ -47,7 +47,7 @@ from hvi._types import Array, Arrays
 Places = Float[np.ndarray, "site 3"]
 _AXES, _NEIGHBOURS, _WAVES = 3, 12, 16
 _VALUES, _KNOTS = 2048, (64, 1500)  # by default: in all, and the least and most for one effect
-_SMOOTH, _COARSE = 3, 2  # ranges, in reaches
+_SMOOTH = 3  # a range, in reaches
 _SHORTEST = 0.005  # a range, as a share of the sites' extent
 _SITES_AT_ONCE = 4096
 # The float64 arrays that a fit holds at its peak, as measured: of each effect's pairs of knots, and
@@ -246,21 +246,6 @@ class Field(SharedEffect):
         scale = np.sqrt(self._kriging(structure, knots)[1])
         return Additions(
             knots, scale, lambda h: np.diag(self.shapes(h[:, None])["sd"][:, 0] ** 2), node
-        )
-
-    def doubt(self, state: State) -> str | None:
-        structure = state.structure[self.name]
-        sd, lengths = (a[:, 0] for a in self.shapes(structure["hyper"][:, None]).values())
-        seen = structure["value"].std(axis=1) > 0.5 * sd
-        short = seen & (lengths < _COARSE * structure["reach"])
-        if not short.any():
-            return None
-        names = np.array(self.covariance.layout.labels)[list(self.covariance.effects)][short]
-        return (
-            f"The spatial range of {listing(names)} is as short as {lengths[short].min():.3g}, and "
-            f"sites lie up to {float(structure['reach']):.3g} from the nearest of the "
-            f"{len(structure['nodes']):,} knots. Finer patterns count as site effects, and the "
-            "range comes out too long. Raise Matern(n_knot=), or give fewer parameters a field."
         )
 
     def inputs(self, structure: Structure, places: Places, dtype: str) -> Arrays:

@@ -51,12 +51,15 @@ def roughness(
 ) -> Float[np.ndarray, "par 2"]:
     """For each parameter, the log ratio in favour of an independent effect, and its sd."""
     sample = site_sample(xM.shape[1], _MOST_SITES)
-    kernels, means, sds = _kernels(xM[:, sample]), means[:, sample], sds[:, sample]
+    kernels = _kernels(xM[:, sample])
+    means = means[:, sample]
+    sds = sds[:, sample]
 
     def of_one(
         mean: Float[np.ndarray, " site"], sd: Float[np.ndarray, " site"]
     ) -> tuple[float, float]:
-        if (spread := float(mean.std())) <= sd.min():
+        spread = float(mean.std())
+        if spread <= sd.min():
             return 0.0, 0.0
         values = (mean - mean.mean()) / spread
         smooth, *rough = (

@@ -26,16 +26,17 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from jaxtyping import Bool, Float
 
-from hvi._fit.memorising import roughness
+from hvi._checks.memorising import roughness
 from hvi._model.parameters import Parameters, Zeta
 
 _ODDS = 1000.0  # the ratio that counts as evidence, for each parameter that is tried
 _LEAST_SD = 0.5  # a smaller effect is within what a network gets wrong anyway
-_SDS = 2.0 ** (np.arange(-8, 17) / 4)
+_SDS = 2.0 ** (np.arange(-8, 17) / 4)  # those that are tried, from 0.25 to 16, each 19% apart
+# The nodes of the sum: close where a small effect has its mass, and far apart in the tails.
 _STEPS = np.array([0.7, 1.4, 2.2, 3.2, 5.0, 8.0, 14.0, 25.0])
 _GRID = np.concatenate([-_STEPS[::-1], [0.0], _STEPS])
 _REACH = 4.0  # in the prior's sds; further out, a process model may fail or take very long
-_MOST_ITERATIONS = 50
+_MOST_ITERATIONS = 50  # of BFGS, each of which runs the model at all sites of the sample
 
 _Moves = Float[np.ndarray, " move"]
 _Sloped = tuple[float, _Moves]  # a loss and its gradient
@@ -89,7 +90,8 @@ class _Comparison:
     """The two models. `x` moves the globals, and each parameter's mean and spread over sites."""
 
     def __init__(self, sites: SiteLikelihood, pars: Parameters, centre: Zeta, sd: Zeta) -> None:
-        self.sites, self.centre = sites, centre
+        self.sites = sites
+        self.centre = centre
         self.used: Bool[np.ndarray, " site"] = np.isfinite(sites.values(centre))
         self.used &= np.isfinite(np.asarray(sd.M)).all(axis=0)
         steps = 0.1 * np.asarray(sd.M)
@@ -148,7 +150,8 @@ class _Comparison:
         values = np.stack([self.sites.values(zeta) for zeta in self._nodes(j, x)])
         values = np.where(self.used, np.where(np.isfinite(values), values, np.inf), 0)
         least = values.min(axis=0)
-        weights, likelihoods = _weights(self._grids[j]), np.exp(least - values)
+        weights = _weights(self._grids[j])
+        likelihoods = np.exp(least - values)
         by_site = weights @ likelihoods  # the widest sd weighs every node, so it cannot underflow
         totals = np.log(by_site).sum(axis=1)
         best = np.argmax(totals)
@@ -182,7 +185,8 @@ def _around_prediction(models: _Comparison, enough: float) -> Scatter | None:
     # An estimated noise has absorbed part of the effect, so a doubtful one gets a refit.
     if tau > _LEAST_SD / 2 and log_ratio > 0 and (log_ratio < enough or tau < _LEAST_SD):
         value, x = _minimum(lambda x: models.with_scatter(j, x), x)
-        log_ratio, tau = null - value, models.best_sd(j, x)[1]
+        log_ratio = null - value
+        tau = models.best_sd(j, x)[1]
     if log_ratio >= enough and tau >= _LEAST_SD:
         return Scatter(j, float(tau * models.unit[j]), memorised=False)
     return None
@@ -205,7 +209,8 @@ def find_scatter(
         models = _Comparison(sites, pars, centre, sd)
         if models.used.sum() < 2:
             return None
-        if (scatter := _around_prediction(models, enough)) is not None or xM is None:
+        scatter = _around_prediction(models, enough)
+        if scatter is not None or xM is None:
             return scatter
     sds = np.maximum(sd.M, _own_sds(models.hessian, pars.M.scale))
     log_ratios, effects = roughness(*(np.asarray(a)[:, models.used] for a in (xM, centre.M, sds))).T

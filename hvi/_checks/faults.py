@@ -22,7 +22,7 @@ from hvi._problem.model import Model, Outputs
 from hvi._problem.problem import HybridProblem
 from hvi._types import Array, Arrays
 
-_DRAWS = 16
+_DRAWS = 16  # enough to meet a fault that spoils many steps; rarer ones are told as such
 
 
 def _not_finite(values: Array, axis: int) -> np.ndarray:
@@ -50,7 +50,8 @@ def _bad_observations(model: Model, zeta: Zeta, batch: Batch, y: Result) -> Arra
 
 def _rows(visit: Visit, bad: np.ndarray) -> list[str]:
     """The observations at fault at the sites `bad` of a chunk."""
-    model, chunk = visit.objective.model, visit.chunk
+    model = visit.objective.model
+    chunk = visit.chunk
     flags = jax.device_get(_bad_observations(model, visit.zeta, visit.batch, visit.ahead()))
     return [
         f"site {listing(chunk.data.site_ids[[i]].tolist())}"
@@ -64,9 +65,14 @@ def _rows(visit: Visit, bad: np.ndarray) -> list[str]:
 def explain(prob: HybridProblem, objective: Objective, suspects: np.ndarray) -> str:
     """Name the sites and parameters among `suspects` whose loss or gradient is not finite."""
     objective = dataclasses.replace(objective, places=host_places())
-    selection, pars = select(prob, i_sites=suspects), prob.model.pars
-    particles, every = Particles.of(objective, _DRAWS), pars.both.labels
-    sites, rows, names, example = [], [], set(), ""
+    selection = select(prob, i_sites=suspects)
+    pars = prob.model.pars
+    particles = Particles.of(objective, _DRAWS)
+    every = pars.both.labels
+    sites = []
+    rows = []
+    names = set()
+    example = ""
     for visit in evaluate_posterior(0, selection, objective, particles.count):
         chunk = visit.chunk
         zeta_bar = cotangent(objective, visit.zeta, visit.batch, particles.weights(0))[1].zeta

@@ -5,10 +5,15 @@ the density is greatest, as near 0 under a half-normal, and a small value there 
 counts only if the posterior is pressed against that bound.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 from jaxtyping import Float
 from scipy import special
 
+from hvi._checks.finding import Examined, Finding, Inspection
+from hvi._checks.replicates import replicates
+from hvi._errors import listing
 from hvi._model.coordinate import Coordinate
 from hvi._model.densities import neg_log_prior
 from hvi._problem.problem import HybridProblem
@@ -43,3 +48,17 @@ def at_odds_with_prior(prob: HybridProblem, theta_P: Float[np.ndarray, "draw ent
     layout = prob.model.pars.P
     sds = [float(np.std(zeta)) for zeta in layout.inverse(theta_P)]
     return [one.name for k, one in enumerate(layout) if _is_at_odds(prob, k, one, sds[k])]
+
+
+class PriorConflict(Inspection):
+    """A global's estimate is at odds with its prior."""
+
+    name = "prior"
+
+    def findings(self, fit: Examined) -> Iterator[Finding]:
+        far = at_odds_with_prior(fit.prob, fit.once(replicates).theta_P)
+        if far:
+            yield self.found(
+                f"The data put {listing(far)} far outside the prior.",
+                "Check the units, and the prior, which pulls on the estimate.",
+            )

@@ -1,0 +1,245 @@
+"""Findings from importance sampling, which corrects the fitted Gaussian toward the posterior.
+
+It should have little to correct. Draws eps are in the Gaussian's own frame, where it is N(0, I).
+With weights w that sum to 1, the exact posterior has
+
+    mean = sum w eps,      variance = sum w (eps - mean)^2
+
+and the weights leave the share 1 / (n sum w^2) of the n draws.
+
+Sites are weighed one by one, with all above them at its centre. One site, or a model without site
+parameters, has no such levels. There all unknowns are weighed together, the globals included.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float
+from scipy import special
+
+from hvi._checks.finding import Examined, Finding, Inspection
+from hvi._data.batch import Batch, site_sample
+from hvi._devices.placement import BY_SITE, Places, fetch
+from hvi._errors import listing
+from hvi._guide.approximations import has_site_effects
+from hvi._guide.guide import Guide
+from hvi._guide.latents import GLOBALS, SITES
+from hvi._guide.site_effects.joint import covariance_in
+from hvi._guide.state import Values
+from hvi._jax.random import seed_of
+from hvi._jax.static import program
+from hvi._model.densities import neg_log_prior
+from hvi._objective.loss import Objective
+from hvi._predict.draws import at_centre
+from hvi._predict.evaluate import Drawn, chunk_width, visit_at
+from hvi._predict.integrals import site_ratios
+from hvi._predict.selection import select
+from hvi._problem.problem import HybridProblem
+from hvi._types import Arrays
+
+_MOST_SITES = 256  # each runs the model at 2,048 draws
+_DRAWS = 128  # in one run of the model
+_ROUNDS = 16  # of such runs, where all unknowns are weighed together; they give a mean to 0.05 sds
+_WIDE_EVERY = 4  # rounds; a wider Gaussian finds tails that the fitted one lacks
+_WIDER = 1.5  # it has 1 + this / sqrt(unknowns) times the sds, which keeps its weights even
+_MOST_LOST = 0.05  # the share of a site's draws that may have no finite likelihood
+_MOST_OFF = 0.1  # the share of sites that may be off; among hundreds, a few always are
+
+
+class Tolerance(NamedTuple):
+    """How much importance sampling may change.
+
+    Attributes:
+        shift: Of a mean, in sds.
+        ratio: Of an sd, either way.
+        effective: The least share of the draws that their weights leave, with one unknown. With k
+            unknowns it is this to the power of sqrt(k).
+    """
+
+    shift: float
+    ratio: float
+    effective: float
+
+
+# Errors at single sites average out in what a study reports.
+_OF_A_SITE = Tolerance(shift=0.7, ratio=1.6, effective=0.4)
+# Here nothing averages out.
+_OF_THE_WHOLE = Tolerance(shift=0.4, ratio=1.3, effective=0.4)
+
+
+class Weighed(NamedTuple):
+    """What importance sampling found.
+
+    Attributes:
+        lost: The ids of the sites whose likelihood is not finite at too many draws.
+        off: Those of the others whose posterior is far from its Gaussian.
+        n_site: How many sites were weighed one by one.
+        whole_is_off: Whether the posterior of all unknowns together is far from its Gaussian.
+    """
+
+    lost: list[object]
+    off: list[object]
+    n_site: int = 0
+    whole_is_off: bool = False
+
+
+def is_near(
+    eps: Float[np.ndarray, "unknown draw *site"],
+    log_weights: Float[np.ndarray, " draw *site"],
+    tolerance: Tolerance,
+) -> Bool[np.ndarray, " *site"]:
+    """Whether the weighted draws are still about N(0, I)."""
+    weights = special.softmax(log_weights, axis=0)
+    shift = np.sum(weights * eps, axis=1)
+    sd = np.sqrt(np.sum(weights * (eps - shift[:, None]) ** 2, axis=1))
+    effective = 1 / (len(weights) * np.sum(weights**2, axis=0))
+    near = (np.abs(shift) < tolerance.shift) & (np.abs(np.log(sd)) < np.log(tolerance.ratio))
+    return near.all(axis=0) & (effective > tolerance.effective ** np.sqrt(len(eps)))
+
+
+def _site_by_site(fit: Examined) -> Weighed:
+    prob = fit.prob
+    objective = fit.objective
+    selection = select(prob, i_sites=site_sample(prob.n_site, _MOST_SITES))
+    guide = prob.model.guide.sites_alone()
+    rng = np.random.default_rng(seed_of(fit.key))
+    shape = objective.places.padded(_DRAWS, "particles"), 2
+    found = Weighed([], [], len(selection))
+    state = at_centre(prob.state)
+    for chunk, ratios in site_ratios(rng, selection, objective, guide, state, shape):
+        eps, logs, *_ = zip(*ratios, strict=True)
+        log_weights = np.concatenate(logs)
+        failed = np.isinf(log_weights).mean(axis=0) > _MOST_LOST
+        near = is_near(np.concatenate(eps, axis=1), log_weights, _OF_A_SITE)
+        found.lost.extend(chunk.data.site_ids[failed].tolist())
+        found.off.extend(chunk.data.site_ids[~near & ~failed].tolist())
+    return found
+
+
+@program()
+def _drawn_together(guide: Guide, values: Values, batch: Batch, eps: Arrays) -> Drawn:
+    """Draws of the globals and the sites, at this noise of each."""
+    noise = guide.noise(_DRAWS, len(batch.number), eps)
+    zeta, shared, by_site = guide.draw(values, batch, noise)
+    return Drawn(zeta, terms=by_site, entropy=(shared.entropy, 0.0))
+
+
+def _log_proposal(
+    eps: Float[np.ndarray, "unknown draw"], wide: float
+) -> Float[np.ndarray, " draw"]:
+    """The log density of the mixture of N(0, I) and N(0, wide^2 I), up to a constant."""
+    squares = np.sum(eps**2, axis=0)
+    of_wide = -0.5 * squares / wide**2 - len(eps) * math.log(wide)
+    return np.logaddexp(math.log(_WIDE_EVERY - 1) - 0.5 * squares, of_wide)
+
+
+def _all_together(fit: Examined) -> Weighed:
+    """log w = log p(y | zeta) + log p(zeta) + log |d zeta / d eps| - log proposal(eps).
+
+    p(zeta) is the user's prior. Each draw needs the likelihood of all sites, so no sample will do.
+    """
+    prob = fit.prob
+    model = prob.model
+    state = at_centre(prob.state)
+    guide = model.guide.for_prediction(state)
+    sizes = {one.name: one.n_noise for one in guide.latents}
+    size = sizes[GLOBALS] + sizes[SITES]
+    if not size or prob.n_site > _MOST_SITES:
+        return Weighed([], [])
+    places = fit.objective.places
+    objective = Objective(model, Places(places.M.for_network, places.P.one))
+    place = objective.places.M
+    values = guide.put(Values(prob.built.weights, prob.built.frozen, guide.q_of(state)), place)
+    wide = 1 + _WIDER / math.sqrt(size)
+    eps = np.random.default_rng(seed_of(fit.key)).standard_normal((_ROUNDS, size, _DRAWS))
+    eps[::_WIDE_EVERY] *= wide
+
+    selection = dataclasses.replace(select(prob), place=place)
+    misfits = np.zeros((_ROUNDS, _DRAWS, prob.n_site))
+    log_jacobians = np.zeros((_ROUNDS, _DRAWS))
+    zeta = np.zeros((_ROUNDS, len(model.pars.both), _DRAWS))
+    for chunk in selection.chunks(chunk_width(selection, objective, _DRAWS), observed=True):
+        batch = place.put(chunk.batch.for_M, BY_SITE)
+        for turn, own in enumerate(eps.astype(model.dtype)):
+            noise = {GLOBALS: own[: sizes[GLOBALS]], SITES: own[sizes[GLOBALS] :]}
+            drawn = _drawn_together(guide, values, batch, place.put(noise))
+            terms = fetch(visit_at(objective, chunk, drawn).terms())
+            misfits[turn, :, chunk.part] = (terms.nLy + terms.loss_penalty)[:, : chunk.n_site]
+            drawn = fetch(drawn)
+            assert drawn.terms is not None
+            # Only a lone site has parameters here, so the first site stands for all.
+            zeta[turn] = np.vstack([drawn.zeta.P, drawn.zeta.M[..., 0]])
+            log_jacobians[turn] = drawn.entropy[0] + drawn.terms.entropy[:, 0]
+
+    draws = np.hstack(list(eps))
+    log_weights = (log_jacobians - misfits.sum(axis=2)).ravel() - _log_proposal(draws, wide)
+    points = np.split(np.hstack(list(zeta)), [len(model.pars.P)])
+    for layout, at in zip((model.pars.P, model.pars.M), points, strict=True):
+        if len(layout):
+            log_weights -= neg_log_prior(model.programs, layout, at)[0]
+    failed = np.mean(~np.isfinite(misfits), axis=(0, 1)) > _MOST_LOST
+    log_weights = np.where(np.isfinite(log_weights), log_weights, -np.inf)
+    is_off = not failed.any() and not is_near(draws, log_weights, _OF_THE_WHOLE)
+    return Weighed(prob.site_ids[failed].tolist(), [], whole_is_off=is_off)
+
+
+def _has_one_level(prob: HybridProblem) -> bool:
+    """Whether the unknowns are the globals and at most one site's, under the user's priors."""
+    n_par = len(prob.model.pars.M)
+    if not n_par:
+        return True
+    if prob.n_site > 1 or prob.state.conditioned:
+        return False
+    if not has_site_effects(prob.model.guide):
+        return True
+    # Whoever says how sites differ has given even one site a population.
+    covariance = covariance_in(prob.model.guide)
+    return covariance.n_sd == n_par and not covariance.sd_priors
+
+
+def weighed(fit: Examined) -> Weighed:
+    return _all_together(fit) if _has_one_level(fit.prob) else _site_by_site(fit)
+
+
+class NotFinite(Inspection):
+    """The likelihood is not finite at draws from the posterior, or was not during the fit."""
+
+    name = "non_finite"
+
+    def findings(self, fit: Examined) -> Iterator[Finding]:
+        lost = fit.once(weighed).lost if fit.prob.state.stage == "posterior" else []
+        info = fit.info
+        if lost:
+            yield self.found(
+                f"The likelihood is not finite at the site(s) {listing(lost)}.",
+                "Check their data, and that f is finite over the priors.",
+            )
+        elif info is not None and info.message:
+            # Only a fit that was cut short has a message for any other reason.
+            cut_short = not info.converged and info.reason in ("epochs", "max_steps", "interrupted")
+            if info.skipped_steps or not cut_short:
+                yield self.found(info.message, "Mend that, and solve again.")
+
+
+class FarFromGaussian(Inspection):
+    """The exact posterior is far from the fitted Gaussian."""
+
+    name = "approximation"
+
+    def findings(self, fit: Examined) -> Iterator[Finding]:
+        found = fit.once(weighed)
+        remedy = "Sample it with hvi.sample_hmc, or give the parameters tighter priors."
+        if found.whole_is_off:
+            yield self.found("The exact posterior is far from the fitted Gaussian.", remedy)
+        # Where the network sets a site's centre, a shift is just its noise.
+        if len(found.off) > _MOST_OFF * found.n_site and fit.prob.model.guide.locates_sites:
+            yield self.found(
+                f"At {len(found.off):,} of {found.n_site:,} sites, such as "
+                f"{listing(found.off, 3)}, the exact posterior is far from the fitted Gaussian.",
+                remedy,
+            )
