@@ -1,6 +1,6 @@
 """Findings from importance sampling, which corrects the fitted Gaussian toward the posterior.
 
-It should have little to correct. Draws eps are in the Gaussian's own frame, where it is N(0, I).
+It should have little to correct. Draws eps are in units of the Gaussian's sds, from its mean.
 With weights w that sum to 1, the exact posterior has
 
     mean = sum w eps,      variance = sum w (eps - mean)^2
@@ -14,7 +14,6 @@ parameters, has no such levels. There all unknowns are weighed together, the glo
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -23,6 +22,7 @@ from jaxtyping import Bool, Float
 from scipy import special
 
 from hvi._checks.finding import Examined, Finding, Inspection
+from hvi._checks.tails import PLAIN_ROUNDS, Evaluated, weighted_draws
 from hvi._data.batch import Batch, site_sample
 from hvi._devices.placement import BY_SITE, Places, fetch
 from hvi._errors import listing
@@ -42,11 +42,8 @@ from hvi._predict.selection import select
 from hvi._problem.problem import HybridProblem
 from hvi._types import Arrays
 
-_MOST_SITES = 256  # each runs the model at 2,048 draws
+_MOST_SITES = 256  # each runs the model at two or three thousand draws
 _DRAWS = 128  # in one run of the model
-_ROUNDS = 16  # of such runs, where all unknowns are weighed together; they give a mean to 0.05 sds
-_WIDE_EVERY = 4  # rounds; a wider Gaussian finds tails that the fitted one lacks
-_WIDER = 1.5  # it has 1 + this / sqrt(unknowns) times the sds, which keeps its weights even
 _MOST_LOST = 0.05  # the share of a site's draws that may have no finite likelihood
 _MOST_OFF = 0.1  # the share of sites that may be off; among hundreds, a few always are
 
@@ -68,8 +65,9 @@ class Tolerance(NamedTuple):
 
 # Errors at single sites average out in what a study reports.
 _OF_A_SITE = Tolerance(shift=0.7, ratio=1.6, effective=0.4)
-# Here nothing averages out.
-_OF_THE_WHOLE = Tolerance(shift=0.4, ratio=1.3, effective=0.4)
+# Here nothing averages out. The skew of a bounded parameter still passes: in posteriordb's GARCH
+# it widens an sd by 1.17. Even an exact Gaussian leaves few draws, since most go into the tails.
+_OF_THE_WHOLE = Tolerance(shift=0.4, ratio=1.22, effective=0.1)
 
 
 class Weighed(NamedTuple):
@@ -93,7 +91,7 @@ def is_near(
     log_weights: Float[np.ndarray, " draw *site"],
     tolerance: Tolerance,
 ) -> Bool[np.ndarray, " *site"]:
-    """Whether the weighted draws are still about N(0, I)."""
+    """Whether the weighted draws still have means of about 0, and sds of about 1."""
     weights = special.softmax(log_weights, axis=0)
     shift = np.sum(weights * eps, axis=1)
     sd = np.sqrt(np.sum(weights * (eps - shift[:, None]) ** 2, axis=1))
@@ -129,62 +127,70 @@ def _drawn_together(guide: Guide, values: Values, batch: Batch, eps: Arrays) -> 
     return Drawn(zeta, terms=by_site, entropy=(shared.entropy, 0.0))
 
 
-def _log_proposal(
-    eps: Float[np.ndarray, "unknown draw"], wide: float
-) -> Float[np.ndarray, " draw"]:
-    """The log density of the mixture of N(0, I) and N(0, wide^2 I), up to a constant."""
-    squares = np.sum(eps**2, axis=0)
-    of_wide = -0.5 * squares / wide**2 - len(eps) * math.log(wide)
-    return np.logaddexp(math.log(_WIDE_EVERY - 1) - 0.5 * squares, of_wide)
+class _WholePosterior:
+    """The exact posterior of all unknowns together, in the fitted Gaussian's frame.
+
+    Attributes:
+        size: The number of unknowns.
+        lost: For each call so far, the share of its draws that had no finite likelihood, by site.
+    """
+
+    def __init__(self, fit: Examined) -> None:
+        prob = fit.prob
+        places = fit.objective.places
+        state = at_centre(prob.state)
+        self._objective = Objective(prob.model, Places(places.M.for_network, places.P.one))
+        place = self._objective.places.M
+        self._guide = prob.model.guide.for_prediction(state)
+        values = Values(prob.built.weights, prob.built.frozen, self._guide.q_of(state))
+        self._values = self._guide.put(values, place)
+        selection = dataclasses.replace(select(prob), place=place)
+        width = chunk_width(selection, self._objective, _DRAWS)
+        self._chunks = list(selection.chunks(width, observed=True))
+        sizes = {one.name: one.n_noise for one in self._guide.latents}
+        self._n_global = sizes[GLOBALS]
+        self.size = sizes[GLOBALS] + sizes[SITES]
+        self.lost: list[Float[np.ndarray, " site"]] = []
+
+    def at(self, eps: Float[np.ndarray, "unknown draw"]) -> Evaluated:
+        """log p(y | zeta) + log p(zeta) + log |d zeta / d eps|, with the user's prior p(zeta)."""
+        model = self._objective.model
+        place = self._objective.places.M
+        of_globals, of_site = np.split(eps.astype(model.dtype), [self._n_global])
+        noise = place.put({GLOBALS: of_globals, SITES: of_site})
+        misfits = []
+        for chunk in self._chunks:
+            batch = place.put(chunk.batch.for_M, BY_SITE)
+            drawn = _drawn_together(self._guide, self._values, batch, noise)
+            terms = fetch(visit_at(self._objective, chunk, drawn).terms())
+            misfits.append((terms.nLy + terms.loss_penalty)[:, : chunk.n_site])
+        misfit = np.hstack(misfits).astype(float)
+        self.lost.append(np.mean(~np.isfinite(misfit), axis=0))
+        # Only a lone site has parameters here, so any chunk's draws stand for all.
+        drawn = fetch(drawn)
+        assert drawn.terms is not None
+        log_density = drawn.entropy[0] + drawn.terms.entropy[:, 0] - misfit.sum(axis=1)
+        zeta = drawn.zeta.P, drawn.zeta.M[..., 0]
+        for layout, points in zip((model.pars.P, model.pars.M), zeta, strict=True):
+            if len(layout):
+                log_density -= neg_log_prior(model.programs, layout, points.astype(float))[0]
+        log_density = np.where(np.isfinite(log_density), log_density, -np.inf)
+        return Evaluated(np.vstack(zeta).astype(float), log_density)
 
 
 def _all_together(fit: Examined) -> Weighed:
-    """log w = log p(y | zeta) + log p(zeta) + log |d zeta / d eps| - log proposal(eps).
-
-    p(zeta) is the user's prior. Each draw needs the likelihood of all sites, so no sample will do.
-    """
+    """Each draw needs the likelihood of all sites, so where they are many, nothing is weighed."""
     prob = fit.prob
-    model = prob.model
-    state = at_centre(prob.state)
-    guide = model.guide.for_prediction(state)
-    sizes = {one.name: one.n_noise for one in guide.latents}
-    size = sizes[GLOBALS] + sizes[SITES]
-    if not size or prob.n_site > _MOST_SITES:
+    if prob.n_site > _MOST_SITES:
         return Weighed([], [])
-    places = fit.objective.places
-    objective = Objective(model, Places(places.M.for_network, places.P.one))
-    place = objective.places.M
-    values = guide.put(Values(prob.built.weights, prob.built.frozen, guide.q_of(state)), place)
-    wide = 1 + _WIDER / math.sqrt(size)
-    eps = np.random.default_rng(seed_of(fit.key)).standard_normal((_ROUNDS, size, _DRAWS))
-    eps[::_WIDE_EVERY] *= wide
-
-    selection = dataclasses.replace(select(prob), place=place)
-    misfits = np.zeros((_ROUNDS, _DRAWS, prob.n_site))
-    log_jacobians = np.zeros((_ROUNDS, _DRAWS))
-    zeta = np.zeros((_ROUNDS, len(model.pars.both), _DRAWS))
-    for chunk in selection.chunks(chunk_width(selection, objective, _DRAWS), observed=True):
-        batch = place.put(chunk.batch.for_M, BY_SITE)
-        for turn, own in enumerate(eps.astype(model.dtype)):
-            noise = {GLOBALS: own[: sizes[GLOBALS]], SITES: own[sizes[GLOBALS] :]}
-            drawn = _drawn_together(guide, values, batch, place.put(noise))
-            terms = fetch(visit_at(objective, chunk, drawn).terms())
-            misfits[turn, :, chunk.part] = (terms.nLy + terms.loss_penalty)[:, : chunk.n_site]
-            drawn = fetch(drawn)
-            assert drawn.terms is not None
-            # Only a lone site has parameters here, so the first site stands for all.
-            zeta[turn] = np.vstack([drawn.zeta.P, drawn.zeta.M[..., 0]])
-            log_jacobians[turn] = drawn.entropy[0] + drawn.terms.entropy[:, 0]
-
-    draws = np.hstack(list(eps))
-    log_weights = (log_jacobians - misfits.sum(axis=2)).ravel() - _log_proposal(draws, wide)
-    points = np.split(np.hstack(list(zeta)), [len(model.pars.P)])
-    for layout, at in zip((model.pars.P, model.pars.M), points, strict=True):
-        if len(layout):
-            log_weights -= neg_log_prior(model.programs, layout, at)[0]
-    failed = np.mean(~np.isfinite(misfits), axis=(0, 1)) > _MOST_LOST
-    log_weights = np.where(np.isfinite(log_weights), log_weights, -np.inf)
-    is_off = not failed.any() and not is_near(draws, log_weights, _OF_THE_WHOLE)
+    posterior = _WholePosterior(fit)
+    if not posterior.size:
+        return Weighed([], [])
+    rng = np.random.default_rng(seed_of(fit.key))
+    drawn = weighted_draws(posterior.at, (posterior.size, _DRAWS), rng)
+    # Later draws go where the fitted posterior does not, and may well find the model's limits.
+    failed = np.mean(posterior.lost[:PLAIN_ROUNDS], axis=0) > _MOST_LOST
+    is_off = not failed.any() and not is_near(drawn.z, drawn.log_weights, _OF_THE_WHOLE)
     return Weighed(prob.site_ids[failed].tolist(), [], whole_is_off=is_off)
 
 

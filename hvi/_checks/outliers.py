@@ -19,11 +19,13 @@ from jaxtyping import Float
 from scipy import special
 
 from hvi._checks.finding import Examined, Finding, Inspection
+from hvi._devices.placement import host
 from hvi._errors import DataWarning, listing
 from hvi._guide.shared.effect import SharedEffect
 from hvi._guide.site_effects.population import Omega, omega_values
 from hvi._population.arrays import factor_of
-from hvi._problem.problem import HybridProblem, fitted_of
+from hvi._problem.problem import HybridProblem
+from hvi._problem.regression import Regressor
 
 # With fewer sites, one outlier is among those that set the width.
 _FEWEST_SITES = 6
@@ -65,7 +67,8 @@ def _fitted_effects(prob: HybridProblem) -> Float[np.ndarray, "par site"]:
         e = m + (S inv(Omega) + R) o - g(x) - o
     """
     state = prob.state
-    effects = (state.rows["mean"] - fitted_of(prob).means(np.arange(prob.n_site))).T.astype(float)
+    g = Regressor(prob, host())  # as the fit has run it, so that nothing more is compiled
+    effects = state.rows["mean"].T - g.centres(g.start)[0][g.n_global :]
     shared = prob.model.guide.all_of(SharedEffect)
     if not shared:
         return effects
