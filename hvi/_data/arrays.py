@@ -12,6 +12,7 @@ from jaxtyping import Bool, Int, Shaped
 from numpy.typing import ArrayLike
 
 from hvi._data.lazy import LazyRows, Positions, converted, is_on_disk
+from hvi._data.zones import in_utc
 from hvi._errors import listing
 from hvi._jax.arrays import namespace
 from hvi._types import Array, Indices, PyTree
@@ -413,11 +414,6 @@ def as_origin(origin: Origin) -> str:
             f"date_origin must be an ISO date such as '2020-01-31', got {origin!r}."
         ) from None
     return in_utc(moment).isoformat().removesuffix("T00:00:00")
-
-
-def in_utc(moment: dt.datetime) -> dt.datetime:
-    """`moment` without its time zone: in UTC if it had one."""
-    return moment.astimezone(dt.UTC).replace(tzinfo=None) if moment.tzinfo else moment
 
 
 def lookup(known: Ids, asked: Ids) -> tuple[Int[np.ndarray, " site"], Bool[np.ndarray, " site"]]:

@@ -1,7 +1,6 @@
 """Putting dates in order, and pointing out those that are out of order, repeated or absent."""
 
 import datetime as dt
-import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,14 +9,15 @@ from typing import TypeAlias
 import numpy as np
 from jaxtyping import Bool, Int, Shaped
 
-from hvi._data.arrays import Ids, SiteArray, StreamsLike, in_utc, is_frame, streams_of
-from hvi._data.lazy import LazyRows
+from hvi._data.arrays import Ids, SiteArray, StreamsLike, is_frame, streams_of
+from hvi._data.lazy import first_sites
+from hvi._data.zones import in_utc
 from hvi._errors import DataWarning, listing, warn
 
 NO_DATE = np.iinfo(np.int64).min  # NaT
 _HOUR = 3_600_000_000
 _DAY = 24 * _HOUR
-_VALUES_FROM_DISK = 100_000  # the most that are read only in order to check them
+UNEVEN = 1.2  # two time steps are the same within this factor; months and years differ by less
 # When clocks change in Europe, North America and Australasia, as 100 * month + day.
 _CLOCK_WEEKS = ((308, 314), (325, 407), (924, 1007), (1025, 1107))
 _ISO = re.compile(r"\d{4}-\d\d(-\d\d([T ][\d:.]+)?)?")
@@ -61,14 +61,6 @@ def time_driver(drivers: Mapping[str, Dates]) -> str | None:
         for name, a in drivers.items()
     }
     return max(changes, key=changes.__getitem__) if any(changes.values()) else None
-
-
-def first_sites(array: SiteArray) -> Shaped[np.ndarray, "site ..."]:
-    """`array`, or its first sites if it is on disk."""
-    if not isinstance(array, LazyRows):
-        return np.asarray(array)
-    per_site = max(math.prod(array.shape[1:]), 1)
-    return array.read(np.arange(min(array.shape[0], 1 + _VALUES_FROM_DISK // per_site)))
 
 
 def date_order(what: str, dates: Dates, ids: Ids) -> Int[np.ndarray, "site obs"] | None:

@@ -11,10 +11,10 @@ from jaxtyping import Float, Int, UInt8
 
 from hvi._data.arrays import streams_of
 from hvi._data.comparing import site_blocks
+from hvi._data.dates import UNEVEN
 from hvi._data.schema import Schema, covariate_blocks
 from hvi._data.site_data import SiteData
 
-UNEVEN = 1.2  # two time steps are the same within this factor; months and years differ by less
 _REGULAR = 0.75  # the share of a regular series' steps that are its usual one; the rest are gaps
 SECONDS_PER_DAY = 86_400
 

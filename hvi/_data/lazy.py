@@ -13,11 +13,14 @@ import numpy as np
 from jaxtyping import Int, Shaped
 from numpy.typing import DTypeLike
 
+from hvi._types import Array
+
 _WINDOW_BYTES = 16 * 2**20  # the most that is read at once in order to pick rows from it
 _GAP_BYTES = 256 * 2**10  # a longer gap costs more to read through than a second request
 
 
 Positions: TypeAlias = Int[np.ndarray, " site"]
+_VALUES_FROM_DISK = 100_000  # the most that are read only in order to check them
 
 
 class Source(Protocol):
@@ -171,3 +174,11 @@ class MappedRows:
 
 def _version(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
+
+
+def first_sites(array: Shaped[Array | LazyRows, "site ..."]) -> Shaped[np.ndarray, "site ..."]:
+    """`array`, or its first sites if it is on disk."""
+    if not isinstance(array, LazyRows):
+        return np.asarray(array)
+    per_site = max(math.prod(array.shape[1:]), 1)
+    return array.read(np.arange(min(array.shape[0], 1 + _VALUES_FROM_DISK // per_site)))

@@ -16,8 +16,8 @@ from scipy.spatial import KDTree
 
 from hvi._data.arrays import Ids, lookup
 from hvi._data.comparing import site_blocks
+from hvi._data.dates import UNEVEN
 from hvi._data.domain import (
-    UNEVEN,
     Domain,
     Magnitude,
     covariate_checksums,

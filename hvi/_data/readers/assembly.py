@@ -8,8 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from hvi._data.dates import doubt_dates, shown
-from hvi._data.domain import UNEVEN
+from hvi._data.dates import UNEVEN, doubt_dates, shown
 from hvi._data.readers.cells import Column, Dialect, columns_of
 from hvi._data.readers.ids import group_labels, site_codes, site_rows, typed_ids
 from hvi._data.readers.layout import Table

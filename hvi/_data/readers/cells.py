@@ -17,7 +17,6 @@ import pandas as pd
 from jaxtyping import Float, Int, Shaped
 from numpy.typing import DTypeLike
 
-from hvi._data.arrays import in_utc
 from hvi._data.codes import DEFAULT_CODE, MissingCodes
 from hvi._data.readers.date_texts import (
     DATE,
@@ -31,6 +30,7 @@ from hvi._data.readers.date_texts import (
 )
 from hvi._data.readers.layout import Table
 from hvi._data.readers.spellings import doubt_levels, fold
+from hvi._data.zones import in_utc
 from hvi._errors import DataWarning, require_choice, warn
 
 PerRow: TypeAlias = Shaped[np.ndarray, " row"]  # numbers, dates or texts

@@ -12,15 +12,8 @@ from jaxtyping import Shaped
 
 from hvi._data.arrays import Ids, SiteArray
 from hvi._data.codes import MissingCodes
-from hvi._data.dates import (
-    as_ticks,
-    date_order,
-    doubt_dates,
-    doubt_positions,
-    first_sites,
-    time_driver,
-)
-from hvi._data.lazy import LazyRows
+from hvi._data.dates import as_ticks, date_order, doubt_dates, doubt_positions, time_driver
+from hvi._data.lazy import LazyRows, first_sites
 from hvi._data.readers.axes import DateAxis, Move, pair_by_date
 from hvi._data.readers.cells import as_text, as_texts
 from hvi._data.readers.netcdf import Validity, unpacked, without_codes

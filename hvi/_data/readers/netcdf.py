@@ -17,8 +17,7 @@ from jaxtyping import Shaped
 from numpy.typing import ArrayLike
 
 from hvi._data.codes import MissingCodes, Span, Values, Where
-from hvi._data.dates import first_sites
-from hvi._data.lazy import LazyRows, converted
+from hvi._data.lazy import LazyRows, converted, first_sites
 from hvi._errors import DataWarning, warn
 from hvi._files import PathLike
 

@@ -8,8 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Shaped
 
 from hvi._data.arrays import DEFAULT_ORIGIN, SINGLE, Ids, Origin, as_origin
-from hvi._data.dates import first_sites
-from hvi._data.lazy import converted
+from hvi._data.lazy import converted, first_sites
 from hvi._data.rounding import rounding_loss
 from hvi._errors import DataWarning, listing, require_choice, warn
 
