@@ -1,6 +1,7 @@
 """The rules of docs/architecture.md that import-linter cannot hold, read off the source."""
 
 import ast
+import graphlib
 import inspect
 import re
 from pathlib import Path
@@ -32,6 +33,29 @@ def imports(*modules):
         return any(name.startswith(modules) for name in names)
 
     return test
+
+
+def module_of(name):
+    return ".".join(("hvi", *Path(name).with_suffix("").parts)).removesuffix(".__init__")
+
+
+def imported_by(tree, modules):
+    """hvi's modules that this one imports anywhere: also inside functions, or only for types."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names if alias.name in modules)
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level, "a relative import would escape this test"
+            for alias in node.names if node.module in modules else ():
+                submodule = f"{node.module}.{alias.name}"
+                yield submodule if submodule in modules else node.module
+
+
+def test_no_imports_go_in_a_circle():
+    trees = {module_of(name): tree for name, tree in SOURCES.items()}
+    graph = {module: set(imported_by(tree, trees)) for module, tree in trees.items()}
+    assert "hvi._model.flax_networks" in graph["hvi._model.splitting"]  # inside a function
+    graphlib.TopologicalSorter(graph).prepare()  # its error names the circle
 
 
 def test_only_the_jax_package_reaches_into_jax():

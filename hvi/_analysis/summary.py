@@ -27,7 +27,7 @@ from hvi._population.arrays import factor_of
 from hvi._predict.draws import drawn_state, has_population, omega_is_point, with_draws
 from hvi._predict.population import labelled_population
 from hvi._problem.problem import HybridProblem, fitted_of, precision_of, values_of
-from hvi._problem.results import Fit, problem_of, runnable
+from hvi._problem.results import Fit, print_fits_as, problem_of, runnable
 from hvi._types import Array, Arrays, PyTree
 
 MOST_SITES = 2048
@@ -368,3 +368,6 @@ def explained_variance(prob: Fit | HybridProblem) -> LabelledArray:
     left = _unexplained(prob, np.diag(np.asarray(site_effects_covariance(prob))))
     explained = fitted_of(prob).means(np.arange(prob.n_site)).var(axis=0, dtype=np.float64)
     return LabelledArray(explained / (explained + left), ("par",), {"par": prob.model.pars.names_M})
+
+
+print_fits_as(summary)

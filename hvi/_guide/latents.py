@@ -12,11 +12,12 @@ import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
 from hvi._data.batch import Batch
 from hvi._data.site_data import SiteData
@@ -25,14 +26,27 @@ from hvi._guide.sources import Shared, Source
 from hvi._guide.state import SITE, Role, Slot, State, Structure, Values
 from hvi._jax.arrays import ranked
 from hvi._jax.coordinates import are_few, each, joined, product
-from hvi._model.network import Keys, Predicted
+from hvi._model.network import Keys, Predicted, Regression
 from hvi._model.parameters import Parameters
 from hvi._types import Array, Arrays, Coordinates, PyTree
 
-if TYPE_CHECKING:
-    from hvi._guide.guide import Guide
-
 GLOBALS, SITES = "P", "M"  # the latents whose draws the process model gets
+
+
+class Owner(Protocol):
+    """What a latent may read of the guide that it belongs to."""
+
+    @property
+    def latents(self) -> tuple[Latent, ...]: ...
+
+    @property
+    def pars(self) -> Parameters: ...
+
+    @property
+    def g(self) -> Regression: ...
+
+    def means(self, values: Values, xM: Float[Array, "covariate site"]) -> Float[Array, "par site"]:
+        """g(x), with the globals at their centre."""
 
 
 @dataclass
@@ -46,7 +60,7 @@ class Trace:
         keys: Each site's key for dropout, or None to turn it off.
     """
 
-    guide: Guide
+    guide: Owner
     values: Values
     noise: Arrays
     draws: dict[str, Any]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +17,6 @@ from hvi._devices.placement import BY_WEIGHT, WHOLE, Axes
 from hvi._model.network import Scaling
 from hvi._model.varying import Input
 from hvi._types import Array, Arrays, PyTree
-
-if TYPE_CHECKING:
-    from hvi._guide.approximations import Approximation
 
 SITE = "site"
 # What a latent keeps beside its slots: arrays by name, whose sizes follow from the fitted sites.
@@ -187,7 +184,7 @@ class State:
     likelihood_weights: np.ndarray | None = None
     domain: Domain | None = None
     checksums: np.ndarray | None = None
-    approx: Approximation | None = None
+    approx: Any = None  # approximations are made of latents, which read a state
     inputs: tuple[Input, ...] | None = None
     structure: dict[str, Structure] = field(default_factory=dict)
     conditioned: str | None = None

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 import math
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
@@ -18,7 +16,6 @@ from jax.scipy.special import logit, ndtri
 from jaxtyping import Float
 from scipy import special
 
-from hvi._devices.placement import in_main_memory
 from hvi._errors import require_choice
 from hvi._jax.coordinates import apart, each
 from hvi._jax.products import matmul
@@ -267,82 +264,3 @@ class EquinoxNetwork:
 
     def fan_in(self, shape: tuple[int, ...]) -> int:
         return math.prod(shape[1:])
-
-
-def _split_equinox(g: eqx.Module) -> SplitNetwork:
-    def holds(kind: type) -> bool:
-        nodes = jax.tree.leaves(g, is_leaf=lambda node: isinstance(node, kind))
-        return any(isinstance(node, kind) for node in nodes)
-
-    if holds(eqx.nn.StateIndex):
-        refuse_batch_norm("an eqx.nn.StateIndex")
-    if not callable(g):
-        raise TypeError("g has no __call__ method. Add one that maps one site's covariates.")
-    weights, rest = eqx.partition(g, eqx.is_inexact_array)
-    frozen, static = eqx.partition(rest, eqx.is_array)
-    takes_key = "key" in inspect.signature(type(g).__call__).parameters
-    stochastic = holds(eqx.nn.Dropout)
-    if stochastic and not takes_key:
-        raise ValueError("g has dropout but takes no key. Define __call__(self, x, *, key=None).")
-    network = EquinoxNetwork(Static(static), takes_key, stochastic)
-    return SplitNetwork(network, weights, frozen)
-
-
-def _flax_base(api: str) -> tuple[type, ...]:
-    flax = sys.modules.get(f"flax.{api}")  # whoever made such a module has imported Flax
-    return () if flax is None else (flax.Module,)
-
-
-def _is_flax(g: object, api: str) -> bool:
-    return isinstance(g, _flax_base(api))
-
-
-def is_module(g: object) -> bool:
-    """Whether `g` is a network, as opposed to a factory of one."""
-    return isinstance(g, eqx.Module) or _is_flax(g, "nnx") or _is_flax(g, "linen")
-
-
-def is_unbound(g: PyTree) -> bool:
-    """Whether `g` is a Linen module that has no weights yet."""
-    return _is_flax(g, "linen") and g.scope is None
-
-
-@in_main_memory()
-def split_network(
-    g: PyTree,
-    init_key: Key,
-    n_in: int,
-    n_out: int,
-    dtype: str,
-    name: str = "g",
-    lead: tuple[int, ...] = (),
-) -> SplitNetwork:
-    """Take a module, or a factory of one, apart. Its weights come to the host as `dtype`.
-
-    `lead` is the shape of its input before the `n_in` features.
-    """
-    if not is_module(g):
-        if isinstance(g, type) and issubclass(g, _flax_base("linen")):
-            raise TypeError(f"{name} is the Linen class {g.__name__}. Pass an instance of it.")
-        if callable(g):
-            try:
-                inspect.signature(g).bind(None, n_in, n_out)
-            except TypeError:
-                pass
-            else:
-                g = g(key_of(seed_of(init_key)), n_in, n_out)
-        if not is_module(g):
-            raise TypeError(
-                f"{name} must be an Equinox, Flax NNX or Flax Linen module, or a function "
-                f"{name}(key, n_in, n_out) that returns one. Got {type(g).__name__}."
-            )
-    if isinstance(g, eqx.Module):
-        network, weights, frozen = _split_equinox(g)
-    else:
-        from hvi._model import flax_networks
-
-        if _is_flax(g, "nnx"):
-            network, weights, frozen = flax_networks.split_nnx(g)
-        else:
-            network, weights, frozen = flax_networks.split_linen(g, init_key, (*lead, n_in), dtype)
-    return SplitNetwork(network, jax.tree.map(lambda w: np.array(w, dtype), weights), frozen)

@@ -4,7 +4,6 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -21,28 +20,21 @@ from hvi._guide.inner import InnerWeights
 from hvi._guide.state import SITE, State
 from hvi._jax.static import Programs
 from hvi._model.likelihood import Observation, as_observation
-from hvi._model.network import Regression, build_scaling, split_network
+from hvi._model.network import Regression, build_scaling
 from hvi._model.parameters import Layout, Parameters, build_parameters
 from hvi._model.penalty import as_penalty
 from hvi._model.process import as_process
+from hvi._model.splitting import split_network
+from hvi._problem.assembled import Assembled
 from hvi._problem.checks import check_network, check_process, check_weight_penalty
 from hvi._problem.gaps import check_gaps
 from hvi._problem.inner import Settings, networks_of, varying_of, window_of
 from hvi._problem.model import Model
 from hvi._problem.networks import default_network, n_hidden_layers
 from hvi._problem.user_code import use_present_code
-from hvi._types import Arrays, PyTree
 
 _BYTES_PER_CHECK = 16 << 20
 _NO_PARAMETERS = Layout(())
-
-
-class Assembled(NamedTuple):
-    model: Model
-    weights: PyTree
-    frozen: PyTree
-    fixed: Arrays
-    state: State
 
 
 def require_dtype(dtype: DTypeLike) -> str:

@@ -12,9 +12,9 @@ from hvi._data.arrays import streams_of
 from hvi._data.site_data import SiteData
 from hvi._errors import listing, require_count
 from hvi._model.inner import InnerNetwork
-from hvi._model.network import is_module, is_unbound, split_network
 from hvi._model.parameters import Parameters
 from hvi._model.process import Process
+from hvi._model.splitting import is_module, is_unbound, split_network
 from hvi._model.varying import Input, RunningMeans, Varying, inputs_of
 from hvi._problem.rows import Window
 

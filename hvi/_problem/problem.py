@@ -24,7 +24,8 @@ from hvi._guide.state import State, Values
 from hvi._jax.settings import off_mesh, own_settings
 from hvi._model.likelihood import Observation, neg_logden_indep_normal
 from hvi._model.process import Process
-from hvi._problem.build import Assembled, assemble, prepared
+from hvi._problem.assembled import Assembled
+from hvi._problem.build import assemble, prepared
 from hvi._problem.inner import Settings
 from hvi._problem.model import Model
 from hvi._problem.replace import replaced

@@ -10,9 +10,11 @@ from hvi._data.site_data import SiteData
 from hvi._errors import warn
 from hvi._guide.approximations import Approximation, SiteEffectsApproximation
 from hvi._guide.state import SITE, State
-from hvi._model.network import MLP, is_module
+from hvi._model.network import MLP
 from hvi._model.parameters import Parameters
-from hvi._problem.build import Assembled, assemble, parameters_of
+from hvi._model.splitting import is_module
+from hvi._problem.assembled import Assembled
+from hvi._problem.build import assemble, parameters_of
 from hvi._problem.checks import UnboundedOutputsError
 from hvi._problem.inner import Settings
 from hvi._types import PyTree

@@ -1,8 +1,9 @@
 """What fitting and prediction return."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, Protocol, TypeAlias
 
 import jax
 import numpy as np
@@ -73,14 +74,25 @@ class Fit:
         )
 
     def __repr__(self) -> str:
-        from hvi._analysis.summary import summary
-
-        return repr(summary(self))
+        return repr(_page_of(self))
 
     def _repr_html_(self) -> str:
-        from hvi._analysis.summary import summary
+        return _page_of(self)._repr_html_()
 
-        return summary(self)._repr_html_()
+
+class Page(Protocol):
+    """What prints as text, and in a notebook as HTML."""
+
+    def _repr_html_(self) -> str: ...
+
+
+_page_of: Callable[[Fit], Page]
+
+
+def print_fits_as(page_of: Callable[[Fit], Page]) -> None:
+    """Say what a fit prints as. Its summary needs predictions, so a higher layer supplies it."""
+    global _page_of
+    _page_of = page_of
 
 
 def problem_of(prob: Fit | HybridProblem) -> HybridProblem:

@@ -10,7 +10,7 @@ import equinox as eqx
 import jax
 
 from hvi._errors import warn
-from hvi._model.network import is_module
+from hvi._model.splitting import is_module
 
 _DEPTH, _WIDTH = 4, 32
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -20,11 +19,9 @@ from hvi._jax.signatures import formula_of
 from hvi._model.network import Inputs
 from hvi._model.parameters import Zeta
 from hvi._model.process import Result
+from hvi._problem.assembled import Assembled
 from hvi._problem.model import Model, Outputs
 from hvi._types import Array, Arrays, PyTree
-
-if TYPE_CHECKING:
-    from hvi._problem.build import Assembled
 
 _SITES = 2  # with one, a function of many sites could squeeze their axis away
 

@@ -15,7 +15,8 @@ from hvi._guide.state import State
 from hvi._jax.random import seed_of
 from hvi._jax.settings import own_settings
 from hvi._model.entries import Parameter
-from hvi._model.network import MLP, split_network
+from hvi._model.network import MLP
+from hvi._model.splitting import split_network
 from hvi._predict.draws import with_draws
 from hvi._problem.build import parameters_of, require_dtype
 from hvi._problem.problem import HybridProblem, ProcessModel, precision_of

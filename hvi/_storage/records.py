@@ -25,7 +25,7 @@ from hvi._model.parameters import Layout, Zeta
 from hvi._model.varying import Input
 from hvi._objective.loss import Objective, site_terms
 from hvi._predict.comparison import fitted_domain
-from hvi._problem.build import Assembled
+from hvi._problem.assembled import Assembled
 from hvi._problem.model import Model
 from hvi._problem.problem import HybridProblem
 from hvi._raster import Raster

@@ -20,7 +20,7 @@ from hvi._fit.callbacks import FitState
 from hvi._fit.solvers import HybridPointSolver, HybridPosteriorSolver, Solver
 from hvi._jax.random import seed_of
 from hvi._jax.settings import own_settings
-from hvi._model.network import split_network
+from hvi._model.splitting import split_network
 from hvi._objective.clusters import Clusters, cluster_numbers, shares_of
 from hvi._predict.outputs import Results, labelled
 from hvi._predict.selection import NEW, select

@@ -21,9 +21,10 @@ from hvi._jax.settings import own_settings
 from hvi._model.coordinate import Coordinate
 from hvi._model.joint import Joint
 from hvi._model.likelihood import NORMAL
-from hvi._model.network import MLP, is_module, scaling_of
+from hvi._model.network import MLP, scaling_of
 from hvi._model.parameters import Layout, Parameters
 from hvi._model.priors import default_transform, entry_priors, normal_form
+from hvi._model.splitting import is_module
 from hvi._model.transforms import Transform
 from hvi._predict.draws import with_draws
 from hvi._problem.build import parameters_of

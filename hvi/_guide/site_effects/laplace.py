@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from hvi._guide.guide import Guide
+from hvi._guide.latents import Owner
 from hvi._guide.state import Values
 from hvi._jax.arrays import full_precision
 from hvi._types import Array, PyTree
@@ -22,7 +22,7 @@ _MOST_WEIGHTS = 1536
 _MOST_IN_ONE_ARRAY = 4096
 
 
-def weight_precisions(guide: Guide, weights: PyTree, prior_sd: float) -> list[float]:
+def weight_precisions(guide: Owner, weights: PyTree, prior_sd: float) -> list[float]:
     """The prior precision of each array of weights."""
     fan_ins = (guide.g.network.fan_in(w.shape) for w in jax.tree.leaves(weights))
     return [prior_sd**-2 * max(fan_in, 1) for fan_in in fan_ins]
@@ -41,7 +41,7 @@ def uncertain_arrays(n_M: int, weights: PyTree) -> tuple[int, ...]:
 
 
 def jacobians(
-    guide: Guide, index: tuple[int, ...], values: Values, xM: Float[Array, "covariate site"]
+    guide: Owner, index: tuple[int, ...], values: Values, xM: Float[Array, "covariate site"]
 ) -> Float[Array, "site par weight"]:
     """J, for the arrays of weights at `index`."""
     leaves, structure = jax.tree.flatten(values.weights)

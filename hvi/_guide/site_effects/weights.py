@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from hvi._guide.guide import Guide
-from hvi._guide.latents import GLOBALS, Draw, Latent, Trace
+from hvi._guide.latents import GLOBALS, Draw, Latent, Owner, Trace
 from hvi._guide.site_effects import laplace
 from hvi._guide.state import State
 from hvi._jax.coordinates import joined
@@ -28,7 +27,7 @@ class NetworkWeights(Latent):
 
     name = "g"
 
-    def of_weights(self, guide: Guide, weights: PyTree) -> Any:
+    def of_weights(self, guide: Owner, weights: PyTree) -> Any:
         """Minus their log prior, up to a constant."""
         precisions = laplace.weight_precisions(guide, weights, self.prior_sd)
         pairs = zip(jax.tree.leaves(weights), precisions, strict=True)
