@@ -28,6 +28,8 @@ NAMES = {
     "furthest_by_chance": "hvi._checks.outliers.furthest_by_chance",
     "misses": "hvi._checks.replicates.misses",
     "Stream": "hvi._checks.replicates.Stream",
+    "weighted_draws": "hvi._checks.tails.weighted_draws",
+    "Evaluated": "hvi._checks.tails.Evaluated",
     "mixing": "hvi._chains.mixing.mixing",
     "warn_of_members": "hvi._chains.ensemble._warn",
     "summarise_on_host": "hvi._predict.summaries.on_host",
