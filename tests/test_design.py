@@ -82,7 +82,6 @@ def test_only_named_readers_know_of_gaussians_and_site_effects():
         "_guide/",
         "_population/",
         "_fit/messages/",
-        "_checks/importance.py",
         "_checks/outliers.py",
         "_storage/",
         "julia/",

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from hvi._checks.finding import Examined, Finding, Inspection
-from hvi._checks.outliers import own_effects
+from hvi._guide.approximations import has_site_effects
 
 
 class NoPosterior(Inspection):
@@ -39,8 +39,8 @@ class UndrawnPopulation(Inspection):
 
     def findings(self, fit: Examined) -> Iterator[Finding]:
         prob = fit.prob
-        has_population = prob.n_site > 1 and own_effects(prob) and not prob.state.conditioned
-        if has_population and prob.state.draws is None and fit.info is not None and fit.info.steps:
+        is_drawn = has_site_effects(prob.model.guide) and not prob.state.conditioned
+        if is_drawn and prob.state.draws is None and fit.info is not None and fit.info.steps:
             yield self.found(
                 "The population's posterior is too ill-conditioned to draw from, so Omega is a "
                 "point and the fit has probably diverged.",

@@ -29,7 +29,6 @@ from hvi._errors import listing
 from hvi._guide.approximations import has_site_effects
 from hvi._guide.guide import Guide
 from hvi._guide.latents import GLOBALS, SITES
-from hvi._guide.site_effects.joint import covariance_in
 from hvi._guide.state import Values
 from hvi._jax.random import seed_of
 from hvi._jax.static import program
@@ -39,6 +38,7 @@ from hvi._predict.draws import at_centre
 from hvi._predict.evaluate import Drawn, chunk_width, visit_at
 from hvi._predict.integrals import site_ratios
 from hvi._predict.selection import select
+from hvi._problem.alone import lacks_population
 from hvi._problem.problem import HybridProblem
 from hvi._types import Arrays
 
@@ -196,16 +196,9 @@ def _all_together(fit: Examined) -> Weighed:
 
 def _has_one_level(prob: HybridProblem) -> bool:
     """Whether the unknowns are the globals and at most one site's, under the user's priors."""
-    n_par = len(prob.model.pars.M)
-    if not n_par:
-        return True
-    if prob.n_site > 1 or prob.state.conditioned:
-        return False
-    if not has_site_effects(prob.model.guide):
-        return True
-    # Whoever says how sites differ has given even one site a population.
-    covariance = covariance_in(prob.model.guide)
-    return covariance.n_sd == n_par and not covariance.sd_priors
+    if lacks_population(prob):
+        return not (prob.model.pars.M and prob.state.conditioned)
+    return prob.n_site == 1 and not has_site_effects(prob.model.guide)
 
 
 def weighed(fit: Examined) -> Weighed:

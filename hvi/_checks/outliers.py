@@ -43,7 +43,7 @@ _HEAVY_DEGREES = 7
 _HEAVY_ALARMS = 0.05
 
 
-def own_effects(prob: HybridProblem) -> list[int]:
+def _own_effects(prob: HybridProblem) -> list[int]:
     """The positions of the site parameters in which each site has an effect of its own."""
     omega = prob.model.guide.find(Omega)
     return [] if omega is None else list(omega.covariance.effects)
@@ -79,7 +79,7 @@ def _fitted_effects(prob: HybridProblem) -> Float[np.ndarray, "par site"]:
     pull = np.linalg.solve(_covariance(prob, omega_values(state.q))[..., 0], offset)
     effects += np.einsum("ijs,js->is", _covariance(prob, state.rows), pull)
     if "response" in state.rows:
-        plain = np.delete(offset, own_effects(prob), axis=0)
+        plain = np.delete(offset, _own_effects(prob), axis=0)
         effects += np.einsum("sij,js->is", state.rows["response"], plain)
     return effects - offset
 
@@ -133,7 +133,7 @@ class OutlyingSites(Inspection):
 
     def findings(self, fit: Examined) -> Iterator[Finding]:
         prob = fit.prob
-        at = own_effects(prob)
+        at = _own_effects(prob)
         if not at or prob.n_site < _FEWEST_SITES:
             return
         with np.errstate(all="ignore"):

@@ -90,6 +90,26 @@ def test_the_globals_of_one_site_are_weighed_too():
     assert names(one_site(f=saturating, priors=priors)) == ["approximation"]
 
 
+@pytest.mark.parametrize(("bend", "found"), [(jnp.asarray, []), (jnp.tanh, ["approximation"])])
+def test_a_pooled_model_is_weighed_over_all_its_sites(bend, found):
+    t = np.linspace(0, 2, 12).reshape(3, 4)
+    y_o = 0.5 - t + 0.3 * np.random.default_rng(0).normal(size=t.shape)
+    prob = hvi.HybridProblem(
+        f=lambda theta, x: theta["a"] - bend(theta["c"]) * x["t"],
+        train_data=hvi.SiteData(None, {"t": t}, y_o, y_sd=0.3),
+        theta_P={"a": 0.0, "c": 0.0},
+        theta_M={},
+        priors={"a": dist.Normal(0.0, 2.0), "c": dist.StudentT(4.0, 0.0, 1.0)},
+    )
+    assert names(hvi.solve(prob, hierarchy.SOLVER, key=0)) == found
+
+
+def test_sites_without_effects_of_their_own_pass():
+    approx = hvi.SiteEffectsApproximation(effects=[])
+    prob = hierarchy.problem(train_data=hierarchy.sites(sd=0.0), approx=approx)
+    assert not names(hvi.solve(prob, hierarchy.SOLVER, key=0))
+
+
 def test_what_a_fit_met_on_its_way_is_listed():
     fit = hierarchy.fit()
     info = dataclasses.replace(fit.info, skipped_steps=2, message="2 steps were not finite.")
