@@ -61,6 +61,7 @@ def test_solve_and_check_name_the_same_site():
     assert [str(one.message) for one in said] == [f"{finding.cause} {finding.remedy}"]
 
 
+@pytest.mark.filterwarnings("error::hvi.DataWarning")
 def test_a_site_is_judged_against_its_own_group():
     labels = np.repeat(list("abcdefgh"), 5)
     of_group = np.repeat([20, 0, 1, -1, 0, 2, -2, 0], 5)
