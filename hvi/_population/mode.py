@@ -107,11 +107,6 @@ class _Profile:
         return total, gradient
 
 
-def _root(covariance: Square) -> Square:
-    values, axes = np.linalg.eigh(covariance)
-    return axes * np.sqrt(np.maximum(values, 0)) @ axes.T
-
-
 def target_of(
     population: Population, now: Estimate, model: Linearised, here: Conditional
 ) -> tuple[Estimate, Target]:
@@ -128,7 +123,7 @@ def target_of(
         origin, descent = population.optimiser.descend(g, loss, origin, descent)
     movable = population.movable & descent.trainable
     basis = population.basis(now)
-    root = np.hstack([basis.directions @ _root(here.system.of_x[0]), basis.rest])
+    root = np.hstack([basis.directions @ here.system.root_of_x[0], basis.rest])
     scales = now.linearisation.scales
     others = np.flatnonzero(scales)
 
@@ -208,37 +203,54 @@ def scored(
     return now, here, 0.0
 
 
-def damped(population: Population, now: Estimate, before: Factors, factors: Factors) -> Factors:
-    """`factors`, or a share of the way to them from those that the estimate was fitted to.
+def damped(
+    population: Population, now: Estimate, before: Factors, factors: Factors
+) -> tuple[Linearised, Conditional]:
+    """The model with `factors`, or with a share of the way to them from those `before`.
 
     All sites change at once, and their errors add up in what they share. Together they may widen
     its posterior by `MOST_WIDENING` at the most.
     """
     variances = np.mean(diagonal(now.centres.covariance), axis=-1)
     for share in _DAMPING:
-        tried = Factors(*(a + share * (b - a) for a, b in zip(before, factors, strict=True)))
-        here = population.linearised(now, tried).at(now.hyper)
+        model = population.linearised(now, factors.towards(before, 1 - share))
+        here = model.at(now.hyper)
         widened = np.diagonal(here.at_sites[0].mean(axis=0)) > MOST_WIDENING * variances
         if here.is_trusted[0] and not widened.any():
-            return tried
-    return population.conditional(now, tried)[0].factors
+            return model, here
+    return population.conditional(now, model.factors)
+
+
+def within_reach(
+    population: Population, now: Estimate, factors: Factors, target: Target
+) -> Estimate:
+    """As near to the target as the factors can be trusted."""
+    of_centres = distance_to(population, now, target) / _REACH
+    share = 1 / max(of_centres, _displacement(population, now, factors, target) / _SITES_REACH, 1)
+    return with_anchor(population, towards(population, now, target, share))
 
 
 def updated(
-    population: Population, now: Estimate, factors: Factors, rng: np.random.Generator
-) -> Estimate:
-    """After one move of beta and the values, and one step of the hyperparameters."""
-    now = prepared(population, now, factors, rng)
-    model, here = population.conditional(now, factors)
+    population: Population,
+    now: Estimate,
+    before: Factors,
+    factors: Factors,
+    rng: np.random.Generator,
+) -> tuple[Estimate, Factors]:
+    """After one move of beta and the values, and one step of the hyperparameters.
+
+    `before` are the factors that the estimate was fitted to. The new ones come back as they were
+    used: damped, and bounded for the new estimate.
+    """
+    model, here = damped(population, now, before, population.bounded(now, factors))
+    factors = model.factors
     if not here.is_trusted[0]:
-        return now
+        return now, factors
     now, target = target_of(population, now, model, here)
     del model, here  # with many sites, they are large
-    of_centres = distance_to(population, now, target) / _REACH
-    share = 1 / max(of_centres, _displacement(population, now, factors, target) / _SITES_REACH, 1)
-    now = with_anchor(population, towards(population, now, target, share))
+    now = prepared(population, within_reach(population, now, factors, target), factors, rng)
     model, here = population.conditional(now, factors)
-    if not here.is_trusted[0]:
-        return now
-    now, here, _ = scored(now, model, here)
-    return population.with_spread(now, here)
+    if here.is_trusted[0]:
+        now = population.with_spread(now, here)
+        now = scored(now, model, here)[0]
+    return now, population.bounded(now, factors)

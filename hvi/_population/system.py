@@ -156,6 +156,13 @@ class System:
         """The covariance of x."""
         return _gram(self._whiten[:, :, : self.n_x])
 
+    @property
+    def root_of_x(self) -> Float[np.ndarray, "point column column"]:
+        """A factor of that. It is triangular, and NaN where there is none."""
+        if not self.design.n_dense:
+            return self._whiten.swapaxes(1, 2)
+        return whitening(_gram(whitening(self.of_x))).swapaxes(1, 2)
+
     def of_blocks(self, k: int) -> Blocks:
         """The covariance within each block of effect k."""
         columns, blocks = self._covariance

@@ -44,6 +44,12 @@ class Factors(NamedTuple):
         """Those whose log has this slope at u."""
         return Factors(precision, slope + apply(precision, u))
 
+    def towards(self, other: Factors, share: float) -> Factors:
+        """Their weighted mean, in which `other` has this share."""
+        if not share:
+            return self
+        return Factors(*(a + share * (b - a) for a, b in zip(self, other, strict=True)))
+
     def slope(self, u: Vectors) -> Vectors:
         """The gradient of the log."""
         return self.shift - apply(self.precision, u)

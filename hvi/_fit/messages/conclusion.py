@@ -21,6 +21,7 @@ from hvi._sites.stacks import Vectors
 from hvi._sites.visit import draw, sample_of
 
 _MOST_SITES = 1024  # at which the missing curvature is measured
+_MOST_COORDINATES = 36  # of Omega, which are those of eight effects; more would be all noise
 _DRAWS = 128  # for each of its two estimates
 _EXACT = 0.9  # the least mean power at which a site's weights are those of its exact posterior
 
@@ -31,7 +32,7 @@ def _correction(
     """What the factors miss, from further draws at a sample of the sites."""
     population = engine.population
     usable = np.flatnonzero((progress.tally.power > _EXACT) & ~progress.failed)
-    if not (len(usable) and len(population.terms.each[0].start)):
+    if not (len(usable) and 0 < len(population.terms.each[0].start) <= _MOST_COORDINATES):
         return model.correction
     sites = usable[site_sample(len(usable), _MOST_SITES)]
     space = dataclasses.replace(engine.space, n_draw=_DRAWS)

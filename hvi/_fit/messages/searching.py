@@ -29,8 +29,8 @@ _MOST_SWEEPS = 60
 _MOST_RESTARTS = 4
 # Gains in nats for each coordinate, which are half the square of a move in posterior sds.
 _NEAR = 0.5  # below it on average, the population may move
-_FOUND = 0.05  # below it on average, visits are the better way on
-_STRAGGLING = 20  # the most that any one site may gain, as a multiple of those
+_FOUND = 0.25  # below it on average, visits are the better way on
+_STRAGGLING = 10  # the most that any one site may gain, as a multiple of those
 _SUSPECTS = 8  # the worst fitted of so many sites tries so many times more starts
 _LEAST_SUSPECTS = 4
 _CATCHING_UP = 4  # the sweeps of a site that has taken another start

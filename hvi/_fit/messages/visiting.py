@@ -18,9 +18,10 @@ from hvi._sites.noise import site_keys
 from hvi._sites.stacks import diagonal
 from hvi._sites.visit import Pace, Tally, visit
 
-_WORTH_AN_UPDATE = 0.3  # the share of the factors that must be new
-_SETTLED = 0.3  # in posterior sds, the move between two reviews
-_DRIFT = 1.0  # the same, where two moves in a row show that the fit is still on its way
+_WORTH_AN_UPDATE = 0.6  # the share of the factors that must be new
+_SETTLED = 0.25  # in posterior sds, the move between two reviews
+_MOST_EXPLAINED = 0.7  # the same, where the sites are noisy
+_DRIFT = 2.0  # the same, where two moves in a row show that the fit is still on its way
 _FORGOTTEN = 0.75  # the share of the pooled visits that then no longer count
 _LEAST_VISITS = 8
 _ENOUGH_VISITS = 32  # from then on, a fit may end although its sites are still noisy
@@ -90,16 +91,15 @@ def _ready(engine: Engine, progress: Progress) -> Progress:
     estimate = estimate._replace(
         anchored=np.array(estimate.anchored and not population.fits_weights)
     )
-    return progress._replace(factors=model.factors, fitted=model.factors, estimate=estimate)
+    factors = model.factors
+    places = position(population, estimate, factors)[0]
+    return progress._replace(factors=factors, fitted=factors, estimate=estimate, reviewed=places)
 
 
 def _with_population(engine: Engine, progress: Progress, rng: np.random.Generator) -> Progress:
     """With the population fitted to the factors."""
-    population = engine.population
-    factors = population.bounded(progress.estimate, progress.factors)
-    factors = mode.damped(population, progress.estimate, progress.fitted, factors)
-    estimate = mode.updated(population, progress.estimate, factors, rng)
-    factors = population.bounded(estimate, factors)
+    arguments = progress.estimate, progress.fitted, progress.factors, rng
+    estimate, factors = mode.updated(engine.population, *arguments)
     progress = progress._replace(estimate=estimate, factors=factors, fitted=factors)
     return progress.with_course(fresh=0)
 
@@ -142,16 +142,21 @@ def _reviewed(engine: Engine, progress: Progress) -> Progress:
         np.where(place == before, 0, (place - before) / np.sqrt(variance))
         for place, before, variance in zip(places, progress.reviewed, variances, strict=True)
     ]
-    moved = np.sqrt(_largest_product(moves, moves))
+    # Of many rows the largest is mostly noise, so it counts half, beside the mean of its kind.
+    typical = max(np.mean(np.nan_to_num(a, nan=np.inf) ** 2) for a in moves if a.size)
+    moved = max(np.sqrt(typical), 0.5 * np.sqrt(_largest_product(moves, moves)))
     tally = progress.tally
     if _largest_product(moves, progress.last_moves) > _DRIFT**2:
         pooled = np.maximum(tally.clock - engine.space.settings.burn_in, 0)
         tally = tally._replace(clock=tally.clock - _FORGOTTEN * pooled)
     progress = progress._replace(tally=tally, reviewed=places, last_moves=moves)
-    quiet = np.mean(tally.noise * tally.pooling) < engine.space.settings.tolerance**2
+    error = np.sqrt(np.median(tally.noise * tally.pooling))
     age = progress.course.age
+    quiet = np.mean(tally.noise * tally.pooling) < engine.space.settings.tolerance**2
     early = quiet and age >= _LEAST_VISITS and moved <= _SETTLED / 2
-    converged = early or (age >= _ENOUGH_VISITS and moved <= _SETTLED)
+    # A move is no reason to go on where the sites' own Monte Carlo error explains it.
+    explained = min(np.sqrt(2) * error / _STRICTER, _MOST_EXPLAINED)
+    converged = early or (age >= _ENOUGH_VISITS and moved <= max(_SETTLED, explained))
     return progress.with_course(moved=moved, converged=converged)
 
 
