@@ -89,6 +89,7 @@ class Conditional:
 
     Attributes:
         by_site: The precision H that each site gives its v.
+        first_pull: The slope of each site's log evidence in its v, with the unknowns at zero.
         mode: That of the rest of x, and of the values' change.
         energy: But for the hyperparameters' prior.
     """
@@ -101,20 +102,23 @@ class Conditional:
         n_given = len(given)
         own, *shared = model.terms.covariances(hyper)
         precision = model.factors.precision[:, :, None]
-        self.sites = Integrated(precision, scatter_root(own, model.rows, design.size)[..., None])
-        self.by_site = sites_first(self.sites.precision())
+        sites = Integrated(precision, scatter_root(own, model.rows, design.size)[..., None])
+        self._least_pivots = sites.pivots.min(axis=(0, 2), initial=1)
+        self.by_site = sites_first(sites.precision())
         pairs = zip(shared, design.effects, strict=True)
         self.priors = [Prior.of(covariance, one.shape[0]) for covariance, one in pairs]
+
+        moves = np.moveaxis(model.J[..., :n_given] @ given, 0, -1)
+        slope = model.slope[:, None] - apply(precision, moves)
+        gain, pull = sites.at(slope)
+        log_sites = np.sum(gain + 0.5 * dot(model.slope[:, None] + slope, moves), axis=-1)
+        self.first_pull = np.moveaxis(pull, 0, -1)[..., None]
+        del sites, moves, slope  # with many sites, they are large
+
         free = slice(n_given, None)
         self.system = System(
             design, self.by_site, model.J[..., free], model.precision[free, free], self.priors
         )
-
-        moves = np.moveaxis(model.J[..., :n_given] @ given, 0, -1)
-        slope = model.slope[:, None] - apply(precision, moves)
-        gain, pull = self.sites.at(slope)
-        log_sites = np.sum(gain + 0.5 * dot(model.slope[:, None] + slope, moves), axis=-1)
-        self._first_pull = np.moveaxis(pull, 0, -1)[..., None]
 
         self._bent = np.tanh(hyper - model.correction.origin[:, None])
         self._tilt = model.tilt[:, None] + model.correction.cross @ self._bent
@@ -125,7 +129,7 @@ class Conditional:
         of_values = 0.5 * (held[..., 0] @ model.values + sum(p.log_det for p in self.priors))
 
         by_prior = np.concatenate([(pushed + self._tilt)[free].T[..., None], held], axis=1)
-        by_unknown = self.system.pull_back(self._first_pull) - by_prior
+        by_unknown = self.system.pull_back(self.first_pull) - by_prior
         self.mode = self.system.solve(by_unknown)
         integral = 0.5 * (self.system.log_det - np.sum(by_unknown * self.mode, axis=(1, 2)))
         self.energy: Float[np.ndarray, " point"] = of_x + of_values - log_sites + integral
@@ -137,13 +141,13 @@ class Conditional:
     @property
     def is_trusted(self) -> Bool[np.ndarray, " point"]:
         """Whether the posterior is proper, and widens no prior by more than `MOST_WIDENING`."""
-        narrow_enough = np.all(self.sites.pivots**2 > 1 / MOST_WIDENING, axis=(0, 2))
+        narrow_enough = self._least_pivots**2 > 1 / MOST_WIDENING
         return narrow_enough & self.system.widens_at_most(MOST_WIDENING) & np.isfinite(self.energy)
 
     @cached_property
     def pull(self) -> Moves:
         """The slope of each site's log evidence in its v, at the mode."""
-        return self._first_pull - self.by_site @ self.system.moves(self.mode)
+        return self.first_pull - self.by_site @ self.system.moves(self.mode)
 
     @cached_property
     def at_sites(self) -> SiteMatrices:

@@ -26,6 +26,7 @@ _SETTLED = 0.01  # in beta's sds, a gradient at which that search ends
 _REACH = 0.5  # in `widths`, how far the centres may move from where the factors were measured
 _SITES_REACH = 2.0  # the same for the sites, in their sds: as far as their draws went
 _HYPER_REACH = 1.0  # the longest step of a hyperparameter: a factor of e in an sd
+_LEAST_GAIN = 1e-3  # in nats, what such a step must promise: a move of 0.04 sds
 _LENGTHS = (1.0, 0.5, 0.2, 0.05)  # the shares of a scoring step that are tried in turn
 _DAMPING = (1.0, 0.5, 0.2, 0.05)  # the same for a change of the factors
 _STEP = 1e-4  # of the differences that give the curvature of the hyperparameters' prior
@@ -68,7 +69,7 @@ class _Profile:
         self._now = now
         design = population.design
         self._by_site = np.ascontiguousarray(np.moveaxis(here.by_site[0], 0, -1))
-        self._pull = here.sites.at(model.slope[:, None])[1][:, 0]
+        self._pull = here.first_pull[0, ..., 0].T
         self._added = population.known.mean + design(now.values) - now.centres.mean
         self._precisions = [prior.precision for prior in here.priors]
         self._held = design.by_block(self._precisions, now.values[None, :, None])
@@ -193,6 +194,8 @@ def scored(
     covariance = np.linalg.pinv(with_prior(terms, now.hyper, here.average_information()[0]), 0)
     now = now._replace(hyper_sd=np.sqrt(np.diag(covariance)))
     step = -covariance @ np.nan_to_num(gradient[:, 0])
+    if not -0.5 * step @ gradient[:, 0] > _LEAST_GAIN:
+        return now, here, 0.0
     step /= max(np.abs(step).max() / _HYPER_REACH, 1)
     points = now.hyper[:, None] + step[:, None] * np.array(_LENGTHS)
     for point, prior in zip(points.T, terms.neg_log_prior(points)[0], strict=True):

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int, UInt32
 
 from hvi._data.arrays import Ids
 from hvi._data.batch import BATCH_AXES, Batch, Inner, padded, parts, site_bytes
-from hvi._devices.placement import BY_PARTICLE, BY_SITE, Places, fetch
+from hvi._devices.placement import BY_PARTICLE, BY_SITE, Places, fetch, host
 from hvi._fit.messages.inner import InnerNetworks, Weights
 from hvi._model.parameters import ZETA_AXES, Layout, Parameters, Zeta
 from hvi._objective.gradient import cotangent
@@ -27,6 +27,9 @@ from hvi._sites.work import Evaluation, Points
 Sites: TypeAlias = Int[np.ndarray, " site"]
 _BYTES_AT_ONCE = 16 << 20  # of a chunk's data, as the process model holds them
 _WIDTHS = (8, 4096)  # of a chunk; a wider one's arrays leave the processor's cache
+_MEMORY_SHARE = 8  # data stay in a memory if they take at most one of so many parts of it
+_MOST_TURNS = 1 << 24  # so that a number and a count of visits add up within 32 bits
+_FEW_CHUNKS = 8
 _KEPT_PASSES = 2  # so many passes' chunks stay in memory: the regular ones, and some others
 
 
@@ -121,11 +124,13 @@ class Likelihoods:
         self.width = places.padded(-(-most_sites // -(-most_sites // most)), "sites")
         alone = data.on_disk or places.P.split or not model.process.traceable
         self.is_threaded = bool(tiled or alone or places.P.platform != "cpu")
-        resident = not data.on_disk and n_bytes * prob.n_site <= places.P.memory() // 8
+        resident = not data.on_disk and n_bytes * prob.n_site <= host().memory() // _MEMORY_SHARE
+        read = _Reader(prob, places, self.width, resident)
         n_chunk = -(-prob.n_site // most_sites) * -(-most_sites // self.width)
-        self._batch = functools.lru_cache(_KEPT_PASSES * n_chunk * resident)(
-            functools.partial(_read, prob, places, self.width)
-        )
+        stays = resident and n_bytes * prob.n_site <= places.P.memory() // _MEMORY_SHARE
+        # In main memory, many chunks are quicker to gather again than worth a second copy.
+        kept = 1 if places.P == host() and n_chunk > _FEW_CHUNKS else n_chunk
+        self._batch = functools.lru_cache(_KEPT_PASSES * kept * stays)(read)
 
     def chunks(self, sites: Sites) -> list[Int[np.ndarray, " site"]]:
         """Which of `sites` go together. A store is read fastest in its own order."""
@@ -161,7 +166,7 @@ class Likelihoods:
     def evaluate(self, batch: Batch, ids: Ids, u: Points) -> tuple[Evaluation, Inner | None]:
         """With the inner networks' cotangent. The results stay where `u` is."""
         place = self.objective.places.P
-        on_device = isinstance(u, jax.Array) and place.split is None
+        on_device = isinstance(u, jax.Array) and place.split is None and place != host()
         if not on_device:
             u = np.asarray(u)
         no_globals = np.zeros((0, self._n_point), u.dtype)
@@ -173,8 +178,8 @@ class Likelihoods:
             some = u[:, part]
             if count < self._n_point:
                 some = some[:, padded(count, self._n_point)]
-            zeta = place.put(Zeta(no_globals, some), ZETA_AXES)
-            weights = place.put((np.arange(self._n_point) < count).astype(u.dtype), BY_PARTICLE)
+            zeta = place.passed(Zeta(no_globals, some), ZETA_AXES)
+            weights = place.passed((np.arange(self._n_point) < count).astype(u.dtype), BY_PARTICLE)
             try:
                 loss, slopes = jax.block_until_ready(
                     cotangent(self.objective, zeta, batch, weights)
@@ -192,22 +197,39 @@ class Likelihoods:
         return found, jax.tree.map(lambda *a: sum(a) / u.shape[1], *inner)
 
 
-def _read(
-    prob: HybridProblem, places: Places, width: int, key: bytes
-) -> tuple[Batch, UInt32[np.ndarray, " site"], Float[np.ndarray, " site"]]:
-    """The sites whose positions are in `key`, with their identities and their `counts`."""
-    positions, index = np.unique(np.frombuffer(key, np.intp), return_inverse=True)
-    selection = dataclasses.replace(select(prob, i_sites=positions), place=places.M)
-    batch = selection.chunk(0, width, True).batch
-    weight = (np.arange(width) < len(index)).astype(prob.model.dtype)
-    if len(positions) < len(index):
-        batch = batch.map(lambda a: a[..., index[padded(len(index), width)]])
-    counts = sum(mask.reshape(-1, width).sum(axis=0) for mask in batch.mask.values())
-    if prob.likelihood_weight != "auto":
-        counts = counts * prob.likelihood_weight
-    # The number decides which window a site begins with, which must not depend on its position.
-    number = batch.identity >> np.uint32(8) ^ batch.identity & np.uint32(0xFF)
-    for_P = batch.for_P._replace(drift=None, weight=weight, number=number)
-    if not prob.model.window:
-        for_P = places.P.put(for_P, BATCH_AXES)
-    return for_P._replace(xM=batch.xM, series=batch.series), batch.identity, counts
+class _Reader:
+    """Reads chunks of `width` sites. If the data are `resident`, they are prepared only once."""
+
+    def __init__(self, prob: HybridProblem, places: Places, width: int, resident: bool) -> None:
+        self._prob = prob
+        self._places = places
+        self._width = width
+        self._whole = self._prepared(np.arange(prob.n_site)) if resident else None
+
+    def _prepared(self, positions: Sites) -> Batch:
+        selection = select(self._prob, i_sites=positions)
+        selection = dataclasses.replace(selection, place=self._places.M)
+        batch = selection.chunk(0, max(len(positions), self._width), True).batch
+        # The number decides which window a site begins with, which must not depend on its position.
+        for_P = batch.for_P._replace(drift=None, number=batch.identity % np.uint32(_MOST_TURNS))
+        return for_P._replace(xM=batch.xM, series=batch.series)
+
+    def __call__(
+        self, key: bytes
+    ) -> tuple[Batch, UInt32[np.ndarray, " site"], Float[np.ndarray, " site"]]:
+        """The sites whose positions are in `key`, with their identities and their `counts`."""
+        prob = self._prob
+        index = np.frombuffer(key, np.intp)
+        weight = (np.arange(self._width) < len(index)).astype(prob.model.dtype)
+        batch = self._whole
+        if batch is None:
+            positions, index = np.unique(index, return_inverse=True)
+            batch = self._prepared(positions)
+        batch = batch.map(lambda a: np.take(a, index[padded(len(index), self._width)], axis=-1))
+        counts = sum(mask.reshape(-1, self._width).sum(axis=0) for mask in batch.mask.values())
+        if prob.likelihood_weight != "auto":
+            counts = counts * prob.likelihood_weight
+        for_P = batch.for_P._replace(weight=weight)
+        if not prob.model.window:
+            for_P = self._places.P.put(for_P, BATCH_AXES)
+        return for_P._replace(xM=batch.xM, series=batch.series), batch.identity, counts

@@ -267,7 +267,7 @@ class Held(Kind):
         """The unknowns of the nodes that the sites add, at each draw of the population."""
         design = self.population.design
         model, here = self.population.conditional(estimate, factors)
-        pull = here.sites.at(model.slope[:, None])[1][:, 0].T[..., None]
+        pull = here.first_pull[0]
         pull = pull + here.by_site[0] @ design(estimate.values).T[..., None]
         rng = np.random.default_rng(0)
         each = []

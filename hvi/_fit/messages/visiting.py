@@ -19,7 +19,8 @@ from hvi._sites.stacks import diagonal
 from hvi._sites.visit import Pace, Tally, visit
 
 _WORTH_AN_UPDATE = 0.6  # the share of the factors that must be new
-_SETTLED = 0.25  # in posterior sds, the move between two reviews
+_SETTLED = 0.35  # in posterior sds, the move between two reviews
+_SETTLED_EARLY = 0.125  # the same, before `_ENOUGH_VISITS`
 _MOST_EXPLAINED = 0.7  # the same, where the sites are noisy
 _DRIFT = 2.0  # the same, where two moves in a row show that the fit is still on its way
 _FORGOTTEN = 0.75  # the share of the pooled visits that then no longer count
@@ -93,7 +94,10 @@ def _ready(engine: Engine, progress: Progress) -> Progress:
     )
     factors = model.factors
     places = position(population, estimate, factors)[0]
-    return progress._replace(factors=factors, fitted=factors, estimate=estimate, reviewed=places)
+    # Visits need no steps of differences, which at many sites take much memory.
+    modes = progress.modes._replace(frame=np.broadcast_to(0.0, progress.modes.frame.shape))
+    progress = progress._replace(modes=modes, estimate=estimate, reviewed=places)
+    return progress._replace(factors=factors, fitted=factors)
 
 
 def _with_population(engine: Engine, progress: Progress, rng: np.random.Generator) -> Progress:
@@ -153,7 +157,7 @@ def _reviewed(engine: Engine, progress: Progress) -> Progress:
     error = np.sqrt(np.median(tally.noise * tally.pooling))
     age = progress.course.age
     quiet = np.mean(tally.noise * tally.pooling) < engine.space.settings.tolerance**2
-    early = quiet and age >= _LEAST_VISITS and moved <= _SETTLED / 2
+    early = quiet and age >= _LEAST_VISITS and moved <= _SETTLED_EARLY
     # A move is no reason to go on where the sites' own Monte Carlo error explains it.
     explained = min(np.sqrt(2) * error / _STRICTER, _MOST_EXPLAINED)
     converged = early or (age >= _ENOUGH_VISITS and moved <= max(_SETTLED, explained))

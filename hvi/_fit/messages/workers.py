@@ -36,10 +36,11 @@ class CompiledBackend(Backend):
         compiled = self.programs.jit(kernel, self.space, compiler_options=options)
         with (
             jax.enable_x64(),
+            jax.default_device(self.place.devices[0]),
             jax.numpy_dtype_promotion("standard"),
             jax.numpy_rank_promotion("allow"),
         ):
-            return compiled(*self.place.put(arguments))
+            return compiled(*arguments)
 
 
 def backend_for(space: Space, programs: Programs, places: Places, n_site: int) -> Backend:
@@ -70,7 +71,9 @@ class Chunk:
 
 
 def at_sites(tree: T, sites: Sites) -> T:
-    """Those sites' part of arrays whose last axis is the sites."""
+    """Those sites' part of arrays whose last axis is the sites. It may be a view."""
+    if len(sites) and np.all(np.diff(sites) == 1):
+        return jax.tree.map(lambda a: a[..., sites[0] : sites[-1] + 1], tree)
     return jax.tree.map(lambda a: np.take(a, sites, axis=-1), tree)
 
 
@@ -109,13 +112,15 @@ class Workers:
         The arguments' last axis runs over `sites`, and the work gets its own part, padded.
         """
 
-        def of(members: Sites) -> T:
+        def of(job: tuple[Sites, Chunk]) -> T:
+            members, chunk = job
             index = members[padded(len(members), self.likelihoods.width)]
-            result = work(self.chunk(sites[members], setting), *at_sites(arguments, index))
-            return jax.device_get(result)
+            return jax.device_get(work(chunk, *at_sites(arguments, index)))
 
+        chunks = self.likelihoods.chunks(sites)
+        jobs = ((members, self.chunk(sites[members], setting)) for members in chunks)
         n_thread = 1 if self.likelihoods.is_threaded else n_core()
-        return side_by_side(of, iter(self.likelihoods.chunks(sites)), n_thread)
+        return ((job[0], result) for job, result in side_by_side(of, jobs, n_thread))
 
     def map(self, work: Callable[..., T], sites: Sites, setting: Setting, *arguments: PyTree) -> T:
         """The same, with the results joined along their last axis."""
