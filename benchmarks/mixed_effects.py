@@ -96,7 +96,7 @@ def accuracy(args: argparse.Namespace) -> None:
     )
     for name in args.cases or NAMES:
         prob = problem(case(name))
-        fits = [hvi.solve(prob, SOLVER, key=key) for key in range(3)]
+        fits = [hvi.solve(prob, SOLVER, key=key) for key in range(10)]
         each = np.array([list(gaps(name, fit).values()) for fit in fits])
         worst = zip(each[..., 0].max(0), each[..., 1].min(0), each[..., 2].max(0), strict=True)
         runs = 32 * max(fit.info.steps for fit in fits) + 256

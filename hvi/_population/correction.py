@@ -1,25 +1,63 @@
-"""The curvature in Omega that Gaussian factors miss.
+"""What Gaussian factors miss of the sites' evidence, as a function of Omega.
 
 A factor gets the first two moments of its site right, and so the slope of the site's evidence in
-Omega. The curvature takes the third and the fourth, which further draws measure.
+Omega. Its curvature and its skew take higher moments, which further draws measure.
 """
 
 from __future__ import annotations
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
+from scipy import special
 
 from hvi._population.density import Correction, Linearised
+from hvi._population.population import Population
 from hvi._population.terms import Hyper
 from hvi._sites.factor import Factors, Integrated, Scatter
 from hvi._sites.stacks import Vectors, flip, invert_lower, times
 from hvi._sites.visit import Proposal, Sample, normalised
+from hvi._sites.work import ByPoint, BySite
 
 _LEAST_EFFECTIVE = 0.1  # a site whose weights leave a smaller share of its draws is left out
 _MOST_ROUGHNESS = 4.0  # and so is one whose residual gradients have a greater mean square
 
 
-def missed_at_sites(
+def exact_weights(rows: Int[np.ndarray, " effect"], proposal: Proposal, sample: Sample) -> ByPoint:
+    """The importance weights, or zeros at a site where they say too little."""
+    weights = normalised(proposal.log_thinning + sample.log_ratio)[0]
+    squares = np.where(weights > 0, sample.residual[rows], 0) ** 2
+    smooth = np.sum(weights * squares, axis=1).mean(axis=0) <= _MOST_ROUGHNESS
+    return weights * smooth * (_LEAST_EFFECTIVE * len(weights) * np.sum(weights**2, axis=0) <= 1)
+
+
+def missed_slope(
+    population: Population,
+    hyper: Hyper,
+    steps: Hyper,
+    centres: Vectors,
+    proposal: Proposal,
+    sample: Sample,
+) -> Float[np.ndarray, "sd site"]:
+    """What each site's exact log evidence has beyond its factor's slope in each of Omega's sds.
+
+    Under another Omega', a site's evidence changes by the factor E[N(u; Omega') / N(u; Omega)].
+    A difference over `steps` of sqrt(3) posterior sds gives the mean slope under that posterior.
+    """
+    weights = exact_weights(population.rows, proposal, sample)
+    plain = normalised(proposal.log_thinning)[0]
+    effects = (proposal.mean - centres)[:, None] + times(proposal.frame, sample.eps)
+    here = population.scatter(hyper).neg_log_density(effects)
+
+    def missed(step: Hyper) -> BySite:
+        log_ratio = here - population.scatter(hyper + step).neg_log_density(effects)
+        exact, gaussian = (special.logsumexp(log_ratio, 0, b) for b in (weights, plain))
+        return np.where(weights.any(axis=0), exact - gaussian, 0)
+
+    each = np.diag(steps)[: len(population.rows)]
+    return np.array([(missed(step) - missed(-step)) / (2 * step.sum()) for step in each])
+
+
+def missed_curvature(
     model: Linearised,
     hyper: Hyper,
     scatter: Scatter,
@@ -28,7 +66,7 @@ def missed_at_sites(
     proposal: Proposal,
     sample: Sample,
 ) -> tuple[Float[np.ndarray, "own own site"], Float[np.ndarray, "coordinate own site"]]:
-    """What each site's exact log evidence has beyond its factor's: in Omega, and in v and Omega.
+    """The same for the curvature: in Omega, and across v and Omega.
 
     A change above a site moves its Gaussian posterior. The slope of the evidence is off by the mean
     of the residual gradient along that move, which is zero once the factor is fitted. The
@@ -36,11 +74,8 @@ def missed_at_sites(
     """
     rows = model.rows
     sites = Integrated(factors.precision, scatter.root)
-    weights = normalised(proposal.log_thinning + sample.log_ratio)[0]
-    weights *= _LEAST_EFFECTIVE * len(weights) * np.sum(weights**2, axis=0) <= 1
+    weights = exact_weights(rows, proposal, sample)
     residual = np.where(weights > 0, sample.residual, 0)
-    weights *= np.sum(weights * residual**2, axis=1)[rows].mean(axis=0) <= _MOST_ROUGHNESS
-    residual *= weights > 0
     by_centre = times(flip(sites.response()), flip(invert_lower(proposal.frame)), residual)
     effects = (proposal.mean - centres)[:, None] + times(proposal.frame, sample.eps)
     score = times(flip(scatter.whiten), scatter.whiten, effects)[rows]
@@ -66,11 +101,13 @@ def _agreed(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def correction_of(
     model: Linearised,
     hyper: Hyper,
+    slope: Float[np.ndarray, "2 sd"],
     own: Float[np.ndarray, "2 own own"],
     cross: Float[np.ndarray, "2 column own"],
 ) -> Correction:
-    """From two independent sums of `missed_at_sites`, of which `cross` has been carried to x."""
+    """From two independent sums of what is missed, of which `cross` has been carried to x."""
     others = model.terms.size - own.shape[-1]
     agreed = _agreed(*own)
     of_hyper = np.pad(0.5 * (agreed + agreed.T), (0, others))
-    return Correction(hyper, -of_hyper, -np.pad(_agreed(*cross), ((0, 0), (0, others))))
+    of_sds = np.pad(_agreed(*slope), (0, model.terms.size - slope.shape[1]))
+    return Correction(hyper, -of_sds, -of_hyper, -np.pad(_agreed(*cross), ((0, 0), (0, others))))

@@ -79,12 +79,12 @@ class Covariance:
         """The number of coordinates."""
         return self.n_sd + len(self._pairs[0])
 
-    def sd(self, omega: Points) -> Vectors:
+    def sd(self, omega: Vectors) -> Vectors:
         """Each effect's, (effect, point)."""
         each = [constrained(to, z) for to, z in zip(self._transforms, omega, strict=False)]
         return namespace(omega).stack(each) if each else omega[:0]
 
-    def _unit_rows(self, omega: Points) -> Matrices:
+    def _unit_rows(self, omega: Vectors) -> Matrices:
         """The Cholesky factor of the correlations."""
         rows = np.repeat(np.eye(self.n_sd)[..., None], omega.shape[1], 2)
         rows = assigned(rows, self._pairs, omega[self.n_sd :])

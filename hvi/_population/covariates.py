@@ -155,7 +155,7 @@ class Basis:
         """Only those values of beta move that are `movable`. v has `size` coordinates."""
         n = g.n_global
         sds = prior_sds(g)[:, None]
-        n_informed = np.count_nonzero(linear.gains)
+        n_informed = int(np.count_nonzero(linear.gains))
         n_kept = min(n_informed, max(_MOST_SLOPES // (g.n_site * size), _LEAST_AXES))
         axes = linear.axes[:, :n_informed]
         left = (1 + linear.gains[:n_informed]) ** -0.5

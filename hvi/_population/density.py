@@ -27,18 +27,20 @@ _NUMBERS_AT_ONCE = 1 << 22  # 32 MB
 
 
 class Correction(NamedTuple):
-    """Curvature that the factors miss. It adds b'own b / 2 + x'cross b to minus the log density.
+    """What the factors miss. It adds slope'b + b'own b / 2 + x'cross b to minus the log density.
 
     b = tanh(hyper - origin), since it was measured at `origin` and holds only near there.
     """
 
     origin: Hyper
+    slope: Hyper
     own: Float[np.ndarray, "free free"]
     cross: Float[np.ndarray, "column free"]
 
     @staticmethod
     def none(n_x: int, n_hyper: int) -> Correction:
-        return Correction(np.zeros(n_hyper), np.zeros((n_hyper, n_hyper)), np.zeros((n_x, n_hyper)))
+        zeros = np.zeros(n_hyper)
+        return Correction(zeros, zeros, np.zeros((n_hyper, n_hyper)), np.zeros((n_x, n_hyper)))
 
 
 def scatter_root(covariance: Blocks, rows: Int[np.ndarray, " effect"], size: int) -> Matrices:
@@ -80,7 +82,7 @@ class Linearised:
 
 
 class Conditional:
-    """All that follows from some points: the hyperparameters, and any first entries of x as `given`.
+    """All that follows from some points: hyperparameters, and any first entries of x as `given`.
 
     With the unknowns' precision Q and the slope s of their log density at zero, minus the log
     density of a point is its `energy`:
@@ -125,6 +127,7 @@ class Conditional:
         pushed = model.precision[:, :n_given] @ given
         of_x = dot(given, (0.5 * pushed + self._tilt)[:n_given])
         of_x += 0.5 * dot(self._bent, model.correction.own @ self._bent)
+        of_x += model.correction.slope @ self._bent
         held = self._weighed(np.broadcast_to(model.values[:, None], (len(own), design.n_value, 1)))
         of_values = 0.5 * (held[..., 0] @ model.values + sum(p.log_det for p in self.priors))
 
@@ -192,6 +195,7 @@ class Conditional:
         by_hyper = by_hyper + model.terms.pull_back(self._hyper, self.slopes_in_covariances())
         x = np.vstack([self._given, self.mode[:, : self.system.n_x, 0].T])
         by_bent = model.correction.own @ self._bent + model.correction.cross.T @ x
+        by_bent += model.correction.slope[:, None]
         by_sites = np.tensordot(model.J[..., :n_given], self.pull[..., 0], ((0, 1), (1, 2)))
         by_given = (model.precision @ x + self._tilt)[:n_given] - by_sites
         return self.energy + prior, by_given, by_hyper + by_bent * (1 - self._bent**2)

@@ -27,6 +27,7 @@ _REACH = 0.5  # in `widths`, how far the centres may move from where the factors
 _SITES_REACH = 2.0  # the same for the sites, in their sds: as far as their draws went
 _HYPER_REACH = 1.0  # the longest step of a hyperparameter: a factor of e in an sd
 _LEAST_GAIN = 1e-3  # in nats, what such a step must promise: a move of 0.04 sds
+_NOT_FINITE = 1e38  # the loss that stands for that, from which a line search backs off
 _LENGTHS = (1.0, 0.5, 0.2, 0.05)  # the shares of a scoring step that are tried in turn
 _DAMPING = (1.0, 0.5, 0.2, 0.05)  # the same for a change of the factors
 _STEP = 1e-4  # of the differences that give the curvature of the hyperparameters' prior
@@ -53,7 +54,7 @@ def relinearised(
 def prepared(
     population: Population, now: Estimate, factors: Factors, rng: np.random.Generator
 ) -> Estimate:
-    """For an update. A linearisation is costly, so it is renewed only twice as the updates double."""
+    """For an update. A linearisation is costly, so it is renewed twice as the updates double."""
     before, after = np.floor(2 * np.log2([now.n_update + 1, now.n_update + 2]))
     now = now._replace(n_update=np.array(now.n_update + 1))
     return relinearised(population, now, factors, rng) if after > before else now
@@ -104,7 +105,7 @@ class _Profile:
         total += np.vdot(self._held + 0.5 * weighed, change)
         gradient = g.pull_back(beta, bend - self._pull) + slope[:, 0]
         if not np.isfinite(total + gradient.sum()):
-            return np.finfo(np.float32).max, np.zeros_like(gradient)  # the line search backs off
+            return _NOT_FINITE, np.zeros_like(gradient)
         return total, gradient
 
 
@@ -186,7 +187,7 @@ def with_prior(terms: Terms, hyper: Hyper, information: Square) -> Square:
 def scored(
     now: Estimate, model: Linearised, here: Conditional
 ) -> tuple[Estimate, Conditional, float]:
-    """After one step of Fisher scoring, which must raise the density; and the nats that it gained."""
+    """After one step of Fisher scoring, which must raise the density; and its gain in nats."""
     terms = model.terms
     if not terms.size:
         return now, here, 0.0

@@ -169,7 +169,7 @@ def newton_points(
     centres: Vectors,
     scatter: Scatter,
 ) -> tuple[Points, Matrices, Modes]:
-    """Points along each site's Newton step, from u itself on; the curvature; and what else was seen.
+    """Points along each site's Newton step, from u on; the curvature; and what else was seen.
 
     Where gradients are noise, values give the slope. The `former` curvature in the site's own
     effects then stays. In the shared coordinates it is the square of the slope, whose sum over
@@ -263,7 +263,7 @@ def following_points(
 
 
 def _better_half(found: Evaluation, others: Points, scatter: Scatter) -> tuple[Evaluation, ByPoint]:
-    """Each of the `others` has a point in both halves of `found`. The better ones, and their loss."""
+    """Each of the `others` has a point in both halves of `found`. The better, and its loss."""
     xp = namespace(found.u)
     count = others.shape[1]
     found = found.cleaned()

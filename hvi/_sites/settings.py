@@ -39,8 +39,8 @@ class Settings:
             gradients are doubted.
         burn_in: The visits before the pooling begins, in which the factors and the population
             leave Laplace's approximation behind.
-        forgetting: Pooled visit t changes a factor by the share `forgetting / (t + forgetting)`. A plain
-            mean, at 1, would remember the start for too long.
+        forgetting: Pooled visit t changes a factor by the share `forgetting / (t + forgetting)`.
+            A plain mean, at 1, would remember the start for too long.
         most_change: The largest share by which one visit may change a variance. Below 1, a
             posterior stays proper.
         tolerance: In posterior sds, the Monte Carlo error below which a site has settled.

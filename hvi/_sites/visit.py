@@ -54,11 +54,11 @@ class Pace(NamedTuple):
 
 
 class Tally(NamedTuple):
-    """What a site remembers of its visits. Most are running means, with the factor's own weights.
+    """What a site remembers of its visits. Most are running means.
 
     Attributes:
         clock: The visits so far, where one that had to stop short counts in part.
-        pooling: The variance of such a running mean, over that of one visit's value.
+        pooling: The variance of the factor, over that which a single visit would leave.
         noise: The mean square of a visit's change, in posterior sds.
         power: That of the importance weights.
         roughness: The mean outer product of the gradient of a r, in u.
@@ -97,6 +97,10 @@ class Tally(NamedTuple):
         pooled = xp.maximum(self.clock - settings.burn_in, xp.minimum(self.clock, 1))
         by_visits = settings.forgetting / (pooled + settings.forgetting)
         return xp.maximum(by_visits, 1 / xp.maximum(self.noise / settings.tolerance**2, 1))
+
+    def memory(self, space: Space) -> BySite:
+        """The next visit's share in what must be remembered, however fast the factor changes."""
+        return space.settings.forgetting / (self.clock + space.settings.forgetting)
 
     def settled(self, space: Space) -> Bool[np.ndarray, " site"]:
         """Where a visit hardly changes the factor."""
@@ -235,7 +239,8 @@ def blended(
     xp = namespace(by_values.mean)
     settings = space.settings
     variance = xp.maximum(tally.gap_square - tally.gap**2, 0)
-    pooling = tally.pooling[None, None]
+    # About the variance of the gap's running mean, over that of one visit's.
+    pooling = tally.memory(space)[None, None]
     chance = settings.agreement**2 * variance * pooling + settings.tolerance**2
     doubt = space.own * xp.max(xp.maximum(tally.gap**2 * (1 - pooling) / chance - 1, 0), axis=0)
     # A step in a shared coordinate takes the site along, so its gradient has a part of the doubt.
@@ -275,6 +280,10 @@ def moved(
     return Factors(new_precision, new_shift), xp.where(usable, share, 0)
 
 
+def _running(old: Vectors, new: Vectors, share: BySite) -> Vectors:
+    return old + share.reshape(*[1] * (old.ndim - 1), -1) * (new - old)
+
+
 def update(
     space: Space, found: Evaluation, factors: Factors, proposal: Proposal, tally: Tally, pace: Pace
 ) -> tuple[Factors, Tally]:
@@ -293,19 +302,17 @@ def update(
     by_values = moments_by_values(eps, weights, plain)
     by_gradients = moments_by_gradients(eps, gradient, weights)
 
-    def running(old: Vectors, new: Vectors) -> Vectors:
-        return old + rate.reshape(*[1] * (old.ndim - 1), -1) * (new - old)
-
+    memory = tally.memory(space)
     whiten = invert_lower(proposal.frame)
     roughness = times(flip(whiten), times(gradient * weights[None], flip(gradient)), whiten)
     gap = by_gradients.marginals() - by_values.marginals()
     tally = tally._replace(
         pooling=(1 - rate) ** 2 * tally.pooling + rate**2,
-        power=running(tally.power, power),
-        roughness=running(tally.roughness, roughness),
-        gap=running(tally.gap, gap),
-        gap_square=running(tally.gap_square, gap**2),
-        lost=running(tally.lost, 1 - finite.mean(axis=0, dtype=float)),
+        power=_running(tally.power, power, rate),
+        roughness=_running(tally.roughness, roughness, rate),
+        gap=_running(tally.gap, gap, memory),
+        gap_square=_running(tally.gap_square, gap**2, memory),
+        lost=_running(tally.lost, 1 - finite.mean(axis=0, dtype=float), rate),
     )
     target = blended(space, by_gradients, by_values, tally, proposal.frame)
     factors, share = moved(space, factors, proposal, target, seen * xp.minimum(rate / power, 1))
@@ -313,12 +320,10 @@ def update(
     # In a coordinate that sites share, the errors of all add up.
     squares = np.where(space.own, 1, space.n_site) * (mean**2 + variance**2 / 4)
     noise = xp.max(xp.nan_to_num(squares), axis=0) / xp.maximum(power**2, _TINY**0.5)
-    # One quiet visit must not make a noisy site seem settled.
-    memory = space.settings.forgetting / (tally.clock + space.settings.forgetting)
     log_evidence = normalised(proposal.log_thinning + log_ratio)[1] - proposal.divergence
     return factors, tally._replace(
         clock=tally.clock + xp.where(seen, share * power / rate, 1),
-        noise=tally.noise + memory * (seen * noise - tally.noise),
+        noise=_running(tally.noise, seen * noise, memory),
         loss=-log_evidence,
     )
 

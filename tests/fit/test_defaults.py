@@ -111,7 +111,7 @@ def test_an_optimiser_freezes_weights_by_name_and_resumes(tmp_path):
 
 def test_an_optimiser_trains_the_networks_inside_the_model():
     def bent(theta, x):
-        return line(theta, x) + theta["bend"](jnp.ones(1)) * x["t"] ** 2
+        return line(theta, x) + (theta["bend"](jnp.ones(1)) - 1) * x["t"] ** 2
 
     prob = line_problem(f=bent, approx=None, networks={"bend": hvi.MLP.create(0, [1, 1])})
     moved = {}

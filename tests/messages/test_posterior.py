@@ -48,9 +48,9 @@ def test_a_weighted_likelihood():
     assert_exact(sample(fit), exact(sites(), weight=0.25))
 
 
-def test_few_draws_take_more_visits():
-    fit = hvi.solve(problem(), hvi.HybridPosteriorSolver(n_MC=4), key=0)
-    assert fit.info.steps > 4 * hierarchy.fit().info.steps
+def test_few_draws_and_few_epochs_still_give_the_posterior():
+    with pytest.warns(hvi.ConvergenceWarning):
+        fit = hvi.solve(problem(), hvi.HybridPosteriorSolver(n_MC=3), key=0, epochs=3)
     assert_exact(sample(fit), exact(sites()))
 
 

@@ -340,3 +340,8 @@ def long_run_variance(scores):
     from hvi._fit.tempering import long_run_variance
 
     return long_run_variance(scores)
+
+
+def compile_the_sites_work(monkeypatch):
+    """As a large fit does, and any on an accelerator."""
+    monkeypatch.setattr("hvi._fit.messages.workers._WORTH_COMPILING", 0)

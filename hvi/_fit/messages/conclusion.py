@@ -12,7 +12,7 @@ from hvi._devices.threads import one_blas_thread
 from hvi._fit.messages.engine import Engine, Progress
 from hvi._fit.messages.workers import Chunk, at_sites
 from hvi._population import mode
-from hvi._population.correction import correction_of, missed_at_sites
+from hvi._population.correction import correction_of, missed_curvature, missed_slope
 from hvi._population.density import Correction, Linearised
 from hvi._population.draws import Draws, draw_population
 from hvi._sites.factor import Factors, Normals
@@ -20,9 +20,10 @@ from hvi._sites.noise import site_keys
 from hvi._sites.stacks import Vectors
 from hvi._sites.visit import draw, sample_of
 
-_MOST_SITES = 1024  # at which the missing curvature is measured
+_MOST_SITES = 512  # at which is measured what the factors miss
 _MOST_COORDINATES = 36  # of Omega, which are those of eight effects; more would be all noise
-_DRAWS = 128  # for each of its two estimates
+_LONGEST_STEP = 0.4  # of a log sd; the draws do not cover a population that is wider still
+_DRAWS = 256  # for each of two estimates; fewer leave an error of a tenth in the sds of Omega
 _EXACT = 0.9  # the least mean power at which a site's weights are those of its exact posterior
 
 
@@ -40,23 +41,26 @@ def _correction(
     scatter = population.scatter(hyper)
     key = rng.integers(2**32, size=2, dtype=np.uint32)
 
-    def work(chunk: Chunk, factors: Factors, centres: Vectors) -> list[tuple[np.ndarray, ...]]:
+    steps = np.minimum(np.sqrt(3) * progress.estimate.hyper_sd, _LONGEST_STEP)
+
+    def half(chunk: Chunk, factors: Factors, centres: Vectors, repeat: int) -> list[np.ndarray]:
         given = Normals(centres, np.zeros(factors.precision.shape))
-        halves = []
-        for half in range(2):
-            keys = site_keys(key, chunk.source.identities, np.uint32(half))
-            points, proposal = draw(space, keys, factors, given, scatter, np.ones(len(keys)))
-            sample = sample_of(space, chunk.log_likelihood(points), factors, proposal)
-            missed = missed_at_sites(model, hyper, scatter, factors, centres, proposal, sample)
-            halves.append(missed)
-        return halves
+        keys = site_keys(key, chunk.source.identities, np.uint32(repeat))
+        points, proposal = draw(space, keys, factors, given, scatter, np.ones(len(keys)))
+        sample = sample_of(space, chunk.log_likelihood(points), factors, proposal)
+        slope = missed_slope(population, hyper, steps, centres, proposal, sample)
+        return [slope, *missed_curvature(model, hyper, scatter, factors, centres, proposal, sample)]
+
+    def work(chunk: Chunk, factors: Factors, centres: Vectors) -> list[np.ndarray]:
+        halves = [half(chunk, factors, centres, repeat) for repeat in range(2)]
+        return [np.stack(pair) for pair in zip(*halves, strict=True)]
 
     arguments = at_sites((progress.factors, progress.estimate.centres.mean), sites)
-    halves = engine.workers.map(work, sites, progress.setting(0), *arguments)
+    slope, own, cross = engine.workers.map(work, sites, progress.setting(0), *arguments)
     scale = len(usable) / len(sites)
-    own = np.array([scale * of_omega.sum(axis=-1) for of_omega, _ in halves])
-    cross = [scale * np.tensordot(model.J[sites], of_v, ((0, 1), (2, 0))) for _, of_v in halves]
-    return correction_of(model, hyper, own, np.array(cross))
+    cross = scale * np.einsum("sjx,hjks->hxk", model.J[sites], cross)
+    # A sample's slope is not scaled up: its noise would outgrow the skew, which does not grow.
+    return correction_of(model, hyper, slope.sum(axis=-1), scale * own.sum(axis=-1), cross)
 
 
 def concluded(engine: Engine, progress: Progress, exact: bool) -> tuple[Progress, Draws | None]:

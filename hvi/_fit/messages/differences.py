@@ -47,7 +47,7 @@ class Differences:
 
 
 def with_differences(engine: Engine, start: Vectors, inner: Weights) -> Engine:
-    """With them in each coordinate that changes the likelihood near `start`, and has no gradient."""
+    """With them in each coordinate that changes the likelihood near `start` without a gradient."""
     sites = site_sample(engine.n_site, _SITES)
     start = start[:, sites]
     widths = engine.space.widths(start)

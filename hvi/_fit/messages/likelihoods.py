@@ -1,4 +1,4 @@
-"""Stage P for the sites' work: each site's log likelihood and its gradient, at points of its own."""
+"""Stage P for the sites' work: each site's log likelihood and gradient, at points of its own."""
 
 from __future__ import annotations
 
@@ -129,7 +129,7 @@ class Likelihoods:
         n_chunk = -(-prob.n_site // most_sites) * -(-most_sites // self.width)
         stays = resident and n_bytes * prob.n_site <= places.P.memory() // _MEMORY_SHARE
         # In main memory, many chunks are quicker to gather again than worth a second copy.
-        kept = 1 if places.P == host() and n_chunk > _FEW_CHUNKS else n_chunk
+        kept = 1 if host() == places.P and n_chunk > _FEW_CHUNKS else n_chunk
         self._batch = functools.lru_cache(_KEPT_PASSES * kept * stays)(read)
 
     def chunks(self, sites: Sites) -> list[Int[np.ndarray, " site"]]:
@@ -187,8 +187,8 @@ class Likelihoods:
             except Exception:
                 self.failure = zeta, batch, ids
                 raise
-            found = loss.each, slopes.zeta.M
-            value, gradient = found if on_device else fetch(found)
+            results = loss.each, slopes.zeta.M
+            value, gradient = results if on_device else fetch(results)
             values.append(value[:count])
             gradients.append(gradient[:, :count])
             inner.append(fetch(slopes.inner))
@@ -226,7 +226,7 @@ class _Reader:
             positions, index = np.unique(index, return_inverse=True)
             batch = self._prepared(positions)
         batch = batch.map(lambda a: np.take(a, index[padded(len(index), self._width)], axis=-1))
-        counts = sum(mask.reshape(-1, self._width).sum(axis=0) for mask in batch.mask.values())
+        counts = np.vstack([mask.reshape(-1, self._width) for mask in batch.mask.values()]).sum(0)
         if prob.likelihood_weight != "auto":
             counts = counts * prob.likelihood_weight
         for_P = batch.for_P._replace(weight=weight)

@@ -179,6 +179,13 @@ class MessageTrainer(Trainer):
         return self._problem(carry or self.state.carry, None)
 
     def concluded(self, carry: Progress, reason: str, converged: bool) -> HybridProblem:
+        if self._amended.blind:
+            names = [self.prob.model.pars.both.labels[j] for j in self._amended.blind]
+            warn(
+                f"The likelihood has no gradient in {listing(names)}, as with a threshold. "
+                "Differences of its values stood in, so intervals there can be too narrow. Smooth "
+                "the comparison, with jax.nn.sigmoid for example."
+            )
         if not self._kind.is_drawn:
             return self.problem(carry)
         exact = carry.tally.clock.any() and reason not in ("interrupted", "patience")

@@ -20,7 +20,7 @@ from hvi._sites.visit import Pace, Tally, visit
 
 _WORTH_AN_UPDATE = 0.6  # the share of the factors that must be new
 _SETTLED = 0.35  # in posterior sds, the move between two reviews
-_SETTLED_EARLY = 0.125  # the same, before `_ENOUGH_VISITS`
+_SETTLED_EARLY = 0.06  # the same, before `_ENOUGH_VISITS`
 _MOST_EXPLAINED = 0.7  # the same, where the sites are noisy
 _DRIFT = 2.0  # the same, where two moves in a row show that the fit is still on its way
 _FORGOTTEN = 0.75  # the share of the pooled visits that then no longer count
@@ -82,7 +82,7 @@ def _pace(engine: Engine, least_rate: float, stretched: bool) -> Pace:
 
 
 def _ready(engine: Engine, progress: Progress) -> Progress:
-    """Before the first visit: with factors that leave the population a posterior, and its spread."""
+    """For the first visit: with factors that leave the population a posterior, and its spread."""
     if progress.course.age:
         return progress
     population = engine.population
