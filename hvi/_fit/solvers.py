@@ -14,11 +14,7 @@ from hvi._problem.model import Model
 Alg: TypeAlias = optax.GradientTransformation | optax.MultiSteps | None
 
 
-class _Default(int):
-    """A default, which can be told from the same number given on purpose."""
-
-
-DRAWS = _Default(12)
+DRAWS = 12
 
 
 def _check_optimiser(name: str, alg: object) -> None:
@@ -62,8 +58,8 @@ class HybridPosteriorSolver:
         alg: An Optax optimiser for the shared values. It sees `{"g": weights, "q": {...}}`, with
             the names of `prob.state.q`. The default is Adam with a learning rate that decays.
             Under site effects it steps only the networks' weights, and none is needed.
-        n_MC: Draws (particles) per visit to a site, in antithetic pairs. The default is 12; for
-            messages it is 32, or twice the number of parameters if that is more.
+        n_MC: Draws (particles) per visit to a site, in antithetic pairs. Messages take at
+            least 32, and at least twice the number of parameters.
         n_MC_chunk: Hold only so many particles in memory at once. The gradient is the same.
         objective: "elbo", or "julia" for the loss of HybridVariationalInference.jl: no n / b
             factor, entropy without the correlations, and no coupling.
@@ -99,11 +95,6 @@ class HybridPosteriorSolver:
         if self.method != "auto":
             return self.method == "messages"
         return self.objective == "elbo" and not self.omit_priors
-
-    @property
-    def chosen_draws(self) -> int | None:
-        """`n_MC`, if the user gave it."""
-        return None if isinstance(self.n_MC, _Default) else int(self.n_MC)
 
     def _particles(self, model: Model, places: Places) -> Particles:
         objective = OBJECTIVES[self.objective](model, places, bool(self.omit_priors))
