@@ -137,10 +137,6 @@ class Ending(Hook[T]):
 
     unsettled = "the loss had not levelled off"
 
-    def long_enough(self, fit: T) -> bool:
-        """Whether a fit of a given length can be judged."""
-        raise NotImplementedError
-
     def levelled_off(self, fit: T) -> bool:
         """Whether a fit of a given length has converged."""
         raise NotImplementedError
