@@ -11,6 +11,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Bool
 
 from hvi._jax.arrays import namespace
 from hvi._sites.settings import Space
@@ -49,6 +50,11 @@ class Factors(NamedTuple):
         if not share:
             return self
         return Factors(*(a + share * (b - a) for a, b in zip(self, other, strict=True)))
+
+    def where(self, chosen: Bool[np.ndarray, " site"], others: Factors) -> Factors:
+        """These at the chosen sites, and the `others` elsewhere."""
+        xp = namespace(chosen)
+        return Factors(*(xp.where(chosen, a, b) for a, b in zip(self, others, strict=True)))
 
     def slope(self, u: Vectors) -> Vectors:
         """The gradient of the log."""

@@ -66,6 +66,9 @@ def difference_points(
 
     What sites share is far better known than one site could tell, and so short a step would
     measure only noise. There the step is the sd that one site alone would leave, within bounds.
+
+    Such a step takes the site along, as the factor says. That was measured before the site's
+    latest Newton step, so it counts by 1 / (1 + that step's gain).
     """
     xp = namespace(modes.u)
     settings = space.settings
@@ -74,7 +77,8 @@ def difference_points(
     alone = xp.clip(space.n_site * diagonal(centres.covariance), shortest**2, longest**2)
     added = ~space.own * xp.maximum(alone - diagonal(centres.covariance), 0)
     centres = centres._replace(covariance=centres.covariance + diagonal_matrix(added))
-    sites = Integrated(factors.precision, scatter.root)
+    across = (space.own != space.own.T)[..., None]
+    sites = Integrated(factors.precision / (1 + xp.where(across, modes.gain, 0)), scatter.root)
     covariance = sites.posterior(factors.slope(centres.mean), centres).covariance
     # inv(inv(C) + inv(W)) is the lesser of the covariance C and the squared widths W.
     widest = diagonal_matrix(widths**2)

@@ -37,6 +37,8 @@ class Settings:
             standard normal's square. Gradients count for less where they are noisier than that.
         agreement: In standard errors, how far the two estimates of a moment may differ before the
             gradients are doubted.
+        refuting: A factor loses its part in the shared coordinates where that makes its misfit so
+            many times larger. Noise alone does not do that.
         burn_in: The visits before the pooling begins, in which the factors and the population
             leave Laplace's approximation behind.
         forgetting: Pooled visit t changes a factor by the share `forgetting / (t + forgetting)`.
@@ -62,6 +64,7 @@ class Settings:
     stretch: float = 0.3
     value_noise: float = 2.0
     agreement: float = 2.5
+    refuting: float = 2.0
     burn_in: int = 8
     forgetting: float = 3.0
     most_change: float = 0.75

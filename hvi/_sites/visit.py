@@ -280,6 +280,37 @@ def moved(
     return Factors(new_precision, new_shift), xp.where(usable, share, 0)
 
 
+def _mean_deviation(values: ByPoint) -> BySite:
+    """Of the finite values, from their mean."""
+    xp = namespace(values)
+    finite = xp.isfinite(values)
+    weights = finite / xp.maximum(finite.sum(axis=0, keepdims=True), 1)
+    values = xp.where(finite, values, 0)
+    return (weights * xp.abs(values - (weights * values).sum(axis=0, keepdims=True))).sum(axis=0)
+
+
+def is_refuted(
+    space: Space, offsets: Points, log_ratio: ByPoint, factors: Factors, mean: Vectors
+) -> Bool[np.ndarray, " site"]:
+    """Where the draws, at `mean + offsets`, fit far better without the factor's shared part.
+
+        deviation(r) > refuting * (1 + deviation(r + log(factor / its own part)))
+
+    One site's wild slope in a global would move the whole population, faster than visits mend it.
+    """
+    shared = np.flatnonzero(~space.own)
+    twice_across = factors.precision[shared] * (1 + space.own)[None]
+    slopes = factors.slope(mean)[shared, None] - 0.5 * times(twice_across, offsets)
+    without = log_ratio + dot(slopes, offsets[shared])
+    return _mean_deviation(log_ratio) > space.settings.refuting * (1 + _mean_deviation(without))
+
+
+def own_part(space: Space, factors: Factors, mean: Vectors) -> Factors:
+    """The factors with the shared coordinates held at `mean`."""
+    precision = factors.precision * outer(space.own, space.own)
+    return Factors.around(mean, space.own * factors.slope(mean), precision)
+
+
 def _running(old: Vectors, new: Vectors, share: BySite) -> Vectors:
     return old + share.reshape(*[1] * (old.ndim - 1), -1) * (new - old)
 
@@ -315,13 +346,17 @@ def update(
         lost=_running(tally.lost, 1 - finite.mean(axis=0, dtype=float), rate),
     )
     target = blended(space, by_gradients, by_values, tally, proposal.frame)
-    factors, share = moved(space, factors, proposal, target, seen * xp.minimum(rate / power, 1))
+    better, share = moved(space, factors, proposal, target, seen * xp.minimum(rate / power, 1))
+    if not all(space.has_effect):
+        offsets = found.u - proposal.mean[:, None]
+        refuted = is_refuted(space, offsets, log_ratio, factors, proposal.mean) & (pace.whole > 0)
+        better = own_part(space, factors, proposal.mean).where(refuted, better)
     mean, variance = target.marginals()
     # In a coordinate that sites share, the errors of all add up.
     squares = np.where(space.own, 1, space.n_site) * (mean**2 + variance**2 / 4)
     noise = xp.max(xp.nan_to_num(squares), axis=0) / xp.maximum(power**2, _TINY**0.5)
     log_evidence = normalised(proposal.log_thinning + log_ratio)[1] - proposal.divergence
-    return factors, tally._replace(
+    return better, tally._replace(
         clock=tally.clock + xp.where(seen, share * power / rate, 1),
         noise=_running(tally.noise, seen * noise, memory),
         loss=-log_evidence,

@@ -47,3 +47,13 @@ def test_unpacking_names_the_remedy(line_fit):
         _probo, _rest = line_fit
     with pytest.raises(TypeError, match="takes its arguments by name"):
         hvi.HybridProblem(toys.line, toys.sites())
+
+
+@pytest.mark.slow
+def test_ten_epochs_of_site_effects_as_julias_users_ask_for_them(shared):
+    path = shared / "julia_reference" / "fits" / "basic_cpu_results.jld2"
+    in_julia = hvi.julia.load_jld2(path, f=hvi.examples.double_mm.model)
+    prob = hvi.HybridProblem(in_julia, approx=hvi.SiteEffectsApproximation())
+    solver = hvi.HybridPosteriorSolver(alg=optax.adam(0.02), n_MC=3)
+    fit = quietly(hvi.solve, prob, solver, key=0, epochs=10)
+    assert abs(fit.theta_P["K2"] - 2.0) < 0.2

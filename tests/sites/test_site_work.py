@@ -242,3 +242,26 @@ def test_a_gaussian_site_becomes_exact_and_settles():
     posterior, tally = visited(Likelihood(lambda u: -1.5 * (u[0] - 1) ** 2), 5, 24)
     assert_allclose([posterior.mean[0], posterior.covariance[0, 0]], [[0.75] * 5, [0.25] * 5], 1e-3)
     assert tally.settled(space_of(True)).all()
+
+
+@pytest.mark.parametrize(("true_slope", "left"), [(0.0, 0.0), (5000.0, 5000.0)])
+def test_a_steep_slope_in_a_global_stays_only_if_the_draws_bear_it_out(true_slope, left):
+    space = space_of(False, True)
+    likelihood = Likelihood(lambda u: true_slope * u[0] - 1.5 * u[1] ** 2)
+    factors = Factors(np.diag([0.0, 3.0])[..., None], np.array([[5000.0], [0.0]]))
+    centres = Normals(np.zeros((2, 1)), np.diag([0.01, 0.0])[..., None])
+    above = centres, unit_scatter(space), visit.Pace(*np.array([0.0, 1, 1]))
+    arguments = keys(0, 1), factors, visit.Tally.empty(2, 1), *above
+    after = visit.visit(Backend(space), likelihood, *arguments)[0]
+    assert_allclose(after.shift[:, 0], [left, 0], atol=1e-6)
+    assert_allclose(after.precision, factors.precision, atol=1e-6)
+
+
+def test_a_shared_step_does_not_take_a_site_along_by_an_outdated_factor():
+    space = space_of(False, True)
+    precision = np.array([[100.0, -20], [-20, 9]])[..., None].repeat(2, axis=-1)
+    modes = search.Modes.at(np.zeros((2, 2)))._replace(gain=np.array([0.0, 1e6]))
+    centres = Normals(modes.u, np.diag([1e-4, 0.0])[..., None].repeat(2, axis=-1))
+    factors = Factors(precision, np.zeros((2, 2)))
+    frame = search.difference_points(space, factors, modes, centres, unit_scatter(space))[1]
+    assert_allclose(frame[1, 0] / frame[0, 0], [20 / (9 + 1) / 1.1, 0], atol=0.01)
