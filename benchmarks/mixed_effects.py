@@ -1,4 +1,4 @@
-"""Site effects by messages against NUTS, on the reference cases and on simulated ones.
+"""Site effects against NUTS, on the reference cases and on simulated ones.
 
     python benchmarks/mixed_effects.py accuracy|time|loo [case ...]
     python benchmarks/mixed_effects.py time --sites 5000 [--chains 1]
@@ -91,7 +91,7 @@ def cold(*arguments: object) -> dict[str, Any]:
 def accuracy(args: argparse.Namespace) -> None:
     row(
         "case",
-        "runs a site",
+        "most steps",
         *(f"{kind}: gap; sd ratio" for kind in ("population", "sites", "new")),
     )
     for name in args.cases or NAMES:
@@ -99,8 +99,8 @@ def accuracy(args: argparse.Namespace) -> None:
         fits = [hvi.solve(prob, SOLVER, key=key) for key in range(10)]
         each = np.array([list(gaps(name, fit).values()) for fit in fits])
         worst = zip(each[..., 0].max(0), each[..., 1].min(0), each[..., 2].max(0), strict=True)
-        runs = 32 * max(fit.info.steps for fit in fits) + 256
-        row(name, f"{runs:,}", *("{:.2f}; {:.2f} to {:.2f}".format(*cells) for cells in worst))
+        steps = max(fit.info.steps for fit in fits)
+        row(name, steps, *("{:.2f}; {:.2f} to {:.2f}".format(*cells) for cells in worst))
 
 
 def timing(args: argparse.Namespace) -> None:

@@ -20,7 +20,8 @@ import hvi
 def test_loo_matches_refitting_without_each_site():
     whole = exact(sites()).evidence
     expected = [whole - exact(sites(), np.arange(10) != i).evidence for i in range(10)]
-    found = quietly(hvi.loo, 0, hierarchy.fit())
+    # The first site has a Pareto k near 0.9, which fewer draws can take for less than 0.7.
+    found = quietly(hvi.loo, 0, hierarchy.fit(), n_sample=4000)
     trusted = found.pareto_k.data < 0.7
     assert trusted.sum() >= 8 and f"{found.elpd:.4g}" in repr(found)
     assert_allclose(found.pointwise.data[trusted], np.array(expected)[trusted], atol=0.15)
