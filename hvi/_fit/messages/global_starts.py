@@ -9,15 +9,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
+from jaxtyping import Float
 
 from hvi._data.batch import site_sample
 from hvi._fit.messages.engine import Engine, Progress
 from hvi._fit.messages.likelihoods import Sites
 from hvi._fit.messages.sweeps import newton_sweep, site_losses
-from hvi._fit.messages.workers import Chunk
-from hvi._sites.factor import Scatter
+from hvi._fit.messages.workers import Chunk, at_sites
+from hvi._sites.factor import Integrated, Scatter
 from hvi._sites.search import Modes
-from hvi._sites.stacks import Vectors, apply, eigen, flip, times
+from hvi._sites.stacks import Vectors, apply, diagonal, eigen, flip, times
 from hvi._sites.starts import descend, random_starts
 from hvi._sites.work import Backend, Evaluation, LogLikelihood, Points
 
@@ -85,24 +86,53 @@ def _loss_at(engine: Engine, progress: Progress, sites: Sites) -> float:
     )
 
 
+def _with_globals_moved(
+    engine: Engine, progress: Progress, move: Float[np.ndarray, " global"]
+) -> Progress:
+    population = engine.population
+    now = progress.estimate
+    beta = now.beta.copy()
+    beta[: len(move)] += population.movable[: len(move)] * move
+    estimate = population.at(now, beta, now.values)
+    u = np.where(engine.space.own, progress.modes.u, estimate.centres.mean)
+    return progress._replace(estimate=estimate, modes=progress.modes._replace(u=u))
+
+
+def _way_back(
+    engine: Engine, progress: Progress, sites: Sites, move: Float[np.ndarray, " global"]
+) -> Float[np.ndarray, " global"]:
+    """These sites' Newton step in each global alone, as far as it undoes `move`.
+
+    Pooled sites take their differences for noise, which they give up once each has its own mode.
+    """
+    factors, centres = at_sites((progress.factors, progress.estimate.centres.mean), sites)
+    scatter = engine.population.scatter(progress.estimate.hyper)
+    integrated = Integrated(factors.precision, scatter.root)
+    slope = integrated.at(factors.slope(centres))[1].sum(axis=1)
+    bend = np.maximum(diagonal(integrated.precision()).sum(axis=1), 0)
+    step = np.nan_to_num(slope / bend)[: len(move)]
+    return np.clip(step, np.minimum(-move, 0), np.maximum(-move, 0))
+
+
 def better_start(engine: Engine, progress: Progress, rng: np.random.Generator) -> Progress | None:
     """The progress at another start of the globals, if one gains clearly."""
-    population = engine.population
     n_global = engine.space.n_global
-    if not (population.movable[:n_global].any() or engine.n_site == 1):
+    if not (engine.population.movable[:n_global].any() or engine.n_site == 1):
         return None
     usable = engine.sites if progress.failed.all() else np.flatnonzero(~progress.failed)
     sites = usable[site_sample(len(usable), _JUDGED_SITES)]
     move = _best_pooled(engine, progress, sites[site_sample(len(sites), _SEARCHED_SITES)], rng)
     if move is None:
         return None
-    now = progress.estimate
-    beta = now.beta.copy()
-    beta[:n_global] += population.movable[:n_global] * move[:n_global, 0]
-    estimate = population.at(now, beta, now.values)
-    modes = Modes.at(estimate.centres.mean + engine.space.own * move)
-    moved = progress._replace(estimate=estimate, modes=modes._replace(frame=progress.modes.frame))
+    of_globals = move[:n_global, 0]
+    moved = _with_globals_moved(engine, progress, of_globals)
+    modes = Modes.at(moved.estimate.centres.mean + engine.space.own * move)
+    moved = moved._replace(modes=modes._replace(frame=progress.modes.frame))
     for _ in range(_SWEEPS):
         moved = newton_sweep(engine, moved, sites)
-    gain = _loss_at(engine, progress, sites) - _loss_at(engine, moved, sites)
-    return moved if gain > engine.space.settings.margin else None
+    enough = _loss_at(engine, progress, sites) - engine.space.settings.margin
+    if _loss_at(engine, moved, sites) < enough:
+        return moved
+    moved = _with_globals_moved(engine, moved, _way_back(engine, moved, sites, of_globals))
+    moved = newton_sweep(engine, moved, sites)
+    return moved if _loss_at(engine, moved, sites) < enough else None
