@@ -77,8 +77,8 @@ def difference_points(
     alone = xp.clip(space.n_site * diagonal(centres.covariance), shortest**2, longest**2)
     added = ~space.own * xp.maximum(alone - diagonal(centres.covariance), 0)
     centres = centres._replace(covariance=centres.covariance + diagonal_matrix(added))
-    across = (space.own != space.own.T)[..., None]
-    sites = Integrated(factors.precision / (1 + xp.where(across, modes.gain, 0)), scatter.root)
+    outdated = xp.where(space.across, modes.gain, 0)
+    sites = Integrated(factors.precision / (1 + outdated), scatter.root)
     covariance = sites.posterior(factors.slope(centres.mean), centres).covariance
     # inv(inv(C) + inv(W)) is the lesser of the covariance C and the squared widths W.
     widest = diagonal_matrix(widths**2)
@@ -88,6 +88,18 @@ def difference_points(
     frame = frame_of(space, Normals(modes.u, covariance))
     steps = xp.concatenate([0 * frame[:, :1], frame, -frame], axis=1)
     return (modes.u[:, None] + steps).astype(space.dtype), frame
+
+
+def _symmetric(space: Space, hessian: Matrices) -> Matrices:
+    """The Hessian from its two estimates of each entry.
+
+    A shared coordinate can take shorter steps, which leaves its row more exact than its column.
+    But the row is spoilt where a site's own step crosses a kink, so it may not exceed the column.
+    """
+    xp = namespace(hessian)
+    columns = xp.abs(hessian) * space.own[:, None]
+    most = xp.where(space.across, columns + flip(columns), np.inf)
+    return xp.clip(symmetrised(hessian, 1.0 * space.own), -most, most)
 
 
 def curvature(space: Space, found: Evaluation, frame: Matrices) -> Matrices:
@@ -112,8 +124,7 @@ def curvature(space: Space, found: Evaluation, frame: Matrices) -> Matrices:
     fall = up * falls[:, :size] - down * falls[:, size:] + blocked / space.settings.narrowing
     # Rounding has moved the points, so `step` is only near the identity.
     hessian = times(fall, flip(step), inverse(times(step, flip(step))))
-    # A shared coordinate can take shorter steps, which leaves its row more exact than its column.
-    hessian = symmetrised(hessian, 1.0 * space.own)
+    hessian = _symmetric(space, hessian)
     rows = np.flatnonzero(space.has_effect)
     if len(rows):
         values, axes = eigen(hessian[rows][:, rows])
@@ -316,6 +327,18 @@ def follow(
         points = run(corrected_points, found, factors.precision, others, scatter)
         found = log_likelihood.explore(points)
     return run(best_following, found, modes, others, scatter)
+
+
+def _cleaned_losses(space: Space, found: Evaluation, centres: Vectors, scatter: Scatter) -> ByPoint:
+    return losses_at(found.cleaned(), centres[:, None], scatter)
+
+
+def losses_of(
+    run: Backend, log_likelihood: LogLikelihood, u: Points, centres: Vectors, scatter: Scatter
+) -> ByPoint:
+    """The loss at each of these points, which is infinite where the model fails."""
+    found = log_likelihood.explore(u.astype(run.space.dtype))
+    return run(_cleaned_losses, found, centres, scatter)
 
 
 def laplace_losses(factors: Factors, modes: Modes, scatter: Scatter) -> BySite:

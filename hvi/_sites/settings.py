@@ -102,6 +102,11 @@ class Space:
         """`has_effect`, with an axis for the sites."""
         return np.array(self.has_effect, bool)[:, None]
 
+    @property
+    def across(self) -> Bool[np.ndarray, "coordinate coordinate 1"]:
+        """The entries of a matrix that join a site's own coordinate with a shared one."""
+        return (self.own != self.own.T)[..., None]
+
     def widths(self, u: Vectors) -> Vectors:
         """A unit of length for each coordinate near u, (coordinate, site).
 

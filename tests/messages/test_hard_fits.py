@@ -1,6 +1,8 @@
 """Likelihoods that lead a careless engine astray, and what must not change a fit."""
 
 import functools
+import importlib
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -63,6 +65,35 @@ def test_a_site_in_another_unit_is_named_and_leaves_the_error_alone(factor):
     with pytest.warns(hvi.DataWarning, match=r"\b7\b"):
         found = hvi.solve(prob, SOLVER, key=0)
     assert_allclose(found.theta_P["prop"], fit().theta_P["prop"], rtol=0.05)
+
+
+@pytest.mark.parametrize("coordinate", [0, 2], ids=["a global", "the site's own"])
+def test_one_wild_factor_does_not_lead_the_population_away(monkeypatch, coordinate):
+    ready = internals.ready_for_visits
+
+    def spoilt(engine, progress):
+        progress = ready(engine, progress)
+        if not progress.course.age:
+            progress.factors.shift[coordinate, 3] += 3e4
+        return progress
+
+    sound = hvi.summary(fit())
+    internals.patch(monkeypatch, "ready_for_visits", spoilt)
+    found = hvi.summary(hvi.solve(proportional(), SOLVER, key=0))
+    for name in ("theta_P", "population"):
+        mean, sd = getattr(sound, name).data[:, :2].T
+        assert_allclose((getattr(found, name).data[:, 0] - mean) / sd, 0, atol=0.25)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "key"), [("repeated_doses", 14), ("lag_time", 12), ("global_period", 14)]
+)
+def test_the_benchmarks_hardest_studies_are_fitted(monkeypatch, name, key):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    benchmark = importlib.import_module("hard_fits")
+    [outcome] = benchmark.outcomes(benchmark.CASES[name], range(key, key + 1))
+    assert outcome.verdict == "right", outcome.reason
 
 
 def test_a_tiny_noise_is_found():

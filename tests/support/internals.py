@@ -56,6 +56,8 @@ NAMES = {
     "host_memory": "hvi._devices.placement.host_memory",
     # Replaced, so that sites get the noise that earlier releases gave them.
     "identities": "hvi._predict.selection._identities",
+    # Replaced, to spoil what a fit has found.
+    "ready_for_visits": "hvi._fit.messages.visiting._ready",
     # Replaced, to stand for another machine.
     "CGROUP_MEMBERSHIP": "hvi._devices.memory._MEMBERSHIP",
     "CGROUP_MOUNT": "hvi._devices.memory._MOUNT",

@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from hvi._fit.messages.engine import Engine, Phase, Progress, Schedule, Stage
 from hvi._fit.messages.global_starts import better_start
-from hvi._fit.messages.sweeps import newton_sweep, search_loss, with_other_starts
+from hvi._fit.messages.sweeps import CATCHING_UP, newton_sweep, search_loss, with_other_starts
 from hvi._fit.messages.workers import Chunk
 from hvi._population import mode
 from hvi._population.hamiltonian import stratified_normals
@@ -33,7 +33,6 @@ _FOUND = 0.25  # below it on average, visits are the better way on
 _STRAGGLING = 10  # the most that any one site may gain, as a multiple of those
 _SUSPECTS = 8  # the worst fitted of so many sites tries so many times more starts
 _LEAST_SUSPECTS = 4
-_CATCHING_UP = 4  # the sweeps of a site that has taken another start
 
 
 def _is_small(engine: Engine, gains: Float[np.ndarray, " site"], above: float, most: float) -> bool:
@@ -201,7 +200,7 @@ class OtherStarts(Stage):
         before = progress.modes.loss
         sites = self._sites(engine, progress)
         progress, changed = with_other_starts(engine, progress, sites, engine.rng(progress))
-        for _ in range(_CATCHING_UP):
+        for _ in range(CATCHING_UP):
             progress = newton_sweep(engine, progress, changed)
         progress = progress.with_course(n_restart=progress.course.n_restart + 1)
         gain = np.nan_to_num(before[changed] - progress.modes.loss[changed]).sum()

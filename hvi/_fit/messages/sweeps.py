@@ -18,6 +18,7 @@ from hvi._sites.starts import descend, random_starts
 from hvi._sites.work import BySite
 
 _DESCENT_STEPS = 6  # from each other start; it need only beat a poor mode, not reach its own
+CATCHING_UP = 4  # the sweeps of a site that begins again while the others have found their modes
 
 
 def newton_sweep(engine: Engine, progress: Progress, sites: Sites) -> Progress:

@@ -9,6 +9,7 @@ from jaxtyping import Float
 from hvi._fit.messages.engine import Engine, Phase, Progress, Schedule, Stage
 from hvi._fit.messages.inner import Weights
 from hvi._fit.messages.likelihoods import Sites
+from hvi._fit.messages.strays import with_strays_returned
 from hvi._fit.messages.sweeps import total_loss
 from hvi._fit.messages.workers import Chunk, at_sites
 from hvi._population import mode
@@ -181,6 +182,7 @@ class Visits(Stage):
         rates = progress.tally.rate(engine.space)[due]
         key = rng.integers(2**32, size=2, dtype=np.uint32)
         progress = _visited(engine, progress, due, _pace(engine, 0, True), key, False)[0]
+        progress = with_strays_returned(engine, progress)
         fresh = progress.course.fresh + rates.sum() / engine.n_site
         progress = progress.with_course(age=age, fresh=fresh)
         if review or fresh >= _WORTH_AN_UPDATE or schedule.n_left == 1:
