@@ -10,7 +10,7 @@ import numpy as np
 
 from hvi._fit.messages.engine import Engine, Progress
 from hvi._fit.messages.likelihoods import Sites
-from hvi._fit.messages.sweeps import CATCHING_UP, newton_sweep
+from hvi._fit.messages.sweeps import CATCHING_UP, newton_sweep, site_losses
 from hvi._fit.messages.workers import Chunk, at_sites, with_sites
 from hvi._sites.factor import Integrated
 from hvi._sites.search import Modes, losses_of
@@ -43,7 +43,7 @@ def with_strays_returned(engine: Engine, progress: Progress) -> Progress:
 
     With windows, that mode is only the first window's, and says too little.
     """
-    doubtful = np.flatnonzero(progress.tally.power < _DOUBTFUL)
+    doubtful = np.flatnonzero((progress.tally.power < _DOUBTFUL) | progress.failed)
     if engine.windowed or not len(doubtful):
         return progress
     u = np.where(engine.space.own, progress.modes.u, progress.estimate.centres.mean)
@@ -52,7 +52,8 @@ def with_strays_returned(engine: Engine, progress: Progress) -> Progress:
         return progress
     fresh = Modes.at(u[:, strays]), Tally.empty(len(u), len(strays))
     modes, tally = with_sites((progress.modes, progress.tally), strays, fresh)
-    progress = progress._replace(modes=modes, tally=tally._replace(loss=progress.tally.loss))
+    progress = progress._replace(modes=modes, tally=tally)
     for _ in range(CATCHING_UP):
         progress = newton_sweep(engine, progress, strays)
-    return progress
+    losses = with_sites(tally.loss, strays, site_losses(engine, progress)[strays])
+    return progress._replace(tally=tally._replace(loss=losses))
