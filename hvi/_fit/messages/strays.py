@@ -43,7 +43,8 @@ def with_strays_returned(engine: Engine, progress: Progress) -> Progress:
 
     With windows, that mode is only the first window's, and says too little.
     """
-    doubtful = np.flatnonzero((progress.tally.power < _DOUBTFUL) | progress.failed)
+    tally = progress.tally
+    doubtful = np.flatnonzero((tally.power < _DOUBTFUL) | ~np.isfinite(tally.loss))
     if engine.windowed or not len(doubtful):
         return progress
     u = np.where(engine.space.own, progress.modes.u, progress.estimate.centres.mean)
@@ -51,7 +52,7 @@ def with_strays_returned(engine: Engine, progress: Progress) -> Progress:
     if not len(strays):
         return progress
     fresh = Modes.at(u[:, strays]), Tally.empty(len(u), len(strays))
-    modes, tally = with_sites((progress.modes, progress.tally), strays, fresh)
+    modes, tally = with_sites((progress.modes, tally), strays, fresh)
     progress = progress._replace(modes=modes, tally=tally)
     for _ in range(CATCHING_UP):
         progress = newton_sweep(engine, progress, strays)
