@@ -18,7 +18,7 @@ from hvi._data.batch import parts
 from hvi._model.densities import Points
 from hvi._population.covariates import Square
 from hvi._population.density import Conditional, Correction, Linearised
-from hvi._population.hamiltonian import Plan, hamiltonian, n_leap, stratified_normals
+from hvi._population.hamiltonian import Plan, hamiltonian, n_leap, stratified_normals, within_basin
 from hvi._population.mode import with_prior
 from hvi._population.population import Estimate, Population, at_least
 from hvi._population.terms import Hyper
@@ -172,7 +172,8 @@ def _by_chains(
     of_globals = np.linalg.cholesky(here.system.of_x[0, :n, :n])
     root = linalg.block_diag(of_globals, of_hyper)
     root[:n, n:] = gaussian.response[:n] @ of_hyper
-    points = hamiltonian(rng, density, np.pad(now.hyper, (n, 0))[:, None], root, plan)
+    centre = np.pad(now.hyper, (n, 0))[:, None]
+    points = hamiltonian(rng, within_basin(density, centre), centre, root, plan)
     each = max(n_draw // points.shape[1], 1)
     drawn = []
     divergences = []

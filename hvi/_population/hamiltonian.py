@@ -19,6 +19,7 @@ _ACCEPTANCE = 0.85  # what the step size is tuned to; high, since tails are narr
 _ADAPTATION = 1.5  # how strongly the log of the step size answers to the acceptance
 _FIRST_STEP = 0.9  # in sds, with one coordinate; it shrinks with the fourth root of their number
 _JITTER = (0.6, 1.3)  # the range of a chain's step, over the common one
+_FALLING = 2.0  # in nats; a skewed density, or a centre that is a little off, falls by less
 
 
 class Plan(NamedTuple):
@@ -38,6 +39,21 @@ def stratified_normals(rng: np.random.Generator, size: int, count: int) -> Point
     """A Latin hypercube: each column is standard normal, and each row has one of each stratum."""
     strata = rng.permuted(np.tile(np.arange(count), (size, 1)), axis=1)
     return special.ndtri((strata + rng.uniform(size=strata.shape)) / count)
+
+
+def within_basin(density: Energy, centre: Points) -> Energy:
+    """The energy, but infinite where it falls away from the centre: (point - centre)'slope < -2.
+
+    Far out, Gaussian factors can promise more than any likelihood gives. A chain that got there
+    would never come back.
+    """
+
+    def restricted(points: Points) -> tuple[Float[np.ndarray, " point"], Points]:
+        energy, slope = density(points)
+        beyond = dot(points - centre, slope) < -_FALLING
+        return np.where(beyond, np.inf, energy), slope
+
+    return restricted
 
 
 def hamiltonian(

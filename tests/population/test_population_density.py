@@ -21,7 +21,7 @@ from hvi._population.covariance import covariance_of, positive_priors
 from hvi._population.density import Conditional, Correction, Linearised
 from hvi._population.design import Design, Effect, Links
 from hvi._population.draws import split_normal
-from hvi._population.hamiltonian import Plan, hamiltonian, stratified_normals
+from hvi._population.hamiltonian import Plan, hamiltonian, stratified_normals, within_basin
 from hvi._population.mode import scored
 from hvi._population.population import Estimate
 from hvi._population.terms import Exchangeable, MaternFields, Terms, matern
@@ -257,3 +257,16 @@ def test_the_missed_slope_and_curvature_are_those_of_the_exact_evidence():
     steps = np.array([0.3])
     slope = missed_slope(population, np.log([2.0]), steps, np.zeros((1, 1)), proposal, sample)
     assert_allclose(slope, (missed(0, 0.3) - missed(0, -0.3)) / 0.6, rtol=1e-3)
+
+
+def test_chains_keep_out_of_a_false_well_beyond_the_basin():
+    def density(points):
+        well = np.exp(-2 * (points[0] - 4.5) ** 2)
+        return 0.5 * points[0] ** 2 - 50 * well, points + 200 * (points - 4.5) * well
+
+    centre = np.zeros((1, 1))
+    arguments = centre, np.array([[1.6]]), Plan(64, 8, 64)
+    assert hamiltonian(np.random.default_rng(0), density, *arguments).max() > 3  # past the ridge
+    draws = hamiltonian(np.random.default_rng(0), within_basin(density, centre), *arguments)
+    assert draws.max() < 3
+    assert_allclose(draws.std(), 1, rtol=0.05)
