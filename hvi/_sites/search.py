@@ -199,7 +199,9 @@ def newton_points(
     smooth = xp.minimum(smoothness(space, found), xp.sqrt(modes.smoothness))[None]
     shared_slope = ~space.own * found.gradient[:, 0]
     former = former * outer(space.own, space.own) + outer(shared_slope, shared_slope)
-    precision = smooth[None] * curvature(space, found, frame) + (1 - smooth[None]) * former
+    # Far from the mode that square is vast, so even a small share of it would hold a global fast.
+    share = xp.where(smooth > 0.5, 1, smooth)[None]
+    precision = share * curvature(space, found, frame) + (1 - share) * former
     precision = xp.where(finite[None], precision, 0)
     slope = xp.where(smooth > 0.5, found.gradient[:, 0], slope_by_values(space, found, frame))
     slope = Factors.around(u, slope, precision).slope(centres)

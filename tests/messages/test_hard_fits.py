@@ -96,6 +96,19 @@ def test_the_benchmarks_hardest_studies_are_fitted(monkeypatch, name, key):
     assert outcome.verdict == "right", outcome.reason
 
 
+def test_a_global_is_found_along_the_narrow_valley_of_a_tiny_known_noise():
+    rng = np.random.default_rng(0)
+    y = 1 + patients(noise=0).y_o + 1e-4 * rng.normal(size=(N_SITE, len(HOURS)))
+    prob = hvi.HybridProblem(
+        f=lambda theta, x: theta["floor"] + washout(theta, x),
+        train_data=hvi.SiteData(None, {}, y, y_sd=1e-4),
+        theta_M={"peak": 3.0, "k": 0.2},
+        theta_P={"floor": 1.3},
+        priors={name: dist.LogNormal(0.0, 1.5) for name in ("peak", "k", "floor")},
+    )
+    assert_allclose(hvi.solve(prob, SOLVER, key=0).theta_P["floor"], 1, atol=1e-4)
+
+
 def test_a_tiny_noise_is_found():
     found = hvi.solve(proportional().replace(train_data=patients(noise=1e-4)), SOLVER, key=0)
     assert_allclose(found.theta_P["prop"], 1e-4, rtol=0.25)

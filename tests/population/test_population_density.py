@@ -261,12 +261,12 @@ def test_the_missed_slope_and_curvature_are_those_of_the_exact_evidence():
 
 def test_chains_keep_out_of_a_false_well_beyond_the_basin():
     def density(points):
-        well = np.exp(-2 * (points[0] - 4.5) ** 2)
-        return 0.5 * points[0] ** 2 - 50 * well, points + 200 * (points - 4.5) * well
+        well = np.exp(4 * (np.minimum(points[0], 20) - 3))
+        return 0.5 * points[0] ** 2 - well, points - 4 * well
 
     centre = np.zeros((1, 1))
     arguments = centre, np.array([[1.6]]), Plan(64, 8, 64)
-    assert hamiltonian(np.random.default_rng(0), density, *arguments).max() > 3  # past the ridge
+    assert hamiltonian(np.random.default_rng(0), density, *arguments).max() > 3.1  # past the ridge
     draws = hamiltonian(np.random.default_rng(0), within_basin(density, centre), *arguments)
-    assert draws.max() < 3
+    assert draws.max() < 3.1
     assert_allclose(draws.std(), 1, rtol=0.05)
