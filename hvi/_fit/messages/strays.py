@@ -47,7 +47,7 @@ def with_strays_returned(engine: Engine, progress: Progress) -> Progress:
     doubtful = np.flatnonzero((tally.power < _DOUBTFUL) | ~np.isfinite(tally.loss))
     if engine.windowed or not len(doubtful):
         return progress
-    u = np.where(engine.space.own, progress.modes.u, progress.estimate.centres.mean)
+    u: Vectors = np.where(engine.space.own, progress.modes.u, progress.estimate.centres.mean)
     strays = _strays(engine, progress, doubtful, u)
     if not len(strays):
         return progress
