@@ -28,6 +28,7 @@ _SCREENING_STEPS = 4  # from each of many starts; only the best of each set goes
 _STEPS_PER_COORDINATE = 3  # of BFGS, which needs about one to learn the curvature in each
 _STEPS = (12, 40)  # the least and the most
 _SWEEPS = 3  # in which the sites find their own modes at the new globals
+_SAME_MODE = 0.05  # in `widths`; globals that end so near the present ones have found nothing new
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,9 @@ def better_start(engine: Engine, progress: Progress, rng: np.random.Generator) -
     enough = _loss_at(engine, progress, sites) - engine.space.settings.margin
     if _loss_at(engine, moved, sites) < enough:
         return moved
-    moved = _with_globals_moved(engine, moved, _way_back(engine, moved, sites, of_globals))
-    moved = newton_sweep(engine, moved, sites)
+    back = _way_back(engine, moved, sites, of_globals)
+    widths = engine.space.widths(progress.estimate.centres.mean[:, :1])[:n_global, 0]
+    if np.all(np.abs(of_globals + back) < _SAME_MODE * widths):
+        return None
+    moved = newton_sweep(engine, _with_globals_moved(engine, moved, back), sites)
     return moved if _loss_at(engine, moved, sites) < enough else None
