@@ -41,8 +41,11 @@ class UndrawnPopulation(Inspection):
         prob = fit.prob
         is_drawn = has_site_effects(prob.model.guide) and not prob.state.conditioned
         if is_drawn and prob.state.draws is None and fit.info is not None and fit.info.steps:
-            yield self.found(
-                "The population's posterior is too ill-conditioned to draw from, so Omega is a "
-                "point and the fit has probably diverged.",
-                "Narrow the priors, or give fewer parameters a site effect.",
-            )
+            yield self.finding()
+
+    def finding(self) -> Finding:
+        return self.found(
+            "The population's posterior is too ill-conditioned to draw from, so Omega is a "
+            "point and the fit has probably diverged.",
+            "Narrow the priors, or give fewer parameters a site effect.",
+        )

@@ -202,7 +202,8 @@ class Population:
         shape = self.terms, self.rows, self.design
         return Linearised(*shape, factors, slope, basis.J, precision, tilt, now.values, none)
 
-    def _site_means(self, now: Estimate, factors: Factors) -> Vectors:
+    def site_means(self, now: Estimate, factors: Factors) -> Vectors:
+        """The posterior mean of each site's u."""
         sites = Integrated(factors.precision, self.scatter(now.hyper).root)
         return now.centres.mean + sites.effects(factors.slope(now.centres.mean))
 
@@ -227,7 +228,7 @@ class Population:
         widest = root[n:] @ root[n:].T + np.diag(variances[n:])
         values, axes = np.linalg.eigh(widest)
         root = np.pad(axes * np.sqrt(np.maximum(values, 0)), ((n, 0), (0, 0)))
-        centre = np.nan_to_num(self._site_means(now, factors))
+        centre = np.nan_to_num(self.site_means(now, factors))
         return floored(factors, centre, factors.precision, root, _LEAST_PRECISION)
 
     def conditional(self, now: Estimate, factors: Factors) -> tuple[Linearised, Conditional]:
@@ -241,7 +242,7 @@ class Population:
         here = model.at(now.hyper)
         if here.is_trusted[0]:
             return model, here
-        centre = np.nan_to_num(self._site_means(now, factors))
+        centre = np.nan_to_num(self.site_means(now, factors))
         scales = np.diag(self.space.scale)
         factors = floored(factors, centre, factors.precision, scales[:, self.rows], 0)
         left = Integrated(factors.precision, self.scatter(now.hyper).root).precision()

@@ -30,6 +30,11 @@ def _mixed(bits: Any) -> Any:
     return bits ^ (bits >> np.uint32(16))
 
 
+def new_key(rng: np.random.Generator) -> UInt32[np.ndarray, "2"]:
+    """One for `site_keys`."""
+    return rng.integers(2**32, size=2, dtype=np.uint32)
+
+
 def site_keys(
     key: UInt32[np.ndarray, "2"], identities: UInt32[np.ndarray, " site"], repeats: Any = 0
 ) -> Keys:

@@ -16,7 +16,7 @@ from hvi._population.correction import correction_of, missed_curvature, missed_s
 from hvi._population.density import Correction, Linearised
 from hvi._population.draws import Draws, draw_population
 from hvi._sites.factor import Factors, Normals
-from hvi._sites.noise import site_keys
+from hvi._sites.noise import new_key, site_keys
 from hvi._sites.stacks import Vectors
 from hvi._sites.visit import draw, sample_of
 
@@ -39,7 +39,7 @@ def _correction(
     space = dataclasses.replace(engine.space, n_draw=_DRAWS)
     hyper = population.cavity(progress.estimate)
     scatter = population.scatter(hyper)
-    key = rng.integers(2**32, size=2, dtype=np.uint32)
+    key = new_key(rng)
 
     steps = np.minimum(np.sqrt(3) * progress.estimate.hyper_sd, _LONGEST_STEP)
 

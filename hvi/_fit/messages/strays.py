@@ -12,7 +12,6 @@ from hvi._fit.messages.engine import Engine, Progress
 from hvi._fit.messages.likelihoods import Sites
 from hvi._fit.messages.sweeps import CATCHING_UP, newton_sweep, site_losses
 from hvi._fit.messages.workers import Chunk, at_sites, with_sites
-from hvi._sites.factor import Integrated
 from hvi._sites.search import Modes, losses_of
 from hvi._sites.stacks import Vectors
 from hvi._sites.visit import Tally
@@ -25,10 +24,8 @@ _ASTRAY = 3.0  # nats for each coordinate; a typical draw is half of one above t
 def _strays(engine: Engine, progress: Progress, sites: Sites, modes: Vectors) -> Sites:
     """Those of `sites` whose posterior mean has a far higher loss than their `modes`."""
     scatter = engine.population.scatter(progress.estimate.hyper)
-    factors, centres, modes = at_sites(
-        (progress.factors, progress.estimate.centres.mean, modes), sites
-    )
-    means = centres + Integrated(factors.precision, scatter.root).effects(factors.slope(centres))
+    means = engine.population.site_means(progress.estimate, progress.factors)
+    means, centres, modes = at_sites((means, progress.estimate.centres.mean, modes), sites)
 
     def work(chunk: Chunk, points: Points, centres: Vectors) -> ByPoint:
         return losses_of(chunk.run, chunk.log_likelihood, points, centres, scatter)

@@ -11,7 +11,7 @@ from hvi._fit.messages.engine import Engine, Progress
 from hvi._fit.messages.likelihoods import Sites
 from hvi._fit.messages.workers import Chunk, at_sites, with_sites
 from hvi._sites.factor import Factors, Normals
-from hvi._sites.noise import site_keys
+from hvi._sites.noise import new_key, site_keys
 from hvi._sites.search import Modes, laplace_losses, newton_step
 from hvi._sites.stacks import Matrices, Vectors, apply
 from hvi._sites.starts import descend, random_starts
@@ -50,7 +50,7 @@ def with_other_starts(
     if not any(engine.space.has_effect):
         return progress, sites[:0]
     scatter = engine.population.scatter(progress.estimate.hyper)
-    key = rng.integers(2**32, size=2, dtype=np.uint32)
+    key = new_key(rng)
     sites = np.sort(sites)
     repeats = (np.arange(len(sites)) - np.searchsorted(sites, sites)).astype(np.uint32)
 

@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from hvi._checks.course import UndrawnPopulation
 from hvi._checks.faults import explain
 from hvi._checks.finding import Examined
 from hvi._checks.knots import CoarseKnots
@@ -192,12 +193,8 @@ class MessageTrainer(Trainer):
         with np.errstate(all="ignore"), naming_sites(self.running, self.next_arguments):
             progress, draws = concluded(self._amended, carry, exact and not self.engine.windowed)
         if draws is None:
-            warn(
-                "The population's posterior is too ill-conditioned to draw from, so Omega is a "
-                "point and the fit has probably diverged. Narrow the priors, or give fewer "
-                "parameters a site effect.",
-                ConvergenceWarning,
-            )
+            _, cause, remedy = UndrawnPopulation().finding()
+            warn(f"{cause} {remedy}", ConvergenceWarning)
         probo = self._problem(progress, draws)
         CoarseKnots().warn(Examined(probo))
         return probo

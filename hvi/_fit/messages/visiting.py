@@ -15,7 +15,7 @@ from hvi._fit.messages.workers import Chunk, at_sites
 from hvi._population import mode
 from hvi._population.population import Estimate, Population
 from hvi._sites.factor import Factors, Integrated, Normals
-from hvi._sites.noise import site_keys
+from hvi._sites.noise import new_key, site_keys
 from hvi._sites.stacks import diagonal
 from hvi._sites.visit import Pace, Tally, visit
 
@@ -180,7 +180,7 @@ class Visits(Stage):
         review = is_review(age)
         due = np.flatnonzero(review | ~progress.tally.settled(engine.space))
         rates = progress.tally.rate(engine.space)[due]
-        key = rng.integers(2**32, size=2, dtype=np.uint32)
+        key = new_key(rng)
         progress = _visited(engine, progress, due, _pace(engine, 0, True), key, False)[0]
         progress = with_strays_returned(engine, progress)
         fresh = progress.course.fresh + rates.sum() / engine.n_site
@@ -226,7 +226,7 @@ class Learning(Stage):
         level_at = int(progress.course.level_at)
         left = 1 - 2 * (age - level_at) / level_at if level_at else 1.0
         pace = _pace(engine, _KEEPING_UP * left, stretched=False)
-        key = rng.integers(2**32, size=2, dtype=np.uint32)
+        key = new_key(rng)
         n_batch = n_batch_of(engine.n_site)
         inner = engine.workers.likelihoods.inner
         for batch in rng.permutation(n_batch):
