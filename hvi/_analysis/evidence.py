@@ -34,8 +34,8 @@ from hvi._population.terms import Exchangeable, Term, Terms
 from hvi._predict.draws import drawn_state, omega_is_point, shifted_positions, with_draws
 from hvi._predict.integrals import ROUND, site_ratios
 from hvi._predict.selection import select
+from hvi._problem.features import regressor_of
 from hvi._problem.problem import HybridProblem
-from hvi._problem.regression import Regressor
 from hvi._problem.results import Fit, runnable
 from hvi._types import Key
 
@@ -305,7 +305,7 @@ def _population_terms(prob: HybridProblem) -> float:
     """The mean log prior of the globals, the weights, Omega and shared effects, plus entropy."""
     from scipy import stats  # slow to import
 
-    draws, guide, g = prob.state.draws, prob.model.guide, Regressor(prob, host())
+    draws, guide, g = prob.state.draws, prob.model.guide, regressor_of(prob, host())
     assert draws is not None
     omega = np.asarray(draws.omega, float)
     at = shifted_positions(g, draws.index.tolist())

@@ -24,8 +24,8 @@ from hvi._errors import DataWarning, listing
 from hvi._guide.shared.effect import SharedEffect
 from hvi._guide.site_effects.population import Omega, omega_values
 from hvi._population.arrays import factor_of
+from hvi._problem.features import regressor_of
 from hvi._problem.problem import HybridProblem
-from hvi._problem.regression import Regressor
 
 # With fewer sites, one outlier is among those that set the width.
 _FEWEST_SITES = 6
@@ -67,8 +67,8 @@ def _fitted_effects(prob: HybridProblem) -> Float[np.ndarray, "par site"]:
         e = m + (S inv(Omega) + R) o - g(x) - o
     """
     state = prob.state
-    g = Regressor(prob, host())  # as the fit has run it, so that nothing more is compiled
-    effects = state.rows["mean"].T - g.centres(g.start)[0][g.n_global :]
+    g = regressor_of(prob, host())  # as the fit has run it, so that nothing more is compiled
+    effects = (state.rows["mean"] - state.rows["unseen"]).T - g.centres(g.start)[0][g.n_global :]
     shared = prob.model.guide.all_of(SharedEffect)
     if not shared:
         return effects

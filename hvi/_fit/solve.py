@@ -44,7 +44,7 @@ from hvi._objective.particles import Particles
 from hvi._predict.comparison import fitted_domain
 from hvi._predict.draws import with_draws
 from hvi._predict.selection import NEW, Selection, select
-from hvi._problem.defaults import settled, with_deep_network
+from hvi._problem.defaults import settled, with_default_network
 from hvi._problem.problem import HybridProblem, rebuilt
 from hvi._problem.results import Fit, FitInfo, runnable
 from hvi._problem.unfitted import warn_of_unfitted_weights
@@ -291,8 +291,7 @@ def solve(
         checkpoint, prob, allows_site_effects(solver) and not needs_gradients
     )
     by_messages = _by_messages(prob, solver, online)
-    if not by_messages:
-        prob = with_deep_network(prob)
+    prob = with_default_network(prob, by_messages)
     if earlier is not None:
         prob = started_from(earlier, prob, seed)
     if prob.train_data is not None:

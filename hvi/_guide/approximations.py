@@ -21,6 +21,7 @@ from hvi._guide.site_effects.weights import NetworkWeights
 from hvi._guide.sources import FromNetwork, LinearInMean, Source, Table
 from hvi._model.parameters import Parameters
 from hvi._population.covariance import covariance_of
+from hvi._population.shares import Shares
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,12 +106,15 @@ class SiteEffectsApproximation(Approximation):
     from the learned population. Use it whenever covariates explain only part of the sites.
 
     Attributes:
-        weight_prior_sd: The network's weights have the prior N(0, weight_prior_sd**2 / fan_in).
+        weight_prior_sd: Scales the prior of the covariates' effects. The weights of a network of
+            your own have the prior N(0, weight_prior_sd**2 / fan_in).
         coupling: As in `MeanHVIApproximation`. Each site has its own.
         effects: The site parameters that scatter. The others follow g exactly. None means all.
             With `[]` none does, and groups and a field that name no effects shift them all.
-        sd_priors: By name, a prior of an effect's sd on the unconstrained scale. The default is
-            half-Cauchy, with the sd of the parameter's own prior as its scale.
+        sd_priors: By name, a prior of an effect's sd on the unconstrained scale. By default, the
+            mean, the covariates and the effects share the variance of the parameter's own prior.
+            One that is named here, or in a group or field, shares nothing: its other sds are
+            half-Cauchy, with the sd of its prior as their scale.
         groups: Names from `SiteData.groups`, or `Group`s. Each level of each gets an effect, which
             its sites share. Groups may be nested or crossed.
         spatial: A `Matern` field over `SiteData.coords`, which is added too.
@@ -161,17 +165,20 @@ class SiteEffectsApproximation(Approximation):
         )
 
     def latents(self, pars: Parameters) -> tuple[Latent, ...]:
-        covariance = covariance_of(pars.M, self.effects, self.sd_priors)
-        plain = tuple(j for j in range(len(pars.M)) if j not in covariance.effects)
-        sites = SiteEffects(pars, coupling=bool(self.coupling), plain=plain)
-        above = Globals(pars), NetworkWeights(float(self.weight_prior_sd)), Omega(covariance)
         if self._shared and not pars.M:
             raise ValueError(
                 "groups and spatial shift the site parameters, and theta_M is empty. Move those "
                 "that should differ there. With effects=[], single sites still do not scatter."
             )
         shifted = self.effects or None
-        shared = [latent for one in self._shared for latent in one.latents(pars.M, shifted)]
+        terms = [(self.effects, self.sd_priors)]
+        terms += [(one.effects or shifted, one.sd_priors) for one in self._shared]
+        shares = Shares.joined([covariance_of(pars.M, *term).shares for term in terms])
+        covariance = covariance_of(pars.M, self.effects, self.sd_priors, shares)
+        plain = tuple(j for j in range(len(pars.M)) if j not in covariance.effects)
+        sites = SiteEffects(pars, coupling=bool(self.coupling), plain=plain)
+        above = Globals(pars), NetworkWeights(float(self.weight_prior_sd)), Omega(covariance)
+        shared = [latent for one in self._shared for latent in one.latents(pars.M, shifted, shares)]
         return *above, *shared, sites
 
 

@@ -40,7 +40,8 @@ class Coordinate:
     """One estimated number.
 
     `loc` and `scale` give the normal through its prior's 5% and 95% quantiles on the
-    unconstrained scale. `prior` is None where that normal is the prior exactly.
+    unconstrained scale. `prior` is None where that normal is the prior exactly. `skew` is how far
+    the prior's median lies above `loc`.
     """
 
     name: str
@@ -48,6 +49,7 @@ class Coordinate:
     loc: float
     scale: float
     prior: Any = field(default=None, compare=False)
+    skew: float = field(default=0.0, compare=False)
 
     def neg_log_prior(self, zeta: Array) -> Array:
         """Minus the prior's log density at theta = T(zeta)."""
@@ -171,7 +173,8 @@ def coordinate_of(name: str, prior: dist.Distribution, chosen: object) -> Coordi
         if not (math.isfinite(normal[1]) and 0 < normal[2] < math.inf):
             raise ValueError(f"The prior of {name!r} needs a finite mean and a positive sd.")
         return Coordinate(name, transform, normal[1], normal[2])
-    low, high = unconstrained_quantiles(name, prior, transform)
+    low, median, high = unconstrained_quantiles(name, prior, transform)
     if not np.isfinite(natural.inverse(transform.on_host([low, high]))).all():
         raise ValueError(f"The transform of {name!r} leaves its prior's support. Use the default.")
-    return Coordinate(name, transform, *normal_through(low, high), prior)
+    loc, scale = normal_through(low, high)
+    return Coordinate(name, transform, loc, scale, prior, median - loc)

@@ -17,6 +17,7 @@ from hvi._types import Array
 
 Z95 = 1.6448536269514722  # the standard normal's 95% quantile
 TAILS = (0.05, 0.95)
+_LEVELS = (TAILS[0], 0.5, TAILS[1])
 _RANGES = (type(c.real), c.greater_than, c.less_than, c.interval)
 # Their `base_dist` and `transforms` say all about them.
 _DERIVED = (dist.TransformedDistribution, dist.FoldedDistribution)
@@ -213,17 +214,17 @@ def default_transform(name: str, prior: dist.Distribution) -> Transform:
 
 def unconstrained_quantiles(
     name: str, prior: dist.Distribution, transform: Transform
-) -> tuple[float, float]:
-    """The prior's 5% and 95% quantiles, carried to the unconstrained scale."""
-    quantiles = transform.inverse(_known_quantiles(prior, np.array(TAILS)))
+) -> list[float]:
+    """The prior's 5%, 50% and 95% quantiles, carried to the unconstrained scale."""
+    quantiles = transform.inverse(_known_quantiles(prior, np.array(_LEVELS)))
     if not np.isfinite(quantiles).all():
         quantiles = _by_quadrature(prior, transform)
-    if not np.isfinite(quantiles).all() or quantiles[0] == quantiles[1]:
+    if not np.isfinite(quantiles).all() or quantiles[0] == quantiles[-1]:
         raise ValueError(
             f"The prior of {name!r} has no finite 5% and 95% quantiles under its transform. "
             "Give a proper prior; a wide one will do."
         )
-    return float(quantiles.min()), float(quantiles.max())
+    return sorted(quantiles.tolist())
 
 
 def _known_quantiles(prior: dist.Distribution, levels: np.ndarray) -> np.ndarray:
@@ -250,7 +251,7 @@ def _known_quantiles(prior: dist.Distribution, levels: np.ndarray) -> np.ndarray
 
 def _by_quadrature(prior: dist.Distribution, transform: Transform) -> np.ndarray:
     """Integrate the density of zeta on a grid that closes in on its bulk."""
-    quantiles = np.full(2, np.nan)
+    quantiles = np.full(len(_LEVELS), np.nan)
     with jax.enable_x64():
         density = jax.jit(lambda z: prior.log_prob(transform(z)) + transform.log_jacobian(z))
         centre, width = 0.0, 1e-6
@@ -259,8 +260,9 @@ def _by_quadrature(prior: dist.Distribution, transform: Transform) -> np.ndarray
             log_mass = np.nan_to_num(density(grid), nan=-np.inf, posinf=-np.inf, neginf=-np.inf)
             log_mass = log_mass + np.log(np.gradient(grid))
             if not np.isfinite(log_mass.max()) or log_mass.argmax() in (0, len(grid) - 1):
-                return np.full(2, np.nan)
+                return np.full(len(_LEVELS), np.nan)
             mass = np.exp(log_mass - log_mass.max())
-            quantiles = np.interp(TAILS, (np.cumsum(mass) - mass / 2) / mass.sum(), grid)
-            centre, width = quantiles.mean(), max(quantiles[1] - quantiles[0], 1e-300)
+            quantiles = np.interp(_LEVELS, (np.cumsum(mass) - mass / 2) / mass.sum(), grid)
+            centre = quantiles[::2].mean()
+            width = max(quantiles[-1] - quantiles[0], 1e-300)
     return quantiles

@@ -12,6 +12,7 @@ import numpy as np
 from hvi._devices.placement import in_main_memory
 from hvi._jax.random import key_of, seed_of
 from hvi._jax.static import Static
+from hvi._model.adaptive import AdaptiveRegression
 from hvi._model.network import EquinoxNetwork, SplitNetwork, refuse_batch_norm
 from hvi._types import Key, PyTree
 
@@ -83,7 +84,9 @@ def split_network(
                 f"{name} must be an Equinox, Flax NNX or Flax Linen module, or a function "
                 f"{name}(key, n_in, n_out) that returns one. Got {type(g).__name__}."
             )
-    if isinstance(g, eqx.Module):
+    if isinstance(g, AdaptiveRegression):
+        network, weights, frozen = g.split(dtype)
+    elif isinstance(g, eqx.Module):
         network, weights, frozen = _split_equinox(g)
     else:
         from hvi._model import flax_networks

@@ -24,6 +24,7 @@ from hvi._model.parameters import Blocks, Layout, parameter_of, require_prior
 from hvi._model.priors import entry_priors, repeats_to
 from hvi._model.transforms import Transform
 from hvi._population.arrays import correlated_pairs
+from hvi._population.shares import Shares
 from hvi._sites.stacks import Matrices, Vectors, assigned, flip, times
 from hvi._types import Array, Arrays, Seed
 
@@ -42,13 +43,16 @@ class Covariance:
     Attributes:
         layout: The site parameters.
         effects: The positions of those that have an effect.
-        sd_priors: The user's priors of some of their sds, named as the coordinates are. The
-            others are half-Cauchy, with the scale of the parameter's own prior.
+        sd_priors: The user's priors of some of their sds, named as the coordinates are.
+        shares: Each other sd is exponential, and its mean square is its share of the variance of
+            the parameter's prior. If the parameter stands outside the sharing, it is half-Cauchy,
+            with that prior's sd as its scale.
     """
 
     layout: Layout
     effects: tuple[int, ...]
     sd_priors: Layout
+    shares: Shares
 
     @cached_property
     def _blocks(self) -> Blocks:
@@ -132,7 +136,7 @@ class Covariance:
 
     @property
     def start(self) -> Float[np.ndarray, " free"]:
-        """Each sd at its prior's median, with no correlation."""
+        """With no correlation, and each sd at its own prior's centre or else the parameter's."""
         free = np.pad(np.log(self.layout.scale[list(self.effects)]), (0, len(self) - self.n_sd))
         free[self._chosen] = self.sd_priors.loc
         return free
@@ -152,23 +156,42 @@ class Covariance:
             power[list(block)], width[list(block)] = len(block) / 2 + _LKJ - 0.5, range(len(block))
         return power, width
 
+    @cached_property
+    def _default_priors(self) -> tuple[np.ndarray, np.ndarray, Float[np.ndarray, " sd"]]:
+        """Which sds are exponential, which are half-Cauchy, and the scale of each."""
+        at = list(self.effects)
+        outside = np.array(self.shares.outside, bool)[at]
+        chosen = np.isin(np.arange(self.n_sd), self._chosen)
+        # An exponential's mean square is twice the square of its scale.
+        factor = np.where(outside, 1, np.sqrt(self.shares.of_an_effect[at] / 2))
+        return ~outside, outside & ~chosen, factor * self.layout.scale[at]
+
+    def neg_log_default_priors(self, log_sd: Float[Array, "sd point"]) -> Float[Array, " point"]:
+        """Minus the log density of the log of each sd that has no prior of the user's.
+
+        With x an sd over its scale, an exponential gives x - log(x), and a half-Cauchy gives
+        log(x + 1 / x) + log(pi / 2).
+        """
+        exponential, half_cauchy, scale = self._default_priors
+        log_x = log_sd - np.log(scale[:, None], dtype=log_sd.dtype)
+        light = log_x[np.flatnonzero(exponential)]
+        heavy = log_x[np.flatnonzero(half_cauchy)]
+        of_heavy = jnp.logaddexp(heavy, -heavy) + math.log(math.pi / 2)
+        return jnp.sum(jnp.exp(light) - light, axis=0) + jnp.sum(of_heavy, axis=0)
+
     def neg_log_prior(self, omega: Float[Array, "free point"]) -> Float[Array, " point"]:
         """Minus the log density of the coordinates, in compiled code.
 
-        With x an sd over its scale, a half-Cauchy gives log(x + 1 / x). Under LKJ a row of rho
-        gives its power times log(1 + |row|**2).
+        Under LKJ a row of rho gives its power times log(1 + |row|**2).
         """
         dtype = omega.dtype
         power, width = self._lkj
-        default = ~np.isin(np.arange(self.n_sd), self._chosen)
-        log_scale = np.log(self.layout.scale[list(self.effects), None], dtype=dtype)
-        log_ratio = omega[: self.n_sd] - log_scale
-        of_sds = default.astype(dtype) @ jnp.logaddexp(log_ratio, -log_ratio)
+        of_sds = self.neg_log_default_priors(omega[: self.n_sd])
         squares = np.eye(self.n_sd, dtype=dtype)[:, self._pairs[0]] @ omega[self.n_sd :] ** 2
         of_correlations = power.astype(dtype) @ jnp.log1p(squares)
         of_chosen = sum(self.sd_priors.prior_terms(omega[np.array(self._chosen, int)]))
         constant = special.gammaln(power - width / 2) - special.gammaln(power)
-        constant += width / 2 * math.log(math.pi) + default * math.log(math.pi / 2)
+        constant += width / 2 * math.log(math.pi)
         return of_sds + of_correlations + of_chosen + float(constant.sum())
 
     def prior_draws(self, seed: Seed, rngs: Sequence[np.random.Generator], dtype: str) -> Points:
@@ -179,9 +202,9 @@ class Covariance:
 
     def _prior_draw(self, rng: np.random.Generator, chosen: Float[np.ndarray, " sd"]) -> np.ndarray:
         """One point from the prior, given the coordinates that are drawn from `sd_priors`."""
-        free = np.log(
-            self.layout.scale[list(self.effects)] * np.abs(rng.standard_cauchy(self.n_sd))
-        )
+        exponential, _, scale = self._default_priors
+        heavy = np.abs(rng.standard_cauchy(self.n_sd))
+        free = np.log(scale * np.where(exponential, rng.exponential(size=self.n_sd), heavy))
         free[self._chosen] = chosen
         (power, width), rows = self._lkj, self._pairs[0]
         spread = np.sqrt(rng.chisquare(2 * power - width))
@@ -206,9 +229,12 @@ def _by_coordinate(layout: Layout, sd_priors: Mapping[str, object]) -> dict[str,
 
 
 def covariance_of(
-    layout: Layout, effects: Sequence[str] | None, sd_priors: Mapping[str, object] | None
+    layout: Layout,
+    effects: Sequence[str] | None,
+    sd_priors: Mapping[str, object] | None,
+    shares: Shares | None = None,
 ) -> Covariance:
-    """For the arguments of `SiteEffectsApproximation`."""
+    """For the arguments of `SiteEffectsApproximation`. Without `shares` it is the only effect."""
     named = layout.positions(
         layout.names if effects is None else effects, "effects", "site parameters"
     )
@@ -218,7 +244,9 @@ def covariance_of(
         raise ValueError(
             f"sd_priors names {listing(unknown)}. Name parameters with an effect: {listing(names)}."
         )
-    return Covariance(layout, at, positive_priors("sd_priors", by_label))
+    n_effect = tuple(int(label in names) for label in layout.labels)
+    alone = Shares(n_effect, tuple(label in by_label for label in layout.labels))
+    return Covariance(layout, at, positive_priors("sd_priors", by_label), shares or alone)
 
 
 def positive_priors(title: str, priors: Mapping[str, object]) -> Layout:

@@ -33,6 +33,7 @@ class Network(Protocol):
         precision: The prior precision of each weight.
         sizes: Those of the arrays of weights.
         sample: The sites from which curvatures are taken.
+        form: What a fit chooses of the network, beside its weights.
     """
 
     n_global: int
@@ -41,6 +42,12 @@ class Network(Protocol):
     precision: Float[np.ndarray, " weight"]
     sizes: list[int]
     sample: Int[np.ndarray, " site"]
+    form: PyTree
+
+    def with_form(self, form: PyTree) -> Network: ...
+
+    def redrawn(self, beta: Beta) -> Beta:
+        """With weights that know nothing of the sites."""
 
     def centres(self, beta: Beta) -> tuple[Vectors, float]:
         """v at each site, and the weight penalty."""

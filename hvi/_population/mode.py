@@ -48,7 +48,8 @@ def relinearised(
     if not population.fits_weights:
         return now
     by_site = Integrated(factors.precision, population.scatter(now.hyper).root).precision()
-    return now._replace(linearisation=linearised(population.g, now.beta, by_site, rng))
+    linearisation = linearised(population.network(now), now.beta, by_site, rng)
+    return now._replace(linearisation=linearisation)
 
 
 def prepared(
@@ -60,14 +61,25 @@ def prepared(
     return relinearised(population, now, factors, rng) if after > before else now
 
 
+def finite(loss: float, gradient: np.ndarray) -> tuple[float, np.ndarray]:
+    """For a line search."""
+    if not np.isfinite(loss + gradient.sum()):
+        return _NOT_FINITE, np.zeros_like(gradient)
+    return loss, gradient
+
+
 class _Profile:
-    """Minus the log density of beta, with the shared effects at their mode."""
+    """Minus the log density of beta, with the shared effects at their mode.
+
+    g is fitted to the sites as they are, so `unseen` has no part in it.
+    """
 
     def __init__(
         self, population: Population, now: Estimate, here: Conditional, model: Linearised
     ) -> None:
         self._population = population
         self._now = now
+        self._g = population.network(now)
         design = population.design
         self._by_site = np.ascontiguousarray(np.moveaxis(here.by_site[0], 0, -1))
         self._pull = here.first_pull[0, ..., 0].T
@@ -88,7 +100,7 @@ class _Profile:
 
     def moved(self, beta: Beta) -> tuple[Vectors, Float[np.ndarray, "1 value 1"], float]:
         """The change of the centres and of the values, and the weight penalty."""
-        centres, penalty = self._population.g.centres(beta)
+        centres, penalty = self._g.centres(beta)
         moved = centres + self._added
         change = self.following(moved)
         if change.size:
@@ -96,7 +108,7 @@ class _Profile:
         return moved, change, penalty
 
     def __call__(self, beta: Beta) -> tuple[float, Beta]:
-        g = self._population.g
+        g = self._g
         moved, change, penalty = self.moved(beta)
         bend = apply(self._by_site, moved)
         weighed = self._population.design.by_block(self._precisions, change)
@@ -104,9 +116,7 @@ class _Profile:
         total = np.vdot(0.5 * bend - self._pull, moved) + penalty + prior[0]
         total += np.vdot(self._held + 0.5 * weighed, change)
         gradient = g.pull_back(beta, bend - self._pull) + slope[:, 0]
-        if not np.isfinite(total + gradient.sum()):
-            return _NOT_FINITE, np.zeros_like(gradient)
-        return total, gradient
+        return finite(total, gradient)
 
 
 def target_of(
@@ -117,7 +127,7 @@ def target_of(
     A user's optimiser takes the first steps. The search goes on from the best of them, and leaves
     alone the weights that it has frozen. The estimate that is returned has its progress.
     """
-    g = population.g
+    g = population.network(now)
     loss = _Profile(population, now, here, model)
     origin = now.beta
     descent = now.descent
@@ -146,7 +156,7 @@ def target_of(
         step = optimize.minimize(loss_by_step, step, jac=True, method="L-BFGS-B", options=options).x
     beta = beta_at(step)
     moved, change, _ = loss.moved(beta)
-    target = Target(beta, now.values + change[0, :, 0], now.centres.mean + moved)
+    target = Target(beta, now.values + change[0, :, 0], now.centres.mean + moved + now.unseen)
     return now._replace(descent=descent), target
 
 
@@ -173,7 +183,7 @@ def towards(population: Population, now: Estimate, target: Target, share: float)
 
 def with_anchor(population: Population, now: Estimate) -> Estimate:
     """Anchored from now on, if the network has collapsed."""
-    collapsed = population.fits_weights and population.g.has_collapsed(now.beta)
+    collapsed = population.fits_weights and population.network(now).has_collapsed(now.beta)
     return now._replace(anchored=np.array(now.anchored or collapsed))
 
 

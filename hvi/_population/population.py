@@ -78,6 +78,8 @@ class Estimate(NamedTuple):
         penalty: The weight penalty.
         anchored: Whether the prior pulls the weights to g's anchor.
         n_update: How often it has been fitted to the factors.
+        form: The network's.
+        unseen: What is added to each site's centre, to undo what g has memorised of that site.
     """
 
     beta: Beta
@@ -90,6 +92,8 @@ class Estimate(NamedTuple):
     anchored: Bool[np.ndarray, ""]
     descent: Descent
     n_update: np.ndarray
+    form: PyTree
+    unseen: Vectors
 
 
 def at_least(precision: Square, floor: Square) -> Square:
@@ -131,6 +135,14 @@ class Population:
     def fits_weights(self) -> bool:
         return bool(self.movable[self.g.n_global :].any())
 
+    def network(self, now: Estimate) -> Network:
+        """g, in the estimate's form."""
+        return self.g.with_form(now.form)
+
+    def added(self, now: Estimate, values: np.ndarray) -> Vectors:
+        """All that the sites' centres have beside the globals and g."""
+        return self.known.mean + now.unseen + self.design(values)
+
     def with_weights_held(self) -> Population:
         globals_only = np.arange(len(self.movable)) < self.g.n_global
         return dataclasses.replace(self, movable=self.movable & globals_only)
@@ -156,13 +168,13 @@ class Population:
 
     def at(self, now: Estimate, beta: Beta, values: np.ndarray) -> Estimate:
         """`now`, moved there."""
-        centres, penalty = self.g.centres(beta)
-        centres = now.centres._replace(mean=centres + self.known.mean + self.design(values))
+        centres, penalty = self.network(now).centres(beta)
+        centres = now.centres._replace(mean=centres + self.added(now, values))
         return now._replace(beta=beta, values=values, centres=centres, penalty=np.array(penalty))
 
     def neg_log_prior(self, now: Estimate, priors: list[Prior]) -> float:
         """Of beta and of the values, with the weight penalty, and but for a constant."""
-        of_beta = self.g.neg_log_prior(now.beta[:, None], None, bool(now.anchored))[0][0]
+        of_beta = self.network(now).neg_log_prior(now.beta[:, None], None, bool(now.anchored))[0][0]
         weighed = self.design.by_block([p.precision for p in priors], now.values[None, :, None])
         return float(of_beta + now.penalty + 0.5 * now.values @ weighed[0, :, 0])
 
@@ -184,7 +196,7 @@ class Population:
         """That of the estimate's linearisation. The latest is kept, since it serves many steps."""
         if not self._bases or self._bases[0][0] is not now.linearisation:
             self._bases.clear()
-            basis = Basis.of(self.g, now.linearisation, self.movable, len(self.space))
+            basis = Basis.of(self.network(now), now.linearisation, self.movable, len(self.space))
             self._bases.append((now.linearisation, basis))
         return self._bases[0][1]
 
@@ -192,7 +204,7 @@ class Population:
         """Around `now`. beta is taken to be at its mode, where its prior balances the sites."""
         n = self.g.n_global
         basis = self.basis(now)
-        of_weights = basis.directions[n:] / prior_sds(self.g)[:, None]
+        of_weights = basis.directions[n:] / prior_sds(self.network(now))[:, None]
         precision = of_weights.T @ of_weights
         precision += basis.directions[:n].T @ self.globals_precision(now) @ basis.directions[:n]
         slope = factors.slope(now.centres.mean)

@@ -19,6 +19,7 @@ from hvi._guide.site_effects.joint import covariance_in, joint_of
 from hvi._guide.state import PopulationDraws, State, Structure
 from hvi._jax.random import seed_of
 from hvi._problem.alone import lacks_population
+from hvi._problem.features import regressor_of
 from hvi._problem.problem import HybridProblem, precision_of
 from hvi._problem.regression import Regressor
 from hvi._types import Key
@@ -37,7 +38,7 @@ def draws_at(
     prob: HybridProblem, index: tuple[int, ...], shift: np.ndarray, omega: np.ndarray, linear: bool
 ) -> PopulationDraws:
     """Draws with the network's means and slopes worked out."""
-    g = Regressor(prob, host())
+    g = regressor_of(prob, host())
     moves = np.asarray(shift, float)
     if linear and index != g.index:  # as where only the globals vary
         rows = dict(zip(shifted_positions(g, index), moves, strict=True))

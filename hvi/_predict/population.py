@@ -6,26 +6,32 @@ import dataclasses
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
+from hvi._data.batch import site_sample
 from hvi._devices.placement import host, host_places
 from hvi._errors import require_count, warn
 from hvi._guide.shared.effect import SharedEffect
 from hvi._guide.shared.field import Field
 from hvi._guide.shared.groups import GroupEffect
 from hvi._guide.site_effects.joint import covariance_in
-from hvi._guide.state import PopulationDraws, State
+from hvi._guide.state import PopulationDraws
 from hvi._jax.random import Stream, derive, seed_of
 from hvi._jax.settings import own_settings
 from hvi._labelled import LabelledArray
+from hvi._model.adaptive import AdaptiveNetwork
 from hvi._objective.loss import Objective
 from hvi._population.covariance import Covariance
 from hvi._predict.draws import draws_at, omega_is_point, posterior_draws
 from hvi._predict.evaluate import Sampler, prior_draws, state_sampler
 from hvi._problem.alone import require_population
-from hvi._problem.problem import HybridProblem
-from hvi._problem.regression import Regressor
+from hvi._problem.features import regressor_of
+from hvi._problem.networks import default_prior
+from hvi._problem.problem import HybridProblem, adopted
 from hvi._problem.results import Fit, GroupDraws, Population, SpatialDraws, runnable
 from hvi._types import Array, Key
+
+_SITES_FOR_FEATURES = 512  # whose covariates place the features of the default g's prior
 
 
 def _sd_and_cor(covariance: Covariance, free: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -102,21 +108,40 @@ def sample_population(key: Key, prob: Fit | HybridProblem, n_sample: int = 1000)
     return labelled_population(prob, posterior_draws(key, prob, n_draw))
 
 
-def _prior_state(key: Key, prob: HybridProblem, objective: Objective, n_draw: int) -> State:
-    covariance, seed, g = covariance_in(prob.model.guide), seed_of(key), Regressor(prob, host())
+def _prior_weights(
+    prob: HybridProblem, rngs: list[np.random.Generator]
+) -> tuple[HybridProblem, Float[np.ndarray, "weight draw"]]:
+    """Draws of all weights of g. The default one first gets features that no data have chosen."""
+    g = regressor_of(prob, host())
+    if not isinstance(prob.model.network, AdaptiveNetwork):
+        return prob, np.transpose([rng.normal(0, g.precision**-0.5) for rng in rngs])
+    x = g.xM.T[site_sample(g.n_site, _SITES_FOR_FEATURES)].astype(float)
+    if len(x) == 1:  # a fit without its data
+        x = np.random.default_rng(0).standard_normal((_SITES_FOR_FEATURES, x.shape[1]))
+    network, drawn = default_prior(prob.model.guide.latents, prob.model.scaling).drawn(x, rngs)
+    _, weights, frozen = network.split(prob.model.dtype)
+    built = prob.built._replace(weights=weights.astype(prob.model.dtype), frozen=frozen)
+    return adopted(prob.settings, built), drawn
+
+
+def _with_prior_draws(
+    key: Key, prob: HybridProblem, objective: Objective, n_draw: int
+) -> HybridProblem:
+    covariance = covariance_in(prob.model.guide)
+    seed = seed_of(key)
     one = np.zeros(1, np.uint32)
     shared = np.asarray(prior_draws(objective, n_draw, seed, one).P, float)
     rngs = [np.random.default_rng([*seed, k]) for k in range(n_draw)]
     omega = covariance.prior_draws(derive(seed, Stream.NETWORK), rngs, prob.model.dtype)
-    weights = [rng.normal(0, g.precision**-0.5) for rng in rngs]
-    shift = np.vstack([shared, np.transpose(weights)]) - g.start[:, None]
+    prob, weights = _prior_weights(prob, rngs)
+    shift = np.vstack([shared, weights]) - regressor_of(prob, host()).start[:, None]
     index = tuple(range(len(jax.tree.leaves(prob.built.weights))))
     structure = {
         one.name: one.prior_draws(derive(seed, one.channel), rngs, prob.state, prob.model.dtype)
         for one in prob.model.guide.all_of(SharedEffect)
     }
     draws = draws_at(prob, index, shift, omega, False)._replace(structure=structure)
-    return dataclasses.replace(prob.state, draws=draws)
+    return prob.with_values(prob.built.weights, dataclasses.replace(prob.state, draws=draws))
 
 
 def population_prior(
@@ -124,7 +149,8 @@ def population_prior(
 ) -> tuple[Sampler, PopulationDraws]:
     """Sites from the model of site effects: globals, weights and Omega come from their priors."""
     alone = dataclasses.replace(objective, places=host_places())
-    state = _prior_state(key, prob, alone, objective.places.padded(n_draw, "particles"))
+    prob = _with_prior_draws(key, prob, alone, objective.places.padded(n_draw, "particles"))
+    state = prob.state
     sampler = state_sampler(key, prob, state, objective, n_draw)
     assert state.draws is not None
     return lambda chunk: sampler(chunk._replace(batch=chunk.batch._replace(rows=None))), state.draws

@@ -19,6 +19,7 @@ from hvi._guide.guide import Guide
 from hvi._guide.inner import InnerWeights
 from hvi._guide.state import SITE, State
 from hvi._jax.static import Programs
+from hvi._model.adaptive import AdaptiveRegression
 from hvi._model.likelihood import Observation, as_observation
 from hvi._model.network import Regression, build_scaling
 from hvi._model.parameters import Layout, Parameters, build_parameters
@@ -30,7 +31,7 @@ from hvi._problem.checks import check_network, check_process, check_weight_penal
 from hvi._problem.gaps import check_gaps
 from hvi._problem.inner import Settings, networks_of, varying_of, window_of
 from hvi._problem.model import Model
-from hvi._problem.networks import default_network, n_hidden_layers
+from hvi._problem.networks import default_network, suits_features
 from hvi._problem.user_code import use_present_code
 
 _BYTES_PER_CHECK = 16 << 20
@@ -228,8 +229,9 @@ def assemble(
     n_out = sum(latent.n_output for latent in latents)
     g = s["g"] if pars.M else None  # with nothing to predict, the default one has no weights
     if g is None:
-        n_layer = n_hidden_layers(latents, n_in, len(site_ids))
-        g = default_network(s["init_key"], n_in, n_out, scaling, start_M, n_layer)
+        g = default_network(s, pars, latents, n_in, scaling, start_M)
+    elif isinstance(g, AdaptiveRegression) and not suits_features(s, pars):
+        g = g.as_mlp()
     network, weights, frozen = split_network(g, s["init_key"], n_in, n_out, dtype)
     typed = {**s, "dtype": dtype}
     networks = networks_of(typed, process, pars)

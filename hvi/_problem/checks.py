@@ -12,6 +12,7 @@ from hvi._data.batch import Batch
 from hvi._devices.placement import host
 from hvi._errors import listing, warn
 from hvi._jax.arrays import UNTRACEABLE
+from hvi._model.adaptive import AdaptiveRegression
 from hvi._model.network import MLP, Inputs
 from hvi._model.process import Crossing
 from hvi._problem.failures import naming_sites
@@ -96,6 +97,8 @@ def _has_unit_outputs(model: Model, weights: PyTree, frozen: PyTree, x: Inputs) 
     module = model.network.module(weights, frozen)
     if type(module) is MLP:
         return module.activations[-1] == "logistic"
+    if type(module) is AdaptiveRegression:
+        return False
     # Large weights expose an unbounded last layer whose outputs happen to be small.
     apply = model.programs.jit(_apply, model)
     probes = [jax.tree.map(lambda w, k=k: k * w, weights) for k in (1, 3, -3)]

@@ -6,6 +6,7 @@ fit settles them again.
 """
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import Float
@@ -13,10 +14,12 @@ from jaxtyping import Float
 from hvi._devices.hosts import Hosts
 from hvi._devices.placement import host_places
 from hvi._guide.approximations import Approximation, MeanHVIApproximation, SiteEffectsApproximation
+from hvi._guide.latents import Latent
 from hvi._guide.state import SITE, Role, State
+from hvi._model.adaptive import AdaptiveNetwork
 from hvi._problem.alone import takes_users_priors
 from hvi._problem.build import assemble
-from hvi._problem.networks import DEEP, default_network, n_hidden_layers
+from hvi._problem.networks import deep_network, default_network, suits_features
 from hvi._problem.problem import HybridProblem, adopted, fitted_of, rebuilt
 from hvi._types import PyTree
 
@@ -49,14 +52,26 @@ def settled_if_unsolved(prob: HybridProblem, site_effects: bool) -> HybridProble
     return settled(prob, site_effects) if prob.state.stage == "start" else prob
 
 
-def with_deep_network(prob: HybridProblem) -> HybridProblem:
-    """For a fit by gradients, whose default network has hidden layers however few the sites."""
-    if prob.settings["g"] is not None or prob.state.trained:
+def with_default_network(prob: HybridProblem, by_messages: bool) -> HybridProblem:
+    """With the default network of this method of fitting, unless the user has given one.
+
+    Only messages choose features. A posterior that they fitted with another network keeps it.
+    """
+    has_features = isinstance(prob.model.network, AdaptiveNetwork)
+    needs_features = by_messages and suits_features(prob.settings, prob.model.pars)
+    keeps_its_own = by_messages and prob.state.stage == "posterior"
+    if prob.settings["g"] is not None or has_features == needs_features or keeps_its_own:
         return prob
-    if n_hidden_layers(prob.model.guide.latents, _n_input(prob), prob.n_site) == DEEP:
-        return prob
+    state = prob.state
     start = prob.model.pars.M.unconstrain(prob.theta_M)
-    return _reassembled(prob, prob.state, _default_network(prob, start, DEEP))
+    if state.trained:
+        start = _centres(prob).mean(axis=0)
+        state = dataclasses.replace(state, stage="restart", spread=None, draws=None)
+    latents = prob.model.guide.latents
+    if needs_features:
+        return _reassembled(prob, state, _default_network(prob, latents, start))
+    sizes = _n_input(prob), sum(latent.n_output for latent in latents)
+    return _reassembled(prob, state, deep_network(prob.init_key, *sizes, prob.model.scaling, start))
 
 
 def _standardised_anew(prob: HybridProblem) -> HybridProblem:
@@ -92,8 +107,7 @@ def _under(prob: HybridProblem, approx: Approximation) -> HybridProblem:
     if users_network is not None:
         return _reassembled(prob, dataclasses.replace(state, rows=rows, stage="point"), prob.g)
     # A default network that was fitted without site effects has memorised the sites' scatter.
-    n_layer = n_hidden_layers(latents, _n_input(prob), prob.n_site)
-    g = _default_network(prob, centres.mean(axis=0), n_layer)
+    g = _default_network(prob, latents, centres.mean(axis=0))
     return _reassembled(prob, dataclasses.replace(state, rows=rows, stage="restart"), g)
 
 
@@ -109,15 +123,17 @@ def _n_input(prob: HybridProblem) -> int:
     return prob.schema.n_covariate + len(prob.model.pars.pbm_covars)
 
 
-def _default_network(prob: HybridProblem, start: Float[np.ndarray, " par"], n_layer: int) -> PyTree:
-    sizes = _n_input(prob), len(start)
-    return default_network(prob.init_key, *sizes, prob.model.scaling, start, n_layer)
+def _default_network(
+    prob: HybridProblem, latents: Sequence[Latent], start: Float[np.ndarray, " par"]
+) -> PyTree:
+    model = prob.model
+    return default_network(prob.settings, model.pars, latents, _n_input(prob), model.scaling, start)
 
 
 def _reassembled(prob: HybridProblem, state: State, g: PyTree) -> HybridProblem:
     """The same settings with this state and network. Each such model is compiled only once."""
     programs = prob.model.programs
-    key = _reassembled, type(state.approx).__name__
+    key = _reassembled, type(state.approx).__name__, type(g).__name__
     built = assemble({**prob.settings, "g": g}, state, prob.model.pars.both, programs.find(key))
     programs.put(key, built.model)
     return adopted(prob.settings, built)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from functools import cached_property
 from typing import TypeAlias
@@ -18,8 +19,11 @@ from hvi._guide.site_effects import laplace
 from hvi._guide.site_effects.weights import NetworkWeights
 from hvi._guide.state import Values
 from hvi._jax.arrays import full_precision
+from hvi._jax.random import seed_of
 from hvi._jax.static import program
 from hvi._model.densities import neg_log_prior
+from hvi._population.complexity.adaptation import Complexity, Fixed
+from hvi._population.complexity.folds import ChosenByFolds
 from hvi._population.covariates import Beta
 from hvi._problem.model import Model
 from hvi._problem.problem import HybridProblem, fitted_of
@@ -29,6 +33,9 @@ from hvi._types import Array, PyTree, Scalar
 Covariates: TypeAlias = Float[np.ndarray, "covariate site"]
 _STEP, _MOST_SLOPES = 0.05, 1 << 26  # for the slopes in the covariates; the step is in their sds
 _COLLAPSED = 0.1  # in prior variances; one path through a network takes more than 1
+_FEW_WEIGHTS = 0.05  # for each site and parameter; a network can memorise no larger a share
+_REDRAWN = 1  # joins the key of the first weights, so that those drawn from it differ
+_AFFINE = 1e-3  # the relative bend of a network in its weights that is only rounding
 _SITES_AT_ONCE, _SLOPES_AT_ONCE, _MOST_OPERATIONS = 1 << 16, 1 << 22, 2e10
 
 
@@ -61,6 +68,18 @@ def _slopes(model: Model, index: tuple[int, ...], values: Values, xM: Array) -> 
     return jnp.concatenate([by_global, *by_weight], axis=2)
 
 
+def _levels_of(prob: HybridProblem) -> list[tuple[list[int], Float[np.ndarray, "level level"]]]:
+    """For each category, its columns, and what the network reads there at each level."""
+    schema = prob.schema
+    state = prob.state
+    assert state.x_mean is not None and state.x_sd is not None
+    each = []
+    for name, levels in schema.categories.items():
+        at = [(schema.covariates or ()).index(f"{name}={level}") for level in levels]
+        each.append((at, (np.eye(len(at)) - state.x_mean[at]) / state.x_sd[at]))
+    return each
+
+
 class Regressor:
     """Runs a problem's network at all its sites, at `place`. Without data, at their mean.
 
@@ -72,6 +91,8 @@ class Regressor:
         precision: The prior precision of each weight.
         sample: The sites from which curvatures are taken.
         start: The problem's own beta.
+        xM: The covariates, as the network reads them.
+        form: The factor by which the matrices' prior precision exceeds the stated one.
     """
 
     def __init__(self, prob: HybridProblem, place: Place, order: np.ndarray | None = None) -> None:
@@ -79,7 +100,7 @@ class Regressor:
         assert latent is not None
         self._model, self._place = prob.model, place
         self._axes = prob.model.guide.axes(Values(prob.built.weights, None, {}))
-        self._frozen = place.put(prob.built.frozen, self._axes.frozen)
+        self._frozen_on_host = prob.built.frozen
         arrays, self._structure = jax.tree.flatten(prob.built.weights)
         self.n_global = len(prob.model.pars.P)
         self._shapes = [(self.n_global,), *(a.shape for a in arrays)]
@@ -90,18 +111,69 @@ class Regressor:
         self.uncertain = np.concatenate([np.arange(self.n_global), *own])
         each = laplace.weight_precisions(prob.model.guide, arrays, latent.prior_sd)
         self.precision = np.repeat(each, self.sizes)
-        self._xM = np.zeros((prob.schema.n_covariate, 1), prob.model.dtype)
+        self._in_matrix = np.repeat([a.ndim > 1 for a in arrays], self.sizes)
+        self.form: PyTree = np.array(1.0)
+        self._latest: Regressor | None = None
+        self._seed = [*np.asarray(seed_of(prob.init_key)).tolist(), _REDRAWN]
+        self._levels = _levels_of(prob)
+        self.xM = np.zeros((prob.schema.n_covariate, 1), prob.model.dtype)
         if prob.train_data is not None:
             chunks = fitted_of(prob).chunks(np.arange(prob.n_site), _SITES_AT_ONCE)
-            self._xM = np.concatenate([batch.xM[:, :count] for count, batch in chunks], axis=1)
+            self.xM = np.concatenate([batch.xM[:, :count] for count, batch in chunks], axis=1)
             if order is not None:
-                self._xM = self._xM[:, order]
-        self.n_site, self._standardised = self._xM.shape[1], prob.standardize
+                self.xM = self.xM[:, order]
+        self.n_site, self._standardised = self.xM.shape[1], prob.standardize
         self._width = -(-self.n_site // -(-self.n_site // _SITES_AT_ONCE))
-        self._chunks = self._chunked(self._xM)
         self.start = self.joined(prob.state.q["mu_P"], prob.built.weights)
         operations = len(prob.model.pars.M) * len(self.uncertain) ** 2 + 1
         self.sample = site_sample(self.n_site, max(int(_MOST_OPERATIONS / operations), 512))
+
+    def with_form(self, form: PyTree) -> Regressor:
+        """The latest is kept, since it serves many steps."""
+        if form is self.form:
+            return self
+        if self._latest is None or form is not self._latest.form:
+            self._latest = None
+            self._latest = self._formed(form)
+        return self._latest
+
+    def _formed(self, form: PyTree) -> Regressor:
+        other = copy.copy(self)
+        other.form = form
+        other.precision = self.precision * np.where(self._in_matrix, form / self.form, 1)
+        vars(other).pop("anchor", None)
+        return other
+
+    def redrawn(self, beta: Beta) -> Beta:
+        """With one fixed draw from the stated prior in place of each matrix."""
+        drawn = np.random.default_rng(self._seed).normal(0, np.sqrt(self.form / self.precision))
+        mu_P, weights = np.split(beta, [self.n_global])
+        return np.concatenate([mu_P, np.where(self._in_matrix, drawn, weights)])
+
+    def _is_affine(self) -> bool:
+        """Whether g is a straight line in its weights, on the way from its own to random ones."""
+        end = self.redrawn(self.start)
+        first, middle, last = (self.centres(at)[0] for at in np.linspace(self.start, end, 3))
+        return np.abs(first + last - 2 * middle).max() <= _AFFINE * np.abs(last - first).max()
+
+    def complexity(self) -> Complexity:
+        """Folds, for a network that could memorise the sites unnoticed."""
+        if len(self.precision) <= _FEW_WEIGHTS * self.n_site * len(self._model.pars.M):
+            return Fixed()
+        is_exact = len(self.uncertain) == len(self.start) and self._is_affine()
+        return Fixed() if is_exact else ChosenByFolds(self.n_site)
+
+    def put_in(self, prob: HybridProblem, beta: Beta) -> HybridProblem:
+        """`prob` with this network, at these weights."""
+        return prob.with_values(self.split(beta)[1], prob.state)
+
+    @cached_property
+    def _frozen(self) -> PyTree:
+        return self._place.put(self._frozen_on_host, self._axes.frozen)
+
+    @cached_property
+    def _chunks(self) -> list[tuple[slice, Array]]:
+        return self._chunked(self.xM)
 
     @cached_property
     def anchor(self) -> Float[np.ndarray, " weight"]:
@@ -162,16 +234,25 @@ class Regressor:
             share = np.array(part.start == 0, dtype)
             yield _pulled_back(self._model, self._place, values, xM, own, share)[slope is not None]
 
+    def _means(self, betas: list[Beta], xM: Covariates) -> Iterator[tuple[Vectors, float]]:
+        """For each beta, g at these covariates and the weight penalty."""
+        chunks = self._chunks if xM is self.xM else self._chunked(xM)
+        for beta in betas:
+            means, penalties = zip(*self._run(beta, None, chunks), strict=True)
+            yield np.hstack(means)[:, : xM.shape[1]], float(penalties[0])
+
     def centres(self, beta: Beta) -> tuple[Vectors, float]:
         """v at each site: the globals and g. And the weight penalty."""
-        means, penalties = zip(*self._run(beta, None, self._chunks), strict=True)
-        shared = np.repeat(beta[: self.n_global, None], self.n_site, 1)
-        return np.vstack([shared, np.hstack(means)[:, : self.n_site]]), float(penalties[0])
+        ((means, penalty),) = self._means([beta], self.xM)
+        return np.vstack([np.repeat(beta[: self.n_global, None], self.n_site, 1), means]), penalty
+
+    def _pulled_back(self, beta: Beta, slope: Vectors) -> Beta:
+        each = self._run(beta, slope, self._chunks)
+        return np.sum([self.joined(*fetch(a)) for a in each], axis=0)
 
     def pull_back(self, beta: Beta, slope: Vectors) -> Beta:
         """The gradient in beta of the weight penalty, and of what has this slope in v."""
-        each = self._run(beta, slope[self.n_global :], self._chunks)
-        gradient = np.sum([self.joined(*fetch(a)) for a in each], axis=0)
+        gradient = self._pulled_back(beta, slope[self.n_global :])
         gradient[: self.n_global] += slope[: self.n_global].sum(axis=1)
         return gradient
 
@@ -189,20 +270,28 @@ class Regressor:
         pull = self.precision[own, None] * weights
         return total + 0.5 * np.sum(pull * weights, axis=0), np.concatenate([slope, pull])
 
+    @property
+    def _slopes_width(self) -> int:
+        most = _SLOPES_AT_ONCE // (len(self._model.pars.M) * len(self.uncertain) + 1)
+        return int(np.clip(most, 1, len(self.sample)))
+
+    def _jacobians(
+        self, beta: Beta, chunks: list[np.ndarray], xM: Covariates
+    ) -> Iterator[Float[np.ndarray, "site par value"]]:
+        values = self._values(beta)
+        for at in chunks:
+            some = self._place.put(xM[:, at[padded(len(at), self._slopes_width)]])
+            yield np.asarray(_slopes(self._model, self.index, values, some), float)[: len(at)]
+
     def slopes(
         self, beta: Beta, sites: np.ndarray, xM: Covariates | None = None
     ) -> Iterator[tuple[np.ndarray, Float[np.ndarray, "site coordinate value"]]]:
         """Chunks of `sites`, each with the Jacobian of v in the `uncertain` values."""
-        every = self._xM if xM is None else xM
-        values, size = self._values(beta), len(self.uncertain)
-        most = max(_SLOPES_AT_ONCE // (len(self._model.pars.M) * size + 1), 1)
-        width = min(most, len(self.sample))
-        for part in parts(len(sites), width):
-            at = sites[part]
-            some = self._place.put(every[:, at[padded(len(at), width)]])
-            own = np.asarray(_slopes(self._model, self.index, values, some), float)[: len(at)]
-            shared = np.broadcast_to(np.eye(self.n_global, size), (len(at), self.n_global, size))
-            yield at, np.concatenate([shared, own], axis=1)
+        chunks = [sites[part] for part in parts(len(sites), self._slopes_width)]
+        each = self._jacobians(beta, chunks, self.xM if xM is None else xM)
+        shared = np.eye(self.n_global, len(self.uncertain))
+        for at, own in zip(chunks, each, strict=True):
+            yield at, np.concatenate([np.broadcast_to(shared, (len(at), *shared.shape)), own], 1)
 
     def moves(
         self, beta: Beta, directions: Float[np.ndarray, "value column"]
@@ -218,14 +307,21 @@ class Regressor:
 
     def _design(self, most: int) -> tuple[Covariates, Float[np.ndarray, "line point"]]:
         """Covariates, and the sums of g at them that give its mean and then its slopes."""
-        size = len(self._xM)
-        sites = self._xM[:, site_sample(self.n_site, int(np.clip(most // (2 * size + 1), 32, 512)))]
+        size = len(self.xM)
+        sites = self.xM[:, site_sample(self.n_site, int(np.clip(most // (2 * size + 1), 32, 512)))]
         mean, sd = np.zeros((size, 1)), np.ones(size)
         if not self._standardised:
-            mean, sd = self._xM.mean(axis=1, keepdims=True), self._xM.std(axis=1)
-        moved = [sites + sign * step[:, None] for step in np.diag(_STEP * sd) for sign in (1, -1)]
-        difference = np.repeat([1, -1], sites.shape[1]) / (2 * _STEP * sites.shape[1])
-        sums = linalg.block_diag(1, *[difference] * size)
+            mean, sd = self.xM.mean(axis=1, keepdims=True), self.xM.std(axis=1)
+        ends = np.stack([sites + sign * _STEP * np.diag(sd)[..., None] for sign in (1, -1)], 1)
+        lengths = np.full(size, 2 * _STEP)
+        for at, levels in self._levels:
+            ends[at] = sites
+            ends[np.ix_(at, [0], at)] = levels[:, None, :, None]
+            ends[np.ix_(at, [1], at)] = levels[0, :, None]
+            lengths[at] = 1
+        difference = np.repeat([1, -1], sites.shape[1]) / sites.shape[1]
+        sums = linalg.block_diag(1, *(difference / length for length in lengths))
+        moved = (end for pair in ends for end in pair)
         return np.hstack([mean, *moved]).astype(self._model.dtype), sums
 
     def lines(
@@ -233,22 +329,20 @@ class Regressor:
     ) -> Float[np.ndarray, "line par draw"]:
         """g at the mean covariates, and then its mean slope per sd of each, at draws of beta.
 
+        A level of a category has its mean difference from the first level in place of a slope.
         `shift` moves the `uncertain` values if g is `linearised` in them, and else those or all.
         """
         n_par, size = len(self._model.pars.M), len(self.uncertain)
         xM, sums = self._design(_MOST_SLOPES // (n_par * size + 1) if linearised else 0)
-        chunks = self._chunked(xM)
 
-        def at(beta: Beta) -> np.ndarray:
-            means = np.hstack([mean for mean, _ in self._run(beta, None, chunks)])
-            return sums @ means[:, : xM.shape[1]].T
+        def at(betas: list[Beta]) -> np.ndarray:
+            return np.stack([sums @ means.T for means, _ in self._means(betas, xM)], axis=-1)
 
         if not linearised:
             where = self.uncertain if len(shift) == size else np.arange(len(beta))
-            moved = (beta + np.bincount(where, one, len(beta)) for one in shift.T)
-            return np.stack([at(one) for one in moved], axis=-1)
+            return at([beta + np.bincount(where, one, len(beta)) for one in shift.T])
         slopes = sum(
             np.tensordot(sums[:, points], jacobian[:, self.n_global :], 1)
             for points, jacobian in self.slopes(beta, np.arange(xM.shape[1]), xM)
         )
-        return at(beta)[..., None] + np.matmul(slopes, shift)
+        return at([beta]) + np.matmul(slopes, shift)

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import numpy as np
 
 from hvi._data.comparing import unchanged_sites
@@ -11,6 +12,7 @@ from hvi._errors import warn
 from hvi._guide.alone import is_alone
 from hvi._guide.approximations import Approximation, SiteEffectsApproximation
 from hvi._guide.state import SITE, State
+from hvi._model.adaptive import AdaptiveNetwork, AdaptiveRegression
 from hvi._model.network import MLP
 from hvi._model.parameters import Parameters
 from hvi._model.splitting import is_module
@@ -18,6 +20,7 @@ from hvi._problem.assembled import Assembled
 from hvi._problem.build import assemble, parameters_of, schema_for
 from hvi._problem.checks import UnboundedOutputsError
 from hvi._problem.inner import Settings
+from hvi._problem.networks import suits_features
 from hvi._types import PyTree
 
 # The settings beside `f` that can hold the user's code.
@@ -47,14 +50,16 @@ def _same_covariates(old: Schema, new: Schema) -> bool:
     return variables(old) == variables(new) and set(new.covariates) <= set(old.covariates)
 
 
-def _resized(g: PyTree, n_M: int, n_out: int) -> MLP | None:
-    """An MLP with fresh extra outputs and the same means, or None for another network."""
-    if type(g) is not MLP:
-        return None
+def _resized(g: PyTree, n_M: int, n_out: int) -> PyTree:
+    """A built-in network with fresh extra outputs and the same means, or None for another one."""
 
     def fit(a: np.ndarray | None) -> np.ndarray | None:
         return None if a is None else np.pad(a[:n_M], [(0, n_out - n_M)] + [(0, 0)] * (a.ndim - 1))
 
+    if type(g) is AdaptiveRegression:
+        return jax.tree.map(fit, g)
+    if type(g) is not MLP:
+        return None
     weights, biases = (*g.weights[:-1], fit(g.weights[-1])), (*g.biases[:-1], fit(g.biases[-1]))
     return MLP(weights, biases, g.activations)
 
@@ -71,6 +76,7 @@ def _kept_network(
         or fed[0] != fed[1]
         or not _same_covariates(built.state.schema, schema)
         or any(old[name] != new[name] for name in ("scaling", "standardize"))
+        or (isinstance(built.model.network, AdaptiveNetwork) and not suits_features(new, pars))
     ):
         return None
     g = built.model.network.module(built.weights, built.frozen)

@@ -16,6 +16,7 @@ from numpyro.distributions import transforms as nt
 from hvi._guide import approximations
 from hvi._guide.shared.field import Matern
 from hvi._guide.shared.groups import Group
+from hvi._model.adaptive import AdaptiveRegression
 from hvi._model.likelihood import JointLikelihood, ar1_likelihood, neg_logden_indep_normal
 from hvi._model.network import MLP
 from hvi._model.skewed import Skewed, SkewedAR1
@@ -118,6 +119,7 @@ _ENTRIES = {
     "Group": _by_name(Group, "name effects sd_priors"),
     "Matern": _by_name(Matern, "nu effects sd_priors range_prior n_knot"),
     "MLP": _by_name(MLP, "weights biases activations"),
+    "AdaptiveRegression": _by_name(AdaptiveRegression, "weights features"),
 }
 _NAMES = {entry.kind: name for name, entry in _ENTRIES.items()}
 _CONSTANTS = {name: getattr(constraints, name) for name in _DOMAINS}

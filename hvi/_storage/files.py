@@ -14,6 +14,7 @@ from hvi._files import PathLike
 from hvi._guide.state import State
 from hvi._jax.random import seed_of
 from hvi._jax.settings import own_settings
+from hvi._model.adaptive import AdaptiveRegression
 from hvi._model.entries import Parameter
 from hvi._model.network import MLP
 from hvi._model.splitting import split_network
@@ -25,6 +26,7 @@ from hvi._problem.results import Fit, FitInfo
 from hvi._problem.user_code import use_present_code
 from hvi._storage.archive import intact, read_archive, write_archive
 from hvi._storage.catalogue import SUPPLIED, build, is_supplied, record_of
+from hvi._storage.earlier_priors import with_half_cauchy_sds
 from hvi._storage.records import (
     INFO_FIELDS,
     Record,
@@ -86,10 +88,11 @@ def _by_parameter(prob: HybridProblem, by_name: Mapping[str, object] | None) -> 
 def _network_record(prob: HybridProblem) -> Record:
     """The current network, and for a built-in one also the one that a new fit starts from."""
     g, start = prob.g, prob.settings["g"]
-    if type(g) is not MLP:
+    if type(g) not in (MLP, AdaptiveRegression):
         return {"module": SUPPLIED, **network_arrays(prob.built)}
     if start is not None:
-        sizes = g.weights[0].shape[1], g.weights[-1].shape[0]
+        n_in = prob.schema.n_covariate + len(prob.model.pars.pbm_covars)
+        sizes = n_in, sum(latent.n_output for latent in prob.model.guide.latents)
         network, *arrays = split_network(start, prob.init_key, *sizes, prob.model.dtype)
         start = network.module(*arrays)
     return {"module": record_of(g), "start": record_of(start)}
@@ -310,6 +313,8 @@ def load(path: PathLike, *, f: ProcessModel, check: bool = True, **parts: Any) -
         wrong = _pin_transforms(
             s, parameters, {*parts.get("priors", ()), *parts.get("transforms", ())}
         )
+        if content["version"] < 5:
+            s["approx"] = with_half_cauchy_sds(s["approx"], parameters_of(s).M)
         prob = _joined(s, state, network, parts.get("g"))
         wrong += differing(prob, probe, {"f", *parts}) if check else []
     except (TypeError, ValueError, LookupError) as error:

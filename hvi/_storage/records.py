@@ -141,6 +141,15 @@ def build_state(record: Record, probe: Record) -> State:
     )
 
 
+def _from_first_levels(slopes: np.ndarray, schema: Record) -> np.ndarray:
+    """Slopes in the 0/1 columns of a category, as differences from its first level."""
+    slopes = np.array(slopes)
+    for name, levels in schema["categories"].items():
+        at = [list(schema["covariates"]).index(f"{name}={level}") for level in levels]
+        slopes[at] -= slopes[at[0]]
+    return slopes
+
+
 def upgraded(content: Record) -> Record:
     """A file's content, as the present version of the format has it."""
     if content["version"] < 2:
@@ -168,6 +177,10 @@ def upgraded(content: Record) -> Record:
         if ranges is not None and content["train_data"] is None:
             n_site = len(state["site_ids"])
             state["domain"] = {"n_site": n_site, "ranges": ranges, "steps": None, "magnitudes": {}}
+        if content["settings"]["approx"]["type"] == "SiteEffectsApproximation":
+            state["rows"]["unseen"] = np.zeros_like(state["rows"]["mean"])
+        if state["draws"]:
+            state["draws"]["slope"] = _from_first_levels(state["draws"]["slope"], state["schema"])
     return content
 
 

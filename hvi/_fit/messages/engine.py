@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from hvi._fit.messages.inner import InnerOptimiser, Training, Weights
 from hvi._fit.messages.likelihoods import Setting, Sites
 from hvi._fit.messages.workers import Workers
+from hvi._population.complexity.adaptation import Complexity
 from hvi._population.population import Estimate, Population
 from hvi._sites.factor import Factors
 from hvi._sites.search import Modes
@@ -131,12 +132,14 @@ class Engine:
     """The parts of a fit that no step changes.
 
     Attributes:
+        complexity: What chooses the form of g.
         inner_optimiser: What trains the inner networks, unless there is nothing to train.
         blind: The coordinates that change the likelihood, and have no gradient.
         windowed: Whether each visit sees only a window of a site's rows.
     """
 
     population: Population
+    complexity: Complexity
     workers: Workers
     inner_optimiser: InnerOptimiser | None
     windowed: bool

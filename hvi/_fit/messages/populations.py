@@ -23,6 +23,7 @@ from hvi._guide.shared.effect import SharedEffect
 from hvi._guide.site_effects.joint import covariance_in
 from hvi._guide.site_effects.population import omega_values
 from hvi._guide.state import PopulationDraws, Structure
+from hvi._population.complexity.adaptation import Complexity, Fixed
 from hvi._population.covariates import Beta
 from hvi._population.design import Design, Effect, Links
 from hvi._population.draws import Draws
@@ -67,6 +68,9 @@ class Kind(ABC):
         self.covariance = covariance_in(prob.model.guide)
         self.omega = self.covariance.of_values(omega_values(dict(prob.state.q)))
         self.effects = prob.model.guide.all_of(SharedEffect)
+
+    def complexity(self) -> Complexity:
+        return Fixed()
 
     def _rows_of(self, effect: SharedEffect) -> np.ndarray:
         return self.g.n_global + np.array(effect.covariance.effects, int)
@@ -123,6 +127,9 @@ class Learned(Kind):
             values[part][effect.positions] = structure["value"]
         hyper = np.concatenate([self.omega, *(one["hyper"] for one in self._structures)])
         self.start = Start(g.start, values, hyper)
+
+    def complexity(self) -> Complexity:
+        return self.g.complexity()
 
     def _by_effect(self, hyper: np.ndarray, values: np.ndarray) -> dict[str, Structure]:
         design = self.population.design

@@ -43,6 +43,7 @@ def with_sites(
     It is that with the shared effects at zero. In a draw, the site responds to all of them.
     """
     layout = prob.model.pars.M
+    g = g.with_form(now.form)
     n = g.n_global
     sites = Integrated(factors.precision, population.scatter(now.hyper).root)
     alone = now.centres.mean - population.known.mean - population.design(now.values)
@@ -60,6 +61,7 @@ def with_sites(
         covariance += times(coupling, now.centres.covariance[:n, :n], flip(coupling))
     covariance[plain, plain] = layout.scale[plain, None] ** 2
     rows = {"mean": mean, "coupling": coupling, "response": response[:, n + plain]}
+    rows["unseen"] = now.unseen[n:]
     rows |= values_of(covariance, layout.blocks)
     back = np.argsort(order)
     rows = {k: np.moveaxis(rows[k], -1, 0).astype(prob.model.dtype)[back] for k in prob.state.rows}
@@ -96,6 +98,7 @@ def with_population(
 
     `omega` has its coordinates at those draws, or else at the estimate.
     """
+    g = g.with_form(now.form)
     n = g.n_global
     dtype = prob.model.dtype
     covariance = covariance_in(prob.model.guide)
@@ -124,4 +127,4 @@ def with_population(
         spread=spread and spread._replace(factor=spread.factor.astype(dtype)),
         draws=drawn,
     )
-    return prob.with_values(g.split(now.beta)[1], state), now
+    return g.put_in(prob.with_values(prob.built.weights, state), now.beta), now

@@ -77,6 +77,8 @@ def first_progress(kind: Kind, engine: Engine) -> Progress:
         anchored=np.array(was_fitted and g.is_anchored(beta)),
         descent=population.optimiser.first_descent(g, beta),
         n_update=np.array(0),
+        form=g.form,
+        unseen=np.zeros((len(space), g.n_site)),
     )
     centres = population.at(estimate, beta, values).centres.mean
     u = _first_points(kind, centres)

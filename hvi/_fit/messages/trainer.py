@@ -39,9 +39,9 @@ from hvi._objective.loss import Objective
 from hvi._population.draws import Draws
 from hvi._population.population import NoOptimiser
 from hvi._problem.failures import naming_sites
+from hvi._problem.features import regressor_of
 from hvi._problem.model import Model
 from hvi._problem.problem import HybridProblem
-from hvi._problem.regression import Regressor
 from hvi._types import Seed
 
 _MOST_VISITS = 384
@@ -90,7 +90,7 @@ class MessageTrainer(Trainer):
         most_sites = -(-prob.n_site // n_batch_of(prob.n_site)) if learns else prob.n_site
         likelihoods = Likelihoods(prob, places, solver.n_MC_chunk or VECTOR, most_sites)
         self._users = _users_optimiser(prob, solver.alg)
-        parts = prob, space, Regressor(prob, places.M.for_network, likelihoods.order)
+        parts = prob, space, regressor_of(prob, places.M.for_network, likelihoods.order)
         self._kind: Kind
         if sites_only:
             self._kind = Held(*parts, likelihoods.order)
@@ -101,6 +101,7 @@ class MessageTrainer(Trainer):
         backend = backend_for(space, model.programs, places, prob.n_site)
         self.engine = Engine(
             population=self._kind.population,
+            complexity=self._kind.complexity(),
             workers=Workers(likelihoods, backend, self._kind.amendments),
             inner_optimiser=(self._users or DefaultOptimiser(model.programs)) if learns else None,
             windowed=model.window is not None,

@@ -29,6 +29,9 @@ _LEAST_VISITS = 8
 _ENOUGH_VISITS = 32  # from then on, a fit may end although its sites are still noisy
 _STRICTER = 0.6  # sites' moves count in so many of their sds, since they are averaged
 _CREEP = 0.1  # in Omega's sds, a move of g that does not count
+# The form of g is chosen before the first visit, and again after so many:
+_SECOND_FORM = 4  # if the fit has moved far since
+_LAST_FORM = 16  # when the factors of a hard fit have come near their end
 
 LEAST_BATCHES = 8  # in a visit, after each of which the inner networks take a step
 _BATCH = 512  # sites, at the most
@@ -82,17 +85,27 @@ def _pace(engine: Engine, least_rate: float, stretched: bool) -> Pace:
     return Pace(*(np.array(number, float) for number in numbers))
 
 
+def _adapted(engine: Engine, progress: Progress) -> Progress:
+    """With the form of g chosen anew."""
+    estimate = engine.complexity.adapted(engine.population, progress.estimate, progress.factors)
+    return progress._replace(estimate=estimate)
+
+
 def _ready(engine: Engine, progress: Progress) -> Progress:
-    """For the first visit: with factors that leave the population a posterior, and its spread."""
-    if progress.course.age:
+    """For a visit. Before the first, with factors that leave the population a posterior."""
+    age = progress.course.age
+    if age == _LAST_FORM or (age == _SECOND_FORM and progress.course.moved > _SETTLED):
+        return _adapted(engine, progress)
+    if age:
         return progress
     population = engine.population
+    # g may have collapsed only because Omega started wide, so it gets a second try.
+    anchored = np.array(progress.estimate.anchored and not population.fits_weights)
+    progress = _adapted(
+        engine, progress._replace(estimate=progress.estimate._replace(anchored=anchored))
+    )
     model, here = population.conditional(progress.estimate, progress.factors)
     estimate = population.with_spread(progress.estimate, here)
-    # g may have collapsed only because Omega started wide, so it gets a second try.
-    estimate = estimate._replace(
-        anchored=np.array(estimate.anchored and not population.fits_weights)
-    )
     factors = model.factors
     places = position(population, estimate, factors)[0]
     # Visits need no steps of differences, which at many sites take much memory.

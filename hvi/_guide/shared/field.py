@@ -41,6 +41,7 @@ from hvi._model.parameters import Layout
 from hvi._model.priors import Z95
 from hvi._population.covariance import covariance_of, positive_priors
 from hvi._population.design import MOST_DENSE, Links
+from hvi._population.shares import Shares
 from hvi._population.terms import JITTER, MATERN_POLYNOMIALS, MaternFields, Term, matern
 from hvi._types import Array, Arrays
 
@@ -91,18 +92,21 @@ class Matern:
             require_count("n_knot", self.n_knot, 2)
         vars(self).update(checked_choices(self.effects, self.sd_priors))
 
-    def latents(self, layout: Layout, effects: Sequence[str] | None) -> tuple[Latent, ...]:
+    def latents(
+        self, layout: Layout, effects: Sequence[str] | None, shares: Shares | None = None
+    ) -> tuple[Latent, ...]:
         """Its part of the guide.
 
         Args:
             layout: The site parameters.
             effects: Those of them that have a site effect.
+            shares: How all effects share the priors' variances. None makes this the only one.
 
         Returns:
             The latent of the fields.
         """
         alone = dataclasses.replace(layout, blocks=tuple((j,) for j in range(len(layout))))
-        sds = covariance_of(alone, self.effects or effects, self.sd_priors)
+        sds = covariance_of(alone, self.effects or effects, self.sd_priors, shares)
         n_knot = self.n_knot or int(np.clip(_VALUES // sds.n_sd, *_KNOTS))
         return (Field(sds, float(self.nu), n_knot, _ranges(self.range_prior)),)
 

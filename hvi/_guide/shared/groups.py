@@ -31,6 +31,7 @@ from hvi._model.densities import Points
 from hvi._model.parameters import Layout
 from hvi._population.covariance import covariance_of
 from hvi._population.design import Links
+from hvi._population.shares import Shares
 from hvi._population.terms import Exchangeable, Term
 from hvi._types import Array, Arrays
 
@@ -58,17 +59,20 @@ class Group:
             raise TypeError(f'A group is named by a text, such as "region", got {self.name!r}.')
         vars(self).update(checked_choices(self.effects, self.sd_priors))
 
-    def latents(self, layout: Layout, effects: Sequence[str] | None) -> tuple[Latent, ...]:
+    def latents(
+        self, layout: Layout, effects: Sequence[str] | None, shares: Shares | None = None
+    ) -> tuple[Latent, ...]:
         """Its part of the guide.
 
         Args:
             layout: The site parameters.
             effects: Those of them that have a site effect.
+            shares: How all effects share the priors' variances. None makes this the only one.
 
         Returns:
             The latents of the fitted levels and of the others.
         """
-        covariance = covariance_of(layout, self.effects or effects, self.sd_priors)
+        covariance = covariance_of(layout, self.effects or effects, self.sd_priors, shares)
         return (fitted := GroupEffect(covariance, self.name)), NewLevels(fitted)
 
 

@@ -26,7 +26,7 @@ from hvi._guide.site_effects.population import Omega, omega_values, population
 from hvi._guide.sources import Source, Table
 from hvi._guide.state import SITE, Role, Slot, State
 from hvi._jax.coordinates import apart, each, joined, total
-from hvi._types import Array, Arrays, PyTree
+from hvi._types import Array, Arrays, Coordinates, PyTree
 
 _UNROLLED, _LEAST_PIVOT = 4, 0.25  # the second as a share of the drawn population's
 
@@ -54,13 +54,20 @@ class SiteEffects(Sites):
         mean = Slot("mean", np.full(len(layout), np.nan), SITE, Role.LOCATION, layout.scale)
         response = Slot("response", np.zeros((len(layout), len(self.plain))), SITE, Role.COUPLING)
         shape = (dataclasses.replace(slot, plate=SITE) for slot in super().slots())
-        return mean, *shape, *[response] * bool(self.plain)
+        unseen = Slot("unseen", np.zeros(len(layout)), SITE, Role.COUPLING)
+        return mean, unseen, *shape, *[response] * bool(self.plain)
 
     def own_values(self, trace: Trace) -> Arrays:
         return trace.batch.rows
 
     def population_values(self, trace: Trace) -> Arrays:
         return omega_values(trace.values.q)
+
+    def centre(self, trace: Trace) -> Coordinates:
+        """The population's at each site. A fitted one's lacks what g has memorised of it."""
+        if trace.batch.rows is None:
+            return trace.centre
+        return each(jnp.add, trace.centre, trace.batch.rows["unseen"][:, None])
 
     def own_mean(self, trace: Trace, own: Arrays) -> Float[Array, "par particle site"]:
         """Where a fitted site lies at each draw of the network."""
@@ -92,7 +99,7 @@ class SiteEffects(Sites):
     def neg_log_prior(self, trace: Trace) -> Any:
         if not self.learned:
             return 0.0
-        effects = each(jnp.subtract, trace.draws[SITES], trace.centre)
+        effects = each(jnp.subtract, trace.draws[SITES], self.centre(trace))
         prior = Gaussian()(self.pars.M, self.population_values(trace)).neg_log_density(effects)
         if not (self.plain and self.n_noise):
             return prior
@@ -168,7 +175,7 @@ class _DrawnEffects(_PredictedEffects):
         mean = jnp.broadcast_to(self.own_mean(trace, own), eps.shape)
         if self.coupling and self.pars.P:
             mean += jnp.einsum("jks,kd->jds", own["coupling"], joined(trace.moved))
-        gap = joined(trace.centre) - mean
+        gap = joined(self.centre(trace)) - mean
         normal = Gaussian()(layout, own)
         root = jnp.moveaxis(normal.factor(), 0, -1)[:, :, None]
         precision, push = (

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +12,7 @@ import numpy as np
 from hvi._guide.families import Gaussian, Normal
 from hvi._guide.latents import Draw, Latent, Trace
 from hvi._guide.state import Slot, State
-from hvi._jax.coordinates import each, total
+from hvi._jax.coordinates import joined
 from hvi._model.parameters import Layout, Parameters
 from hvi._population.covariance import Covariance
 from hvi._types import Arrays
@@ -60,15 +59,13 @@ class Omega(Latent):
         """Up to a constant, as a density of the log of each sd and of the correlations."""
         if not self.learned:
             return 0.0
-        omega, chosen = population(self.layout, trace.values.q), self.covariance.sd_priors
-        widths = [[2 * math.log(p.scale) for p in self.layout]]
-        ratio = each(jnp.subtract, omega.log_var, numbers=widths)
-        half_cauchy = each(lambda r: jnp.logaddexp(0.0, r) - 0.5 * r, ratio)
-        prior = total(half_cauchy) - omega.log_det_correlation()
-        for own in chosen:
-            log_sd = 0.5 * omega.log_var[j := self.layout.labels.index(own.name)]
-            prior += own.neg_log_prior(own.transform.traced_inverse(jnp.exp(log_sd)))
-            prior -= log_sd + half_cauchy[j]
+        omega = population(self.layout, trace.values.q)
+        log_sds = 0.5 * joined(omega.log_var)
+        of_effects = log_sds[np.array(self.covariance.effects, int), None]
+        prior = self.covariance.neg_log_default_priors(of_effects)[0] - omega.log_det_correlation()
+        for own in self.covariance.sd_priors:
+            log_sd = log_sds[self.layout.labels.index(own.name)]
+            prior += own.neg_log_prior(own.transform.traced_inverse(jnp.exp(log_sd))) - log_sd
         return prior
 
     def for_prediction(self, state: State) -> Latent:
