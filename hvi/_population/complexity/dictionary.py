@@ -171,8 +171,13 @@ class Dictionary:
     def n_step(self) -> int:
         return _THRESHOLDS * len(self.graded)
 
-    def steps(self, count: int, weights: BySite, pull: BySite) -> list[Block]:
-        """Each at the threshold of its covariate that parts the residuals best."""
+    def steps(
+        self, count: int, weights: BySite, pull: BySite, others: Sequence[Block] = ()
+    ) -> list[Block]:
+        """Each at the threshold of its covariate that parts the residuals best.
+
+        None lies near one of the `others`, with which it would compete for the same effect.
+        """
         order = self._order[:, self.graded]
         values = self._sorted[:, self.graded]
         below = np.cumsum(weights[order], axis=0)[:-1]
@@ -181,9 +186,14 @@ class Dictionary:
             np.abs(variances) + np.finfo(float).eps
         )
         scores[np.diff(values, axis=0) == 0] = -1
+        for other in others:
+            (j,) = np.flatnonzero(other.directions[0, self.graded])
+            at = np.searchsorted(values[:, j], -other.offsets[0] / other.directions.sum())
+            scores[np.abs(np.arange(len(scores)) + 1 - at) <= len(values) / _THRESHOLDS, j] = -1
+        best = scores.max(axis=0, initial=-1)
         reach = max(round(_STEP_WIDTH * len(values)), 2)
         blocks = []
-        for j in np.argsort(scores.max(axis=0, initial=0), kind="stable")[::-1][:count]:
+        for j in np.argsort(-best, kind="stable")[: min(count, np.sum(best >= 0))]:
             at = int(scores[:, j].argmax())
             near = np.diff(values[max(at - reach + 1, 0) : at + reach + 1, j])
             width = reach * np.median(near) or np.diff(values[at : at + 2, j])[0] / 4

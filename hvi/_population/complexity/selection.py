@@ -152,7 +152,8 @@ class _Search:
 
     def _new_steps(self) -> list[Block]:
         pull = self.regression.residual_pull
-        return self._dictionary.steps(shapes.STEP.most // 2, self._weights, pull)
+        others = self.blocks[Kind.STEP]
+        return self._dictionary.steps(shapes.STEP.most // 2, self._weights, pull, others)
 
     def _surface(self) -> list[Block]:
         dictionary = self._dictionary
