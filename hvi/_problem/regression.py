@@ -31,7 +31,8 @@ from hvi._sites.stacks import Vectors
 from hvi._types import Array, PyTree, Scalar
 
 Covariates: TypeAlias = Float[np.ndarray, "covariate site"]
-_STEP, _MOST_SLOPES = 0.05, 1 << 26  # for the slopes in the covariates; the step is in their sds
+_STEP = 0.1  # in a covariate's sds, each way, of the differences that give its slope
+_MOST_SLOPES = 1 << 26  # numbers in the Jacobian at the ends of those steps
 _COLLAPSED = 0.1  # in prior variances; one path through a network takes more than 1
 _FEW_WEIGHTS = 0.05  # for each site and parameter; a network can memorise no larger a share
 _REDRAWN = 1  # joins the key of the first weights, so that those drawn from it differ

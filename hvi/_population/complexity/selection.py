@@ -155,14 +155,18 @@ class _Search:
         others = self.blocks[Kind.STEP]
         return self._dictionary.steps(shapes.STEP.most // 2, self._weights, pull, others)
 
-    def _surface(self) -> list[Block]:
+    def _gradients(self) -> Float[np.ndarray, "site covariate"]:
+        """Those of the fit in the covariates. A step's is all at a few sites, and is left out."""
         dictionary = self._dictionary
         weights = [self.regression.weights[at] for at in self.regression.positions]
         gradients = dictionary.gradients(dictionary.slopes, weights[Kind.SLOPE].ravel())
         for kind, blocks in self.blocks.items():
-            if kind is not Kind.STEP:  # its slope is all at a few sites
+            if kind is not Kind.STEP:
                 gradients = gradients + sum(map(dictionary.gradients, blocks, weights[kind]))
-        return [dictionary.surface(gradients)]
+        return gradients
+
+    def _surface(self) -> list[Block]:
+        return [self._dictionary.surface(self._gradients())]
 
     def run(self) -> None:
         dictionary = self._dictionary
@@ -178,6 +182,11 @@ class _Search:
             if self.regression.n_fitted(Kind.SURFACE) > _WORTH_REFINING:
                 self._add({Kind.SURFACE: self._surface()}, replacing=Kind.SURFACE)
         self.regression.settle(_LAST_UPDATES)
+        if len(dictionary.varying):
+            # Where the slope differs from site to site, nothing speaks for a mean of exactly zero.
+            spread = self._gradients().var(axis=0) * dictionary.x.var(axis=0)
+            self.regression.loosen(Kind.SLOPE, spread[dictionary.varying])
+            self.regression.widen(Kind.SLOPE)
 
 
 def _prior_moments(

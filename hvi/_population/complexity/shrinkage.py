@@ -38,6 +38,7 @@ _N_CONCENTRATION = 5
 _LEAST_PRECISION = 0.1
 _DAMPING = 0.6  # the share of each update that is taken, since all blocks change at once
 _SETTLED = 0.02  # in posterior sds, the largest move of a weight at which the updates end
+_MOST_WIDENING = 0.1  # as a share of the sites' scatter, what wider slopes may add at a new site
 _PRIOR_SITES = 2  # so many sites' worth of belief that the own effects are as large as they seem
 
 
@@ -237,6 +238,34 @@ class Regression:
             if np.all((self.weights - before) ** 2 <= _SETTLED**2 * np.diag(self._covariance)):
                 break
         return self
+
+    def loosen(self, k: int, variances: Float[np.ndarray, " block"]) -> None:
+        """Add to the prior variance of each of family k's single weights."""
+        family = self.families[k]
+        left = 1 / (1 + variances[:, None] * family.prior.precision[..., 0])
+        prior = Normal(family.prior.precision * left[..., None], family.prior.shift * left)
+        self.families[k] = family._replace(prior=prior)
+        self._solve()
+
+    def widen(self, k: int) -> None:
+        """Let the intervals of family k's single weights reach their unshrunk estimates.
+
+        A shrunk weight's posterior has a long tail towards that estimate, which a normal with its
+        variance lacks. So the square of their distance is added to the variance. No mean changes.
+        """
+        family = self.families[k]
+        means = self.weights[self.positions[k]]
+        cavity = self._cavity(family.prior, self.positions[k])
+        gains = np.maximum(cavity.precision[..., 0], 0)
+        before = family.prior.precision[..., 0]
+        unshrunk = cavity.shift / (gains + 1 / family.total.mean)
+        added = (unshrunk - means) ** 2
+        added *= min(_MOST_WIDENING * len(self.columns) / (np.sum(gains * added) + _NEGLIGIBLE), 1)
+        precision = 1 / (1 / (gains + before) + added) - gains
+        precision = np.maximum(precision, np.minimum(before, _LEAST_PRECISION * gains))
+        prior = Normal(precision[..., None], family.prior.shift + (precision - before) * means)
+        self.families[k] = family._replace(prior=prior)
+        self._solve()
 
     def extended(self, families: list[Family]) -> Regression:
         """With these families, which have more blocks."""
