@@ -33,6 +33,7 @@ class Network(Protocol):
         precision: The prior precision of each weight.
         sizes: Those of the arrays of weights.
         sample: The sites from which curvatures are taken.
+        in_output_layer: Which values of beta belong to it.
         form: What a fit chooses of the network, beside its weights.
     """
 
@@ -42,6 +43,7 @@ class Network(Protocol):
     precision: Float[np.ndarray, " weight"]
     sizes: list[int]
     sample: Int[np.ndarray, " site"]
+    in_output_layer: Bool[np.ndarray, " value"]
     form: PyTree
 
     def with_form(self, form: PyTree) -> Network: ...

@@ -131,9 +131,9 @@ def target_of(
     loss = _Profile(population, now, here, model)
     origin = now.beta
     descent = now.descent
-    if population.fits_weights:
+    if population.fits_weights and not now.resting.any():
         origin, descent = population.optimiser.descend(g, loss, origin, descent)
-    movable = population.movable & descent.trainable
+    movable = population.movable & descent.trainable & ~now.resting
     basis = population.basis(now)
     root = np.hstack([basis.directions @ here.system.root_of_x[0], basis.rest])
     scales = now.linearisation.scales
@@ -183,7 +183,8 @@ def towards(population: Population, now: Estimate, target: Target, share: float)
 
 def with_anchor(population: Population, now: Estimate) -> Estimate:
     """Anchored from now on, if the network has collapsed."""
-    collapsed = population.fits_weights and population.network(now).has_collapsed(now.beta)
+    trains = population.fits_weights and not now.resting.any()
+    collapsed = trains and population.network(now).has_collapsed(now.beta)
     return now._replace(anchored=np.array(now.anchored or collapsed))
 
 

@@ -79,6 +79,7 @@ class Estimate(NamedTuple):
         anchored: Whether the prior pulls the weights to g's anchor.
         n_update: How often it has been fitted to the factors.
         form: The network's.
+        resting: The values of beta that move only when the form is chosen.
         unseen: What is added to each site's centre, to undo what g has memorised of that site.
     """
 
@@ -93,6 +94,7 @@ class Estimate(NamedTuple):
     descent: Descent
     n_update: np.ndarray
     form: PyTree
+    resting: Bool[np.ndarray, " value"]
     unseen: Vectors
 
 

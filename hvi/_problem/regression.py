@@ -93,6 +93,7 @@ class Regressor:
         sample: The sites from which curvatures are taken.
         start: The problem's own beta.
         xM: The covariates, as the network reads them.
+        in_output_layer: The values of beta whose arrays have an axis for the site parameters.
         form: The factor by which the matrices' prior precision exceeds the stated one.
     """
 
@@ -113,6 +114,8 @@ class Regressor:
         each = laplace.weight_precisions(prob.model.guide, arrays, latent.prior_sd)
         self.precision = np.repeat(each, self.sizes)
         self._in_matrix = np.repeat([a.ndim > 1 for a in arrays], self.sizes)
+        is_last = [len(prob.model.pars.M) in a.shape for a in arrays]
+        self.in_output_layer = np.repeat([False, *is_last], [self.n_global, *self.sizes])
         self.form: PyTree = np.array(1.0)
         self._latest: Regressor | None = None
         self._seed = [*np.asarray(seed_of(prob.init_key)).tolist(), _REDRAWN]

@@ -78,6 +78,7 @@ def first_progress(kind: Kind, engine: Engine) -> Progress:
         descent=population.optimiser.first_descent(g, beta),
         n_update=np.array(0),
         form=g.form,
+        resting=np.zeros(len(beta), bool),
         unseen=np.zeros((len(space), g.n_site)),
     )
     centres = population.at(estimate, beta, values).centres.mean

@@ -134,7 +134,9 @@ class ChosenByFolds(Complexity):
         g, copies = self._best(training, g, copies)
         every = np.ones(g.n_site, bool)
         beta = training.run(g, copies.betas[0], every, _FIRST_ITERATIONS)
-        now = now._replace(form=g.form, beta=beta, anchored=np.array(False))
+        # Trained any further, the hidden layers would no longer be like those of the copies.
+        resting = movable & ~g.in_output_layer
+        now = now._replace(form=g.form, beta=beta, anchored=np.array(False), resting=resting)
         return _with_scatter_around(copies.values, population, now, factors)
 
 
