@@ -15,10 +15,10 @@ from jaxtyping import Float
 
 from hvi._model.parameters import Layout
 
-# The mean is one number that is learned once, under a normal prior, so it gets the most room. The
-# other terms have sds with longer tails, which many sites can overrule.
+# A third each for the mean, the covariates and the effects. The last two have sds with tails long
+# enough for many sites to overrule.
 _OF_EFFECTS = 1 / 3  # of the whole, for all of the sites' own effects, the groups and the field
-_OF_COVARIATES = 1 / 3  # of what those leave
+_OF_COVARIATES = 1 / 2  # of what those leave
 
 
 @dataclass(frozen=True)

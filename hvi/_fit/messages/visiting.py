@@ -31,7 +31,7 @@ _STRICTER = 0.6  # sites' moves count in so many of their sds, since they are av
 _CREEP = 0.1  # in Omega's sds, a move of g that does not count
 # The form of g is chosen before the first visit, and again after so many:
 _SECOND_FORM = 4  # if the fit has moved far since
-_LAST_FORM = 16  # when the factors of a hard fit have come near their end
+_LAST_FORM = 12  # when the factors of a hard fit have come near their end
 
 LEAST_BATCHES = 8  # in a visit, after each of which the inner networks take a step
 _BATCH = 512  # sites, at the most

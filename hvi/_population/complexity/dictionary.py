@@ -37,12 +37,12 @@ class Shape(NamedTuple):
     most: int
 
 
-SLOPE_SHARE = 0.4
-CURVE = Shape(share=0.2, n_unit=7, n_feature=5, most=12)  # of one covariate
-RIPPLE = Shape(share=0.1, n_unit=14, n_feature=10, most=2)  # the same, with finer turns
-STEP = Shape(share=0.1, n_unit=1, n_feature=1, most=4)  # at a threshold of one covariate
-PAIR = Shape(share=0.1, n_unit=30, n_feature=14, most=4)  # a surface over two covariates
-SURFACE = Shape(share=0.1, n_unit=48, n_feature=24, most=1)  # over the directions that matter
+SLOPE_SHARE = 0.6
+CURVE = Shape(share=0.14, n_unit=7, n_feature=5, most=12)  # of one covariate
+RIPPLE = Shape(share=0.065, n_unit=14, n_feature=10, most=2)  # the same, with finer turns
+STEP = Shape(share=0.065, n_unit=1, n_feature=1, most=4)  # at a threshold of one covariate
+PAIR = Shape(share=0.065, n_unit=30, n_feature=14, most=4)  # a surface over two covariates
+SURFACE = Shape(share=0.065, n_unit=48, n_feature=24, most=1)  # over the directions that matter
 
 _CURVE_KNOTS = (0.01, 0.1, 0.3, 0.5, 0.7, 0.9, 0.99)  # as quantiles
 _CURVE_WIDTH = 1.5  # of a unit, in distances between knots

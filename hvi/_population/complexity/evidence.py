@@ -13,11 +13,14 @@ from hvi._population.design import Design, Links
 from hvi._population.population import Estimate, Population
 from hvi._population.system import Prior, System
 from hvi._sites.factor import Factors, Integrated, floored
+from hvi._sites.stacks import diagonal
 
 BySite: TypeAlias = Float[np.ndarray, " site"]
 Columns: TypeAlias = Float[np.ndarray, "site column"]
 # In sds. A factor with a slope and hardly any curvature would put its site infinitely far away.
 _FURTHEST = 5.0
+# In sds. A site beyond it counts as so much less precise, or a step would be spent on it alone.
+_OUTLYING = 2.5
 
 
 @dataclass(frozen=True)
@@ -56,13 +59,16 @@ class Evidence:
         factors = floored(factors, centres, factors.precision, scales, 0)
         integrated = Integrated(factors.precision, root)
         pull = integrated.at(factors.slope(centres))[1]
+        precision = integrated.precision()
+        kept = np.minimum(_OUTLYING * np.sqrt(diagonal(precision)) / np.abs(pull), 1)
+        kept = np.where(kept > 0, kept, 1)
         effects = [
             one._replace(links=Links(*(a[..., sites] for a in one.links)))
             for one in population.design.effects
         ]
         return Evidence(
-            precision=np.moveaxis(integrated.precision(), -1, 0),
-            pull=pull.T,
+            precision=np.moveaxis(kept[:, None] * precision * kept, -1, 0),
+            pull=(kept**2 * pull).T,
             own_variances=variances,
             design=Design(effects, len(variances), len(sites)),
             priors=population.priors(now.hyper),
