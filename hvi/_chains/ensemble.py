@@ -27,6 +27,7 @@ from hvi._fit.solvers import Solver
 from hvi._jax.random import derive, member_seeds
 from hvi._jax.settings import own_settings
 from hvi._labelled import LabelledArray
+from hvi._model.adaptive import AdaptiveNetwork
 from hvi._model.network import MLP
 from hvi._predict.predict import predict_hvi, predict_point_hvi, sample_posterior
 from hvi._predict.selection import NEW
@@ -181,14 +182,15 @@ def _restarted(prob: HybridProblem, seed: Seed) -> HybridProblem:
     g, inner = _redrawn(prob.settings["g"], seed), enumerate(prob.settings["networks"].items())
     networks = {name: _redrawn(one, np.asarray(derive(seed, k))) for k, (name, one) in inner}
     fitted: Any = {"q": {}, "rows": {}, "spread": None, "draws": None, "likelihood_weights": None}
-    state = dataclasses.replace(prob.state, stage="start", **fitted)
+    state = dataclasses.replace(prob.state, stage="start", inner_spread=None, **fitted)
     return rebuilt(prob, state, g=g, networks=networks, init_key=seed)
 
 
 def _starts(prob: HybridProblem, seeds: np.ndarray) -> list[HybridProblem]:
     starts = [_restarted(prob, own) for own in seeds[:2]]
     pairs = zip(*(jax.tree.leaves(start.built.weights) for start in starts), strict=True)
-    if prob.schema.n_covariate and all(np.array_equal(*pair) for pair in pairs):
+    is_default = isinstance(prob.model.network, AdaptiveNetwork)  # its start does not matter
+    if prob.schema.n_covariate and not is_default and all(np.array_equal(*pair) for pair in pairs):
         warn(
             "g cannot be given other first weights, so all members start from the same ones and "
             "will understate the disagreement. Pass a factory g(key, n_in, n_out), or "

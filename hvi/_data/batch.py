@@ -46,10 +46,12 @@ class Batch(NamedTuple):
         tempering: What each site's log likelihood is multiplied by.
         series: What the network of the parameters that vary in time reads, (obs, series).
         drift: What it adds to each of those on the unconstrained scale, (obs,). None is nothing.
+            In a prediction it may be (obs, particle).
         n_window: How many windows each site's rows make.
         inputs: By latent, what it reads of these sites, such as the level of their group.
         identity: A number made from each site's id, under which a prediction draws its noise.
         xM_fitted: The covariates that fitted sites had in the fit, if `xM` has others.
+        shifts: In a prediction's run, each particle's move of the networks that `f` calls.
     """
 
     xM: Any = None
@@ -69,6 +71,7 @@ class Batch(NamedTuple):
     inputs: Any = None
     identity: Any = None
     xM_fitted: Any = None
+    shifts: Any = None
 
     @property
     def for_M(self) -> Batch:
@@ -129,6 +132,10 @@ def take(values: Shaped[Array, "all ..."], index: Index = slice(None)) -> Array:
     xp = namespace(values)
     rows = values[index] if xp is np else values.at[index].get(mode="promise_in_bounds")  # type: ignore[union-attr]
     return xp.moveaxis(rows, rows.ndim - values.ndim, -1)
+
+
+def by_particle(drift: Float[Array, "obs *particle site"]) -> Float[Array, "obs particle site"]:
+    return drift if drift.ndim == 3 else drift[:, None]
 
 
 def site_bytes(tree: PyTree) -> int:

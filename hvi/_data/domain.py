@@ -10,13 +10,17 @@ import numpy as np
 from jaxtyping import Float, Int, UInt8
 
 from hvi._data.arrays import streams_of
+from hvi._data.batch import site_sample
+from hvi._data.bulk import Bulk
 from hvi._data.comparing import site_blocks
 from hvi._data.dates import UNEVEN
-from hvi._data.schema import Schema, covariate_blocks
+from hvi._data.schema import Schema, covariate_blocks, without_series
 from hvi._data.site_data import SiteData
 
 _REGULAR = 0.75  # the share of a regular series' steps that are its usual one; the rest are gaps
 SECONDS_PER_DAY = 86_400
+_SITES_FOR_COVARIANCE = 1024
+_PAIRS_OF_DEVIATIONS = 64  # which give a correlation to about 0.1
 
 
 class Magnitude(NamedTuple):
@@ -62,12 +66,32 @@ class Domain:
         ranges: Each covariate's least and greatest value.
         magnitudes: Those of the drivers.
         steps: The shortest and the longest time step in seconds, if most sites have a regular one.
+        deviations: Made-up ones of the covariates from their means, which vary as the real ones do.
     """
 
     n_site: int
     ranges: Float[np.ndarray, "2 covariate"]
     magnitudes: dict[str, Magnitude] = field(default_factory=dict)
     steps: tuple[float, float] | None = None
+    deviations: Float[np.ndarray, "row covariate"] | None = None
+
+
+def _deviations(schema: Schema, data: SiteData) -> Float[np.ndarray, "row covariate"]:
+    """Normal draws with the covariates' covariance, as random sums of some sites' deviations."""
+    if not schema.n_covariate:
+        return np.zeros((0, 0))
+    by_id = np.argsort(data.site_ids, kind="stable")[
+        site_sample(data.n_site, _SITES_FOR_COVARIANCE)
+    ]
+    some = without_series(data).load(by_id)
+    x = np.asarray(schema.covariates_of(some), np.float64)
+    known = ~np.isnan(x) & Bulk.of(x).holds(x)
+    count = np.maximum(known.sum(axis=0), 1)
+    x = np.where(known, x - np.sum(x, axis=0, where=known) / count, 0)
+    half = np.random.default_rng(0).standard_normal((_PAIRS_OF_DEVIATIONS, len(x))) @ x
+    drawn_sd = np.sqrt(np.mean(half**2, axis=0))
+    half *= np.sqrt(np.sum(x**2, axis=0) / count) / np.where(drawn_sd > 0, drawn_sd, 1)
+    return np.vstack([half, -half])
 
 
 def domain_of(schema: Schema, data: SiteData) -> Domain:
@@ -81,7 +105,7 @@ def domain_of(schema: Schema, data: SiteData) -> Domain:
     limits = None
     if 2 * len(regular) > len(steps):
         limits = float(regular.min()), float(regular.max())
-    return Domain(data.n_site, np.stack([low, high]), magnitudes, limits)
+    return Domain(data.n_site, np.stack([low, high]), magnitudes, limits, _deviations(schema, data))
 
 
 def covariates_by_block(

@@ -8,12 +8,15 @@ import numpy as np
 from jaxtyping import Float
 
 from hvi._data.arrays import SiteArray, streams_of
+from hvi._data.batch import site_sample
+from hvi._data.bulk import Bulk
 from hvi._data.readers.spellings import fold
 from hvi._data.site_data import SiteData
-from hvi._errors import listing
+from hvi._errors import DataWarning, listing, warn
 from hvi._jax.arrays import namespace
 
 _SITES_PER_READ = 65_536
+_SITES_FOR_BULK = 4096
 _SINGLE_ROUNDING, _DOUBLE_ROUNDING, _FEW_VALUES = 1e-6, 1e-12, 8
 
 
@@ -167,13 +170,22 @@ def schema_of(data: SiteData) -> Schema:
 def covariate_moments(
     data: SiteData,
 ) -> tuple[Float[np.ndarray, " covariate"], Float[np.ndarray, " covariate"]]:
-    """Each covariate's mean and sd. A 0/1 category, or a constant up to rounding, gets sd 1."""
+    """Each covariate's mean and sd. A 0/1 category, or a constant up to rounding, gets sd 1.
+
+    Wild values are left out, with a warning. One would squeeze all others into a single point.
+    """
     if data.xM is None:
         return np.zeros(0), np.ones(0)
     only = without_series(data).replace(impute=True)
     count, mean, squares = np.zeros((3, data.n_covariate))
+    bulk = Bulk.of(only.load(site_sample(data.n_site, _SITES_FOR_BULK)).xM)
+    wild: dict[int, list[object]] = {}
     for _, some in covariate_blocks(only):
         x = some.xM.astype(np.float64)
+        outside = ~bulk.holds(x)
+        for j in np.flatnonzero(outside.any(axis=0)):
+            wild.setdefault(j, []).extend(some.site_ids[outside[:, j]].tolist())
+        x[outside] = np.nan
         n = (~np.isnan(x)).sum(axis=0)
         centre = np.nansum(x, axis=0) / np.maximum(n, 1)
         centre += np.nansum(x - centre, axis=0) / np.maximum(n, 1)  # undoes the sum's rounding
@@ -184,6 +196,14 @@ def covariate_moments(
     if not count.all():
         empty = [data.covariates[j] if data.covariates else j for j in np.flatnonzero(count == 0)]
         raise ValueError(f"Covariate(s) {listing(empty)} are missing at every site. Remove them.")
+    for j, ids in wild.items():
+        name = data.covariates[j] if data.covariates else f"xM[{j}]"
+        warn(
+            f"At the site(s) {listing(ids)} the covariate {name!r} lies far from all its other "
+            "values. Check its unit there, and codes for missing values. If it spans orders of "
+            "magnitude, give its logarithm.",
+            DataWarning,
+        )
     sd = np.sqrt(np.maximum(squares, 0) / count)
     levels = {f"{name}={k}" for name, ks in data.categories.items() for k in ks}
     unscaled = np.array([name in levels for name in data.covariates or [None] * len(sd)], bool)

@@ -104,6 +104,21 @@ class NetworkSpread(NamedTuple):
         return self._replace(factor=self.factor[: self.factor.shape[1]])
 
 
+class InnerSpread(NamedTuple):
+    """The Gaussian of the inner networks' weights, which are joined and in their prior sds.
+
+    Attributes:
+        axes, sds: Its principal directions, as far as the data inform them, and the sd along each.
+        rest: The sd in all other directions.
+        coupling: How far each fitted site's parameters follow a move along each axis.
+    """
+
+    axes: Float[np.ndarray, "weight axis"]
+    sds: Float[np.ndarray, " axis"]
+    rest: float
+    coupling: Float[np.ndarray, "site par axis"]
+
+
 class PopulationDraws(NamedTuple):
     """Joint draws of all that lies above the sites, under site effects. Draws are the last axis.
 
@@ -170,6 +185,7 @@ class State:
         structure: By latent, the levels of a group or the knots of a field, with their values.
         conditioned: After `condition`, whether its sites were "new" or "fitted" ones. All that
             lies above them has not seen the observations that it was given.
+        inner_spread: The uncertainty of the inner networks, after a fit with site effects.
         made_up_site: After `load`, the site at which the file checked the user's code. It serves
             the next `save` where there are no data.
     """
@@ -192,6 +208,7 @@ class State:
     structure: dict[str, Structure] = field(default_factory=dict)
     conditioned: str | None = None
     made_up_site: dict[str, PyTree] | None = None
+    inner_spread: InnerSpread | None = None
 
     @property
     def trained(self) -> bool:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -16,6 +19,13 @@ from hvi._jax.packing import Packing
 from hvi._jax.static import Static
 from hvi._model.network import Network, SplitNetwork
 from hvi._types import Array, PyTree, Scalar
+
+
+class Shifted(NamedTuple):
+    """Stands for the network that is linearised at `weights`, and then moved by `shift`."""
+
+    weights: Float[Array, " weight"]
+    shift: Float[Array, " weight"]
 
 
 @dataclass(frozen=True)
@@ -54,7 +64,9 @@ class InnerNetwork:
         """Up to a constant."""
         return 0.5 * jnp.sum(self.precision * weights * weights)
 
-    def at(self, weights: Float[Array, " weight"]) -> Weighted:
+    def at(self, weights: Float[Array, " weight"] | Shifted) -> Weighted:
+        if isinstance(weights, Shifted):
+            return self.at(weights.weights).shifted(weights.shift)
         return Weighted(self.packing.unpack([weights]), self)
 
 
@@ -65,18 +77,39 @@ class Weighted:
 
     _weights: PyTree
     _inner: InnerNetwork = dataclasses.field(metadata={"static": True})
+    _shift: Float[Array, " weight"] | None = None
 
     @property
     def module(self) -> Any:
         return self._inner.network.module(self._weights, self._inner.frozen.value)
 
+    def shifted(self, shift: Float[Array, " weight *trailing"]) -> Weighted:
+        """Whose results are linear in this move of the weights."""
+        return dataclasses.replace(self, _shift=shift)
+
+    def _run(self, use: Callable[[Any], PyTree]) -> PyTree:
+        """`use(module)`, plus its derivative along any shift."""
+
+        def at(weights: PyTree) -> PyTree:
+            module = Weighted(weights, self._inner).module
+            return use(eqx.nn.inference_mode(module) if isinstance(module, eqx.Module) else module)
+
+        if self._shift is None:
+            return at(self._weights)
+        weights = jax.lax.stop_gradient(self._weights)
+        results = jax.jvp(at, (weights,), (self._inner.packing.unpack([self._shift]),))
+        return jax.tree.map(lambda a, b: a + b if eqx.is_inexact_array(a) else a, *results)
+
+    def _method(self, name: str, *args: PyTree, **kwargs: PyTree) -> Any:
+        return self._run(lambda module: getattr(module, name)(*args, **kwargs))
+
     def __call__(self, *args: PyTree, **kwargs: PyTree) -> Any:
-        module = self.module
-        return (eqx.nn.inference_mode(module) if isinstance(module, eqx.Module) else module)(
-            *args, **kwargs
-        )
+        return self._run(lambda module: module(*args, **kwargs))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in ("shape", "dtype", "aval", "sharding"):
             raise AttributeError(name)
-        return getattr(self.module, name)
+        attribute = getattr(self.module, name)
+        if self._shift is None or not callable(attribute) or inspect.isclass(attribute):
+            return attribute
+        return functools.partial(self._method, name)

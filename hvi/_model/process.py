@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int
 
-from hvi._data.batch import INNER_AXES, Batch, Inner
+from hvi._data.batch import INNER_AXES, Batch, Inner, by_particle
 from hvi._errors import listing
 from hvi._jax.trailing import map_trailing
 from hvi._model.entries import Parameter
@@ -288,7 +288,7 @@ class _HostCall:
             self._zeta[at] = [z[:, None] for z in self._zeta[at]]
         for label, drift in self._drifts.items():
             k = self._layout.labels.index(label)
-            self._zeta[k] = self._zeta[k] + self._rows(drift[:, None])
+            self._zeta[k] = self._zeta[k] + self._rows(by_particle(drift))
         self._theta = {name: self._rows(a[..., None, None]) for name, a in fixed.items()}
         self._theta |= self._layout.on_host(self._zeta)
         self._x = {k: self._rows(a) for k, a in drivers(Batch(x=x, shared=shared)).items()}

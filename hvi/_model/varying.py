@@ -17,7 +17,7 @@ from hvi._data.site_data import SiteData
 from hvi._data.trials import padding_of
 from hvi._errors import listing
 from hvi._jax.arrays import full_precision, namespace
-from hvi._model.inner import InnerNetwork
+from hvi._model.inner import InnerNetwork, Shifted
 from hvi._model.network import MLP
 from hvi._types import Array, Arrays, Key
 
@@ -25,6 +25,10 @@ _MEMORIES = (1.0, 4.0, 16.0, 64.0)  # in steps: from the present value to about 
 _HIDDEN = 16  # units
 # So many steps back, the longest running mean has forgotten all but exp(-16), float32's rounding.
 _REMEMBERED = 16 * int(max(_MEMORIES))
+_LEVEL_SCALE = (
+    0.05  # b; the pull of a site's own effect is 1 / its sd, so this wins if that is more
+)
+_LEVEL_BEND = 0.02  # d
 _YEAR = 365.2425  # days
 _SITES_FOR_MOMENTS = 512  # enough to standardise a series, and few to read from disk
 
@@ -130,7 +134,7 @@ class Varying:
 
     def drift(
         self,
-        weights: Float[Array, " weight"],
+        weights: Float[Array, " weight"] | Shifted,
         series: Float[Array, "obs series site"] | Excerpt,
         xM: Float[Array, "covariate site"],
     ) -> Arrays:
@@ -146,6 +150,16 @@ class Varying:
             outputs = jax.vmap(network.__call__, -1, -1)(inputs, *start)
         outputs = outputs.reshape(len(series), len(self.labels), -1).astype(series.dtype)
         return {label: self.scales[k] * outputs[:, k] for k, label in enumerate(self.labels)}
+
+    def neg_log_level_prior(self, drift: Arrays) -> Float[Array, " site"]:
+        """Keeps a drift from taking over its parameter's level, which is the site's own to set.
+
+        With m a drift's mean over time, in its scale, that is sqrt(m**2 + d**2) / b. Like a
+        Laplace prior it holds m at zero against a weak pull, and costs little where data insist.
+        """
+        means = jnp.stack([drift[k].mean(axis=0) for k in self.labels])
+        means = means / np.array(self.scales, means.dtype)[:, None]
+        return jnp.sum(jnp.sqrt(means**2 + _LEVEL_BEND**2), axis=0) / _LEVEL_SCALE
 
     def require_complete(self, drivers: Mapping[str, np.ndarray]) -> None:
         """Raise if a series has a gap, since all that follows would rest on a made-up value."""

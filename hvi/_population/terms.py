@@ -166,7 +166,9 @@ class MaternFields(Term):
 
     @property
     def start(self) -> Hyper:
-        return np.concatenate([self.sds.start, self.range_prior.loc.repeat(self.n_effect)])
+        """With short ranges. A long one is a mode of its own, where a field is just a level."""
+        short = self.range_prior.loc - self.range_prior.scale
+        return np.concatenate([self.sds.start, short.repeat(self.n_effect)])
 
     @property
     def n_effect(self) -> int:

@@ -60,6 +60,7 @@ class Continuation:
     Attributes:
         n_step: How many steps lie behind it.
         read: What `g_t` has read at each site, or None.
+        seed: That of its draws of the inner networks' weights, or None.
     """
 
     def __init__(
@@ -79,6 +80,7 @@ class Continuation:
                 f"start has no state for the site(s) {listing(self.selection.site_ids[~found])}. "
                 "Give data of the sites that it predicted."
             )
+        self.seed = start._earlier.seed.value
         self.start, self.n_step = start, start._earlier.n_step
         parts = start.theta_P, start.theta_M, Start(start.state, *start._earlier.looked_back)
         has_draws = "draw" in start.theta_M.dims

@@ -14,9 +14,9 @@ import numpy as np
 from jaxtyping import Int
 
 from hvi._data.arrays import streams_of
-from hvi._data.batch import BATCH_AXES, Batch, cast, fill_gaps, padded, take
+from hvi._data.batch import BATCH_AXES, Batch, Inner, cast, fill_gaps, padded, take
 from hvi._data.trials import padding_of
-from hvi._devices.placement import BY_DRAW, BY_SITE, Axes, fetch
+from hvi._devices.placement import BY_DRAW, BY_PARTICLE, BY_SITE, Axes, fetch
 from hvi._errors import listing
 from hvi._jax.arrays import full_precision
 from hvi._jax.random import Stream, derive, key_of
@@ -122,6 +122,7 @@ class _Extras(NamedTuple):
         length: Each site's steps before any padding.
         seeds: Those of the replicated observations, if any are wanted.
         y: A result that was made ahead.
+        inner: Each draw's shift of the networks that `f` calls, and its drift; or None.
     """
 
     unknown: Any
@@ -130,9 +131,11 @@ class _Extras(NamedTuple):
     start: Any
     seeds: Any
     y: Any
+    inner: Any
 
 
-_EXTRA_AXES = _Extras(*[BY_SITE] * 3, *[BY_DRAW] * 3)
+_INNER_AXES = Inner(BY_PARTICLE, BY_DRAW)
+_EXTRA_AXES = _Extras._make([*[BY_SITE] * 3, *[BY_DRAW] * 3, _INNER_AXES])
 
 
 def _masked(by_name: Arrays, unknown: Arrays, prefix: str = "") -> Arrays:
@@ -153,6 +156,8 @@ def _on_device(
     objective: Objective, wanted: Wanted, zeta: Zeta, batch: Batch, extras: _Extras
 ) -> tuple[Results, Array | None]:
     model, platform = objective.model, objective.places.P.platform
+    if extras.inner is not None:
+        batch = batch._replace(shifts=extras.inner.networks, drift=extras.inner.drift)
     states = end = joins = y_rep = theta_T = None
     if model.process.has_state:
         run, course = model.course(zeta, batch, extras.start, extras.length, platform)
@@ -246,6 +251,7 @@ def results_at(
     seed: Seed | None,
     start: Start | None,
     first: int,
+    inner: Inner | None,
 ) -> Results:
     """The parameters and outputs of the draws from number `first` on; with a `seed`, noise too."""
     chunk, place = visit.chunk, visit.objective.places.P
@@ -260,7 +266,10 @@ def results_at(
         jax.tree.map(lambda a: take(a, index), (unknown, at_end, length, unc)), BY_SITE
     )
     seeds = None if seed is None else place.put((seed, np.uint32(first)))
-    extras = _Extras._make([*by_site, place.put(start, BY_DRAW), seeds, visit.ahead()])
+    if inner is not None:
+        visit = visit._replace(chunk=chunk._replace(batch=chunk.batch._replace(drift=inner.drift)))
+        inner = place.put(inner, _INNER_AXES)
+    extras = _Extras._make([*by_site, place.put(start, BY_DRAW), seeds, visit.ahead(), inner])
     options = (
         tile_options()
         if is_tiled(visit.objective, chunk.batch, math.prod(visit.zeta.M.shape[1:]))
@@ -309,6 +318,7 @@ def _earlier(
     n_before: int,
     n_rows: Int[np.ndarray, " site"],
     read: Read | None,
+    seed: Seed | None,
 ) -> Earlier:
     shapes = {name: selection.data.xP[name].shape[1:] for name in selection.prob.schema.drivers}
     n_step = selection.prob.model.process.n_step(shapes)
@@ -319,7 +329,9 @@ def _earlier(
         n_dated = n_step - (~np.isnat(dates))[:, ::-1].argmax(axis=1)
         last = np.maximum(np.minimum(n_dated, n_rows) - 1, 1)
         ends = np.take_along_axis(dates, last[:, None] + [-1, 0], axis=1)
-    return Earlier((end.past, end.last), n_before + n_step, Static(ends), Static(read))
+    return Earlier(
+        (end.past, end.last), n_before + n_step, Static(ends), Static(read), Static(seed)
+    )
 
 
 def labelled(
@@ -331,11 +343,13 @@ def labelled(
     n_before: int = 0,
     n_rows: Int[np.ndarray, " site"] | None = None,
     read: Read | None = None,
+    seed: Seed | None = None,
 ) -> Prediction:
     """Label results for the selected sites.
 
     `lead` names the axes before the sites, and `n_before` counts the steps of earlier runs. With
     `n_rows`, the steps that each site has run, a later run can carry on from the result.
+    `read` and `seed` are as in `Earlier`.
     """
     end = results.end
     model, pars = selection.prob.model, selection.prob.model.pars
@@ -349,7 +363,7 @@ def labelled(
 
     earlier = None
     if end and n_rows is not None:
-        earlier = _earlier(selection, end, n_before, n_rows, read)
+        earlier = _earlier(selection, end, n_before, n_rows, read, seed)
     site_coords = {"site": selection.site_ids, "par": pars.M.entries}
     return Prediction(
         theta_P=LabelledArray(

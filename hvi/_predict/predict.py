@@ -16,7 +16,7 @@ from hvi._data.batch import Batch
 from hvi._data.site_data import SiteData
 from hvi._devices.memory import host_memory
 from hvi._devices.movers import GDevs
-from hvi._devices.placement import WHOLE, Axes, Place, fetch, places_of, require_room
+from hvi._devices.placement import BY_DRAW, WHOLE, Axes, Place, fetch, places_of, require_room
 from hvi._devices.threads import n_core, side_by_side
 from hvi._errors import listing, require_count, warn
 from hvi._guide.state import PopulationDraws
@@ -28,6 +28,7 @@ from hvi._objective.tiles import is_tiled
 from hvi._predict.continuation import Continuation
 from hvi._predict.draws import drawn_state, has_population
 from hvi._predict.evaluate import (
+    Drawn,
     Sampler,
     Visit,
     evaluate,
@@ -46,6 +47,7 @@ from hvi._predict.outputs import (
 from hvi._predict.passes import in_passes
 from hvi._predict.population import labelled_population
 from hvi._predict.selection import NEW, Chunk, Selection, select
+from hvi._predict.widening import InnerDraws, of_missing_covariates
 from hvi._problem.alone import lacks_population
 from hvi._problem.checks import check_series, output_shapes
 from hvi._problem.problem import HybridProblem
@@ -174,6 +176,9 @@ class Predictor:
         if start is not None:
             self.sampler = functools.partial(start.drawn, self._n_padded)
             self._seed = np.asarray(derive(seed_of(key), start.n_step)) if noise else None
+        self._inner_seed = start.seed if start else None
+        if start is None and self.objective.draws and prob.state.inner_spread is not None:
+            self._inner_seed = np.asarray(seed_of(key))
         sample = prob.prepare(first := selection.chunk(0, 3).data, observed=False)
         numbers = len(prob.model.pars.M.entries)
         numbers += self._numbers(sample, first.site_ids) if run else 0
@@ -214,6 +219,36 @@ class Predictor:
         varying = len(model.in_time.entries) * sample.series.shape[1] if model.varying else 0
         return varying + sum(math.prod(a.shape) for a in jax.tree.leaves(results))
 
+    @functools.cached_property
+    def _inner(self) -> InnerDraws | None:
+        """Draws of the inner networks' weights. A sampler of the caller's own has none."""
+        if self._inner_seed is None or (self.sampler is not None and self._start is None):
+            return None
+        return InnerDraws.of(self.selection.prob, self._inner_seed, self._n_padded)
+
+    def _posterior_sampler(self) -> Sampler:
+        """Fitted sites follow the inner networks' draws, and new ones what they lack."""
+        prob = self.selection.prob
+        objective = self.objective
+        sampler = posterior_sampler(
+            self._key, prob, objective, self.n_draw, network=objective.draws
+        )
+        if not (objective.draws and has_population(prob)):
+            return sampler
+
+        def widened(chunk: Chunk) -> Drawn:
+            drawn = sampler(chunk)
+            if self.selection.fitted is None:
+                moves = of_missing_covariates(prob, chunk, seed_of(self._key), self._n_padded)
+            else:
+                moves = self._inner and self._inner.of_fitted_sites(chunk)
+            if moves is None:
+                return drawn
+            moves = objective.places.M.put(moves.astype(prob.model.dtype), BY_DRAW)
+            return drawn._replace(zeta=drawn.zeta._replace(M=drawn.zeta.M + moves))
+
+        return widened
+
     def _results(self, visit: Visit, draws: slice | None = None) -> Results:
         if not self._run:
             return parameters_at(visit)
@@ -222,7 +257,11 @@ class Predictor:
             visit = visit._replace(zeta=jax.tree.map(lambda a: a[:, draws], visit.zeta))
             start = jax.tree.map(lambda a: a[..., draws, :], start)
         first = draws.start if draws else 0
-        arguments = self.selection.prob, visit, self._wanted, self._seed, start, first
+        place = self.objective.places.M
+        inner = self._inner and self._inner.at(
+            self.selection, visit.chunk, place, draws or slice(None)
+        )
+        arguments = self.selection.prob, visit, self._wanted, self._seed, start, first, inner
         with visit.naming_sites():
             return jax.block_until_ready(awaited(self.objective, lambda: results_at(*arguments)))
 
@@ -256,9 +295,7 @@ class Predictor:
     def _visited(self, work: Callable[[Visit], T]) -> Iterator[tuple[Chunk, T]]:
         prob, objective = self.selection.prob, self.objective
         place = objective.places.P
-        sampler = self.sampler or posterior_sampler(
-            self._key, prob, objective, self.n_draw, network=objective.draws
-        )
+        sampler = self.sampler or self._posterior_sampler()
         of_sites = 0.0
         visits = evaluate(self.selection, objective, sampler, self.width, observed=False)
         for visit, done in side_by_side(work, visits, self._n_thread):
@@ -320,7 +357,8 @@ class Predictor:
         if read and self._start and self._start.read:
             read = [np.concatenate(pair) for pair in zip(self._start.read, read, strict=True)]
         n_rows = np.concatenate(self._lengths) if self._lengths else None
-        return labelled(self.selection, results, entropy, population, lead, n_before, n_rows, read)
+        past = n_before, n_rows, read, self._inner and self._inner_seed
+        return labelled(self.selection, results, entropy, population, lead, *past)
 
 
 def posterior_predictor(

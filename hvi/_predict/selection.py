@@ -23,7 +23,7 @@ from hvi._problem.model import Model
 from hvi._problem.problem import HybridProblem
 from hvi._problem.results import Fit, runnable
 from hvi._raster import require_same_cells
-from hvi._types import DefaultText, Indices
+from hvi._types import Arrays, DefaultText, Indices
 
 NEW = DefaultText("new")
 _drift = program()(Model.drift_at)
@@ -148,13 +148,24 @@ class Selection:
         return None if np.array_equal(former, xM) else np.asarray(former)
 
     def _drifted(self, part: slice, batch: Batch) -> Batch:
-        read, rows = (batch, None) if self.before is None else self.before(part, batch)
-        model, place = self.prob.model, self.place or host()
+        model = self.prob.model
+        place = self.place or host()
         weights = model.inner_weights(self.prob.state.q)
-        drift = fetch(_drift(model, *place.one.put((weights, Batch(read.xM, series=read.series)))))
-        if rows is not None:
-            drift = {name: np.take_along_axis(a, rows, axis=0) for name, a in drift.items()}
+        drift = self.drift(
+            part, batch, lambda read: fetch(_drift(model, *place.one.put((weights, read))))
+        )
         return batch._replace(drift=drift)
+
+    def drift(self, part: slice, batch: Batch, g_t: Callable[[Batch], Arrays]) -> Arrays:
+        """What `g_t` gives at the batch's rows, once it has read any rows before them."""
+        read, rows = (batch, None) if self.before is None else self.before(part, batch)
+        drift = g_t(Batch(read.xM, series=read.series))
+        if rows is None:
+            return drift
+        return {
+            name: np.take_along_axis(a, rows.reshape(len(rows), *[1] * (a.ndim - 2), -1), 0)
+            for name, a in drift.items()
+        }
 
     def chunks(self, width: int, observed: bool = False) -> Iterator[Chunk]:
         """All sites, in chunks of that width."""

@@ -257,6 +257,7 @@ def assemble(
         checksums=state.checksums if data is None else None,
         approx=approx,
         draws=state.draws,
+        inner_spread=state.inner_spread,
         likelihood_weights=state.likelihood_weights,
         conditioned=state.conditioned,
         made_up_site=state.made_up_site,

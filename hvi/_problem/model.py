@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
-from hvi._data.batch import Batch, Inner, prepare
+from hvi._data.batch import Batch, Inner, by_particle, prepare
 from hvi._data.site_data import SiteData
 from hvi._devices.placement import host
 from hvi._errors import listing
@@ -131,6 +131,17 @@ class Model:
         """The entries of `q` that are the inner networks' weights."""
         return {one.key: q[one.key] for one in self.inner_networks}
 
+    @property
+    def inner_prior_sds(self) -> Float[np.ndarray, " weight"]:
+        """Those of all their weights, one network after the other."""
+        return np.concatenate([one.precision for one in self.inner_networks], dtype=float) ** -0.5
+
+    def by_inner_network(self, values: Float[np.ndarray, " weight *draw"]) -> dict[str, np.ndarray]:
+        """Such an array in parts, under the keys that the weights have in `q`."""
+        ends = np.cumsum([one.packing.size for one in self.inner_networks])
+        keys = [one.key for one in self.inner_networks]
+        return dict(zip(keys, np.split(values, ends[:-1]), strict=True))
+
     def networks_at(self, q: Mapping[str, Array]) -> Arrays:
         """Those that `f` calls, with their weights in `q`."""
         return {name: one.at(q[one.key]) for name, one in self.networks.items()}
@@ -179,10 +190,12 @@ class Model:
         theta = {name: theta[name] for name in batch.fixed}
         theta |= {name: a[..., None] for name, a in self.pars.P.constrain(zeta.P).items()}
         theta |= self.pars.M.constrain(zeta.M)
+        for name, shift in (batch.shifts or {}).items():
+            theta[name] = theta[name].shifted(shift[..., None])
         drifts = self._with_drift(batch, 1).drift or {}
         for p, at in self.pars.M.spans_of(drifts):
             own = [
-                z[None] + drifts[one.name][:, None] if one.name in drifts else z[None]
+                z[None] + by_particle(drifts[one.name]) if one.name in drifts else z[None]
                 for one, z in zip(p.coordinates, zeta.M[at], strict=True)
             ]
             theta[p.name] = jnp.moveaxis(p.constrain(own), -3, 0)

@@ -157,7 +157,21 @@ def _with_inner(
             if state.trained and new["time_varying"] and "g_t" not in changes:
                 warn("The fitted g_t does not suit the change, and starts afresh. Solve again.")
     q = {name: a for name, a in state.q.items() if name not in stale}
-    return dataclasses.replace(state, q=q, inputs=inputs)
+    state = dataclasses.replace(state, q=q, inputs=inputs)
+    spread = built.state.inner_spread
+    same_networks = list(old["networks"]) == list(new["networks"]) and not stale
+    same_networks &= all(old[k] == new[k] for k in ("time_varying", "network_prior_sd"))
+    if spread is None or state.draws is None or not same_networks:
+        return state
+    data = new["train_data"]
+    if data is not None and data is not old["train_data"]:
+        assert built.state.site_ids is not None
+        rows = {"coupling": spread.coupling}
+        start = {"coupling": 0 * spread.coupling[0]}
+        spread = spread._replace(
+            **_rows_by_site(rows, built.state.site_ids, old["train_data"], data, start)
+        )
+    return dataclasses.replace(state, inner_spread=spread)
 
 
 def replaced(built: Assembled, old: Settings, changes: Settings) -> tuple[Settings, Assembled]:

@@ -16,7 +16,7 @@ from hvi._model.likelihood import Observation
 from hvi._problem.build import require_dtype
 from hvi._problem.problem import HybridProblem
 from hvi._problem.user_code import use_present_code
-from hvi._types import Arrays, PyTree
+from hvi._types import Arrays, PyTree, Seed
 
 
 @dataclass(frozen=True)
@@ -170,7 +170,8 @@ class Population:
 
     Attributes:
         mean: g at the mean covariates, (draw, par).
-        slope: Its mean derivative per sd of a covariate, (draw, covariate, par); or None.
+        slope: Its mean derivative per sd of a covariate, (draw, covariate, par); or None. For a
+            level of a category it is the mean difference from the first level, whose own is 0.
         sd: Omega's sds, (draw, par). That of a parameter without an effect is 0.
         cor: Omega's correlations, (draw, par, par2).
         groups: The effects of each group, by its name.
@@ -232,12 +233,15 @@ class Earlier:
         looked_back: The `past` and `last` of a `Start`, with draws and sites first.
         n_step: How many steps lie behind it.
         ends: The last two dates of each site, or None.
+        read: What `g_t` has read, or None.
+        seed: That of its draws of the inner networks' weights, or None.
     """
 
     looked_back: tuple[PyTree, PyTree]
     n_step: int = field(metadata={"static": True})
     ends: Static[np.ndarray | None] = field(metadata={"static": True})
     read: Static[Read | None] = field(metadata={"static": True})
+    seed: Static[Seed | None] = field(metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass

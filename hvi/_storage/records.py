@@ -16,7 +16,7 @@ from hvi._data.domain import Domain, Magnitude, covariate_checksums
 from hvi._data.schema import Schema
 from hvi._data.site_data import SiteData
 from hvi._devices.placement import host, host_places
-from hvi._guide.state import NetworkSpread, PopulationDraws, State
+from hvi._guide.state import InnerSpread, NetworkSpread, PopulationDraws, State
 from hvi._jax.arrays import full_precision
 from hvi._jax.random import is_key
 from hvi._jax.static import program
@@ -54,6 +54,7 @@ STATE_FIELDS = (
     "conditioned",
 )
 DRAW_FIELDS = ("index", "shift", "omega", "mean", "slope", "linearised", "structure", "divergence")
+INNER_FIELDS = ("axes", "sds", "rest", "coupling")
 INPUT_FIELDS = ("name", "width", "mean", "sd", "is_date")
 INFO_FIELDS = (
     *("reason", "converged", "steps", "skipped_steps", "epochs", "devices"),
@@ -95,7 +96,9 @@ def _domain_record(domain: Domain | None) -> Record | None:
     if domain is None:
         return None
     magnitudes = {name: list(one) for name, one in domain.magnitudes.items()}
-    return fields_of(domain, ("n_site", "ranges", "steps")) | {"magnitudes": magnitudes}
+    return fields_of(domain, ("n_site", "ranges", "steps", "deviations")) | {
+        "magnitudes": magnitudes
+    }
 
 
 def _build_domain(record: Record | None) -> Domain | None:
@@ -103,7 +106,7 @@ def _build_domain(record: Record | None) -> Domain | None:
         return None
     magnitudes = {name: Magnitude(*numbers) for name, numbers in record["magnitudes"].items()}
     steps = record["steps"] and tuple(record["steps"])
-    return Domain(record["n_site"], record["ranges"], magnitudes, steps)
+    return Domain(record["n_site"], record["ranges"], magnitudes, steps, record["deviations"])
 
 
 def state_record(prob: HybridProblem) -> Record:
@@ -118,6 +121,7 @@ def state_record(prob: HybridProblem) -> Record:
         "scaling": fields_of(state.scaling, ("kind", "loc", "scale", "linear")),
         "spread": state.spread and fields_of(state.spread, ("index", "factor")),
         "draws": state.draws and fields_of(state.draws, DRAW_FIELDS),
+        "inner_spread": state.inner_spread and fields_of(state.inner_spread, INNER_FIELDS),
         "inputs": state.inputs and [fields_of(one, INPUT_FIELDS) for one in state.inputs],
     }
 
@@ -127,6 +131,7 @@ def build_state(record: Record, probe: Record) -> State:
     schema |= {k: tuple(schema[k]) for k in ("covariates", "streams") if schema[k] is not None}
     schema["categories"] = {name: tuple(levels) for name, levels in schema["categories"].items()}
     spread = record["spread"]
+    inner = record["inner_spread"]
     return State(
         schema=Schema(**schema),
         domain=_build_domain(record["domain"]),
@@ -134,6 +139,7 @@ def build_state(record: Record, probe: Record) -> State:
         scaling=scaling_of(record["scaling"]),
         spread=spread and NetworkSpread(spread["index"], spread["factor"]),
         draws=record["draws"] and PopulationDraws(*(record["draws"][k] for k in DRAW_FIELDS)),
+        inner_spread=inner and InnerSpread(*(inner[k] for k in INNER_FIELDS)),
         inputs=record["inputs"]
         and tuple(Input(*(one[k] for k in INPUT_FIELDS)) for one in record["inputs"]),
         made_up_site=without_observations(probe["site"]),
@@ -171,12 +177,13 @@ def upgraded(content: Record) -> Record:
             approx |= {"groups": [], "spatial": None}
     if content["version"] < 5:
         state = content["state"]
-        state |= {"domain": None, "checksums": None, "conditioned": None}
+        state |= {"domain": None, "checksums": None, "conditioned": None, "inner_spread": None}
         content["settings"]["approx_by_default"] = False
         ranges = state["schema"].get("ranges")
         if ranges is not None and content["train_data"] is None:
             n_site = len(state["site_ids"])
-            state["domain"] = {"n_site": n_site, "ranges": ranges, "steps": None, "magnitudes": {}}
+            state["domain"] = {"n_site": n_site, "ranges": ranges, "magnitudes": {}}
+            state["domain"] |= {"steps": None, "deviations": None}
         if content["settings"]["approx"]["type"] == "SiteEffectsApproximation":
             state["rows"]["unseen"] = np.zeros_like(state["rows"]["mean"])
         if state["draws"]:

@@ -73,6 +73,12 @@ def _expected(prob: HybridProblem, state: State) -> Iterator[_Expected]:
     yield from (_Expected(name, a, shape) for name, (a, shape) in sizes.items() if a is not None)
     if state.domain is not None:
         yield _Expected("domain.ranges", state.domain.ranges, (2, prob.schema.n_covariate))
+    if state.inner_spread is not None:
+        axes, sds, _, coupling = state.inner_spread
+        yield _Expected("inner_spread.axes", axes, (len(prob.model.inner_prior_sds), len(sds)))
+        yield _Expected(
+            "inner_spread.coupling", coupling, (*by_site, len(prob.model.pars.M), len(sds))
+        )
     yield from _of_population(prob, state)
     for effect in prob.model.guide.all_of(SharedEffect):
         yield from _of_effect(effect, state, prob.n_site)

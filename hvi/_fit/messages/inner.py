@@ -7,19 +7,19 @@ the draws of some sites' visits.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 import optax
 
 from hvi._data.batch import Batch, Inner
 from hvi._devices.placement import Place, fetch, host
 from hvi._jax.static import Programs, program
 from hvi._problem.model import Model
-from hvi._types import Array, Arrays, PyTree
+from hvi._types import Array, Arrays, PyTree, Scalar
 
-Weights: TypeAlias = dict[str, np.ndarray]
+Weights: TypeAlias = dict[str, Any]  # by network, an array or `Shifted`
 # A short memory of the gradients' size, since they fall by orders of magnitude as a network learns.
 _ADAM = optax.adam(optax.linear_schedule(0.001, 0.02, transition_steps=20), b2=0.99)
 
@@ -67,7 +67,13 @@ def _inner(model: Model, weights: Arrays, batch: Batch) -> Inner | None:
 
 @program()
 def _pulled_back(model: Model, weights: Arrays, batch: Batch, slopes: Inner) -> Arrays:
-    return jax.vjp(lambda weights: model.inner(weights, batch), weights)[1](slopes)[0]
+    def of(weights: Arrays) -> tuple[Inner | None, Scalar]:
+        inner = model.inner(weights, batch)
+        if inner is None or model.varying is None:
+            return inner, jnp.zeros((), model.dtype)
+        return inner, jnp.sum(batch.weight * model.varying.neg_log_level_prior(inner.drift))
+
+    return jax.vjp(of, weights)[1]((slopes, jnp.ones((), model.dtype)))[0]
 
 
 @dataclass(frozen=True)
@@ -81,7 +87,7 @@ class InnerNetworks:
         return _inner(self.model, *self.place.put((weights, batch)))
 
     def pull_back(self, weights: Weights, batch: Batch | None, slopes: Inner | None) -> Weights:
-        """The gradient in the weights of what has these slopes in the networks' outputs."""
+        """The gradient in the weights of a drift's prior, and of what has these slopes."""
         return jax.device_get(_pulled_back(self.model, *self.place.put((weights, batch, slopes))))
 
     def with_prior(self, weights: Weights, gradient: Weights, scale: float) -> Weights:

@@ -156,7 +156,7 @@ class Likelihoods:
             for_M = for_M and model.window.for_M(for_M, setting.turn)
             for_P = model.window.for_P(model.process, for_P, setting.turn)
         if for_M is not None:
-            for_M = Batch(for_M.xM, series=for_M.series)
+            for_M = Batch(for_M.xM, series=for_M.series, weight=for_M.weight)
             for_P = for_P.with_inner(fetch(self.inner.at(setting.inner, for_M)))
         if model.window or setting.inner:
             for_P = place.put(for_P, BATCH_AXES)

@@ -21,6 +21,7 @@ from hvi._fit.messages.conclusion import concluded
 from hvi._fit.messages.differences import with_differences
 from hvi._fit.messages.engine import Engine, Phase, Progress, Schedule, Stage
 from hvi._fit.messages.inner import DefaultOptimiser
+from hvi._fit.messages.inner_spread import inner_spread, with_sites_coupled
 from hvi._fit.messages.likelihoods import Likelihoods
 from hvi._fit.messages.optimiser import UsersOptimiser
 from hvi._fit.messages.populations import Alone, Held, Kind, Learned, is_alone
@@ -38,7 +39,7 @@ from hvi._model.parameters import Zeta
 from hvi._objective.loss import Objective
 from hvi._population.draws import Draws
 from hvi._population.population import NoOptimiser
-from hvi._problem.failures import naming_sites
+from hvi._problem.failures import attempt, naming_sites
 from hvi._problem.features import regressor_of
 from hvi._problem.model import Model
 from hvi._problem.problem import HybridProblem
@@ -174,7 +175,7 @@ class MessageTrainer(Trainer):
         if weights is not None:
             weights = weights[np.argsort(self._kind.order)]
         q = prob.state.q | progress.setting(0).inner
-        state = dataclasses.replace(prob.state, q=q, likelihood_weights=weights)
+        state = dataclasses.replace(prob.state, q=q, likelihood_weights=weights, inner_spread=None)
         return prob.with_values(prob.built.weights, state)
 
     def problem(self, carry: Progress | None = None) -> HybridProblem:
@@ -189,7 +190,7 @@ class MessageTrainer(Trainer):
                 "the comparison, with jax.nn.sigmoid for example."
             )
         if not self._kind.is_drawn:
-            return self.problem(carry)
+            return self._with_inner_spread(self.problem(carry), carry)
         exact = carry.tally.clock.any() and reason not in ("interrupted", "patience")
         with np.errstate(all="ignore"), naming_sites(self.running, self.next_arguments):
             progress, draws = concluded(self._amended, carry, exact and not self.engine.windowed)
@@ -198,7 +199,24 @@ class MessageTrainer(Trainer):
             warn(f"{cause} {remedy}", ConvergenceWarning)
         probo = self._problem(progress, draws)
         CoarseKnots().warn(Examined(probo))
-        return probo
+        return probo if reason == "interrupted" else self._with_inner_spread(probo, progress)
+
+    def _with_inner_spread(self, probo: HybridProblem, progress: Progress) -> HybridProblem:
+        """Under a population that is held, the weights keep theirs, and only the sites are new."""
+        before = self.prob.state.inner_spread
+        if not probo.model.inner_networks or (self.sites_only and before is None):
+            return probo
+        if self.sites_only and before is not None:
+            spread = attempt(lambda: with_sites_coupled(before, self.engine, progress))
+        else:
+            spread = attempt(lambda: inner_spread(self.engine, progress))
+        if spread is None:
+            warn(
+                "The model failed or was not finite near the fitted weights of its networks, so "
+                "intervals leave out their uncertainty. Check that jax.jvp works on each network."
+            )
+        state = dataclasses.replace(probo.state, inner_spread=spread)
+        return probo.with_values(probo.built.weights, state)
 
     def faults(self, probo: HybridProblem, reason: str) -> str:
         progress: Progress = self.state.carry

@@ -19,7 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from scipy.spatial import KDTree, distance
 
 from hvi._data.arrays import refuse_sites
@@ -49,7 +49,8 @@ Places = Float[np.ndarray, "site 3"]
 _AXES, _NEIGHBOURS, _WAVES = 3, 12, 16
 _VALUES, _KNOTS = 2048, (64, 1500)  # by default: in all, and the least and most for one effect
 _SMOOTH = 3  # a range, in reaches
-_SHORTEST = 0.005  # a range, as a share of the sites' extent
+_SHORTEST = 1e-6  # a range, as a share of the sites' extent; float32 cannot tell places nearer
+_RESOLVED = 4  # from a distance, knots that lie so many times nearer to each other count as one
 _SITES_AT_ONCE = 4096
 # The float64 arrays that a fit holds at its peak, as measured: of each effect's pairs of knots, and
 # of all pairs of values.
@@ -125,6 +126,28 @@ def _knots(places: Places, most: int) -> tuple[Places, float]:
         np.minimum(squares, sum((axis - axis[at]) ** 2 for axis in axes), out=squares)
         at = squares.argmax()
     return places[chosen], math.sqrt(squares[at])
+
+
+def _neighbours(
+    knots: Places, places: Places, reach: float
+) -> tuple[Float[np.ndarray, "site neighbour"], Int[np.ndarray, "site neighbour"]]:
+    """The distances to the knots that tell most about each place, and which those are.
+
+    The nearest would all be plots of one cluster, if that is tight and some way off. So a place
+    beyond the knots' `reach` takes them from the fewest first knots that leave out none but those
+    which it could hardly tell from them. The first knots are spread most evenly.
+    """
+    ranks = range(1, min(_NEIGHBOURS, len(knots)) + 1)
+    away, node = KDTree(knots).query(places, ranks)
+    resolution = np.where(away[:, 0] > reach, away[:, 0] / _RESOLVED, 0)
+    count = len(ranks)
+    while count < len(knots) and resolution.any():
+        first = KDTree(knots[:count])
+        far = resolution > first.query(knots)[0].max()
+        away[far], node[far] = first.query(places[far], ranks)
+        resolution[far] = 0
+        count += count // 3
+    return away, node
 
 
 @dataclass(frozen=True)
@@ -222,9 +245,10 @@ class Field(SharedEffect):
         """With the share of the field's variance that the knots leave."""
         knots, reach = structure["nodes"], float(structure["reach"])
         known = ~np.isnan(places[:, 0])
-        ranks = range(1, min(_NEIGHBOURS, len(knots)) + 1)
-        away, node = KDTree(knots).query(np.where(known[:, None], places, knots[0]), ranks)
-        on_knot, fresh = known & (away[:, 0] == 0), ~known | (away[:, 0] > reach * (1 + 1e-9))
+        within = reach * (1 + 1e-9)
+        away, node = _neighbours(knots, np.where(known[:, None], places, knots[0]), within)
+        on_knot = known & (away[:, 0] == 0)
+        fresh = ~known | (away[:, 0] > within)
         weight = np.zeros((self.covariance.n_sd, *node.shape))
         weight[:, on_knot, 0], left = 1, np.ones(weight.shape[:2]) * ~on_knot
         fitted = np.maximum(self.shapes(structure["hyper"][:, None])["range"], _SMOOTH * reach)
@@ -235,7 +259,7 @@ class Field(SharedEffect):
             # Within reach all effects have one range, so that a fit's links never change.
             lengths = np.where(fresh[at], fitted, _SMOOTH * reach)[..., None]
             lengths = lengths if fresh[at].any() else lengths[:1]
-            among = matern(self.nu, apart / lengths[..., None]) + JITTER * np.eye(len(ranks))
+            among = matern(self.nu, apart / lengths[..., None]) + JITTER * np.eye(node.shape[1])
             towards = matern(self.nu, away[at] / lengths)
             weight[:, at] = np.linalg.solve(among, towards[..., None])[..., 0]
             left[:, at] = np.maximum(1 - np.sum(weight[:, at] * towards, axis=-1), JITTER)
