@@ -3,8 +3,9 @@
     python benchmarks/covariate_effects.py error [effect ...] [--seeds 4] [--first 0]
     python benchmarks/covariate_effects.py coverage [--deep] [--seeds 4]
     python benchmarks/covariate_effects.py time
+    python benchmarks/covariate_effects.py priors|law [--seeds 4]
 
-The curves are simulated by `../shared/data/covariate_effects/studies.py`. Its baselines need
+The curves of the first three are simulated by `../shared/data/covariate_effects/studies.py`. Its baselines need
 scikit-learn. `error` is that of the mean log parameters at 400 new sites, as a mean over seeds.
 """
 
@@ -14,13 +15,16 @@ import sys
 import time
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from scipy import special
 
 import hvi
 
 STUDIES = Path(__file__).resolve().parents[2] / "shared" / "data" / "covariate_effects"
+LEVELS = (0.05, 0.5, 0.95)
 LEAST_ERROR = 0.03  # a baseline's counts as at least this
 NETWORKS = {
     "default": None,
@@ -146,8 +150,88 @@ def timed(arguments, seeds):
         print(f"| {' x '.join(size)} | {' | '.join(f'{one:.1f}' for one in seconds)} |")
 
 
+def priors(arguments, seeds):
+    """Gaps at the 5%, 50% and 95% quantiles of a parameter without data, in its prior's sds."""
+    each = {
+        "log-normal": (dist.LogNormal(np.log(50), 0.9), np.log),
+        "uniform": (dist.Uniform(0.0, 1.0), special.logit),
+        "beta": (dist.Beta(2.0, 5.0), special.logit),
+        "half-normal": (dist.HalfNormal(2.0), np.log),
+    }
+    rng = np.random.default_rng(seeds[0])
+    x = rng.normal(size=(200, 5))
+    y = 0.3 * x[:, :1] + 0.2 * rng.normal(size=(200, 1)) + 0.1 * rng.normal(size=(200, 6))
+    data = hvi.SiteData(x, {"t": np.ones((1, 6))}, y, y_sd=0.1)
+    print("| prior | fitted sites | new sites | simulate |")
+    for name, (prior, unconstrained) in each.items():
+        prob = hvi.HybridProblem(
+            f=lambda theta, x: theta["a"] * x["t"] + 1e-9 * jnp.log(theta["idle"]),
+            train_data=data.subset(np.arange(100)),
+            theta_M={"a": 0.0, "idle": 0.5},
+            priors={"a": dist.Normal(0, 1), "idle": prior},
+        )
+        fit = hvi.solve(prob, hvi.HybridPosteriorSolver(), key=0, progress=False)
+        results = (
+            hvi.sample_posterior(0, fit, n_sample_pred=2000),
+            hvi.sample_posterior(0, fit, data.subset(np.arange(100, 200)), n_sample_pred=2000),
+            hvi.simulate(0, prob, n_set=2000),
+        )
+        wanted = unconstrained(np.asarray(prior.sample(jax.random.key(0), (10**6,))))
+        cells = []
+        for result in results:
+            drawn = unconstrained(np.asarray(result.theta_M.sel(par="idle")))
+            gaps = np.quantile(drawn, LEVELS, method="nearest") - np.quantile(wanted, LEVELS)
+            cells.append(
+                ", ".join(f"{gap:+.2f}" for gap in gaps / wanted[np.isfinite(wanted)].std())
+            )
+        print(f"| {name} | {' | '.join(cells)} |")
+
+
+def response(warmth):
+    return 1.5 * np.exp(-(((warmth - 0.4) / 0.9) ** 2)) + 0.2
+
+
+def flux(theta, x):
+    learned = jnp.exp(theta["law"](x["warmth"][None])[0])
+    return theta["rate"] * learned, {"shape": learned / jnp.exp(theta["law"](jnp.zeros(1))[0])}
+
+
+def law(arguments, seeds):
+    """A network learns how a flux responds to warmth, from sites that each see a part of its range."""
+    grid = np.linspace(-3, 3, 61)
+    covered = np.abs(grid) <= 1.2
+    print("| sites | held: the law's shape | a site's flux | band at 3 over that inside |")
+    for n_site in 10, 60:
+        rows = []
+        for seed in seeds:
+            rng = np.random.default_rng(seed)
+            warmth = rng.uniform(-0.7, 0.7, (n_site, 1)) + rng.uniform(-0.6, 0.6, (n_site, 30))
+            rate = rng.lognormal(0, 0.3, (n_site, 1))
+            y = rng.normal(rate * response(warmth), 0.1)
+            prob = hvi.HybridProblem(
+                f=flux,
+                train_data=hvi.SiteData(None, {"warmth": warmth}, y, y_sd=0.1),
+                theta_M={"rate": 1.0},
+                priors={"rate": dist.LogNormal(0, 0.5)},
+                networks={"law": hvi.MLP.create(seed, [1, 16, 1])},
+            )
+            fit = hvi.solve(prob, hvi.HybridPosteriorSolver(), key=seed, progress=False)
+            everywhere = hvi.SiteData(None, {"warmth": np.tile(grid, (n_site, 1))})
+            pred = hvi.predict_hvi(0, fit, everywhere, sites="fitted", n_sample_pred=400)
+            shape = np.asarray(pred.extra["shape"])[:, 0]
+            held = holds(shape, response(grid) / response(0))[covered & (np.abs(grid) > 0.05)]
+            of_sites = holds(np.asarray(pred.y), rate * response(grid))[:, covered]
+            widths = np.log(shape).std(axis=0)
+            rows.append(
+                [held.mean(), of_sites.mean(), widths[[0, -1]].min() / widths[covered].mean()]
+            )
+        shapes, fluxes, widening = np.mean(rows, axis=0)
+        print(f"| {n_site} | {shapes:.0%} | {fluxes:.0%} | {widening:.1f} |")
+
+
 def main():
     jobs = {"error": error, "coverage": coverage, "time": timed, "one": one_fit}
+    jobs |= {"priors": priors, "law": law}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("job", choices=jobs)
     parser.add_argument("effects", nargs="*", help="for error; the default is all")

@@ -183,7 +183,7 @@ def covariate_moments(
     for _, some in covariate_blocks(only):
         x = some.xM.astype(np.float64)
         outside = ~bulk.holds(x)
-        for j in np.flatnonzero(outside.any(axis=0)):
+        for j in np.flatnonzero(outside.any(axis=0)).tolist():
             wild.setdefault(j, []).extend(some.site_ids[outside[:, j]].tolist())
         x[outside] = np.nan
         n = (~np.isnan(x)).sum(axis=0)
@@ -207,7 +207,7 @@ def covariate_moments(
     sd = np.sqrt(np.maximum(squares, 0) / count)
     levels = {f"{name}={k}" for name, ks in data.categories.items() for k in ks}
     unscaled = np.array([name in levels for name in data.covariates or [None] * len(sd)], bool)
-    for j in np.flatnonzero(sd <= _SINGLE_ROUNDING * np.abs(mean)):
+    for j in np.flatnonzero(sd <= _SINGLE_ROUNDING * np.abs(mean)).tolist():
         # Precise values far from zero, such as coordinates, differ in many ways; roundings in few.
         few = len(np.unique(only.load(slice(_SITES_PER_READ)).xM[:, j])) <= _FEW_VALUES
         unscaled[j] |= (few and sd[j] < 1) or sd[j] <= _DOUBLE_ROUNDING * abs(mean[j])

@@ -166,11 +166,10 @@ def _with_inner(
     data = new["train_data"]
     if data is not None and data is not old["train_data"]:
         assert built.state.site_ids is not None
-        rows = {"coupling": spread.coupling}
-        start = {"coupling": 0 * spread.coupling[0]}
-        spread = spread._replace(
-            **_rows_by_site(rows, built.state.site_ids, old["train_data"], data, start)
-        )
+        at_old, at_new = _same_sites(built.state.site_ids, old["train_data"], data)
+        coupling = np.zeros((data.n_site, *spread.coupling.shape[1:]))
+        coupling[at_new] = spread.coupling[at_old]
+        spread = spread._replace(coupling=coupling)
     return dataclasses.replace(state, inner_spread=spread)
 
 

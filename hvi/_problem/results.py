@@ -186,7 +186,7 @@ class Population:
     spatial: SpatialDraws | None = None
 
     def by_name(self) -> dict[str, np.ndarray]:
-        """Each quantity's draws on the host, but for the sds and correlations that are 0.
+        """Each quantity's draws on the host, but for slopes, sds and correlations that are 0.
 
         Returns:
             Arrays (draw,), under names such as "mean K", "slope K ~ clay", "sd K", "cor K, r",
@@ -201,7 +201,8 @@ class Population:
             for (k, covariate), (j, name) in itertools.product(
                 *map(enumerate, (covariates, names))
             ):
-                each[f"slope {name} ~ {covariate}"] = slope[:, k, j]
+                if slope[:, k, j].any():  # that of a category's first level is 0
+                    each[f"slope {name} ~ {covariate}"] = slope[:, k, j]
         spread = _spread(self.sd, self.cor)
         for name, group in self.groups.items():
             spread |= _spread(group.sd, group.cor, f" | {name}")

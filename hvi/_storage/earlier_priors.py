@@ -21,6 +21,7 @@ def with_half_cauchy_sds(approx: Approximation, layout: Layout) -> Approximation
     """
     if not isinstance(approx, SiteEffectsApproximation):
         return approx
+    shifted = approx.effects or None
     own = covariance_of(layout, approx.effects, approx.sd_priors).effects
 
     def spelled_out(term: Any, effects: Sequence[str] | None, named: Sequence[int] = ()) -> Any:
@@ -34,7 +35,7 @@ def with_half_cauchy_sds(approx: Approximation, layout: Layout) -> Approximation
 
     def shared(term: Any) -> Any:
         whole = Group(term) if isinstance(term, str) else term
-        changed = spelled_out(whole, whole.effects or approx.effects or None, own)
+        changed = spelled_out(whole, whole.effects or shifted, own)
         return term if changed == whole else changed
 
     approx = spelled_out(approx, approx.effects)

@@ -18,6 +18,7 @@ from hvi._files import PathLike, replacing
 from hvi._guide import approximations as ap
 from hvi._guide.state import NetworkSpread, PopulationDraws, State
 from hvi._jax.settings import own_settings
+from hvi._model.adaptive import AdaptiveRegression, Features
 from hvi._model.coordinate import Coordinate
 from hvi._model.joint import Joint
 from hvi._model.likelihood import NORMAL
@@ -162,6 +163,12 @@ def _labels(layout: Layout, names: Iterable[str]) -> list[str]:
 
 
 def _network_record(g: PyTree, lacks: list[Record]) -> list[Record] | None:
+    if type(g) is AdaptiveRegression:
+        warn(
+            "Julia has no layers for hvi's default g, so it gets an MLP with the same values. "
+            "Some of its weights are large. To train on in Julia, fit with an hvi.MLP as g."
+        )
+        g = g.as_mlp()
     if type(g) is not MLP:
         lacks.append(lack("g", f"a network of type {_label(g)}, not hvi.MLP"))
         return None
@@ -169,6 +176,13 @@ def _network_record(g: PyTree, lacks: list[Record]) -> list[Record] | None:
         {"weight": np.asarray(w).T, "bias": _on_host(b), "activation": activation}
         for w, b, activation in zip(g.weights, g.biases, g.activations, strict=True)
     ]
+
+
+def _regression_record(g: PyTree) -> Record | None:
+    """The default g itself, whose weights `spread` and `draws` are about."""
+    if type(g) is not AdaptiveRegression:
+        return None
+    return jax.tree.map(np.asarray, {"weights": g.weights, **g.features._asdict()})
 
 
 def _approximation_record(prob: HybridProblem, lacks: list[Record]) -> Record:
@@ -253,6 +267,7 @@ def problem_record(prob: HybridProblem, data: bool = True) -> Record:
         "pbm_covars": _labels(model.pars.P, settings["pbm_covars"]),
         "cor_blocks": blocks and [_labels(model.pars.both, block) for block in blocks],
         "network": _network_record(prob.g, lacks),
+        "regression": _regression_record(prob.g),
         "scaling": vars(model.scaling) | {"linear": model.scaling.linear or None},
         "standardize": bool(settings["standardize"]),
         "x_mean": _on_host(state.x_mean),
@@ -353,6 +368,13 @@ def posterior_values(record: Record, pars: Parameters) -> dict[str, np.ndarray]:
     return q
 
 
+def _g(record: Record) -> PyTree:
+    own = record.get("regression")
+    if own and record["approximation"]["kind"] == "site_effects":
+        return AdaptiveRegression(own["weights"], Features(*(own[k] for k in Features._fields)))
+    return record.get("network") and build_network(record["network"])
+
+
 def _settings(record: Record) -> dict[str, Any]:
     estimated = record["theta_P"] + record["theta_M"]
     approx = dict(record["approximation"])
@@ -366,7 +388,7 @@ def _settings(record: Record) -> dict[str, Any]:
         "transforms": {
             p["name"]: Transform(**p["transform"]) for p in estimated if p.get("transform")
         },
-        "g": record.get("network") and build_network(record["network"]),
+        "g": _g(record),
         "approx": _APPROXIMATIONS[approx.pop("kind")](**approx),
         "cor_blocks": blocks and [tuple(block) for block in blocks],
         "n_batch": record.get("n_batch"),

@@ -145,12 +145,15 @@ class Dictionary:
 
     @cached_property
     def _curves(self) -> list[Block]:
-        return [self._along(CURVE, k, np.array(_CURVE_KNOTS), _CURVE_WIDTH) for k in self.graded]
+        return [
+            self._along(CURVE, k, np.array(_CURVE_KNOTS), _CURVE_WIDTH)
+            for k in self.graded.tolist()
+        ]
 
     @cached_property
     def _ripples(self) -> list[Block]:
         levels = (np.arange(RIPPLE.n_unit) + 0.5) / RIPPLE.n_unit
-        return [self._along(RIPPLE, k, levels, 1.0) for k in self.graded]
+        return [self._along(RIPPLE, k, levels, 1.0) for k in self.graded.tolist()]
 
     @staticmethod
     def _best(blocks: list[Block], count: int, weights: BySite, pull: BySite) -> list[Block]:
@@ -240,12 +243,12 @@ class Dictionary:
     def surface(self, gradients: Float[np.ndarray, "site covariate"]) -> Block:
         """With random directions, drawn as these gradients of a fit are distributed.
 
-        So it resolves the few directions in which that fit varies (Radhakrishnan et al. 2024).
+        So it resolves the few directions in which that fit varies.
         """
         scaled = (gradients * self._unit)[:, self.varying]
         sizes, axes = np.linalg.eigh(scaled.T @ scaled + np.finfo(float).tiny)
         root = (axes * np.sqrt(np.maximum(sizes / sizes[-1], 0))) @ axes.T
-        own = self._axes(self.varying)
+        own = self._axes(self.varying.tolist())
         directions = (
             np.random.default_rng(0).standard_normal((SURFACE.n_unit, len(root))) @ root @ own
         )

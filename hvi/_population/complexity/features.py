@@ -102,12 +102,14 @@ class ChosenFeatures(Complexity):
         present = population.network(now).centres(now.beta)[0][n:, self._sample]
         present = (present - prior.centres[:, None]) / prior.layout.scale[:, None]
         sizes = Sizes.of(self._dictionary.x.shape[1], len(present))
-        each = []
-        for j, variances in enumerate(prior.variances(len(self._dictionary.varying) > 0)):
-            scale = prior.layout.scale[j]
-            response = Response.of(shared, n + j, scale, evidence.own_variances[n + j], present[j])
-            each.append(selected(self._dictionary, response, variances, sizes))
-        features, weights = zip(*each, strict=True)
+        responses = [
+            Response.of(shared, n + j, scale, evidence.own_variances[n + j], present[j])
+            for j, scale in enumerate(prior.layout.scale)
+        ]
+        variances = prior.variances(len(self._dictionary.varying) > 0)
+        features, weights = zip(
+            *selected(self._dictionary, responses, variances, sizes), strict=True
+        )
         _, weights, form = prior.network(features, np.array(weights)).split(self._dtype)
         if not all(np.isfinite(a).all() for a in (weights, *form)):
             return now

@@ -23,9 +23,9 @@ from hvi._population.complexity.shrinkage import Family, Regression, Total
 _CURVED = 16
 _MOST_WEIGHTS = 4096  # of all parameters together, whose covariance is one dense matrix
 # The shapes of the gamma priors of the families' variances. A variance is above a hundredth of its
-# mean with a chance of 3/4 for the slopes, and of 1/3 for each of the five other kinds.
-_SLOPES_SHAPE = 0.25
-_OTHERS_SHAPE = 0.05
+# mean with a chance of 1/2 for the slopes, and of 1/6 for each of the five other kinds.
+_SLOPES_SHAPE = 0.1
+_OTHERS_SHAPE = 0.025
 _UPDATES_IN_A_STAGE = 6
 _LAST_UPDATES = 20
 _WORTH_REFINING = 2.0  # the degrees of freedom of a surface that is drawn again from its gradients
@@ -182,11 +182,17 @@ class _Search:
             if self.regression.n_fitted(Kind.SURFACE) > _WORTH_REFINING:
                 self._add({Kind.SURFACE: self._surface()}, replacing=Kind.SURFACE)
         self.regression.settle(_LAST_UPDATES)
-        if len(dictionary.varying):
-            # Where the slope differs from site to site, nothing speaks for a mean of exactly zero.
-            spread = self._gradients().var(axis=0) * dictionary.x.var(axis=0)
-            self.regression.loosen(Kind.SLOPE, spread[dictionary.varying])
-            self.regression.widen(Kind.SLOPE)
+
+    def open_slopes(self, elsewhere: Float[np.ndarray, " covariate"]) -> None:
+        """Shrink a slope less where its covariate is known to matter.
+
+        It may have a slope that differs from site to site, or one of this mean square on the other
+        parameters. Those trade off with this one, and must not follow a covariate without it.
+        """
+        dictionary = self._dictionary
+        bends = (self._gradients().var(axis=0) * dictionary.x.var(axis=0))[dictionary.varying]
+        self.regression.loosen(Kind.SLOPE, bends + self.regression.informed(Kind.SLOPE) * elsewhere)
+        self.regression.widen(Kind.SLOPE)
 
 
 def _prior_moments(
@@ -204,15 +210,31 @@ def _prior_moments(
 
 
 def selected(
-    dictionary: Dictionary, response: Response, variances: Variances, sizes: Sizes
+    dictionary: Dictionary, responses: list[Response], variances: list[Variances], sizes: Sizes
+) -> list[tuple[Features, Float[np.ndarray, " weight"]]]:
+    """For each output its features, and their weights, which are standard normal a priori."""
+    searches = [_Search(dictionary, *pair) for pair in zip(responses, variances, strict=True)]
+    for search in searches:
+        search.run()
+    if len(dictionary.varying):
+        regressions = [search.regression for search in searches]
+        squares = np.array(
+            [r.informed(Kind.SLOPE) * r.second_moments(Kind.SLOPE) for r in regressions]
+        )
+        for search, own in zip(searches, squares, strict=True):
+            search.open_slopes((squares.sum(axis=0) - own) / max(len(searches) - 1, 1))
+    pairs = zip(searches, variances, strict=True)
+    return [_condensed(dictionary, search, own, sizes) for search, own in pairs]
+
+
+def _condensed(
+    dictionary: Dictionary, search: _Search, variances: Variances, sizes: Sizes
 ) -> tuple[Features, Float[np.ndarray, " weight"]]:
-    """The features of one output, without that axis; and their weights, standard normal a priori.
+    """The features of one output, without that axis; and their weights.
 
     With the weights' prior w = m + R z, z keeps the mean, the slopes, and the directions among
     the other blocks that the data inform best. The first feature holds m and the rest of z.
     """
-    search = _Search(dictionary, response, variances)
-    search.run()
     regression = search.regression
     mean, root = _prior_moments(regression, variances.mean)
     unweighted = regression.columns.T @ regression.columns

@@ -6,7 +6,7 @@ The blocks of one kind make a family. With n of them, and a variance T to share,
 
 A small concentration a means that few blocks matter, and a large one that all do a little. The data
 choose among several. Expectation propagation finds, for each block, the normal prior that gives it
-the posterior mean and variance of that mixture (Seeger 2008). So no weight becomes certain because
+the posterior mean and variance of that mixture. So no weight becomes certain because
 one likely variance is zero, and the rest of the population needs only normal priors.
 """
 
@@ -30,7 +30,7 @@ ByPair: TypeAlias = Float[np.ndarray, "block feature feature"]
 _VARIANCES = 2.5 ** np.arange(-25.0, 7.0)
 _LOG_LEAST = -200.0  # no chance is smaller, so that a product of three does not underflow
 _NEGLIGIBLE = np.exp(_LOG_LEAST)
-_SPARSEST = 0.5  # n times the least concentration, which is about the number of blocks that matter
+_SPARSEST = 0.25  # n times the least concentration, at which one block has nearly all the variance
 _DENSEST = 4.0  # the greatest concentration, at which the blocks' sds differ by a quarter
 _N_CONCENTRATION = 5
 # Where a block may or may not matter, its posterior can be wider than its likelihood, which no
@@ -210,7 +210,7 @@ class Regression:
         )
 
     def _noise(self) -> float:
-        """From the residuals' squares, over their degrees of freedom (MacKay 1992).
+        """From the residuals' squares, over their degrees of freedom.
 
         The sites' own effects were fitted to an earlier g, and still hold what this one explains.
         """
@@ -238,6 +238,18 @@ class Regression:
             if np.all((self.weights - before) ** 2 <= _SETTLED**2 * np.diag(self._covariance)):
                 break
         return self
+
+    def informed(self, k: int) -> Float[np.ndarray, " block"]:
+        """The share of its expected prior variance that the data alone take from each weight."""
+        family = self.families[k]
+        at = self.positions[k][:, 0]
+        gains = self.gram[at, at] * family.total.mean / family.n_candidate
+        return gains / (1 + gains)
+
+    def second_moments(self, k: int) -> Float[np.ndarray, " block"]:
+        """Of family k's single weights."""
+        at = self.positions[k][:, 0]
+        return self.weights[at] ** 2 + self._covariance[at, at]
 
     def loosen(self, k: int, variances: Float[np.ndarray, " block"]) -> None:
         """Add to the prior variance of each of family k's single weights."""
