@@ -51,6 +51,8 @@ class _Curvature:
         self._setting = progress.setting(turn=1)
         self._model = engine.workers.likelihoods.inner.model
         self.prior_sds = self._model.inner_prior_sds
+        fitted = [self._setting.inner[one.key] for one in self._model.inner_networks]
+        self.weights = np.concatenate(fitted) / self.prior_sds
         self._u = np.nan_to_num(population.site_means(progress.estimate, progress.factors))
         scatter = population.scatter(progress.estimate.hyper)
         root = np.nan_to_num(Integrated(progress.factors.precision, scatter.root).root)
@@ -106,6 +108,20 @@ def _measured(curvature: _Curvature, direction: Direction, step: float) -> tuple
     return response, sd
 
 
+def _error_sds(
+    gains: Float[np.ndarray, " axis"], weights: Float[np.ndarray, " axis"]
+) -> Float[np.ndarray, " axis"]:
+    """Of the fitted weights along each axis, where the data add the precision `gains`.
+
+    A law may need larger weights than the prior expects, and the fit then falls short of it. With
+    v the true weights' variance, as the fitted ones show it, an error has the variance
+
+        (gain + v) / (1 + gain)**2,      v = sum(weights**2) / sum(gain / (1 + gain)), or at least 1
+    """
+    variance = max(np.sum(weights**2) / max(np.sum(gains / (1 + gains)), 1), 1)
+    return np.sqrt(gains + variance) / (1 + gains)
+
+
 def _in_order(sites: list[Vectors], n_global: int, order: np.ndarray) -> np.ndarray:
     """As (site, par, axis), in the problem's own order of sites."""
     return np.transpose(sites)[np.argsort(order), n_global:]
@@ -140,10 +156,15 @@ def inner_spread(engine: Engine, progress: Progress) -> InnerSpread | None:
     values, axes = np.linalg.eigh(precision[: len(basis), : len(basis)])
     axes = axes * np.copysign(1, axes[0])
     # The loss need not be convex. A negative curvature is of the size of what the model misses.
-    sds = (1 + np.abs(values - 1)) ** -0.5
+    gains = np.abs(values - 1)
+    *sds, uninformed = _error_sds(
+        np.append(gains, 0), np.append(curvature.weights @ basis.T @ axes, 0)
+    )
     is_complete = max(added[-2:]) <= _INFORMED
     coupling = _in_order(sites, engine.space.n_global, engine.workers.likelihoods.order) @ axes
-    return InnerSpread(basis.T @ axes, sds, 1.0 if is_complete else float(sds.max()), coupling)
+    return InnerSpread(
+        basis.T @ axes, np.array(sds), float(uninformed if is_complete else max(sds)), coupling
+    )
 
 
 def with_sites_coupled(spread: InnerSpread, engine: Engine, progress: Progress) -> InnerSpread:
