@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import numpyro.distributions as dist
 
 import hvi
 
@@ -20,15 +21,16 @@ def case(name: str) -> Any:
 
 
 def problem(c: Any, **changes: Any) -> hvi.HybridProblem:
-    """With a linear g, and each parameter started at its prior's median."""
+    """With the references' priors, a linear g, and each parameter started at its prior's median."""
     starts = [{name: float(p.icdf(0.5)) for name, p in priors.items()} for priors in (c.P, c.M)]
+    sd_priors = {name: dist.HalfCauchy(float(prior.scale)) for name, prior in c.M.items()}
     settings = {
         "f": c.f,
         "train_data": hvi.SiteData(c.xM, c.xP, c.y, y_sd=getattr(c, "y_sd", None)),
         "theta_P": starts[0],
         "theta_M": starts[1],
         "priors": c.P | c.M,
-        "approx": hvi.SiteEffectsApproximation(),
+        "approx": hvi.SiteEffectsApproximation(sd_priors=sd_priors),
         "g": lambda key, n_in, n_out: hvi.MLP.create(key, [n_in, n_out]),
     }
     settings |= {"py": hvi.Likelihood(c.lik)} if c.lik else {}

@@ -96,9 +96,12 @@ def problem(data: hvi.SiteData, **changes: Any) -> hvi.HybridProblem:
 def numpyro_model(data: hvi.SiteData) -> None:
     """The same model. Any field is integrated out. Its sites are named as in `drawn`."""
     loc, scale = (jnp.array([getattr(p, k) for p in PRIORS.values()]) for k in ("loc", "scale"))
+    # The effects share a third of each prior's variance.
+    n_effect = 1 + len(data.groups) + bool(data.coords)
+    sd_prior = dist.Exponential(np.sqrt(6 * n_effect) / scale)
 
     def factor(of: str) -> Any:
-        sd = numpyro.sample(f"sd{of}", dist.HalfCauchy(scale))
+        sd = numpyro.sample(f"sd{of}", sd_prior)
         unit = numpyro.sample(f"_factor{of}", dist.LKJCholesky(2, 2.0))
         numpyro.deterministic(f"cor{of}", unit[1, 0])
         return sd[:, None] * unit
@@ -112,7 +115,7 @@ def numpyro_model(data: hvi.SiteData) -> None:
         mean += numpyro.deterministic(f"effect {name}", eps @ factor(f" {name}").T)[at]
     if data.coords:
         apart = spatial.distance.cdist(*[np.column_stack(list(data.coords.values()))] * 2)
-        sd = numpyro.sample("sd space", dist.HalfCauchy(scale))[:, None, None]
+        sd = numpyro.sample("sd space", sd_prior)[:, None, None]
         fields = sd**2 * matern(apart / numpyro.sample("range", RANGE.expand([2]))[:, None, None])
         total = jnp.kron(own @ own.T, np.eye(len(apart))) + jax.scipy.linalg.block_diag(*fields)
         flat = numpyro.sample("_sites", dist.MultivariateNormal(mean.T.ravel(), total))
