@@ -85,6 +85,7 @@ def test_only_named_readers_know_of_gaussians_and_site_effects():
         "_checks/outliers.py",
         "_storage/",
         "julia/",
+        "_problem/networks.py",
         "_problem/regression.py",
     )
     readers += "_predict/draws.py", "_predict/population.py", "_chains/population.py"

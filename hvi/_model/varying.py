@@ -25,10 +25,9 @@ _MEMORIES = (1.0, 4.0, 16.0, 64.0)  # in steps: from the present value to about 
 _HIDDEN = 16  # units
 # So many steps back, the longest running mean has forgotten all but exp(-16), float32's rounding.
 _REMEMBERED = 16 * int(max(_MEMORIES))
-_LEVEL_SCALE = (
-    0.05  # b; the pull of a site's own effect is 1 / its sd, so this wins if that is more
-)
-_LEVEL_BEND = 0.02  # d
+# b and d of `neg_log_level_prior`. A site's own effect pulls by 1 / its sd, seldom by 1 / b.
+_LEVEL_SCALE = 0.05
+_LEVEL_BEND = 0.02
 _YEAR = 365.2425  # days
 _SITES_FOR_MOMENTS = 512  # enough to standardise a series, and few to read from disk
 

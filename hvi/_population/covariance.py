@@ -211,7 +211,7 @@ class Covariance:
         return np.concatenate([free, rng.standard_normal(len(rows)) / spread[rows]])
 
 
-def _by_coordinate(layout: Layout, sd_priors: Mapping[str, object]) -> dict[str, object]:
+def sd_priors_by_label(layout: Layout, sd_priors: Mapping[str, object]) -> dict[str, object]:
     """The prior of one coordinate's sd goes before that of its whole array."""
     shapes = {p.name: p.free_shape for p in layout.parameters}
     by_label: dict[str, object] = {}
@@ -239,7 +239,7 @@ def covariance_of(
         layout.names if effects is None else effects, "effects", "site parameters"
     )
     at = tuple(sorted(set(named)))
-    names, by_label = [layout.labels[j] for j in at], _by_coordinate(layout, sd_priors or {})
+    names, by_label = [layout.labels[j] for j in at], sd_priors_by_label(layout, sd_priors or {})
     if unknown := [label for label in by_label if label not in names]:
         raise ValueError(
             f"sd_priors names {listing(unknown)}. Name parameters with an effect: {listing(names)}."

@@ -122,7 +122,7 @@ class _Extras(NamedTuple):
         length: Each site's steps before any padding.
         seeds: Those of the replicated observations, if any are wanted.
         y: A result that was made ahead.
-        inner: Each draw's shift of the networks that `f` calls, and its drift; or None.
+        drift, shifts: Each draw's, and its shift of the networks that `f` calls; or None.
     """
 
     unknown: Any
@@ -131,11 +131,11 @@ class _Extras(NamedTuple):
     start: Any
     seeds: Any
     y: Any
-    inner: Any
+    drift: Any
+    shifts: Any
 
 
-_INNER_AXES = Inner(BY_PARTICLE, BY_DRAW)
-_EXTRA_AXES = _Extras._make([*[BY_SITE] * 3, *[BY_DRAW] * 3, _INNER_AXES])
+_EXTRA_AXES = _Extras._make([*[BY_SITE] * 3, *[BY_DRAW] * 4, BY_PARTICLE])
 
 
 def _masked(by_name: Arrays, unknown: Arrays, prefix: str = "") -> Arrays:
@@ -156,8 +156,8 @@ def _on_device(
     objective: Objective, wanted: Wanted, zeta: Zeta, batch: Batch, extras: _Extras
 ) -> tuple[Results, Array | None]:
     model, platform = objective.model, objective.places.P.platform
-    if extras.inner is not None:
-        batch = batch._replace(shifts=extras.inner.networks, drift=extras.inner.drift)
+    if extras.shifts is not None:
+        batch = batch._replace(shifts=extras.shifts, drift=extras.drift)
     states = end = joins = y_rep = theta_T = None
     if model.process.has_state:
         run, course = model.course(zeta, batch, extras.start, extras.length, platform)
@@ -266,10 +266,12 @@ def results_at(
         jax.tree.map(lambda a: take(a, index), (unknown, at_end, length, unc)), BY_SITE
     )
     seeds = None if seed is None else place.put((seed, np.uint32(first)))
+    drift = shifts = None
     if inner is not None:
         visit = visit._replace(chunk=chunk._replace(batch=chunk.batch._replace(drift=inner.drift)))
-        inner = place.put(inner, _INNER_AXES)
-    extras = _Extras._make([*by_site, place.put(start, BY_DRAW), seeds, visit.ahead(), inner])
+        drift, shifts = place.put((inner.drift, inner.networks), (BY_DRAW, BY_PARTICLE))
+    start = place.put(start, BY_DRAW)
+    extras = _Extras._make([*by_site, start, seeds, visit.ahead(), drift, shifts])
     options = (
         tile_options()
         if is_tiled(visit.objective, chunk.batch, math.prod(visit.zeta.M.shape[1:]))

@@ -1,4 +1,4 @@
-"""The priors of site effects in formats 1 to 4, where no terms shared a prior's variance."""
+"""The priors of site effects in earlier files, where no terms shared a prior's variance."""
 
 from __future__ import annotations
 

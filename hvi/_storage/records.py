@@ -96,9 +96,8 @@ def _domain_record(domain: Domain | None) -> Record | None:
     if domain is None:
         return None
     magnitudes = {name: list(one) for name, one in domain.magnitudes.items()}
-    return fields_of(domain, ("n_site", "ranges", "steps", "deviations")) | {
-        "magnitudes": magnitudes
-    }
+    fields = fields_of(domain, ("n_site", "ranges", "steps", "deviations"))
+    return fields | {"magnitudes": magnitudes}
 
 
 def _build_domain(record: Record | None) -> Domain | None:

@@ -27,12 +27,14 @@ from hvi._model.parameters import Layout, Parameters
 from hvi._model.priors import default_transform, entry_priors, normal_form
 from hvi._model.splitting import is_module
 from hvi._model.transforms import Transform
+from hvi._population.covariance import sd_priors_by_label
 from hvi._predict.draws import with_draws
 from hvi._problem.alone import require_site_parameters
 from hvi._problem.build import parameters_of
 from hvi._problem.defaults import settled_if_unsolved
 from hvi._problem.problem import HybridProblem, ProcessModel
 from hvi._problem.results import Fit
+from hvi._storage.earlier_priors import with_half_cauchy_sds
 from hvi._types import Array, Arrays, PyTree
 from hvi.julia.exchange import Entry, Record, by_name, decode, encode, lack, named
 
@@ -185,15 +187,26 @@ def _regression_record(g: PyTree) -> Record | None:
     return jax.tree.map(np.asarray, {"weights": g.weights, **g.features._asdict()})
 
 
-def _approximation_record(prob: HybridProblem, lacks: list[Record]) -> Record:
+def _sd_prior_records(prob: HybridProblem, lacks: list[Record]) -> list[Record] | None:
+    """None without site effects."""
+    if not isinstance(prob.approx, ap.SiteEffectsApproximation):
+        return None
+    priors = sd_priors_by_label(prob.model.pars.M, prob.approx.sd_priors or {})
+    records = [{"name": name, "prior": prior_record(prior)} for name, prior in priors.items()]
+    if all(record["prior"] for record in records):
+        return records
+    lacks.append(lack("approx", "priors of Omega's sds"))
+    return []
+
+
+def _approximation_record(prob: HybridProblem) -> Record:
     kinds = {cls: kind for kind, cls in _APPROXIMATIONS.items()}
     if type(prob.approx) not in kinds:
         raise TypeError(f"The exchange format has no {_label(prob.approx)}. Use a built-in approx.")
     record = {"kind": kinds[type(prob.approx)], **vars(prob.approx)}
     for name in _SHARED_EFFECTS:
         record.pop(name, None)
-    if record.pop("sd_priors", None):
-        lacks.append(lack("approx", "priors of Omega's sds"))
+    record.pop("sd_priors", None)
     if record.get("effects"):
         record["effects"] = _labels(prob.model.pars.M, record["effects"])
     if record.get("blocks"):
@@ -272,7 +285,8 @@ def problem_record(prob: HybridProblem, data: bool = True) -> Record:
         "standardize": bool(settings["standardize"]),
         "x_mean": _on_host(state.x_mean),
         "x_sd": _on_host(state.x_sd),
-        "approximation": _approximation_record(prob, lacks),
+        "approximation": _approximation_record(prob),
+        "sd_priors": _sd_prior_records(prob, lacks),
         **_shared_values(prob),
         "rows": {name: np.asarray(a) for name, a in state.rows.items()},
         "spread": state.spread and jax.tree.map(np.asarray, state.spread._asdict()),
@@ -375,9 +389,16 @@ def _g(record: Record) -> PyTree:
     return record.get("network") and build_network(record["network"])
 
 
+def _approximation(record: Record) -> ap.Approximation:
+    arguments = dict(record["approximation"])
+    kind = arguments.pop("kind")
+    if kind == "site_effects" and record.get("sd_priors"):
+        arguments["sd_priors"] = {p["name"]: build_prior(p["prior"]) for p in record["sd_priors"]}
+    return _APPROXIMATIONS[kind](**arguments)
+
+
 def _settings(record: Record) -> dict[str, Any]:
     estimated = record["theta_P"] + record["theta_M"]
-    approx = dict(record["approximation"])
     blocks = record.get("cor_blocks")
     return {
         **{k: {p["name"]: p["start"] for p in record[k]} for k in ("theta_P", "theta_M")},
@@ -389,7 +410,7 @@ def _settings(record: Record) -> dict[str, Any]:
             p["name"]: Transform(**p["transform"]) for p in estimated if p.get("transform")
         },
         "g": _g(record),
-        "approx": _APPROXIMATIONS[approx.pop("kind")](**approx),
+        "approx": _approximation(record),
         "cor_blocks": blocks and [tuple(block) for block in blocks],
         "n_batch": record.get("n_batch"),
         **{k: record[k] for k in ("pbm_covars", "standardize", "dtype")},
@@ -433,7 +454,10 @@ def build_problem(
     if settings["transforms"] | stored != settings["transforms"]:
         later["transforms"] = settings["transforms"]
         settings["transforms"] = settings["transforms"] | stored
-    state = _state(record, parameters_of(settings), stage)
+    pars = parameters_of(settings)
+    if "sd_priors" not in record:
+        settings["approx"] = with_half_cauchy_sds(settings["approx"], pars.M)
+    state = _state(record, pars, stage)
     settings["transforms"] = {
         name: transform
         for name, transform in settings["transforms"].items()

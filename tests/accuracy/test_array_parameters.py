@@ -83,7 +83,7 @@ def by_nuts(case, x, y):
         shared = numpyro.sample("shared", case.priors["shared"])
         mean = numpyro.sample("mean", dist.Normal(case.loc, case.scale))
         slope = numpyro.sample("slope", dist.Normal(0.0, case.scale))
-        sd = numpyro.sample("sd", dist.HalfCauchy(case.scale))
+        sd = numpyro.sample("sd", dist.Exponential(np.sqrt(6) / case.scale))
         factor = sd[:, None] * numpyro.sample("factor", dist.LKJCholesky(size, 2.0))
         effects = numpyro.sample("effects", dist.Normal().expand([N_SITE, size])) @ factor.T
         own = numpyro.deterministic("own", case.transform(mean + x * slope + effects))

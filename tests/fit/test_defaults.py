@@ -65,7 +65,8 @@ def test_a_saved_point_fit_starts_a_fit_with_site_effects(line_fit, tmp_path):
     assert start.approx == EFFECTS and start.theta_P == point.theta_P
     centres = hvi.predict_point_hvi(point).theta_M.data
     np.testing.assert_allclose(start.state.rows["mean"], centres, atol=1e-5)
-    assert_identical(start.g.weights, line_problem().g.weights)  # it has memorised nothing
+    x = np.random.default_rng(0).normal(size=(2, 5)).astype("float32")
+    assert np.ptp(start.g(x)) == 0  # it has memorised nothing
     assert_near(hvi.solve(loaded, POSTERIOR, key=0), line_fit)
 
 
@@ -97,7 +98,8 @@ def test_an_optimiser_freezes_weights_by_name_and_resumes(tmp_path):
         return {"g": layers, "q": "free"}
 
     alg = optax.multi_transform({"frozen": optax.set_to_zero(), "free": optax.adam(0.02)}, labels)
-    prob, solver = line_problem(approx=EFFECTS), hvi.HybridPosteriorSolver(alg)
+    prob = line_problem(approx=EFFECTS, g=hvi.MLP.create(0, [2, 8, 8, 1]))
+    solver = hvi.HybridPosteriorSolver(alg)
     whole = quietly(hvi.solve, prob, solver, key=0, epochs=12)
     np.testing.assert_array_equal(whole.probo.g.weights[0], prob.g.weights[0])
     assert not np.allclose(whole.probo.g.weights[1], prob.g.weights[1])

@@ -46,7 +46,8 @@ def every_activation(key, n_in, n_out):
 @pytest.fixture(scope="module")
 def problems():
     effects = as_if_fitted(problem(approx=hvi.SiteEffectsApproximation(weight_prior_sd=2.0)))
-    spread = internals.NetworkSpread(np.array([5]), np.tri(2, dtype="float32"))
+    sd_priors = hvi.SiteEffectsApproximation(sd_priors={"b": dist.HalfNormal(0.5)})
+    spread = internals.NetworkSpread(np.array([0]), np.tri(2, dtype="float32"))
     streams = sites(y_o={"level": np.ones((12, 2)), "flux": np.ones((12, 4))}, obs_labels=None)
     kinds = sites(
         xM=np.array([[1, 0, np.nan], [0, 1, 2.0], [1, 0, 3.0]] * 4),
@@ -63,6 +64,7 @@ def problems():
         ),
         "scaling": as_if_fitted(problem(approx=hvi.MeanScalingHVIApproximation([("a",)]))),
         "effects": with_state(effects, spread=spread),
+        "sd_priors": as_if_fitted(problem(approx=sd_priors, g=every_activation)),
         "some_effects": as_if_fitted(problem(approx=hvi.SiteEffectsApproximation(effects=["a"]))),
         "blocks": as_if_fitted(
             problem(

@@ -175,13 +175,6 @@ def test_a_site_that_is_improper_under_a_drawn_population_keeps_its_own_draw():
     assert log_jacobian == 0
 
 
-@pytest.mark.parametrize(("n_covariate", "linear"), [(8, True), (7, False)])
-def test_few_sites_with_many_covariates_get_a_linear_network(n_covariate, linear):
-    data = problem().train_data
-    xM = np.random.default_rng(0).normal(size=(data.n_site, n_covariate))
-    data = hvi.SiteData(xM, data.xP, data.y_o, data.y_sd)
-    prob = problem().replace(train_data=data, g=None)
-    assert prob.n_site <= 70
-    assert (len(prob.g.weights) == 1) == linear
-    prob = prob.replace(approx=None)
+def test_a_fit_by_gradients_gets_the_deep_default_network():
+    prob = problem().replace(g=None, approx=None)
     assert len(hvi.solve(prob, GRADIENT, key=0, epochs=0).probo.g.weights) == 3

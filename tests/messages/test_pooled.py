@@ -171,7 +171,7 @@ def test_a_group_shifts_sites_that_have_no_effects():
     log_sds = np.linspace(-9, 4, 131)
     each = [linear_model(data, columns, [SCALE, SCALE, *[sd] * 5]) for sd in np.exp(log_sds)]
     logs = np.array([one.evidence for one in each]) + log_sds + np.log(log_sds[1] - log_sds[0])
-    logs += stats.halfcauchy.logpdf(np.exp(log_sds), scale=SCALE)
+    logs += hierarchy.SD_PRIOR.logpdf(np.exp(log_sds))
     weights = special.softmax(logs)
     mean = weights @ [one.mean[:3] for one in each]
     square = weights @ [one.mean[:3] ** 2 + one.sd[:3] ** 2 for one in each]

@@ -132,7 +132,10 @@ def test_skewed_sites_match_quadrature():
     each = stats.binom.pmf(np.arange(5)[:, None, None, None], 4, special.expit(a)) * np.exp(
         -e * e / 2
     )
-    log = np.log(each.sum(-1))[hits].sum(0) - mean**2 / 18 - np.log1p(sd**2 / 9)
+    log = np.log(each.sum(-1))[hits].sum(0)
+    log += stats.norm.logpdf(mean, 0, 3 * np.sqrt(2 / 3)) + stats.expon.logpdf(
+        sd, 0, 3 / np.sqrt(6)
+    )
     weights = special.softmax(log)
     above = [[np.sum(weights * v**p) for v in (mean, sd)] for p in (1, 2)]
     own = [
@@ -173,13 +176,13 @@ def test_the_prior_of_site_effects_is_simulated():
     effects = (np.asarray(sim.theta_M)[..., 0].T - mean - slope * x) / sd
     standard = (mean - 1) / 2, slope / 2, np.asarray(sim.theta_P)[:, 0] / 1.5, effects.ravel()
     assert min(stats.kstest(draws, "norm").pvalue for draws in standard) > 0.001
-    assert stats.kstest(sd, stats.halfcauchy(scale=2).cdf).pvalue > 0.001
+    assert stats.kstest(sd, hierarchy.SD_PRIOR.cdf).pvalue > 0.001
     fewer = hvi.simulate(0, hierarchy.fit(), n_set=2)
     assert_allclose(np.asarray(fewer.y_rep), np.asarray(sim.y_rep)[:2], rtol=1e-4)
 
 
 def test_a_curved_network_on_few_sites_has_uncertain_slopes():
-    fit = hvi.solve(problem(g=None), SOLVER, key=0)
+    fit = hvi.solve(problem(g=hvi.MLP.create(0, [1, 4, 4, 1])), SOLVER, key=0)
     x = (sites().xM - sites().xM.mean()) / sites().xM.std()
     slope = 2 * jax.vmap(jax.grad(lambda x: fit.probo.g(x)[0]))(jnp.asarray(x, "float32")).mean()
     drawn = hvi.sample_population(0, fit, 4000).slope.data

@@ -24,6 +24,7 @@ from hvi._population.draws import split_normal
 from hvi._population.hamiltonian import Plan, hamiltonian, stratified_normals, within_basin
 from hvi._population.mode import scored
 from hvi._population.population import Estimate
+from hvi._population.shares import Shares
 from hvi._population.terms import Exchangeable, MaternFields, Terms, matern
 from hvi._sites.factor import Factors, Scatter
 from hvi._sites.visit import Proposal, Sample
@@ -32,9 +33,9 @@ N_SITE, SIZE, N_X = 12, 3, 4
 PROGRAMS = Programs()
 
 
-def covariance(effects):
+def covariance(effects, shares=None):
     pars = tuple(parameter_of(name, dist.Normal(0.0, 2.0), None) for name in "ab")
-    return covariance_of(Layout(pars, ((0, 1),)), effects, None)
+    return covariance_of(Layout(pars, ((0, 1),)), effects, None, shares)
 
 
 def group(n_level, effects, rows):
@@ -178,14 +179,23 @@ def test_factors_that_leave_no_posterior_raise_nothing():
         assert not here.is_trusted.any()
 
 
-def test_the_default_prior_is_half_cauchy_and_lkj():
-    linear = model(False)[0]
-    hyper = hypers(linear)
+@pytest.mark.parametrize(
+    "shares, of_sds",
+    [
+        (None, stats.expon(scale=2 / np.sqrt(6))),
+        (Shares((2, 2), (False, False)), stats.expon(scale=2 / np.sqrt(12))),
+        (Shares((2, 2), (True, True)), stats.halfcauchy(scale=2)),
+    ],
+    ids=["alone", "beside a group", "outside the sharing"],
+)
+def test_the_default_priors_of_the_sds_and_their_correlation(shares, of_sds):
+    terms = Terms(PROGRAMS, [Exchangeable(covariance(None, shares))])
+    hyper = hypers(model(False)[0])
     sd = np.exp(hyper[:2])
     correlation = hyper[2] / np.hypot(1, hyper[2])
-    wanted = np.sum(stats.halfcauchy(scale=2).logpdf(sd) + hyper[:2], axis=0)
+    wanted = np.sum(of_sds.logpdf(sd) + hyper[:2], axis=0)
     wanted += stats.beta(2, 2, -1, 2).logpdf(correlation) - 1.5 * np.log1p(hyper[2] ** 2)
-    assert_allclose(linear.terms.neg_log_prior(hyper)[0], -wanted)
+    assert_allclose(terms.neg_log_prior(hyper)[0], -wanted)
 
 
 @pytest.mark.parametrize("nu", [0.5, 1.5, 2.5])

@@ -152,7 +152,7 @@ def with_fewer_draws(fit):
     """So that the file is small."""
     state = fit.probo.state
     state = dataclasses.replace(state, draws=state.draws.at(np.arange(0, state.draws.n_draw, 16)))
-    return dataclasses.replace(fit, probo=fit.probo.with_values(fit.probo.g, state))
+    return dataclasses.replace(fit, probo=fit.probo.with_values(fit.probo.built.weights, state))
 
 
 def with_a_linear_output():

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import numpyro.distributions as dist
 import pytest
 import released_api
 import released_cases as cases
@@ -125,7 +126,11 @@ def assert_whole(prob, name):
         "dtype",
     ]:
         assert getattr(prob, setting) == getattr(start, setting), setting
-    assert prob.approx == (start.settings["approx"] or hvi.MeanHVIApproximation())
+    approx = start.settings["approx"] or hvi.MeanHVIApproximation()
+    if name == "effects":  # with the priors of that time, whose scales are those of the sites'
+        sd_priors = {k: dist.HalfCauchy(float(start.priors[k].scale)) for k in start.theta_M}
+        approx = hvi.SiteEffectsApproximation(sd_priors=sd_priors)
+    assert prob.approx == approx
 
 
 @pytest.mark.parametrize("name", cases.CODE)

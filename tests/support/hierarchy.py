@@ -13,6 +13,8 @@ from scipy import special, stats
 import hvi
 
 NOISE, LOC, SCALE, C_SD = 0.5, 1.0, 2.0, 1.5
+# The sd's default prior. Its mean square is a third of the variance of a's prior.
+SD_PRIOR = stats.expon(scale=SCALE / np.sqrt(6))
 SOLVER = hvi.HybridPosteriorSolver()
 
 
@@ -53,7 +55,7 @@ def fit():
     return hvi.solve(problem(), SOLVER, key=0)
 
 
-def exact(data, keep=None, weight=1.0, sd_prior=stats.halfcauchy(scale=SCALE)):  # noqa: B008
+def exact(data, keep=None, weight=1.0, sd_prior=SD_PRIOR):
     """Means and sds of c, mean, slope, sd and the sites; and the log evidence of sites `keep`."""
     n, x = data.n_site, ((data.xM - data.xM.mean()) / data.xM.std())[:, 0]
     seen = ~np.isnan(data.y_o) & (np.ones(n, bool) if keep is None else keep)[:, None]

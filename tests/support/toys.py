@@ -89,14 +89,24 @@ def factor(log_var, rho):
     return np.exp(0.5 * np.asarray(log_var, float))[:, None] * (U / np.linalg.norm(U, axis=0)).T
 
 
+def _regression(x, weights, directions, offsets, loadings):
+    """One output of the default g under site effects, as docs/file-format.md defines it."""
+    basis = np.column_stack([np.ones(len(x)), x, np.tanh(x @ directions.T + offsets)])
+    return basis @ (np.append(1, weights) @ loadings)
+
+
 def network_outputs(prob, xM=None, extra=()):
     """The default network in NumPy, from raw covariates: (site, output)."""
     raw = prob.train_data.xM
     h = ((raw if xM is None else xM) - raw.mean(axis=0)) / raw.std(axis=0)
     h = np.column_stack([h, np.tile(extra, (len(h), 1))])
-    for w, b in zip(prob.g.weights[:-1], prob.g.biases[:-1], strict=True):
+    g = prob.g
+    if not isinstance(g, hvi.MLP):
+        each = zip(g.weights, *g.features, strict=True)
+        return np.column_stack([_regression(h, *of_output) for of_output in each])
+    for w, b in zip(g.weights[:-1], g.biases[:-1], strict=True):
         h = np.tanh(h @ w.T + b)
-    return h @ prob.g.weights[-1].T + prob.g.biases[-1]
+    return h @ g.weights[-1].T + g.biases[-1]
 
 
 def network_means(prob, xM=None, extra=()):
