@@ -69,9 +69,9 @@ def with_default_network(prob: HybridProblem, by_messages: bool) -> HybridProble
         state = dataclasses.replace(state, stage="restart", spread=None, draws=None)
     latents = prob.model.guide.latents
     if needs_features:
-        return _reassembled(prob, state, _default_network(prob, latents, start))
+        return reassembled(prob, state, _default_network(prob, latents, start))
     sizes = _n_input(prob), sum(latent.n_output for latent in latents)
-    return _reassembled(prob, state, deep_network(prob.init_key, *sizes, prob.model.scaling, start))
+    return reassembled(prob, state, deep_network(prob.init_key, *sizes, prob.model.scaling, start))
 
 
 def _standardised_anew(prob: HybridProblem) -> HybridProblem:
@@ -99,16 +99,16 @@ def _under(prob: HybridProblem, approx: Approximation) -> HybridProblem:
     )
     users_network = None if prob.settings["g"] is None else prob.g
     if not was.trained:
-        return _reassembled(prob, state, users_network)
+        return reassembled(prob, state, users_network)
 
     centres = _centres(prob)
     slots = [slot for latent in latents for slot in latent.slots()]
     rows = {s.name: centres for s in slots if s.plate == SITE and s.role is Role.LOCATION}
     if users_network is not None:
-        return _reassembled(prob, dataclasses.replace(state, rows=rows, stage="point"), prob.g)
+        return reassembled(prob, dataclasses.replace(state, rows=rows, stage="point"), prob.g)
     # A default network that was fitted without site effects has memorised the sites' scatter.
     g = _default_network(prob, latents, centres.mean(axis=0))
-    return _reassembled(prob, dataclasses.replace(state, rows=rows, stage="restart"), g)
+    return reassembled(prob, dataclasses.replace(state, rows=rows, stage="restart"), g)
 
 
 def _centres(prob: HybridProblem) -> Float[np.ndarray, "site par"]:
@@ -130,10 +130,10 @@ def _default_network(
     return default_network(prob.settings, model.pars, latents, _n_input(prob), model.scaling, start)
 
 
-def _reassembled(prob: HybridProblem, state: State, g: PyTree) -> HybridProblem:
+def reassembled(prob: HybridProblem, state: State, g: PyTree) -> HybridProblem:
     """The same settings with this state and network. Each such model is compiled only once."""
     programs = prob.model.programs
-    key = _reassembled, type(state.approx).__name__, type(g).__name__
+    key = reassembled, type(state.approx).__name__, type(g).__name__
     built = assemble({**prob.settings, "g": g}, state, prob.model.pars.both, programs.find(key))
     programs.put(key, built.model)
     return adopted(prob.settings, built)

@@ -149,10 +149,9 @@ class Regressor:
         return other
 
     def redrawn(self, beta: Beta) -> Beta:
-        """With one fixed draw from the stated prior in place of each matrix."""
+        """With one fixed draw from the stated prior for each matrix, and other weights of zero."""
         drawn = np.random.default_rng(self._seed).normal(0, np.sqrt(self.form / self.precision))
-        mu_P, weights = np.split(beta, [self.n_global])
-        return np.concatenate([mu_P, np.where(self._in_matrix, drawn, weights)])
+        return np.concatenate([beta[: self.n_global], drawn * self._in_matrix])
 
     def _is_affine(self) -> bool:
         """Whether g is a straight line in its weights, on the way from its own to random ones."""

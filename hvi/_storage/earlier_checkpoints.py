@@ -31,8 +31,12 @@ from hvi._guide.shared.effect import SharedEffect
 from hvi._guide.site_effects.population import OMEGA
 from hvi._guide.state import SITE, Structure
 from hvi._jax.signatures import digest_of
+from hvi._model.adaptive import AdaptiveNetwork
+from hvi._model.network import MLP
 from hvi._population.arrays import values_of
 from hvi._population.covariance import Covariance, covariance_of
+from hvi._problem.defaults import reassembled
+from hvi._problem.networks import deep_network
 from hvi._problem.problem import HybridProblem, batch_size_for
 from hvi._storage.checkpoints import (
     EARLIER,
@@ -335,12 +339,26 @@ def _with_posterior(prob: HybridProblem, posterior: _Posterior) -> HybridProblem
     return prob.with_values(jax.tree.unflatten(tree, arrays), state)
 
 
+def _with_earlier_defaults(prob: HybridProblem) -> Iterator[HybridProblem]:
+    """`prob` with each network that was the default then, a deep and a linear one."""
+    if not isinstance(prob.model.network, AdaptiveNetwork):
+        return
+    sizes = prob.schema.n_covariate, len(prob.model.pars.M)
+    deep = deep_network(prob.init_key, *sizes, prob.model.scaling, prob.model.pars.M.loc)
+    for g in deep, MLP.create(prob.init_key, sizes):
+        yield reassembled(prob, prob.state, g)
+
+
 def started_from(saved: Saved, prob: HybridProblem, seed: Seed) -> HybridProblem:
     """`prob`, which has site effects, with the posterior of an `earlier_fit_in` a checkpoint."""
     approx = _matched_approximation(saved, prob, seed)
     read = _by_messages if saved.method == "messages" else _by_gradients
     try:
         with np.errstate(all="ignore"):
+            for earlier in _with_earlier_defaults(prob):
+                posterior = read(saved.groups["carry"], earlier, approx)
+                if posterior.weights is not None:
+                    return _with_posterior(earlier, posterior)
             return _with_posterior(prob, read(saved.groups["carry"], prob, approx))
     except (ValueError, LookupError) as error:
         cause = "its arrays are not finite, or do not have the shapes of this fit's"

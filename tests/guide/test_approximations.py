@@ -63,6 +63,7 @@ def test_the_loss_with_site_effects_uses_the_learned_prior():
         return hvi.elbo_components(0, prob, eps=tuple(0 * e for e in eps)).neg_log_prior
 
     L, means = toys.factor(q["log_var_omega"], q["rho_omega"]), toys.network_means(EFFECTS)
+    means += rows["unseen"]
     density = stats.multivariate_normal(cov=L @ L.T).logpdf
     centred = with_state(EFFECTS, rows=rows | {"mean": means.astype("f4")})
     expected = 12 * density([0, 0]) - density(rows["mean"] - means).sum()

@@ -45,9 +45,10 @@ def every_activation(key, n_in, n_out):
 
 @pytest.fixture(scope="module")
 def problems():
-    effects = as_if_fitted(problem(approx=hvi.SiteEffectsApproximation(weight_prior_sd=2.0)))
+    approx = hvi.SiteEffectsApproximation(weight_prior_sd=2.0)
+    effects = as_if_fitted(problem(approx=approx, g=hvi.MLP.create(0, [2, 8, 8, 2])))
     sd_priors = hvi.SiteEffectsApproximation(sd_priors={"b": dist.HalfNormal(0.5)})
-    spread = internals.NetworkSpread(np.array([0]), np.tri(2, dtype="float32"))
+    spread = internals.NetworkSpread(np.array([5]), np.tri(2, dtype="float32"))
     streams = sites(y_o={"level": np.ones((12, 2)), "flux": np.ones((12, 4))}, obs_labels=None)
     kinds = sites(
         xM=np.array([[1, 0, np.nan], [0, 1, 2.0], [1, 0, 3.0]] * 4),
@@ -265,3 +266,14 @@ def test_dropping_does_what_its_warning_says(problems, from_julia):
     mean = scaled.state.q["log_var_M"] + outputs[[3, 2]].mean(axis=1)  # "a" has the first block
     np.testing.assert_allclose(q["scaling"]["log_var_M"], mean, rtol=1e-6)
     np.testing.assert_allclose(raw_outputs(from_julia["scaling"].plain), outputs[:2], rtol=1e-5)
+
+
+def test_julia_gets_an_mlp_with_the_values_of_the_default_g(tmp_path):
+    prob = as_if_fitted(problem(approx=hvi.SiteEffectsApproximation()))
+    with pytest.warns(UserWarning, match="it gets an MLP with the same values"):
+        hvi.julia.save_exchange(tmp_path / "p.hvix", prob)
+    layers = decode((tmp_path / "p.hvix").read_bytes(), "the file")["network"]
+    hidden, last = layers
+    x = np.random.default_rng(0).normal(size=(20, 2)).astype("float32")
+    found = np.tanh(x @ hidden["weight"] + hidden["bias"]) @ last["weight"] + last["bias"]
+    np.testing.assert_allclose(found, prob.g(x.T).T, atol=1e-4)

@@ -27,6 +27,10 @@ def line(theta, x):
     return theta["a"] + theta["b"] * x["t"]
 
 
+def linear(key, n_in, n_out):
+    return hvi.MLP.create(key, [n_in, n_out])
+
+
 def deep(key, n_in, n_out):
     return hvi.MLP.create(key, [n_in, 20, 20, n_out])
 
@@ -91,6 +95,21 @@ def test_noise_explains_nothing(g):
     x, _, y = study()
     fit = fit_of(sites(x[::-1], y, FITTED), g)
     assert np.all(np.asarray(hvi.explained_variance(fit)) < 0.15)
+
+
+@pytest.mark.slow
+def test_a_deep_network_on_a_dozen_sites_leaves_omega_near_that_of_a_line():
+    """The first site has no observations, and so must lie where a new one would."""
+    x, _, y = study()
+    y[0] = np.nan
+    data = sites(x[:, :1], y, np.arange(12))
+    straight = fit_of(data, linear)
+    wanted = np.asarray(hvi.sample_population(0, straight).sd).mean(axis=0)
+    for key in range(4):
+        fit = hvi.solve(problem(deep).replace(train_data=data), SOLVER, key=key)
+        assert_allclose(np.asarray(hvi.sample_population(0, fit).sd).mean(axis=0), wanted, rtol=0.4)
+        fitted, new = (hvi.predict_point_hvi(fit, data, sites=kind) for kind in ("fitted", "new"))
+        assert_allclose(fitted.theta_M.data[0], new.theta_M.data[0], atol=0.01)
 
 
 def test_the_band_of_an_effect_holds_its_curve(fit):

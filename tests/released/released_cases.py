@@ -205,7 +205,7 @@ def of_problem(prob):
     return {
         "weights": joined(prob.g),
         "q": prob.state.q,
-        "rows": {k: a for k, a in prob.state.rows.items() if k != "unseen" or a.any()},
+        "rows": prob.state.rows,
         "theta_P": list(prob.theta_P.values()),
     }
 

@@ -1,5 +1,6 @@
 """The results, the signatures and the files of the releases hold. See `record.py`."""
 
+import dataclasses
 import functools
 import json
 import shutil
@@ -25,6 +26,8 @@ def assert_as_recorded(tree, path):
     found, wrong = cases.arrays(tree, path), []
     with np.load(cases.RESULTS) as results:
         recorded = {key: results[key] for key in results if key.startswith(f"{path}/")}
+    # No release had these rows, and none of the cases trains a network on folds.
+    found = {k: a for k, a in found.items() if k in recorded or not k.endswith("/rows/unseen")}
     assert recorded and sorted(found) == sorted(recorded)
     for key, wanted in recorded.items():
         assert (found[key].shape, found[key].dtype.kind) == (wanted.shape, wanted.dtype.kind), key
@@ -64,7 +67,10 @@ def test_the_loss_with_site_effects():
     prob = cases.fitted("effects").probo
     eps_P, eps_M = internals.noise_of_a_pair(prob, key=2)
     eps = np.concatenate([eps_P, -eps_P]), np.concatenate([eps_M, eps_M])
-    assert_as_recorded(cases.components(prob, eps=eps), "loss with effects")
+    found = cases.components(prob, eps=eps)
+    for name in "neg_log_prior", "total":  # each half-Cauchy density then lacked its constant
+        found[name] -= 2 * np.log(np.pi / 2)
+    assert_as_recorded(found, "loss with effects")
 
 
 def python_calls_a_step(prob, solver, **options):
@@ -126,11 +132,13 @@ def assert_whole(prob, name):
         "dtype",
     ]:
         assert getattr(prob, setting) == getattr(start, setting), setting
-    approx = start.settings["approx"] or hvi.MeanHVIApproximation()
+    approx = prob.approx
     if name == "effects":  # with the priors of that time, whose scales are those of the sites'
-        sd_priors = {k: dist.HalfCauchy(float(start.priors[k].scale)) for k in start.theta_M}
-        approx = hvi.SiteEffectsApproximation(sd_priors=sd_priors)
-    assert prob.approx == approx
+        scales = {k: prior.scale for k, prior in approx.sd_priors.items()}
+        assert scales == {k: start.priors[k].scale for k in start.theta_M}
+        assert {type(prior) for prior in approx.sd_priors.values()} == {dist.HalfCauchy}
+        approx = dataclasses.replace(approx, sd_priors=None)
+    assert approx == (start.settings["approx"] or hvi.MeanHVIApproximation())
 
 
 @pytest.mark.parametrize("name", cases.CODE)

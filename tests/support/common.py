@@ -76,6 +76,10 @@ def structure(prob):
     each = [[(p.name, p.transform, p.loc, p.scale) for p in group] for group in (pars.P, pars.M)]
     names = "f py penalty weight_penalty approx cor_blocks pbm_covars standardize dtype"
     settings = {name: getattr(prob, name) for name in names.split()}
+    if getattr(prob.approx, "sd_priors", None):
+        priors = prob.approx.sd_priors.items()
+        settings["sd_priors"] = {k: (type(d), jax.tree.leaves(d)) for k, d in priors}
+        settings["approx"] = dataclasses.replace(prob.approx, sd_priors=None)
     return each, settings, prob.state.scaling, jax.tree.structure(prob.built.weights)
 
 

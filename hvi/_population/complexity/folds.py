@@ -18,14 +18,15 @@ from hvi._population import mode
 from hvi._population.complexity.adaptation import Complexity
 from hvi._population.covariates import Beta, Network
 from hvi._population.population import Estimate, Population
-from hvi._sites.factor import Factors, Integrated
-from hvi._sites.stacks import Matrices, Vectors, apply
+from hvi._sites.factor import Factors, Integrated, floored
+from hvi._sites.stacks import Matrices, Vectors, apply, diagonal, flip
 
 _N_FOLD = 5  # so each copy sees 80% of the sites, and predicts nearly as well as the whole
 _STRENGTHS = 3.0 ** np.arange(6)  # times the stated precision; the last leaves almost a constant
 _FIRST_ITERATIONS = 100  # of L-BFGS, from random weights
 _FURTHER_ITERATIONS = 40  # from those of the strength before
 _SCORING_STEPS = 4
+_FAINT = 0.02  # of the mean precision; of a site that says less, g has memorised nothing
 
 
 class _Misfit(NamedTuple):
@@ -124,6 +125,9 @@ class ChosenByFolds(Complexity):
         movable = now.descent.trainable & (np.arange(len(now.beta)) >= g.n_global)
         if not movable.any():
             return now
+        # Factors that bend upwards would reward a copy for any distance from a site.
+        sites = np.nan_to_num(population.site_means(now, factors))
+        factors = floored(factors, sites, factors.precision, np.diag(population.space.scale), 0)
         # The present weights have seen every site, so no copy may start from them.
         start = np.where(movable, g.redrawn(now.beta), now.beta)
         training = _Training(_Misfit.of(population, now, factors), movable)
@@ -138,6 +142,40 @@ class ChosenByFolds(Complexity):
         resting = movable & ~g.in_output_layer
         now = now._replace(form=g.form, beta=beta, anchored=np.array(False), resting=resting)
         return _with_scatter_around(copies.values, population, now, factors)
+
+
+def _as_residuals(
+    moves: Vectors, values: Vectors, population: Population, now: Estimate, factors: Factors
+) -> Vectors:
+    """These moves of g's `values`, without what its weights could undo, but as large in effect.
+
+    A fit's residuals are nearly orthogonal to the network's slopes J. Any others would say that a
+    strong prior holds the weights away from the sites, and that a far wider Omega would relieve it.
+    With H and P the precisions of the sites and of the weights, the result is
+
+        s (moves - J inv(P + J'H J) J'H moves)
+
+    and s leaves the sum of squares of the sites' whitened effects as `moves` make it.
+    """
+    n = population.g.n_global
+    misfit = _Misfit.of(population, now, factors)
+    model = population.linearised(now, factors)
+    J = model.J[..., n:] * np.array(population.space.has_effect)[:, None]
+    weighed = np.moveaxis(misfit.precision, -1, 0) @ J
+    curvature = model.precision[n:, n:] + np.tensordot(J, weighed, ([0, 1], [0, 1]))
+    left = moves - (J @ np.linalg.solve(curvature, np.tensordot(moves.T, weighed, 2))).T
+    informed = diagonal(misfit.precision)
+    left *= np.nan_to_num(informed / (informed + _FAINT * informed.mean(axis=1, keepdims=True)))
+
+    whitened = flip(population.scatter(now.hyper).root)
+    before = apply(whitened, misfit.at(values)[1])
+    wanted = apply(whitened, misfit.at(values + moves)[1])
+    change = apply(whitened, apply(misfit.precision, left))
+    added = np.vdot(wanted, wanted) - np.vdot(before, before)
+    if not added > 0:
+        return left
+    along = np.vdot(before, change)
+    return left * added / (along + np.sqrt(along**2 + added * np.vdot(change, change)))
 
 
 def _with_scatter_around(
@@ -158,6 +196,7 @@ def _with_scatter_around(
         now = population.with_spread(now, population.conditional(now, factors)[1])
         slope = _Misfit.of(population, now, factors).at(np.where(own, left_out, values))[1]
         unseen = own * (left_out - apply(now.centres.covariance, slope) - values)
+        unseen = _as_residuals(np.nan_to_num(unseen), values, population, now, factors)
         now = population.at(now._replace(unseen=np.nan_to_num(unseen)), now.beta, now.values)
         model, here = population.conditional(now, factors)
         if here.is_trusted[0]:
