@@ -3,28 +3,32 @@
     python benchmarks/covariate_effects.py error [effect ...] [--seeds 4] [--first 0]
     python benchmarks/covariate_effects.py coverage [--deep] [--seeds 4]
     python benchmarks/covariate_effects.py time
-    python benchmarks/covariate_effects.py priors|law [--seeds 4]
 
-The curves of the first three are simulated by `../shared/data/covariate_effects/studies.py`. Its baselines need
-scikit-learn. `error` is that of the mean log parameters at 400 new sites, as a mean over seeds.
+`../shared/data/covariate_effects/studies.py` simulates the curves, and its baselines need
+scikit-learn. An error is that of the mean log parameters at 400 new sites, as a mean over seeds.
 """
 
 import argparse
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from scipy import special
+from jaxtyping import Bool, Float
 
 import hvi
 
+Study = Any  # of the reference module
+Covariates = Float[np.ndarray, "site covariate"]
+Effects = Float[np.ndarray, "site par"]
+
 STUDIES = Path(__file__).resolve().parents[2] / "shared" / "data" / "covariate_effects"
-LEVELS = (0.05, 0.5, 0.95)
 LEAST_ERROR = 0.03  # a baseline's counts as at least this
 NETWORKS = {
     "default": None,
@@ -33,17 +37,17 @@ NETWORKS = {
 }
 
 
-def interactions(x):
+def interactions(x: Covariates) -> Effects:
     each = x[:, 0] * x[:, 1], np.tanh(x[:, 1] + x[:, 2]) * x[:, 0], np.sin(x[:, 2] - x[:, 3])
     return 0.25 * np.stack(each, 1)
 
 
-def thresholds(x):
+def thresholds(x: Covariates) -> Effects:
     each = x[:, 0] > 0.5, np.maximum(x[:, 1], 0), (x[:, 2] < -0.3) * 1.0
     return 0.4 * np.stack(each, 1)
 
 
-def small_slopes(x):
+def small_slopes(x: Covariates) -> Effects:
     slopes = np.random.default_rng(7).normal(size=(x.shape[1], 3))
     return 0.25 * x @ slopes / np.sqrt(x.shape[1])
 
@@ -59,7 +63,7 @@ SIZES = [
 ]
 
 
-def reference():
+def reference() -> ModuleType:
     if not STUDIES.exists():
         raise SystemExit(f"This needs the reference data, {STUDIES}.")
     sys.path.insert(0, str(STUDIES))
@@ -68,11 +72,11 @@ def reference():
     return studies
 
 
-def curve(theta, x):
+def curve(theta: dict[str, jnp.ndarray], x: dict[str, jnp.ndarray]) -> jnp.ndarray:
     return theta["a"] * x["t"] / (theta["b"] + x["t"]) * jnp.exp(-theta["c"] * x["t"] / 10)
 
 
-def fitted(study, network="default"):
+def fitted(study: Study, network: str = "default") -> hvi.Fit:
     prob = hvi.HybridProblem(
         f=curve,
         g=NETWORKS[network],
@@ -83,12 +87,12 @@ def fitted(study, network="default"):
     return hvi.solve(prob, hvi.HybridPosteriorSolver(), key=0, progress=False)
 
 
-def holds(draws, truth):
+def holds(draws: Float[np.ndarray, "draw ..."], truth: np.ndarray) -> Bool[np.ndarray, "..."]:
     low, high = np.quantile(draws, [0.05, 0.95], axis=0)
     return (low < truth) & (truth < high)
 
 
-def judged(study, network="default"):
+def judged(study: Study, network: str = "default") -> tuple[float, float, float]:
     """The error, and the shares of new sites and of slopes other than zero that are held."""
     fit = fitted(study, network)
     new = hvi.SiteData(study.x_new, {"t": study.t[:1]}, site_ids=10**6 + np.arange(400))
@@ -100,16 +104,16 @@ def judged(study, network="default"):
     return reference().error(study, centres), held, slopes.mean() if slopes.size else np.nan
 
 
-def baselines(study):
+def baselines(study: Study) -> list[float]:
     return [reference().error(study, one) for one in reference().two_stage(study)]
 
 
-def simulated(name, n_site, n_covariate, seeds):
+def simulated(name: str, n_site: int, n_covariate: int, seeds: Sequence[int]) -> list[Study]:
     effect = (reference().EFFECTS | FURTHER)[name]
     return [reference().simulate(effect, n_site, n_covariate, seed) for seed in seeds]
 
 
-def error(arguments, seeds):
+def error(arguments: argparse.Namespace, seeds: Sequence[int]) -> None:
     print("| effects | sites x covariates | lasso | GP | hvi | ratio | new sites | slopes |")
     for name, *size in reference().STUDIES + SIZES:
         if name in (arguments.effects or [name]):
@@ -121,7 +125,7 @@ def error(arguments, seeds):
             print(f"| {name} | {size[0]} x {size[1]} | {errors} | {held:.0%} | {slopes:.0%} |")
 
 
-def coverage(arguments, seeds):
+def coverage(arguments: argparse.Namespace, seeds: Sequence[int]) -> None:
     network = "deep" if arguments.deep else "default"
     print("| sites x covariates | linear: error, new sites held | curved |")
     for size in (30, 3), (30, 30), (100, 9), (300, 20), (1000, 3), (1000, 30):
@@ -133,7 +137,7 @@ def coverage(arguments, seeds):
         print(f"| {size[0]} x {size[1]} | {' | '.join(cells)} |")
 
 
-def one_fit(arguments, seeds):
+def one_fit(arguments: argparse.Namespace, seeds: Sequence[int]) -> None:
     network, n_site, n_covariate = arguments.effects
     (study,) = simulated("curved", int(n_site), int(n_covariate), [0])
     began = time.perf_counter()
@@ -141,7 +145,7 @@ def one_fit(arguments, seeds):
     print(time.perf_counter() - began)
 
 
-def timed(arguments, seeds):
+def timed(arguments: argparse.Namespace, seeds: Sequence[int]) -> None:
     """Each fit has a process of its own, and counts all but the imports."""
     print(f"| sites x covariates | {' | '.join(NETWORKS)} |")
     for size in ("100", "8"), ("1000", "30"), ("10000", "8"), ("100000", "8"):
@@ -150,88 +154,8 @@ def timed(arguments, seeds):
         print(f"| {' x '.join(size)} | {' | '.join(f'{one:.1f}' for one in seconds)} |")
 
 
-def priors(arguments, seeds):
-    """Gaps at the 5%, 50% and 95% quantiles of a parameter without data, in its prior's sds."""
-    each = {
-        "log-normal": (dist.LogNormal(np.log(50), 0.9), np.log),
-        "uniform": (dist.Uniform(0.0, 1.0), special.logit),
-        "beta": (dist.Beta(2.0, 5.0), special.logit),
-        "half-normal": (dist.HalfNormal(2.0), np.log),
-    }
-    rng = np.random.default_rng(seeds[0])
-    x = rng.normal(size=(200, 5))
-    y = 0.3 * x[:, :1] + 0.2 * rng.normal(size=(200, 1)) + 0.1 * rng.normal(size=(200, 6))
-    data = hvi.SiteData(x, {"t": np.ones((1, 6))}, y, y_sd=0.1)
-    print("| prior | fitted sites | new sites | simulate |")
-    for name, (prior, unconstrained) in each.items():
-        prob = hvi.HybridProblem(
-            f=lambda theta, x: theta["a"] * x["t"] + 1e-9 * jnp.log(theta["idle"]),
-            train_data=data.subset(np.arange(100)),
-            theta_M={"a": 0.0, "idle": 0.5},
-            priors={"a": dist.Normal(0, 1), "idle": prior},
-        )
-        fit = hvi.solve(prob, hvi.HybridPosteriorSolver(), key=0, progress=False)
-        results = (
-            hvi.sample_posterior(0, fit, n_sample_pred=2000),
-            hvi.sample_posterior(0, fit, data.subset(np.arange(100, 200)), n_sample_pred=2000),
-            hvi.simulate(0, prob, n_set=2000),
-        )
-        wanted = unconstrained(np.asarray(prior.sample(jax.random.key(0), (10**6,))))
-        cells = []
-        for result in results:
-            drawn = unconstrained(np.asarray(result.theta_M.sel(par="idle")))
-            gaps = np.quantile(drawn, LEVELS, method="nearest") - np.quantile(wanted, LEVELS)
-            cells.append(
-                ", ".join(f"{gap:+.2f}" for gap in gaps / wanted[np.isfinite(wanted)].std())
-            )
-        print(f"| {name} | {' | '.join(cells)} |")
-
-
-def response(warmth):
-    return 1.5 * np.exp(-(((warmth - 0.4) / 0.9) ** 2)) + 0.2
-
-
-def flux(theta, x):
-    learned = jnp.exp(theta["law"](x["warmth"][None])[0])
-    return theta["rate"] * learned, {"shape": learned / jnp.exp(theta["law"](jnp.zeros(1))[0])}
-
-
-def law(arguments, seeds):
-    """A network learns how a flux responds to warmth, from sites that each see a part of its range."""
-    grid = np.linspace(-3, 3, 61)
-    covered = np.abs(grid) <= 1.2
-    print("| sites | held: the law's shape | a site's flux | band at 3 over that inside |")
-    for n_site in 10, 60:
-        rows = []
-        for seed in seeds:
-            rng = np.random.default_rng(seed)
-            warmth = rng.uniform(-0.7, 0.7, (n_site, 1)) + rng.uniform(-0.6, 0.6, (n_site, 30))
-            rate = rng.lognormal(0, 0.3, (n_site, 1))
-            y = rng.normal(rate * response(warmth), 0.1)
-            prob = hvi.HybridProblem(
-                f=flux,
-                train_data=hvi.SiteData(None, {"warmth": warmth}, y, y_sd=0.1),
-                theta_M={"rate": 1.0},
-                priors={"rate": dist.LogNormal(0, 0.5)},
-                networks={"law": hvi.MLP.create(seed, [1, 16, 1])},
-            )
-            fit = hvi.solve(prob, hvi.HybridPosteriorSolver(), key=seed, progress=False)
-            everywhere = hvi.SiteData(None, {"warmth": np.tile(grid, (n_site, 1))})
-            pred = hvi.predict_hvi(0, fit, everywhere, sites="fitted", n_sample_pred=400)
-            shape = np.asarray(pred.extra["shape"])[:, 0]
-            held = holds(shape, response(grid) / response(0))[covered & (np.abs(grid) > 0.05)]
-            of_sites = holds(np.asarray(pred.y), rate * response(grid))[:, covered]
-            widths = np.log(shape).std(axis=0)
-            rows.append(
-                [held.mean(), of_sites.mean(), widths[[0, -1]].min() / widths[covered].mean()]
-            )
-        shapes, fluxes, widening = np.mean(rows, axis=0)
-        print(f"| {n_site} | {shapes:.0%} | {fluxes:.0%} | {widening:.1f} |")
-
-
-def main():
+def main() -> None:
     jobs = {"error": error, "coverage": coverage, "time": timed, "one": one_fit}
-    jobs |= {"priors": priors, "law": law}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("job", choices=jobs)
     parser.add_argument("effects", nargs="*", help="for error; the default is all")

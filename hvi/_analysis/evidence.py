@@ -305,7 +305,9 @@ def _population_terms(prob: HybridProblem) -> float:
     """The mean log prior of the globals, the weights, Omega and shared effects, plus entropy."""
     from scipy import stats  # slow to import
 
-    draws, guide, g = prob.state.draws, prob.model.guide, regressor_of(prob, host())
+    draws = prob.state.draws
+    guide = prob.model.guide
+    g = regressor_of(prob, host())
     assert draws is not None
     omega = np.asarray(draws.omega, float)
     at = shifted_positions(g, draws.index.tolist())

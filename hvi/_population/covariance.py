@@ -239,7 +239,8 @@ def covariance_of(
         layout.names if effects is None else effects, "effects", "site parameters"
     )
     at = tuple(sorted(set(named)))
-    names, by_label = [layout.labels[j] for j in at], sd_priors_by_label(layout, sd_priors or {})
+    names = [layout.labels[j] for j in at]
+    by_label = sd_priors_by_label(layout, sd_priors or {})
     if unknown := [label for label in by_label if label not in names]:
         raise ValueError(
             f"sd_priors names {listing(unknown)}. Name parameters with an effect: {listing(names)}."

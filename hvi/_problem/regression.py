@@ -126,7 +126,8 @@ class Regressor:
             self.xM = np.concatenate([batch.xM[:, :count] for count, batch in chunks], axis=1)
             if order is not None:
                 self.xM = self.xM[:, order]
-        self.n_site, self._standardised = self.xM.shape[1], prob.standardize
+        self.n_site = self.xM.shape[1]
+        self._standardised = prob.standardize
         self._width = -(-self.n_site // -(-self.n_site // _SITES_AT_ONCE))
         self.start = self.joined(prob.state.q["mu_P"], prob.built.weights)
         operations = len(prob.model.pars.M) * len(self.uncertain) ** 2 + 1

@@ -171,7 +171,7 @@ def _as_residuals(
     before = apply(whitened, misfit.at(values)[1])
     wanted = apply(whitened, misfit.at(values + moves)[1])
     change = apply(whitened, apply(misfit.precision, left))
-    added = np.vdot(wanted, wanted) - np.vdot(before, before)
+    added = np.sum(wanted**2 - before**2)
     if not added > 0:
         return left
     along = np.vdot(before, change)
