@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -24,23 +25,32 @@ _PAIRS_OF_DEVIATIONS = 64  # which give a correlation to about 0.1
 
 
 class Magnitude(NamedTuple):
-    """The size of a driver's values, apart from those that are zero or missing."""
+    """The size of a driver's values, apart from those that are zero or missing.
+
+    Attributes:
+        count: The number of values.
+        sum_of_logs: Over the values, of the log of the root mean square at the value's site.
+        greatest: The greatest size.
+    """
 
     count: int = 0  # type: ignore[assignment]
-    sum_of_squares: float = 0.0
+    sum_of_logs: float = 0.0
     greatest: float = 0.0
 
     @property
     def typical(self) -> float:
-        """Their root mean square."""
-        return (self.sum_of_squares / max(self.count, 1)) ** 0.5
+        """The geometric mean of the sites' root mean squares, which a few wild sites do not set."""
+        return math.exp(self.sum_of_logs / self.count) if self.count else 0.0
 
     def joined(self, values: Float[np.ndarray, "site ..."]) -> Magnitude:
-        sizes = np.abs(values, dtype=np.float64)
-        sizes = sizes[sizes > 0]
+        sizes = np.abs(values, dtype=np.float64).reshape(len(values), -1)
+        sizes = np.where(np.isfinite(sizes), sizes, 0)
+        sizes = sizes[sizes.any(axis=1)]
+        counts = np.count_nonzero(sizes, axis=1)
+        root_mean_squares = np.linalg.norm(sizes, axis=1) / np.sqrt(counts)
         return Magnitude(
-            self.count + len(sizes),
-            self.sum_of_squares + float(np.sum(sizes**2)),
+            self.count + int(counts.sum()),
+            self.sum_of_logs + float(counts @ np.log(root_mean_squares)),
             max(self.greatest, float(sizes.max(initial=0))),
         )
 

@@ -82,9 +82,8 @@ class HybridProblem:
         test_data: Held-out sites, for early stopping and diagnostics.
         n_batch: Sites per step. The default is a sixteenth of them, between 64 and 512.
         g: The network from one site's covariates to real outputs: an Equinox, Flax NNX or Flax
-            Linen module, or a factory `g(key, n_in, n_out)`. The default is a tanh `MLP` with
-            two hidden layers of 4 x inputs. Site effects drop those layers where there
-            are 8 covariates or more, and at most 10 sites for each.
+            Linen module, or a factory `g(key, n_in, n_out)`. Under site effects the default sets
+            its own complexity. Otherwise it is a tanh `MLP` with two hidden layers of 4 x inputs.
         init_key: The key for the network's first weights.
         scaling: "prior" shifts and scales outputs by the normal through the prior's 5% and 95%
             quantiles. "normal" and "range" do so for a `g` that ends in (0, 1), as in HVI.jl.

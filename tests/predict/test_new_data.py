@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 import pytest
-from support.analysis_models import SD, T, line, line_data
+from support.analysis_models import SD, T, line, line_data, line_problem
 from support.buckets import bucket_problem, sites
 from support.common import as_fitted
 
@@ -60,6 +60,17 @@ def test_sites_like_the_fitted_ones_raise_no_alarm(line_fit):
             hvi.predict_point_hvi(line_fit, new)
         alarms += len(said)
     assert alarms == 0
+
+
+def test_a_few_sites_with_huge_drivers_do_not_make_the_others_look_small():
+    t = np.linspace(0.1, 1, 6) * np.ones((60, 1))
+    t[:2, -1] = 1e4
+    prob = line_problem(train_data=line_data(xP={"t": t}))
+    fit = hvi.solve(prob, hvi.HybridPointSolver(), key=0, epochs=1).probo
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        hvi.predict_point_hvi(fit, others())
+    assert [str(one.message) for one in said] == []
 
 
 def test_levels_of_a_category_are_matched_whatever_their_case(decay_fit):
