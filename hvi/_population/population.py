@@ -79,6 +79,7 @@ class Estimate(NamedTuple):
         anchored: Whether the prior pulls the weights to g's anchor.
         n_update: How often it has been fitted to the factors.
         form: The network's.
+        tails: The sd that is added to each value of beta in the end, for what a normal lacks.
         resting: The values of beta that move only when the form is chosen.
         unseen: What is added to each site's centre, to undo what g has memorised of that site.
     """
@@ -94,6 +95,7 @@ class Estimate(NamedTuple):
     descent: Descent
     n_update: np.ndarray
     form: PyTree
+    tails: Beta
     resting: Bool[np.ndarray, " value"]
     unseen: Vectors
 
@@ -280,4 +282,5 @@ class Population:
         basis = self.basis(now)
         model, here = self.conditional(now, factors)
         of_x = here.system.of_x[0] if here.is_trusted[0] else np.linalg.pinv(model.precision)
-        return basis.directions @ of_x @ basis.directions.T + basis.rest @ basis.rest.T
+        normal = basis.directions @ of_x @ basis.directions.T + basis.rest @ basis.rest.T
+        return normal + np.diag(now.tails[self.g.uncertain] ** 2)

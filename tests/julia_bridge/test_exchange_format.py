@@ -250,7 +250,7 @@ def test_julia_computes_the_same_network(problems, from_julia):
 @pytest.mark.julia
 def test_dropping_does_what_its_warning_says(problems, from_julia):
     noted = {name for name, seen in from_julia.items() if seen.notes}
-    assert noted == {"coupled", "scaling", "effects", "some_effects", "blocks"}
+    assert noted == {"coupled", "scaling", "effects", "some_effects", "sd_priors", "blocks"}
     q = {name: from_julia[name].plain.state.q for name in noted}
     assert not q["coupled"]["coupling"].any()
     np.testing.assert_array_equal(q["coupled"]["slope_M"], problems["coupled"].state.q["slope_M"])

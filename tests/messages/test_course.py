@@ -117,9 +117,9 @@ def test_a_saved_fit_keeps_its_population_and_settings(tmp_path):
     fit = hvi.solve(problem(approx=approx, likelihood_weight=0.5), SOLVER, key=0)
     hvi.save(tmp_path / "fit.hvi", fit)
     hvi.julia.save_exchange(tmp_path / "fit.hvix", fit)
-    with pytest.raises(ValueError, match=r"(?s)pass likelihood_weight=.*pass approx="):
+    with pytest.raises(ValueError, match="pass likelihood_weight="):
         hvi.julia.load_exchange(tmp_path / "fit.hvix", f=line)
-    parts = {"f": line, "approx": approx, "likelihood_weight": 0.5}
+    parts = {"f": line, "likelihood_weight": 0.5}
     loaded = hvi.load(tmp_path / "fit.hvi", f=line).probo
     for prob in (loaded, hvi.julia.load_exchange(tmp_path / "fit.hvix", **parts)):
         assert (prob.likelihood_weight, prob.approx.sd_priors["a"].scale) == (0.5, 1)

@@ -112,6 +112,22 @@ def test_a_deep_network_on_a_dozen_sites_leaves_omega_near_that_of_a_line():
         assert_allclose(fitted.theta_M.data[0], new.theta_M.data[0], atol=0.01)
 
 
+def test_as_many_idle_covariates_as_sites_hide_no_effect():
+    for seed in range(4):
+        x, _, y = study(seed)
+        idle = np.random.default_rng(100 + seed).normal(size=(len(x), 21))
+        wide = np.hstack([x, idle])
+        data = sites(wide, y, np.arange(30))
+        prob = hvi.HybridProblem(
+            f=line, train_data=data, theta_M=problem().theta_M, priors=problem().priors
+        )
+        fit = hvi.solve(prob, SOLVER, key=0)
+        centres = np.asarray(hvi.predict_point_hvi(fit, sites(wide, y, NEW)).theta_M)
+        assert np.std(centres[:, 0] - 0.5 * x[NEW, 0]) < 0.25  # half the effect's own sd
+        sds = np.asarray(hvi.sample_population(0, fit).sd).mean(axis=0)
+        assert np.all(sds < 0.6)  # the scatter is at most 0.4, with all of the curve in it
+
+
 def test_the_band_of_an_effect_holds_its_curve(fit):
     effect = hvi.covariate_effects(fit, covariates=["xM[1]"], key=0)["xM[1]"]
     assert effect.dims == ("draw", "value", "par")

@@ -78,6 +78,7 @@ def first_progress(kind: Kind, engine: Engine) -> Progress:
         descent=population.optimiser.first_descent(g, beta),
         n_update=np.array(0),
         form=g.form,
+        tails=np.zeros(len(beta)),
         resting=np.zeros(len(beta), bool),
         unseen=np.zeros((len(space), g.n_site)),
     )

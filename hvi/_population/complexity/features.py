@@ -107,12 +107,13 @@ class ChosenFeatures(Complexity):
             for j, scale in enumerate(prior.layout.scale)
         ]
         variances = prior.variances(len(self._dictionary.varying) > 0)
-        features, weights = zip(
+        features, weights, tails = zip(
             *selected(self._dictionary, responses, variances, sizes), strict=True
         )
         _, weights, form = prior.network(features, np.array(weights)).split(self._dtype)
         if not all(np.isfinite(a).all() for a in (weights, *form)):
             return now
         beta = np.concatenate([now.beta[:n], weights.ravel()])
-        now = population.at(now._replace(form=form), beta, now.values)
+        added = np.concatenate([np.zeros(n), prior.weight_prior_sd * np.ravel(tails)])
+        now = population.at(now._replace(form=form, tails=added), beta, now.values)
         return mode.relinearised(population, now, factors, np.random.default_rng(0))

@@ -94,6 +94,19 @@ class Variances(NamedTuple):
         return Total(_OTHERS_SHAPE, shape.share * self.covariates)
 
 
+class Selection(NamedTuple):
+    """The features of one output, without that axis.
+
+    Attributes:
+        weights: Those of the features, which are standard normal a priori.
+        tails: The sd to add to each, for what a normal posterior lacks.
+    """
+
+    features: Features
+    weights: Float[np.ndarray, " weight"]
+    tails: Float[np.ndarray, " weight"]
+
+
 def _joined(sizes: Sizes, blocks: list[Block]) -> Features:
     """The blocks' features over one basis, after a feature of zeros and a constant one."""
     joined = sizes.zeros(1 + sum(block.values.shape[1] for block in blocks))
@@ -192,7 +205,6 @@ class _Search:
         dictionary = self._dictionary
         bends = (self._gradients().var(axis=0) * dictionary.x.var(axis=0))[dictionary.varying]
         self.regression.loosen(Kind.SLOPE, bends + self.regression.informed(Kind.SLOPE) * elsewhere)
-        self.regression.widen(Kind.SLOPE)
 
 
 def _prior_moments(
@@ -211,8 +223,8 @@ def _prior_moments(
 
 def selected(
     dictionary: Dictionary, responses: list[Response], variances: list[Variances], sizes: Sizes
-) -> list[tuple[Features, Float[np.ndarray, " weight"]]]:
-    """For each output its features, and their weights, which are standard normal a priori."""
+) -> list[Selection]:
+    """One for each output."""
     searches = [_Search(dictionary, *pair) for pair in zip(responses, variances, strict=True)]
     for search in searches:
         search.run()
@@ -229,8 +241,8 @@ def selected(
 
 def _condensed(
     dictionary: Dictionary, search: _Search, variances: Variances, sizes: Sizes
-) -> tuple[Features, Float[np.ndarray, " weight"]]:
-    """The features of one output, without that axis; and their weights.
+) -> Selection:
+    """The regression that a search has ended with, in few features.
 
     With the weights' prior w = m + R z, z keeps the mean, the slopes, and the directions among
     the other blocks that the data inform best. The first feature holds m and the rest of z.
@@ -254,7 +266,11 @@ def _condensed(
     loadings[1:] *= signs[:, None]
     missing = 1 + sizes.n_weight - len(loadings)
     features = every._replace(loadings=np.pad(loadings, ((0, missing), (0, 0))))
-    return features, np.pad(signs * (z @ kept), (0, missing))
+    tails = np.zeros(len(z))
+    if len(dictionary.varying):
+        tails[1:n_linear] = regression.tails(Kind.SLOPE) / np.abs(np.diag(root)[1:n_linear])
+    weights = signs * (z @ kept)
+    return Selection(features, np.pad(weights, (0, missing)), np.pad(tails @ kept, (0, missing)))
 
 
 class PriorOfFeatures:

@@ -259,25 +259,21 @@ class Regression:
         self.families[k] = family._replace(prior=prior)
         self._solve()
 
-    def widen(self, k: int) -> None:
-        """Let the intervals of family k's single weights reach their unshrunk estimates.
+    def tails(self, k: int) -> Float[np.ndarray, " block"]:
+        """The sds to add to family k's single weights, so that they reach their unshrunk estimates.
 
         A shrunk weight's posterior has a long tail towards that estimate, which a normal with its
-        variance lacks. So the square of their distance is added to the variance. No mean changes.
+        variance lacks. They are added once the fit has ended. A prior that gave the same mean and
+        this width would be centred far from the data, and could pull Omega after it.
         """
         family = self.families[k]
-        means = self.weights[self.positions[k]]
+        at = self.positions[k][:, 0]
         cavity = self._cavity(family.prior, self.positions[k])
-        gains = np.maximum(cavity.precision[..., 0], 0)
-        before = family.prior.precision[..., 0]
-        unshrunk = cavity.shift / (gains + 1 / family.total.mean)
-        added = (unshrunk - means) ** 2
-        added *= min(_MOST_WIDENING * len(self.columns) / (np.sum(gains * added) + _NEGLIGIBLE), 1)
-        precision = 1 / (1 / (gains + before) + added) - gains
-        precision = np.maximum(precision, np.minimum(before, _LEAST_PRECISION * gains))
-        prior = Normal(precision[..., None], family.prior.shift + (precision - before) * means)
-        self.families[k] = family._replace(prior=prior)
-        self._solve()
+        gains = np.maximum(cavity.precision[:, 0, 0], 0)
+        unshrunk = cavity.shift[:, 0] / (gains + 1 / family.total.mean)
+        distances = np.abs(unshrunk - self.weights[at])
+        at_a_new_site = self.gram[at, at] @ distances**2 / (self.noise * len(self.columns))
+        return distances * np.sqrt(_MOST_WIDENING / max(at_a_new_site, _MOST_WIDENING))
 
     def extended(self, families: list[Family]) -> Regression:
         """With these families, which have more blocks."""
