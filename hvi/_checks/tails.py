@@ -22,8 +22,8 @@ from scipy import special
 
 # Rounds from the fitted Gaussian, and then from a wider one, which finds where the tails begin.
 PLAIN_ROUNDS = 4
-_WIDE_ROUNDS = 4
-_WIDER = 1.5  # it has 1 + this / sqrt(unknowns) times the sds, which keeps its weights even
+_WIDE_ROUNDS = 8
+_WIDER = 3.0  # it has 1 + this / sqrt(unknowns) times the sds; half as much can miss a thin ridge
 # The tails that are followed in turn, as ranks by their weight. The heaviest gets most rounds.
 _RANKS = (0, 1, 2, 0) * 4
 _POWER = 4  # of z. A Gaussian tail then peaks at 2 sds, and one like exp(-z / 2) at 8.

@@ -23,7 +23,9 @@ def regression_of(x, y):
     weights = np.full(len(y), NOISE**-2)
     response = Response(NO_SHARED_EFFECTS, 0, 1.0, weights, weights * y, 0.0)
     sizes = Sizes.of(x.shape[1], 1)
-    ((features, weights, _),) = selected(Dictionary(x), [response], [Variances(1 / 3, 1 / 3)], sizes)
+    ((features, weights, _),) = selected(
+        Dictionary(x), [response], [Variances(1 / 3, 1 / 3)], sizes
+    )
     directions, offsets, loadings = features
 
     def fitted(at):
