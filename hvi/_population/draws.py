@@ -249,5 +249,6 @@ def draw_population(
         hyper, unknowns, divergence = _by_chains(rng, density, now, here, gaussian, plan, n_draw)
     x, change = np.split(unknowns, [here.system.n_x])
     shift = basis.directions @ x + basis.rest @ antithetic(rng, basis.rest.shape[1], x.shape[1])
-    shift += now.tails[population.g.uncertain, None] * antithetic(rng, *shift.shape)
+    tails = population.tail_root(now, model, here)
+    shift += tails @ antithetic(rng, tails.shape[1], x.shape[1])
     return Draws(shift, hyper, now.values[:, None] + change, divergence)

@@ -279,8 +279,28 @@ class Population:
 
     def covariance(self, now: Estimate, factors: Factors) -> Square:
         """That of the uncertain values of beta, or their prior's if they have no posterior."""
-        basis = self.basis(now)
         model, here = self.conditional(now, factors)
+        tails = self.tail_root(now, model, here)
+        return self._normal_covariance(now, model, here, slice(None)) + tails @ tails.T
+
+    def tail_root(
+        self, now: Estimate, model: Linearised, here: Conditional
+    ) -> Float[np.ndarray, "value tail"]:
+        """How the uncertain values of beta move with each tail: by t_j S[:, j] / S[j, j].
+
+        S is their normal covariance. So as value j goes out along its tail, those that can stand
+        in for it give way, and a contrast that the data fix stays as certain as it was.
+        """
+        sds = now.tails[self.g.uncertain]
+        (tailed,) = np.nonzero(sds)
+        columns = self._normal_covariance(now, model, here, tailed)
+        return columns * sds[tailed] / np.diag(columns[tailed])
+
+    def _normal_covariance(
+        self, now: Estimate, model: Linearised, here: Conditional, columns: np.ndarray | slice
+    ) -> Float[np.ndarray, "value column"]:
+        """Some columns of the uncertain values' covariance, without the tails."""
+        basis = self.basis(now)
         of_x = here.system.of_x[0] if here.is_trusted[0] else np.linalg.pinv(model.precision)
-        normal = basis.directions @ of_x @ basis.directions.T + basis.rest @ basis.rest.T
-        return normal + np.diag(now.tails[self.g.uncertain] ** 2)
+        informed = basis.directions @ (of_x @ basis.directions[columns].T)
+        return informed + basis.rest @ basis.rest[columns].T
