@@ -14,7 +14,7 @@ from hvi._population.density import Correction, Linearised
 from hvi._population.population import Population
 from hvi._population.terms import Hyper
 from hvi._sites.factor import Factors, Integrated, Scatter
-from hvi._sites.stacks import Vectors, flip, invert_lower, times
+from hvi._sites.stacks import Vectors, flip, times
 from hvi._sites.visit import Proposal, Sample, normalised
 from hvi._sites.work import ByPoint, BySite
 
@@ -76,7 +76,7 @@ def missed_curvature(
     sites = Integrated(factors.precision, scatter.root)
     weights = exact_weights(rows, proposal, sample)
     residual = np.where(weights > 0, sample.residual, 0)
-    by_centre = times(flip(sites.response()), flip(invert_lower(proposal.frame)), residual)
+    by_centre = times(flip(sites.response()), flip(proposal.whiten), residual)
     effects = (proposal.mean - centres)[:, None] + times(proposal.frame, sample.eps)
     score = times(flip(scatter.whiten), scatter.whiten, effects)[rows]
     middle = 0.5 * (score + sites.at(factors.slope(centres))[1][rows, None])

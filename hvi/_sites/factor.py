@@ -8,6 +8,7 @@ axis.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -139,12 +140,29 @@ class Integrated:
         return Normals(centres.mean + self.effects(slope), covariance)
 
 
+def _with_shared_first(
+    space: Space, operation: Callable[[Matrices], Matrices], matrices: Matrices
+) -> Matrices:
+    """The operation's result where the shared coordinates stand first, in the original order."""
+    order = np.argsort(space.has_effect, kind="stable")
+    back = np.argsort(order)
+    return operation(matrices[np.ix_(order, order)])[np.ix_(back, back)]
+
+
 def frame_of(space: Space, normals: Normals) -> Matrices:
-    """The Cholesky factors, none narrower than the likelihood's numbers can tell."""
+    """The Cholesky factors, none narrower than the likelihood's numbers can tell.
+
+    The shared coordinates are factored first. So a step along one of a site's own axes moves only
+    its own effects, and a step along a shared one takes the site along.
+    """
     rounding = _RESOLUTION * float(np.finfo(space.dtype).eps) * normals.mean
     least = rounding**2 + _JITTER * diagonal(normals.covariance)
     least = least + (_JITTER * np.array(space.scale)[:, None]) ** 2
-    return cholesky(normals.covariance + diagonal_matrix(least))
+    return _with_shared_first(space, cholesky, normals.covariance + diagonal_matrix(least))
+
+
+def inverse_frame(space: Space, frame: Matrices) -> Matrices:
+    return _with_shared_first(space, invert_lower, frame)
 
 
 def floored(

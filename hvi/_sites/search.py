@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hvi._jax.arrays import namespace
-from hvi._sites.factor import Factors, Integrated, Normals, Scatter, frame_of
+from hvi._sites.factor import Factors, Integrated, Normals, Scatter, frame_of, inverse_frame
 from hvi._sites.settings import Space
 from hvi._sites.stacks import (
     Matrices,
@@ -24,7 +24,6 @@ from hvi._sites.stacks import (
     eigen,
     flip,
     inverse,
-    invert_lower,
     outer,
     symmetrised,
     times,
@@ -110,7 +109,7 @@ def curvature(space: Space, found: Evaluation, frame: Matrices) -> Matrices:
     """
     xp = namespace(found.u)
     size = len(space)
-    whiten = invert_lower(frame)
+    whiten = inverse_frame(space, frame)
     steps = times(whiten, found.u[:, 1:] - found.u[:, :1])
     falls = times(flip(frame), found.gradient[:, :1] - found.gradient[:, 1:])
     finite = xp.isfinite(found.value[1:])
@@ -173,7 +172,7 @@ def slope_by_values(space: Space, found: Evaluation, frame: Matrices) -> Vectors
     xp = namespace(found.u)
     size = len(space)
     in_frame = xp.tanh(0.5 * xp.nan_to_num(found.value[1 : 1 + size] - found.value[1 + size :]))
-    return apply(flip(invert_lower(frame)), in_frame)
+    return apply(flip(inverse_frame(space, frame)), in_frame)
 
 
 def newton_points(

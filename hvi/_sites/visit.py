@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from hvi._jax.arrays import namespace
-from hvi._sites.factor import Factors, Integrated, Normals, Scatter, frame_of
+from hvi._sites.factor import Factors, Integrated, Normals, Scatter, frame_of, inverse_frame
 from hvi._sites.noise import Keys, balanced_normals
 from hvi._sites.settings import Space
 from hvi._sites.stacks import (
@@ -28,7 +28,6 @@ from hvi._sites.stacks import (
     eye_like,
     flip,
     inverse,
-    invert_lower,
     outer,
     symmetrised,
     times,
@@ -113,12 +112,14 @@ class Proposal(NamedTuple):
 
     Attributes:
         mean, frame: The site's posterior.
+        whiten: The frame's inverse.
         log_thinning: At each draw, the log of that density over the wider one that was drawn from.
         divergence: That of the posterior from the population, at the site's centre.
     """
 
     mean: Vectors
     frame: Matrices
+    whiten: Matrices
     log_thinning: ByPoint
     divergence: BySite
 
@@ -169,13 +170,15 @@ def draw(
     narrowed = (sites.root * sites.pulled).sum(axis=(0, 1))
     divergence = scatter.neg_log_density(sites.effects(slope)) + sites.half_log_det - 0.5 * narrowed
     points = posterior.mean[:, None] + times(frame, stretch * noise)
-    return points.astype(space.dtype), Proposal(posterior.mean, frame, log_thinning, divergence)
+    whiten = inverse_frame(space, frame)
+    proposal = Proposal(posterior.mean, frame, whiten, log_thinning, divergence)
+    return points.astype(space.dtype), proposal
 
 
 def sample_of(space: Space, found: Evaluation, factors: Factors, proposal: Proposal) -> Sample:
     found = found.cleaned()
     frame = proposal.frame
-    eps = times(invert_lower(frame), found.u - proposal.mean[:, None])
+    eps = times(proposal.whiten, found.u - proposal.mean[:, None])
     slope = apply(flip(frame), factors.slope(proposal.mean))[:, None]
     precision = times(flip(frame), factors.precision, frame)
     bend = times(precision, eps)
@@ -244,7 +247,7 @@ def blended(
     chance = settings.agreement**2 * variance * pooling + settings.tolerance**2
     doubt = space.own * xp.max(xp.maximum(tally.gap**2 * (1 - pooling) / chance - 1, 0), axis=0)
     # A step in a shared coordinate takes the site along, so its gradient has a part of the doubt.
-    along = times(invert_lower(frame), space.own[:, None] * frame)
+    along = times(inverse_frame(space, frame), space.own[:, None] * frame)
     noise = times(flip(frame), tally.roughness, frame) / settings.value_noise
     noise = noise + times(flip(along), doubt[:, None] * along)
     trust = inverse(eye_like(noise) + noise)
@@ -270,7 +273,7 @@ def moved(
     own = space.own * target.mean
     spread = target.excess + (1 - share)[None, None] * outer(own, own)
     precision = inverse(eye_like(spread) + share[None, None] * spread)
-    whiten = invert_lower(proposal.frame)
+    whiten = proposal.whiten
     added = times(flip(whiten), precision - eye_like(precision), whiten)
     slope = apply(flip(whiten), apply(precision, share[None] * target.mean))
     change = Factors.around(proposal.mean, slope, added)
@@ -334,7 +337,7 @@ def update(
     by_gradients = moments_by_gradients(eps, gradient, weights)
 
     memory = tally.memory(space)
-    whiten = invert_lower(proposal.frame)
+    whiten = proposal.whiten
     roughness = times(flip(whiten), times(gradient * weights[None], flip(gradient)), whiten)
     gap = by_gradients.marginals() - by_values.marginals()
     tally = tally._replace(

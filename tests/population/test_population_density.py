@@ -256,7 +256,8 @@ def test_the_missed_slope_and_curvature_are_those_of_the_exact_evidence():
     sd = np.sqrt(variance)
     eps = ((z - mean) / sd)[:, None]
     residual = sd * (4 * special.expit(-z) - factors.slope(z[None])[0])
-    proposal = Proposal(np.full((1, 1), mean), np.full((1, 1, 1), sd), -0.5 * eps**2, None)
+    frame = np.full((1, 1, 1), sd)
+    proposal = Proposal(np.full((1, 1), mean), frame, 1 / frame, -0.5 * eps**2, None)
     sample = Sample(eps[None], (exact - gaussian)[:, None], residual[None, :, None])
     terms = Terms(PROGRAMS, [Exchangeable(covariance("a"))])
     linear = dataclasses.replace(model(False)[0], terms=terms, rows=np.array([0]))

@@ -1,6 +1,7 @@
 """The search, the other starts and the visit, on likelihoods whose answers are known."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.testing import assert_allclose
 from scipy import special
 
 from hvi._sites import search, starts, visit
-from hvi._sites.factor import Factors, Integrated, Normals, Scatter
+from hvi._sites.factor import Factors, Integrated, Normals, Scatter, frame_of
 from hvi._sites.noise import site_keys
 from hvi._sites.settings import Space
 from hvi._sites.stacks import diagonal_matrix
@@ -192,7 +193,7 @@ def test_rough_gradients_give_way_to_the_values():
 
 
 def test_a_move_gives_the_moments_of_a_mixture_and_is_bounded():
-    proposal = visit.Proposal(np.zeros((1, 2)), np.ones((1, 1, 2)), None, None)
+    proposal = visit.Proposal(np.zeros((1, 2)), np.ones((1, 1, 2)), np.ones((1, 1, 2)), None, None)
     target = visit.Moments(np.array([[0.8, 0.0]]), np.array([[[-0.4, -30.0]]]))
     nothing = Factors(np.zeros((1, 1, 2)), np.zeros((1, 2)))
     factors, share = visit.moved(space_of(True), nothing, proposal, target, np.full(2, 0.5))
@@ -265,3 +266,19 @@ def test_a_shared_step_does_not_take_a_site_along_by_an_outdated_factor():
     factors = Factors(precision, np.zeros((2, 2)))
     frame = search.difference_points(space, factors, modes, centres, unit_scatter(space))[1]
     assert_allclose(frame[1, 0] / frame[0, 0], [20 / (9 + 1) / 1.1, 0], atol=0.01)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_a_sites_own_curvature_is_positive_wherever_its_shared_coordinates_stand(order):
+    order = np.array(order)
+    moved = np.ix_(order, order)
+    space = space_of(*np.array([False, True, True])[order].tolist())
+    saddle = np.array([[9.0, 4.0, -5.0], [4.0, 2.0, -4.0], [-5.0, -4.0, 1.0]])[moved]
+    covariance = np.array([[1.0, -0.8, 0.5], [-0.8, 1.0, -0.3], [0.5, -0.3, 1.0]])[moved]
+    frame = frame_of(space, Normals(np.zeros((3, 1)), covariance[..., None]))
+    assert_allclose(frame[..., 0] @ frame[..., 0].T, covariance)
+    own = np.flatnonzero(space.has_effect)
+    assert not frame[order == 0][:, own].any()
+    points = np.hstack([0 * frame[:, :1], frame, -frame])
+    curvature = search.curvature(space, quadratic(saddle)(points).cleaned(), frame)[..., 0]
+    assert np.linalg.eigvalsh(curvature[np.ix_(own, own)]).min() > 0
