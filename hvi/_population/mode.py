@@ -24,7 +24,7 @@ from hvi._sites.stacks import Vectors, apply, diagonal
 _ITERATIONS = 16  # of the search for beta; the next update goes on from there
 _SETTLED = 0.01  # in beta's sds, a gradient at which that search ends
 _REACH = 0.5  # in `widths`, how far the centres may move from where the factors were measured
-_SITES_REACH = 2.0  # the same for the sites, in their sds: as far as their draws went
+_SITES_REACH = 2.0  # the same for each site, in its sds: as far as its draws went
 _HYPER_REACH = 1.0  # the longest step of a hyperparameter: a factor of e in an sd
 _LEAST_GAIN = 1e-3  # in nats, what such a step must promise: a move of 0.04 sds
 _NOT_FINITE = 1e38  # the loss that stands for that, from which a line search backs off
@@ -167,11 +167,15 @@ def distance_to(population: Population, now: Estimate, target: Target) -> float:
 
 
 def _displacement(population: Population, now: Estimate, factors: Factors, target: Target) -> float:
-    """The same for the sites, which follow their centres, in their posterior sds."""
+    """How far the site that moves most follows its centre, in its posterior sds.
+
+    A factor holds only where its site's draws went. A mean over the sites would let a few of them
+    leave that region, and those are just the ones whose factors hold them least.
+    """
     sites = Integrated(factors.precision, population.scatter(now.hyper).root)
     variances = diagonal(sites.posterior(factors.slope(now.centres.mean), now.centres).covariance)
     moves = apply(sites.response(), target.centres - now.centres.mean)
-    squares = np.mean(np.nan_to_num(moves**2 / variances)[population.rows], axis=1)
+    squares = np.nan_to_num(moves**2 / variances)[population.rows]
     return float(np.sqrt(squares.max(initial=0)))
 
 

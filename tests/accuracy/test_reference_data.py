@@ -83,6 +83,20 @@ def test_unsoda_cross_validation(shared):
     assert rmse_fitted <= 0.014
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("key", [1, 2597619198])
+def test_sites_that_only_bound_a_parameter_do_not_carry_g_away(shared, key):
+    """A cluster of these soils says of the residual water content only that it is small."""
+    soils = real_problems.unsoda_sites(shared)
+    left_out = soils.groups["publication_id"].astype(int) % 5 == 4
+    train, test = (soils.subset(np.flatnonzero(these)) for these in (~left_out, left_out))
+    prob = real_problems.unsoda(train, approx=hvi.SiteEffectsApproximation(groups=[]))
+    fit = hvi.solve(prob, SOLVER, key=key)
+    assert fit.info.converged
+    errors = np.asarray(hvi.predict_hvi(0, fit, test, sites="new").y.mean()) - test.y_o
+    assert np.sqrt(np.nanmean(errors**2)) < 0.07
+
+
 def test_cosore_names_the_rows_that_lack_a_driver(shared):
     with pytest.raises(ValueError, match=r"'tsoil_c'.*site 'd2019\w+' rows \d"):
         real_problems.cosore(shared, lambda days: days.site.notna())

@@ -12,7 +12,7 @@ from hvi._model.adaptive import AdaptiveRegression, Features
 from hvi._population.complexity.dictionary import Dictionary
 from hvi._population.complexity.evidence import Response
 from hvi._population.complexity.selection import Sizes, Variances, selected
-from hvi._population.complexity.shrinkage import Family, Normal, Total
+from hvi._population.complexity.shrinkage import Family, Normal, Regression, Total
 
 NO_SHARED_EFFECTS = SimpleNamespace(exists=False, taken_up=lambda row, moves: 0 * moves)
 NOISE = 0.2
@@ -128,3 +128,24 @@ def test_only_a_value_far_from_the_bulk_is_wild():
     x = np.column_stack([rng.normal(size=100), rng.lognormal(size=100), rare_level])
     x[:2, 0] = -9999, np.nan
     assert np.argwhere(~Bulk.of(x).holds(x)).tolist() == [[0, 0]]
+
+
+def test_no_prior_is_left_centred_on_the_far_side_of_zero():
+    """The weights would go there if the likelihood levelled off later in the fit."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(200, 20))
+    y = rng.normal(x @ np.append([0.3, 0.04, 0.035, 0.03], np.zeros(16)), NOISE)
+    weights = np.full(len(y), NOISE**-2)
+    response = Response(NO_SHARED_EFFECTS, 0, 1.0, weights, weights * y, 0.0)
+    slopes = Family.empty(Total(0.5, 0.2), 20, 200, 1).with_blocks(x[..., None])
+    regression = Regression(response, 1.0, [slopes]).settle(100)
+    means = regression.weights[1:]
+
+    def centres_over_means():
+        prior = regression.families[0].prior
+        return prior.shift[:, 0] / prior.precision[:, 0, 0] / means
+
+    assert centres_over_means().min() < -1
+    regression.centre_priors()
+    assert_allclose(regression.weights[1:], means, atol=1e-10)
+    assert_allclose(centres_over_means(), 0.5, atol=0.6)

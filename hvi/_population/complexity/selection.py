@@ -195,6 +195,7 @@ class _Search:
             if self.regression.n_fitted(Kind.SURFACE) > _WORTH_REFINING:
                 self._add({Kind.SURFACE: self._surface()}, replacing=Kind.SURFACE)
         self.regression.settle(_LAST_UPDATES)
+        self.regression.centre_priors()
 
     def open_slopes(self, elsewhere: Float[np.ndarray, " covariate"]) -> None:
         """Shrink a slope less where its covariate is known to matter.

@@ -123,8 +123,11 @@ class Family(NamedTuple):
         hyper = special.softmax(log_hyper + counts @ np.log(by_hyper)) + _NEGLIGIBLE
         return (evidence * (hyper / by_hyper @ given))[:-1]
 
-    def matched(self, cavity: Normal) -> Normal:
-        """The priors that give each block the moments of its mixture, under this likelihood."""
+    def matched(self, cavity: Normal, least: float = _LEAST_PRECISION) -> Normal:
+        """The priors that give each block the moments of its mixture, under this likelihood.
+
+        Each keeps the share `least` of the precision with which it would be centred at zero.
+        """
         gains, axes = np.linalg.eigh(cavity.precision)
         gains = np.maximum(gains, 0)
         shifts = (cavity.shift[:, None] @ axes)[:, 0]
@@ -137,7 +140,7 @@ class Family(NamedTuple):
         kept = np.sum(chances * left, axis=2)
         for_the_mean = kept / within
         precision = (kept - gains * between) / (within + between)
-        precision = np.maximum(precision, _LEAST_PRECISION * for_the_mean)
+        precision = np.maximum(precision, least * for_the_mean)
         shift = shifts * within * (precision - for_the_mean)
         back = axes.swapaxes(1, 2)
         return Normal((axes * precision[:, None]) @ back, (shift[:, None] @ back)[:, 0])
@@ -238,6 +241,20 @@ class Regression:
             if np.all((self.weights - before) ** 2 <= _SETTLED**2 * np.diag(self._covariance)):
                 break
         return self
+
+    def centre_priors(self) -> None:
+        """Narrow each prior until its centre lies between zero and its weights. No mean changes.
+
+        A wider one is centred on the other side of zero, and only the likelihood holds the weights
+        away from there. The fit goes on under these priors, and its likelihood may level off.
+        """
+        for k, (family, at) in enumerate(zip(self.families, self.positions, strict=True)):
+            if len(at):
+                precision = family.matched(self._cavity(family.prior, at), least=1).precision
+                added = (precision - family.prior.precision) @ self.weights[at][..., None]
+                prior = Normal(precision, family.prior.shift + added[..., 0])
+                self.families[k] = family._replace(prior=prior)
+        self._solve()
 
     def informed(self, k: int) -> Float[np.ndarray, " block"]:
         """The share of its expected prior variance that the data alone take from each weight."""
