@@ -12,6 +12,7 @@ from hvi._data.arrays import Ids, streams_of
 from hvi._data.batch import parts
 from hvi._data.site_data import SiteData
 from hvi._devices.movers import GDevs
+from hvi._devices.placement import places_of
 from hvi._errors import require_count
 from hvi._jax.settings import own_settings
 from hvi._predict.predict import predict_hvi, predict_point_hvi
@@ -21,6 +22,7 @@ from hvi._problem.results import Fit, Prediction, problem_of
 from hvi._types import Indices, Key
 
 _NUMBERS_AT_ONCE = 4 << 20
+_BYTES_A_NUMBER = 64  # of a draw of an observation, with its copies on the way to a score
 
 
 def _tallied(tally: Tally, pieces: Iterable[dict[str, Paired]], ids: Ids) -> Scores:
@@ -117,8 +119,10 @@ def score(
     selection = observed_selection(problem, data, sites, i_sites)
     kind = "new" if selection.fitted is None else "fitted"
     n_obs = sum(y.shape[1] for y in streams_of(selection.data.y_o).values())
-    n_part = math.ceil(len(selection) * n_obs * n_draw / _NUMBERS_AT_ONCE)
-    width = math.ceil(len(selection) / max(n_part, 1))
+    most = places_of(gdevs).P.sites_at_once(
+        _NUMBERS_AT_ONCE // max(n_obs * n_draw, 1), lambda: _BYTES_A_NUMBER * n_obs * n_draw
+    )
+    width = math.ceil(len(selection) / math.ceil(len(selection) / most))
 
     def pieces() -> Iterator[dict[str, Paired]]:
         for part in parts(len(selection), width):

@@ -17,7 +17,7 @@ from hvi._guide.guide import Guide
 from hvi._guide.latents import SITES
 from hvi._guide.state import Values
 from hvi._jax.arrays import full_precision
-from hvi._jax.loops import VECTOR
+from hvi._jax.loops.blocks import VECTOR
 from hvi._jax.static import program
 from hvi._jax.tuning import tile_options
 from hvi._model.parameters import Zeta

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from hvi._devices.memory import host_memory
@@ -24,8 +25,14 @@ from hvi._devices.movers import (
     local_cpus,
     local_gpus,
 )
+from hvi._jax.loops.blocks import InBlocks
+from hvi._jax.loops.one_kernel import OneKernel
+from hvi._jax.loops.scans import Looping
 from hvi._jax.shards import Sharded, cut, is_large, is_sharded
 from hvi._types import Array, PyTree
+
+_WORKING_SHARE = 0.5  # of a GPU's free memory, for one call; results and data need room too
+_MOST_SITES_AT_ONCE = 1 << 16  # with a few draws each they fill any GPU, and padding costs too
 
 
 def require_room(what: str, needed: int, free: int, remedy: str) -> None:
@@ -157,8 +164,8 @@ class Place:
         return jax.tree.map(_put_among_hosts, tree, shardings)
 
     def passed(self, tree: PyTree, axes: PyTree) -> PyTree:
-        """For one call of compiled code. One device takes NumPy arrays faster than `put` works."""
-        return tree if self.split is None else self.put(tree, axes)
+        """For one call of compiled code. One CPU takes NumPy arrays faster than `put` works."""
+        return tree if self.split is None and self.platform == "cpu" else self.put(tree, axes)
 
     def put_own(self, tree: PyTree, width: int) -> PyTree:
         """Move arrays here whose last axis holds only the `own_sites` of `width`."""
@@ -221,6 +228,26 @@ class Place:
         if stats and "bytes_limit" in stats:
             return int(stats["bytes_limit"] - stats.get("bytes_in_use", 0))
         return host_memory()
+
+    def sites_at_once(self, in_cache: int, site_bytes: Callable[[], int]) -> int:
+        """The most sites for one call here.
+
+        A CPU is fastest with those that stay `in_cache`. A GPU gets as many as its memory holds,
+        where one needs `site_bytes()`. That is a power of two, so that it seldom changes.
+        """
+        if self.platform == "cpu":
+            return max(in_cache, 1)
+        free = min(self.memory(), host_memory())
+        if self.spans_hosts:  # all must choose the same
+            free = int(multihost_utils.process_allgather(np.int32(free >> 20)).min()) << 20
+        most = np.clip(_WORKING_SHARE * free / max(site_bytes(), 1), 1, _MOST_SITES_AT_ONCE)
+        return self.parts("sites") << int(math.log2(most))
+
+    def new_looping(self) -> Looping:
+        """How long scans run here."""
+        if self.platform == "cpu":
+            return InBlocks()
+        return OneKernel(self.one.devices[0], host().devices[0])
 
     def __str__(self) -> str:
         names = ", ".join(f"{d.platform}:{d.id}" for d in self.devices)

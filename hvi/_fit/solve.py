@@ -102,6 +102,7 @@ def _outcome(
         compile_seconds=compiled - began,
         run_seconds=ended - compiled,
         message=f"{faults} {unfinished}".strip(),
+        time_loop="; ".join(sorted(fit.objective.looping.notes)),
     )
     return Fit(probo, state.losses.copy(), info)
 

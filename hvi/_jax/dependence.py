@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Bool
 
-from hvi._jax.jaxpr import ELEMENTWISE, Equation, Program, bind, called, replay, scan_parts
+from hvi._jax.jaxpr import CALLS, ELEMENTWISE, Equation, Program, bind, called, replay, scan_parts
 from hvi._types import Array, PyTree
 
 Mark: TypeAlias = Bool[Array, "..."]
@@ -119,11 +119,9 @@ def _call(eqn: Equation, args: list[_Marked]) -> list[_Marked]:
     return _follow(called(eqn), args)
 
 
-_CALLS = "closed_call custom_jvp_call custom_vjp_call custom_vmap_call jit remat2"
-_NESTED = {"cond": _cond, "scan": _scan, **dict.fromkeys(_CALLS.split(), _call)}
+_NESTED = {"cond": _cond, "scan": _scan, **dict.fromkeys((*CALLS, "custom_vmap_call"), _call)}
 _MORE_ELEMENTWISE = (
-    "acos acosh asin asinh atan2 atanh cbrt ceil clamp cosh digamma eq_to erf_inv igamma igammac "
-    "le_to lt_to nextafter regularized_incomplete_beta rem round shift_right_logical sinh tan xor "
+    "eq_to igamma igammac le_to lt_to nextafter regularized_incomplete_beta shift_right_logical "
     "xla_metadata_value"
 )
 _MOVES = "broadcast_in_dim concatenate pad reshape rev slice split squeeze stack tile transpose"

@@ -14,10 +14,16 @@ from hvi._types import Array, PyTree
 Program: TypeAlias = core.ClosedJaxpr
 Equation: TypeAlias = Any  # a core.JaxprEqn, whose values are all arrays
 ELEMENTWISE = frozenset({
-    "abs", "add", "and", "atan", "convert_element_type", "copy", "cos", "div", "eq", "erf", "erfc",
-    "exp", "exp2", "expm1", "floor", "ge", "gt", "integer_pow", "is_finite", "le", "lgamma", "log",
-    "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg", "not", "or", "pow", "rsqrt",
-    "select_n", "sign", "sin", "sqrt", "square", "stop_gradient", "sub", "tanh",
+    "abs", "acos", "acosh", "add", "and", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "ceil",
+    "clamp", "convert_element_type", "copy", "cos", "cosh", "digamma", "div", "eq", "erf", "erf_inv",
+    "erfc", "exp", "exp2", "expm1", "floor", "ge", "gt", "integer_pow", "is_finite", "le", "lgamma",
+    "log", "log1p", "log2", "logistic", "lt", "max", "min", "mul", "ne", "neg", "not", "or", "pow",
+    "rem", "round", "rsqrt", "select_n", "sign", "sin", "sinh", "sqrt", "square", "stop_gradient",
+    "sub", "tan", "tanh", "xor",
+})  # fmt: skip
+# Operations that only run a program, perhaps with a derivative rule of their own.
+CALLS = frozenset({
+    "call_hi_primitive", "closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2",
 })  # fmt: skip
 
 
@@ -54,6 +60,9 @@ def literals(program: Program | core.Jaxpr) -> Iterator[float]:
 
 def called(eqn: Equation) -> Program:
     """The program inside a call, a checkpoint or a function with its own derivative rule."""
+    if eqn.primitive.name == "call_hi_primitive":  # what JAX is turning all of those into
+        traced = jax.jit(lambda *values: bind(eqn, values)).trace(*(a.aval for a in eqn.invars))
+        return traced.lojax.jaxpr
     inner = next(eqn.params[name] for name in ("jaxpr", "call_jaxpr", "call") if name in eqn.params)
     return inner if isinstance(inner, core.ClosedJaxpr) else core.ClosedJaxpr(inner, ())
 
@@ -102,14 +111,14 @@ def _numbers(value: Array) -> Hashable:
     return array.dtype, array.shape, array.tobytes()
 
 
-def _contents(part: object) -> Hashable:
+def contents(part: object) -> Hashable:
     """A program, or an operation's setting, in full, as nested tuples."""
     if isinstance(part, core.ClosedJaxpr):
         return tuple(map(_numbers, part.consts)), _wiring(part.jaxpr)
     if isinstance(part, core.Jaxpr):
         return _wiring(part)
     if isinstance(part, tuple | list):
-        return tuple(map(_contents, part))
+        return tuple(map(contents, part))
     if isinstance(part, np.ndarray | jax.Array):
         return _numbers(part)
     return part if isinstance(part, Hashable) else object()
@@ -125,7 +134,7 @@ def _wiring(jaxpr: core.Jaxpr) -> Hashable:
     def operation(eqn: Equation) -> Hashable:
         # A derivative rule is a new object in each trace, and plays no part in running it.
         settings = [item for item in sorted(eqn.params.items()) if item[0] != "jvp_jaxpr_fun"]
-        return eqn.primitive, _contents(settings), read(eqn.invars)
+        return eqn.primitive, contents(settings), read(eqn.invars)
 
     return tuple(var.aval for var in made), tuple(map(operation, jaxpr.eqns)), read(jaxpr.outvars)
 
@@ -141,7 +150,7 @@ class Traced:
         # Under a new function object, so that JAX does not answer with an earlier trace.
         self.program, self.shapes = jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*args)
         self._results = jax.tree.structure(self.shapes)
-        self._contents = jax.tree.structure(args), self._results, _contents(self.program)
+        self._contents = jax.tree.structure(args), self._results, contents(self.program)
         self._hash = hash(self._contents)
 
     def __call__(self, *args: PyTree) -> PyTree:

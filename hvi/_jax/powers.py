@@ -19,7 +19,7 @@ from hvi._jax.jaxpr import Equation, Program, bind, replay
 _ENTERED = ("jit", "scan")  # the operations whose inner programs are rewritten too
 
 
-def _power(x: jax.Array, y: jax.Array) -> jax.Array:
+def quick_power(x: jax.Array, y: jax.Array) -> jax.Array:
     """`x ** y`. At x = 0 an infinite slope in x counts as 0."""
     x, y = jnp.broadcast_arrays(x, y)
     log = jnp.log(jnp.where(x == 0, 1, jnp.abs(x)))
@@ -59,7 +59,7 @@ def with_quick_powers(program: Program, in_loop: bool = False) -> Program:
     if not _has_slow_power(program):
         return program
     # A loop would store the power's many parts for its gradient; making them again is quicker.
-    power = jax.checkpoint(_power, prevent_cse=False) if in_loop else _power
+    power = jax.checkpoint(quick_power, prevent_cse=False) if in_loop else quick_power
 
     def apply(eqn: Equation, values: list[Any]) -> Any:
         if _is_slow_power(eqn):

@@ -61,6 +61,7 @@ class Programs:
 
     def __init__(self) -> None:
         self._made: dict[Hashable, Any] = {}
+        self._lasting: dict[Hashable, Any] = {}
         self._watched: dict[Hashable, tuple[Callable[[], Hashable], Hashable]] = {}
         self._lock = threading.RLock()  # the members of an ensemble share it
 
@@ -90,6 +91,7 @@ class Programs:
                 self.watch(name, formula)
             if self._watched != before:
                 self._made.clear()
+                self._lasting.clear()
 
     def find(self, key: Hashable) -> Any:
         return self._made.get(key)
@@ -106,6 +108,13 @@ class Programs:
         with self._lock:
             known = self._made.pop(key, None)
             return self.put(key, make() if known is None else known)
+
+    def lasting(self, key: Hashable, make: Callable[[], T]) -> T:
+        """The same for what must last as long as any program that it had a part in."""
+        with self._lock:
+            if key not in self._lasting:
+                self._lasting[key] = make()
+            return self._lasting[key]
 
     def jit(self, fn: Callable[..., Any], *static: Hashable, **options: Any) -> Any:
         """`jax.jit` of `fn`, with its first arguments set to `static` and the others `opened`."""

@@ -14,18 +14,22 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from hvi._jax import loops, series
+from hvi._jax import series
 from hvi._jax.jaxpr import (
+    CALLS,
     ELEMENTWISE,
     Equation,
     Program,
     bind,
+    called,
     calls_python,
     operations,
     pruned,
     replay,
     scan_parts,
 )
+from hvi._jax.loops.blocks import InBlocks
+from hvi._jax.loops.scans import MANY_STEPS, Operands, Looping, Scanned, Scan, longest_loop
 from hvi._jax.powers import with_quick_powers
 from hvi._types import Array, PyTree
 
@@ -51,11 +55,9 @@ def _vmapped(fn: Callable[..., Any], shape: tuple[int, ...], *args: PyTree) -> A
 
 
 def _is_plain(program: Program) -> bool:
-    nested = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
+    nested = "jit", "custom_jvp_call", "call_hi_primitive"
     return all(
-        _is_plain(eqn.params[nested[eqn.primitive.name]])
-        if eqn.primitive.name in nested
-        else eqn.primitive.name in _KNOWN
+        _is_plain(called(eqn)) if eqn.primitive.name in nested else eqn.primitive.name in _KNOWN
         for eqn in program.eqns
     )
 
@@ -63,7 +65,7 @@ def _is_plain(program: Program) -> bool:
 def _is_long_scan(program: Program) -> bool:
     """Solvers with steps of their own choosing are best left whole."""
     simple = "while" not in operations(program) and not calls_python(program)
-    return simple and loops.longest_loop(program) > 0
+    return simple and longest_loop(program) > 0
 
 
 def _widened(a: Array, trailing: tuple[int, ...]) -> jax.Array:
@@ -79,7 +81,7 @@ def _with_trailing_axes(value: Array, aval: jax.core.ShapedArray) -> jax.Array:
 class _Replay:
     """Runs a program of one site on arrays with two trailing axes."""
 
-    platform: str
+    looping: Looping
     long: bool
 
     def __call__(self, program: Program, args: Sequence[Any]) -> list[Any]:
@@ -87,14 +89,21 @@ class _Replay:
 
     def _scan(self, eqn: Equation, args: list[Any], trailing: tuple[int, ...]) -> list[Any]:
         constants, carry, xs = (args[part] for part in scan_parts(eqn))
+        step = eqn.params["jaxpr"]
         ordered = (lambda a: a[::-1]) if eqn.params["reverse"] else (lambda a: a)
 
-        def body(constants: list[Array], carry: list[Array], x: list[Array]) -> tuple[Any, Any]:
-            results = self(eqn.params["jaxpr"], [*constants, *carry, *x])
-            return [_widened(a, trailing) for a in results[: len(carry)]], results[len(carry) :]
+        def on_lanes(now: Operands) -> Scanned:
+            results = self(step, jax.tree.leaves(now))
+            new = [_widened(a, b.shape[-2:]) for a, b in zip(results, now.carry, strict=False)]
+            return new, results[len(new) :]
 
-        carry, xs = [_widened(a, trailing) for a in carry], list(map(ordered, xs))
-        carry, ys = loops.scan(body, constants, carry, xs, eqn.params["length"], self.platform)
+        scan = Scan(step, on_lanes, eqn.params["length"])
+        carry = [_widened(a, trailing) for a in carry]
+        arguments = Operands(constants, carry, list(map(ordered, xs)))
+        if scan.n_step < MANY_STEPS:
+            carry, ys = scan.plain(arguments)
+        else:
+            carry, ys = self.looping.run(scan, arguments)
         return [*carry, *map(ordered, ys)]
 
     def _apply(self, eqn: Equation, args: list[Any]) -> Any:
@@ -120,7 +129,7 @@ class _Replay:
         if name == "broadcast_in_dim":
             kept = (*eqn.params["broadcast_dimensions"], len(own), len(own) + 1)
             return jax.lax.broadcast_in_dim(args[0], own + trailing, kept)
-        if name == "custom_jvp_call":  # vmap leaves axes in place if all arrays have them
+        if name in CALLS:  # vmap leaves axes in place if all arrays have them
             args = [_widened(a, trailing) for a in args]
         if not args:
             return jax.tree.map(lambda a: a[..., None, None], bind(eqn, ()))
@@ -130,9 +139,9 @@ class _Replay:
 def _over_steps(
     run: _Replay, program: Program, shape: tuple[int, ...], arrays: list[Array]
 ) -> list[Array]:
-    """With the longer of the two axes innermost. On a CPU, many draws go one site at a time."""
+    """With the longer of the two axes innermost, or else one site at a time."""
     n_draw, n_site = shape
-    if run.platform == "cpu" and n_draw >= loops.VECTOR and n_site > 1:
+    if run.looping.site_by_site(n_draw) and n_site > 1:
         own = {k: jnp.moveaxis(a, -1, 0) for k, a in enumerate(arrays) if a.shape[-1] > 1}
 
         def at_site(own: dict[int, Any]) -> list[Array]:
@@ -150,22 +159,24 @@ def map_trailing(
     shape: tuple[int, ...],
     *args: PyTree,
     loss: bool = True,
-    platform: str = "cpu",
+    looping: Looping | None = None,
 ) -> Any:
     """Apply `fn` to each (particle, site), given as the last two axes of every array in `args`.
 
     An axis of length 1 is shared. Each result ends in `shape`. In the `loss`, powers give up
     their last digit for speed. Predictions are exact, and are wanted with sites in front anyway.
+    Long scans run by the `looping`, or else as on a CPU.
     """
+    looping = looping or InBlocks()
     args = jax.tree.map(jnp.asarray, args)
     one_site = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[:-2], a.dtype), args)
     program, results = jax.make_jaxpr(fn, return_shape=True)(*one_site)
     program = pruned(program) if (scans := _is_long_scan(program)) else program
     program, arrays = with_quick_powers(program) if loss else program, jax.tree.leaves(args)
     if scans:
-        leaves = _over_steps(_Replay(platform, True), program, shape, arrays)
+        leaves = _over_steps(_Replay(looping, True), program, shape, arrays)
     elif loss and _is_plain(program):
-        leaves = [_widened(a, shape) for a in _Replay(platform, False)(program, arrays)]
+        leaves = [_widened(a, shape) for a in _Replay(looping, False)(program, arrays)]
     else:
         leaves = _vmapped(core.jaxpr_as_fun(program), shape, *arrays)
     return jax.tree.unflatten(jax.tree.structure(results), leaves)

@@ -18,11 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from hvi._jax.jaxpr import Equation, Program, bind, called, replay, scan_parts
+from hvi._jax.jaxpr import CALLS, Equation, Program, bind, called, replay, scan_parts
 from hvi._types import Array, PyTree, Scalar
-
-# Operations that only run a program. A derivative rule of their own has done its work by now.
-_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call")
 
 
 def _linear(atoms: Sequence[Any], cotangents: set[core.Var]) -> list[bool]:
@@ -59,7 +56,7 @@ def _results(program: Program, linear: Sequence[bool]) -> list[bool]:
 
 def _results_of_equation(eqn: Equation, linear: list[bool]) -> list[bool]:
     name = eqn.primitive.name
-    if name in (*_CALLS, "remat2"):
+    if name in CALLS:
         return _results(called(eqn), linear)
     if name == "cond":
         return _either(*(_results(branch, linear[1:]) for branch in eqn.params["branches"]))
@@ -156,11 +153,11 @@ _RULES: dict[str, Callable[[Equation, list[Array], list[bool]], Any]] = {
     "div": _product,
     "dot_general": _sum_of_products,
     "conv_general_dilated": _sum_of_products,
-    "remat2": _checkpoint,
     "scan": _scan,
     "while": _while,
     "cond": _cond,
-    **dict.fromkeys(_CALLS, _call),
+    **dict.fromkeys(CALLS, _call),  # a derivative rule of their own has done its work by now
+    "remat2": _checkpoint,
 }
 
 

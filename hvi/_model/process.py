@@ -17,6 +17,7 @@ from jaxtyping import Int
 
 from hvi._data.batch import INNER_AXES, Batch, Inner, by_particle
 from hvi._errors import listing
+from hvi._jax.loops.scans import Looping
 from hvi._jax.trailing import map_trailing
 from hvi._model.entries import Parameter
 from hvi._model.parameters import ZETA_AXES, Parameters, Zeta
@@ -61,13 +62,13 @@ class Call(NamedTuple):
     Attributes:
         varying: The parameters that have an entry for each step.
         loss: Whether it may give up a last digit for speed.
-        platform: The kind of device, for which its loops are laid out.
+        looping: How its long loops run. None is as on a CPU.
     """
 
     dtype: str
     varying: tuple[str, ...] = ()
     loss: bool = False
-    platform: str = "cpu"
+    looping: Looping | None = None
 
 
 class Start(NamedTuple):
@@ -149,7 +150,7 @@ class Process:
     def run(self, call: Call, theta: Arrays, x: Arrays, shape: tuple[int, ...]) -> Result:
         """The result, ending in `shape`."""
         one_site = functools.partial(self.at_one_site, call)
-        return map_trailing(one_site, shape, theta, x, loss=call.loss, platform=call.platform)
+        return map_trailing(one_site, shape, theta, x, loss=call.loss, looping=call.looping)
 
     def run_ahead(self, pars: Parameters, zeta: Zeta, batch: Callable[[], Batch]) -> Ahead:
         """Run on the host at the sites of `batch()`, if `run` cannot."""

@@ -26,6 +26,7 @@ from hvi._guide.guide import Guide
 from hvi._guide.state import Role, Slot, Values
 from hvi._jax.arrays import full_precision
 from hvi._jax.coordinates import apart
+from hvi._jax.loops.scans import Looping
 from hvi._jax.static import Programs
 from hvi._jax.trailing import map_trailing
 from hvi._jax.zeros import defined_at_zero, with_strong_zeros
@@ -89,6 +90,12 @@ class Objective:
     @property
     def programs(self) -> Programs:
         return self.model.programs
+
+    @property
+    def looping(self) -> Looping:
+        """How the process model's long loops run."""
+        place = self.places.P.one
+        return self.programs.lasting((Looping, place), place.new_looping)
 
     @cached_property
     def guide(self) -> Guide:
@@ -219,17 +226,19 @@ def after_process(
     between: Callable[[Outputs], Outputs] = lambda y: y,
 ) -> PyTree:
     """`fn(theta, x, outputs, y_o, unc, mask)` at each particle and site, for the loss."""
-    model, platform, shape = objective.model, objective.places.P.platform, zeta.shape
+    model = objective.model
+    looping = objective.looping
+    shape = zeta.shape
 
     def both(theta: Arrays, x: Arrays, *observed: Arrays) -> PyTree:
-        y = model.process.at_one_site(model.call(True, platform), theta, x)
+        y = model.process.at_one_site(model.call(True, looping), theta, x)
         return fn(theta, x, between(model.outputs(y)), *observed)
 
     if y is None and model.longest_loop(batch):  # as one program, which makes no needless output
         arguments = *model.arguments(zeta, batch), *batch.observed
-        return map_trailing(both, shape, *arguments, platform=platform)
-    theta, x, outputs = model.run(zeta, batch, y, True, platform)
-    return map_trailing(fn, shape, theta, x, between(outputs), *batch.observed, platform=platform)
+        return map_trailing(both, shape, *arguments, looping=looping)
+    theta, x, outputs = model.run(zeta, batch, y, True, looping)
+    return map_trailing(fn, shape, theta, x, between(outputs), *batch.observed, looping=looping)
 
 
 def site_terms(

@@ -17,7 +17,7 @@ from jaxtyping import Int
 
 from hvi._data.batch import Batch, padded, parts
 from hvi._devices.threads import n_core, on_cores
-from hvi._jax.loops import VECTOR
+from hvi._jax.loops.blocks import VECTOR
 from hvi._jax.static import Static
 from hvi._jax.tuning import tile_options
 from hvi._model.parameters import Zeta

@@ -95,14 +95,30 @@ def visit_at(objective: Objective, chunk: Chunk, drawn: Drawn) -> Visit:
 def chunk_width(selection: Selection, objective: Objective, n_draw: int) -> int:
     """A number of observed sites whose draws fit in a bounded amount of memory."""
     sample = selection.prob.prepare(selection.chunk(0, 2).data)
-    most = max(_CHUNK_BYTES // (site_bytes(sample.by_site) * n_draw + 1), 1)
+    of_data = site_bytes(sample.by_site)
+    most = objective.places.P.sites_at_once(
+        _CHUNK_BYTES // (of_data * n_draw + 1),
+        lambda: n_draw * (of_data + objective.model.run_bytes(sample.for_f.take())),
+    )
     return even_width(selection, objective, most)
 
 
 def even_width(selection: Selection, objective: Objective, most: int) -> int:
-    """The width of equal chunks of about `most` sites, which the devices can share out."""
+    """The width of equal chunks of at most about `most` sites, which the devices can share out.
+
+    Each new width compiles programs, which are kept. So it is a power of two where it can be,
+    unless a host model would have to run on the padding.
+    """
     n_chunk = -(-len(selection) // most)
-    return objective.places.padded(-(-len(selection) // n_chunk), "sites")
+    width = -(-len(selection) // n_chunk)
+    if objective.model.process.traceable:
+        width = min(power_of_two_from(width), most)
+    return objective.places.padded(width, "sites")
+
+
+def power_of_two_from(count: int) -> int:
+    """The least that is not below `count`."""
+    return 1 << (count - 1).bit_length()
 
 
 def _draw_numbers(objective: Objective, n_draw: int) -> UInt32[np.ndarray, " draw"]:

@@ -155,17 +155,18 @@ def _masked_state(state: PyTree, unknown: Arrays) -> PyTree:
 def _on_device(
     objective: Objective, wanted: Wanted, zeta: Zeta, batch: Batch, extras: _Extras
 ) -> tuple[Results, Array | None]:
-    model, platform = objective.model, objective.places.P.platform
+    model = objective.model
+    looping = objective.looping
     if extras.shifts is not None:
         batch = batch._replace(shifts=extras.shifts, drift=extras.drift)
     states = end = joins = y_rep = theta_T = None
     if model.process.has_state:
-        run, course = model.course(zeta, batch, extras.start, extras.length, platform)
+        run, course = model.course(zeta, batch, extras.start, extras.length, looping)
         states, joins = _masked_state(course.states, extras.unknown), course.joins
         end = course.end if wanted.past else Start(course.end.state)
         end = end._replace(state=_masked_state(end.state, extras.unknown_end))
     else:
-        run = model.run(zeta, batch, extras.y, platform=platform)
+        run = model.run(zeta, batch, extras.y, looping=looping)
     y = wanted.of(
         dataclasses.replace(run.y, by_name=_masked(run.y.by_name, extras.unknown)), states
     )
@@ -173,7 +174,7 @@ def _on_device(
         unc = {name: a[..., None, :] for name, a in batch.unc.items()}
         one_site, shape = functools.partial(_replicate, model), zeta.M.shape[1:]
         drawn = map_trailing(
-            one_site, shape, extras.seeds, *run, unc, loss=False, platform=platform
+            one_site, shape, extras.seeds, *run, unc, loss=False, looping=looping
         )
         kept = {name: a for name, a in drawn.by_name.items() if name in y.by_name}
         y_rep = Outputs(_masked(kept, extras.unknown), y.lone).result

@@ -34,6 +34,7 @@ from hvi._predict.evaluate import (
     evaluate,
     even_width,
     posterior_sampler,
+    power_of_two_from,
 )
 from hvi._predict.outputs import (
     Results,
@@ -124,7 +125,8 @@ def joined(
         next(parts, None)  # lets the source finish
         return results
     parts = itertools.chain([(part, results)], parts)
-    if place.split is not None:  # a slice of a split axis would be copied to every device
+    # A slice of a split axis would be copied to every device, and NumPy compiles nothing.
+    if place.split is not None or place.platform == "cpu":
         return joined_on_host(parts, place, n_lead, n_site)
     whole = _begun(results, n_lead, n_site)
     for part, results in parts:
@@ -194,8 +196,12 @@ class Predictor:
             work += 4 * unit * len(prob.model.pars.M) ** 2 * n_draw
         work += 0 if spread is None else 2 * unit * len(spread.factor) * len(prob.model.pars.M)
         if chunk_size is None:
-            chunk_size = max(_CHUNK_BYTES // max(self.site_bytes + work, 1), 1)
-            chunk_size = min(chunk_size, -(-len(selection) // self._n_thread))
+            work += self.site_bytes
+            chunk_size = places.P.sites_at_once(
+                _CHUNK_BYTES // max(work, 1),
+                lambda: work + (n_draw * prob.model.run_bytes(sample.for_f.take()) if run else 0),
+            )
+            chunk_size = min(chunk_size, power_of_two_from(-(-len(selection) // self._n_thread)))
         self.width = even_width(selection, self.objective, require_count("chunk_size", chunk_size))
         self.entropy: Array | None = None
         self._read: Read = []

@@ -46,7 +46,7 @@ def _outputs(model: Model, zeta: Zeta, batch: Batch) -> Arrays:
 
 def _with_states(model: Model, zeta: Zeta, batch: Batch) -> Arrays:
     n_step = np.full(1, model.process.n_step(batch.shapes), np.int32)
-    run, course = model.course(zeta, batch, None, n_step, "cpu")
+    run, course = model.course(zeta, batch, None, n_step)
     return run.y.by_name | {STATE + k: a for k, a in named_states(course.states).items()}
 
 

@@ -19,7 +19,7 @@ from hvi._errors import listing
 from hvi._guide.guide import Guide
 from hvi._jax.arrays import full_precision
 from hvi._jax.jaxpr import Program, calls_python, equations
-from hvi._jax.loops import longest_loop
+from hvi._jax.loops.scans import Looping, footprint, longest_loop
 from hvi._jax.static import Programs, Static
 from hvi._jax.trailing import map_trailing
 from hvi._model.inner import InnerNetwork
@@ -174,8 +174,8 @@ class Model:
         spans = self.pars.M.spans_of(self.varying.labels if self.varying else ())
         return Layout(tuple(p for p, _ in spans))
 
-    def call(self, loss: bool = False, platform: str = "cpu") -> Call:
-        return Call(self.dtype, self.in_time.names, loss, platform)
+    def call(self, loss: bool = False, looping: Looping | None = None) -> Call:
+        return Call(self.dtype, self.in_time.names, loss, looping)
 
     def _with_drift(self, batch: Batch, n_site: int) -> Batch:
         """Checks of the model's shapes and gaps have none, and get zeros."""
@@ -208,12 +208,12 @@ class Model:
         )
 
     def run(
-        self, zeta: Zeta, batch: Batch, y: Result = None, loss: bool = False, platform: str = "cpu"
+        self, zeta: Zeta, batch: Batch, y: Result = None, loss: bool = False, looping: Looping | None = None
     ) -> Run:
         """Run the process model in compiled code, unless its result `y` was made ahead."""
         theta, x = self.arguments(zeta, batch)
         if y is None:
-            y = self.process.run(self.call(loss, platform), theta, x, zeta.shape)
+            y = self.process.run(self.call(loss, looping), theta, x, zeta.shape)
         return Run(theta, x, self.outputs(y))
 
     def course(
@@ -222,13 +222,13 @@ class Model:
         batch: Batch,
         start: Start | None,
         length: Int[Array, " site"],
-        platform: str,
+        looping: Looping | None = None,
     ) -> tuple[Run, Course]:
         """`run` in full, for a process model that has a state. Its powers are the quick ones."""
         theta, x = self.arguments(zeta, batch)
-        one_site = functools.partial(self.process.course, self.call(True, platform))
+        one_site = functools.partial(self.process.course, self.call(True, looping))
         course = map_trailing(
-            one_site, zeta.M.shape[1:], theta, x, start, length[None], platform=platform
+            one_site, zeta.M.shape[1:], theta, x, start, length[None], looping=looping
         )
         return Run(theta, x, self.outputs(course.y)), course
 
@@ -257,6 +257,10 @@ class Model:
     def longest_loop(self, batch: Batch) -> int:
         """The steps of the process model's loop at sites like these, if it has a long one."""
         return longest_loop(self.at_one_site(self._result, batch)[0])
+
+    def run_bytes(self, batch: Batch) -> int:
+        """About the most memory that one run and its gradient take at a site like these."""
+        return footprint(self.at_one_site(self._result, batch)[0])
 
     def n_operation(self, batch: Batch) -> int:
         """The size of the process model's program at sites like these."""

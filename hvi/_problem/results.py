@@ -34,6 +34,7 @@ class FitInfo:
         compile_seconds: The time to set up and compile, up to the end of the first step.
         run_seconds: The time of all later steps.
         message: What went wrong, if anything did.
+        time_loop: How a process model's long loop over time ran, and why if not as one kernel.
     """
 
     reason: str
@@ -45,6 +46,7 @@ class FitInfo:
     compile_seconds: float
     run_seconds: float
     message: str = ""
+    time_loop: str = ""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

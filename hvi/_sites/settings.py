@@ -72,6 +72,9 @@ class Settings:
     least_visits: int = 4
 
 
+_WORKING_ARRAYS = 16  # a site's matrices and sets of draws that a kernel holds at once, in float64
+
+
 @dataclass(frozen=True)
 class Space:
     """The coordinates u of a site's factor: the globals, and then the site's parameters.
@@ -96,6 +99,11 @@ class Space:
 
     def __len__(self) -> int:
         return len(self.has_effect)
+
+    @property
+    def site_bytes(self) -> int:
+        """About the memory that the work at one site takes, apart from its likelihood."""
+        return _WORKING_ARRAYS * 8 * len(self) * (len(self) + self.n_draw)
 
     @property
     def own(self) -> Bool[np.ndarray, "coordinate 1"]:

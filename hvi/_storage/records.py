@@ -58,7 +58,7 @@ INNER_FIELDS = ("axes", "sds", "rest", "coupling")
 INPUT_FIELDS = ("name", "width", "mean", "sd", "is_date")
 INFO_FIELDS = (
     *("reason", "converged", "steps", "skipped_steps", "epochs", "devices"),
-    *("compile_seconds", "run_seconds", "message"),
+    *("compile_seconds", "run_seconds", "message", "time_loop"),
 )
 _POINTS, _SITES, _STEPS = 3, 64, 12
 _TOLERANCE = 2e-3  # leaves room for another processor, or another version of an ODE solver
@@ -178,6 +178,8 @@ def upgraded(content: Record) -> Record:
         state = content["state"]
         state |= {"domain": None, "checksums": None, "conditioned": None, "inner_spread": None}
         content["settings"]["approx_by_default"] = False
+        if content["fit"]:
+            content["fit"]["info"]["time_loop"] = ""
         ranges = state["schema"].get("ranges")
         if ranges is not None and content["train_data"] is None:
             n_site = len(state["site_ids"])

@@ -18,6 +18,9 @@ NAMES = {
     # Tested on their own.
     "map_trailing": "hvi._jax.trailing.map_trailing",
     "with_quick_powers": "hvi._jax.powers.with_quick_powers",
+    "OneKernel": "hvi._jax.loops.one_kernel.OneKernel",
+    "InBlocks": "hvi._jax.loops.blocks.InBlocks",
+    "ELEMENTARY_FORMULAS": "hvi._jax.loops.elementary.FORMULAS",
     "default_transform": "hvi._model.priors.default_transform",
     "joined_rows": "hvi._data.joining.joined_rows",
     "follow": "hvi._jax.dependence.follow",
@@ -79,6 +82,45 @@ def __getattr__(name):
 
 def patch(monkeypatch, name, value):
     monkeypatch.setattr(NAMES[name], value)
+
+
+# A GPU, where there is none.
+
+
+def emulate_kernels(monkeypatch):
+    """Run the bodies of GPU kernels as plain JAX, a block of threads at a time."""
+    from jax.experimental import pallas
+
+    from hvi._jax.loops import kernels
+
+    def constant(number):
+        return jnp.full(kernels.THREADS, number)
+
+    def launch(body, grid, inputs, outputs):
+        def at_block(*refs):
+            columns = pallas.ds(pallas.program_id(1) * kernels.THREADS, kernels.THREADS)
+            body(kernels.ThreadBlock(pallas.program_id(0), columns, constant), *refs)
+
+        return pallas.pallas_call(at_block, outputs, grid=grid, interpret=True)(*inputs)
+
+    monkeypatch.setattr(kernels, "launch", launch)
+
+
+def skip_trials(monkeypatch):
+    """Use kernels untried, so that they can be lowered for a card that is not there."""
+    monkeypatch.setattr(f"{NAMES['OneKernel']}._try", lambda *_: None)
+
+
+def pretend_gpu(monkeypatch, free_bytes):
+    """The second CPU device, which hvi then takes for a GPU with so much memory."""
+    from hvi._devices.placement import Place
+
+    device, memory = jax.devices("cpu")[1], Place.memory
+    platform = property(lambda place: "gpu" if place.devices[0] == device else "cpu")
+    monkeypatch.setattr(Place, "platform", platform)
+    monkeypatch.setattr(Place, "memory", lambda p: free_bytes if device in p.devices else memory(p))
+    emulate_kernels(monkeypatch)
+    return device
 
 
 # The model and the guide.

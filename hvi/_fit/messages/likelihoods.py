@@ -22,6 +22,7 @@ from hvi._predict.selection import select
 from hvi._problem.failures import attempt
 from hvi._problem.model import Model
 from hvi._problem.problem import HybridProblem
+from hvi._sites.settings import Space
 from hvi._sites.work import Evaluation, Points
 
 Sites: TypeAlias = Int[np.ndarray, " site"]
@@ -106,7 +107,7 @@ class Likelihoods:
         failure: What the model was running on when it last raised an error, and the sites' ids.
     """
 
-    def __init__(self, prob: HybridProblem, places: Places, n_point: int, most_sites: int) -> None:
+    def __init__(self, prob: HybridProblem, places: Places, space: Space, n_point: int, most_sites: int) -> None:
         model = prob.model
         data = prob.require_data()
         by_site = model.programs.get(_all_by_site, lambda: _all_by_site(model))
@@ -119,8 +120,14 @@ class Likelihoods:
         sample = prob.prepare(data.load(slice(2)))
         n_bytes = site_bytes(sample.for_P.by_site)
         tiled = is_tiled(self.objective, sample.for_f.take(), n_point * prob.n_site)
-        most = np.clip(_BYTES_AT_ONCE // (n_bytes * (1 if tiled else n_point) + 1), *_WIDTHS)
-        most = min(prob.n_batch or int(most), most_sites)
+        in_cache = np.clip(_BYTES_AT_ONCE // (n_bytes * (1 if tiled else n_point) + 1), *_WIDTHS)
+
+        def working_bytes() -> int:
+            of_a_point = n_bytes + model.run_bytes(sample.for_f.take())
+            return n_point * of_a_point + space.site_bytes
+
+        most = prob.n_batch or places.P.sites_at_once(int(in_cache), working_bytes)
+        most = min(most, most_sites)
         self.width = places.padded(-(-most_sites // -(-most_sites // most)), "sites")
         alone = data.on_disk or places.P.split or not model.process.traceable
         self.is_threaded = bool(tiled or alone or places.P.platform != "cpu")

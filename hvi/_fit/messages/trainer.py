@@ -33,7 +33,7 @@ from hvi._fit.optimiser import users_optimiser
 from hvi._fit.solvers import Alg, HybridPosteriorSolver
 from hvi._fit.step import TrainState
 from hvi._fit.tempering import derived_weights
-from hvi._jax.loops import VECTOR
+from hvi._jax.loops.blocks import VECTOR
 from hvi._jax.packing import Packing
 from hvi._model.parameters import Zeta
 from hvi._objective.loss import Objective
@@ -89,7 +89,7 @@ class MessageTrainer(Trainer):
         space = space_of(model, prob.n_site, solver.n_MC)
         learns = bool(model.inner_networks) and not sites_only
         most_sites = -(-prob.n_site // n_batch_of(prob.n_site)) if learns else prob.n_site
-        likelihoods = Likelihoods(prob, places, solver.n_MC_chunk or VECTOR, most_sites)
+        likelihoods = Likelihoods(prob, places, space, solver.n_MC_chunk or VECTOR, most_sites)
         self._users = _users_optimiser(prob, solver.alg)
         parts = prob, space, regressor_of(prob, places.M.for_network, likelihoods.order)
         self._kind: Kind

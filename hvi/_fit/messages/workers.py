@@ -44,8 +44,8 @@ class CompiledBackend(Backend):
 
 
 def backend_for(space: Space, programs: Programs, places: Places, n_site: int) -> Backend:
-    """NumPy for a small fit on a CPU, and JAX on the process model's device for any other."""
-    if places.P.platform == "cpu" and n_site * len(space) < _WORTH_COMPILING:
+    """NumPy for a small fit, and JAX on the process model's device for any other."""
+    if n_site * len(space) < _WORTH_COMPILING:
         return Backend(space)
     return CompiledBackend(space, programs, places.P.one)
 

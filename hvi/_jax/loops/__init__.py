@@ -1,0 +1,1 @@
+"""Scans over many steps, laid out for their gradient and for the kind of processor."""
