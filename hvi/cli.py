@@ -8,24 +8,26 @@ import jax
 
 import hvi
 from hvi._demo import FIGURE, demo
-from hvi._devices.movers import CPU_HELP, GPU_HELP, local_cpus, local_gpus
+from hvi._devices.movers import local_cpus, local_gpus, why_no_cpu, why_no_gpu
 
 
 def devices() -> None:
     """List the devices that JAX sees, each with its mover."""
     cpus, gpus = local_cpus(), local_gpus()
+    if not (cpus or gpus):
+        raise SystemExit(why_no_cpu())
     print(f"hvi {hvi.__version__}, JAX {jax.__version__}, default backend {jax.default_backend()}")
     for kind, found in (("cpu", cpus), ("gpu", gpus)):
         for i, device in enumerate(found):
             print(f"  hvi.{kind}_device({i})   {device.device_kind}")
     if not cpus:
-        print(CPU_HELP)
+        print(why_no_cpu())
     elif gpus:
         print(
             "Pass gdevs=hvi.GDevs(gdev_M=hvi.gpu_device(), gdev_P=hvi.gpu_device()) to use a GPU."
         )
     else:
-        print(f"JAX sees no GPU. {GPU_HELP}")
+        print(why_no_gpu())
 
 
 def main(argv: Sequence[str] | None = None) -> int:

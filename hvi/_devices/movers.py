@@ -17,12 +17,12 @@ Device: TypeAlias = jax.Device  # type: ignore[valid-type]
 Mover: TypeAlias = Callable[[Any], Any] | Device
 Split: TypeAlias = Literal["sites", "particles", "weights"]
 AXIS = "devices"
-GPU_HELP = (
+_GPU_HELP = (
     'To use an NVIDIA GPU, install its driver and run `pip install -U "jax[cuda13]"` (cuda12 '
     "with a driver before 580), and make sure JAX_PLATFORMS and CUDA_VISIBLE_DEVICES do not hide "
     "it."
 )
-CPU_HELP = (
+_CPU_HELP = (
     "JAX_PLATFORMS leaves out the CPU. Unset it, or add the CPU as in JAX_PLATFORMS=cuda,cpu. Or "
     "put both stages on a GPU, with gdevs=hvi.GDevs(hvi.gpu_device(), hvi.gpu_device())."
 )
@@ -87,7 +87,7 @@ def cpu_device(i: int = 0) -> DeviceMover:
         A function that puts every array of a pytree on that device.
     """
     if not (devices := local_cpus()):
-        raise RuntimeError(f"This needs a CPU device, but {CPU_HELP}")
+        raise RuntimeError(f"This needs a CPU device, but {why_no_cpu()}")
     if require_count("i", i, least=0) >= len(devices):
         raise ValueError(
             f"cpu_device({i}) does not exist: JAX has {len(devices)} CPU device(s). For more "
@@ -96,16 +96,38 @@ def cpu_device(i: int = 0) -> DeviceMover:
     return DeviceMover(devices[i])
 
 
-def _local(backend: str) -> list[Device]:
+@functools.cache
+def _start_failure() -> str:
+    """JAX's reason, if one of its backends fails to start. It gives that only once."""
     try:
-        return jax.local_devices(backend=backend)
-    except RuntimeError:
-        return []
+        jax.default_backend()
+    except RuntimeError as error:
+        return str(error)
     except AssertionError:  # all that JAX says when it finds none of its platforms
         raise RuntimeError(
             f"JAX_PLATFORMS={jax.config.values['jax_platforms']} names no device that JAX finds "
             "here. Unset it to use the CPU."
         ) from None
+    return ""
+
+
+def _local(backend: str) -> list[Device]:
+    _start_failure()
+    try:
+        return jax.local_devices(backend=backend)
+    except RuntimeError:
+        return []
+
+
+def why_no_gpu() -> str:
+    """And what to do about it."""
+    if _start_failure():
+        return f"JAX could not start the GPU. It says: {_start_failure()}"
+    return f"JAX sees no GPU. {_GPU_HELP}"
+
+
+def why_no_cpu() -> str:
+    return f"JAX could not start. It says: {_start_failure()}" if _start_failure() else _CPU_HELP
 
 
 def local_cpus() -> list[Device]:
@@ -114,13 +136,16 @@ def local_cpus() -> list[Device]:
 
 
 def local_gpus() -> list[Device]:
-    """The GPUs of this process; empty where JAX sees none."""
-    return _local("gpu")
+    """The GPUs of this process; empty where JAX sees none. One that fails gives a warning."""
+    gpus = _local("gpu")
+    if not gpus and _start_failure():
+        _warn_no_gpu()
+    return gpus
 
 
 @functools.cache
 def _warn_no_gpu() -> None:
-    warn(f"JAX sees no GPU, so the CPU is used. {GPU_HELP}", DeviceWarning)
+    warn(f"The CPU is used, since {why_no_gpu()}", DeviceWarning)
 
 
 def gpu_device(i: int = 0, force: bool = False) -> DeviceMover:
@@ -134,10 +159,10 @@ def gpu_device(i: int = 0, force: bool = False) -> DeviceMover:
         A function that puts every array of a pytree on that device.
     """
     require_count("i", i, least=0)
-    gpus = local_gpus()
+    gpus = _local("gpu")
     if not gpus:
         if force:
-            raise RuntimeError(f"JAX sees no GPU, and force=True rules out the CPU. {GPU_HELP}")
+            raise RuntimeError(f"force=True rules out the CPU, and {why_no_gpu()}")
         _warn_no_gpu()
         return cpu_device()
     if i >= len(gpus):

@@ -247,7 +247,7 @@ class Place:
         """How long scans run here."""
         if self.platform == "cpu":
             return InBlocks()
-        return OneKernel(self.one.devices[0], host().devices[0])
+        return OneKernel(self.one.devices[0])
 
     def __str__(self) -> str:
         names = ", ".join(f"{d.platform}:{d.id}" for d in self.devices)

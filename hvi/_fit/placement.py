@@ -2,10 +2,8 @@
 
 import dataclasses
 import math
-import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
@@ -15,20 +13,15 @@ from hvi._devices.movers import GDevs, device_mesh, identity, local_cpus, local_
 from hvi._devices.placement import Places, host_places, places_of
 from hvi._devices.threads import deferred_interrupt
 from hvi._errors import warn
-from hvi._fit.engines import Run, Staged, send
-from hvi._fit.feeds import stored_feed
-from hvi._fit.gradient import GradientTrainer
 from hvi._fit.solvers import Solver, allows_site_effects, particles_of
-from hvi._fit.step import Clock
+from hvi._fit.trials import Trial, trial_of
 from hvi._guide.approximations import has_site_effects
-from hvi._jax.random import seed_of
-from hvi._jax.settings import own_settings
-from hvi._problem.defaults import settled, without_site_effects
+from hvi._jax.settings import is_out_of_memory, own_settings
+from hvi._problem.defaults import settled, with_default_network
 from hvi._problem.problem import HybridProblem
 from hvi._problem.results import Fit, runnable
-from hvi._types import PyTree
 
-_ROUNDS, _SECONDS_PER_ROUND = 5, 0.04
+_ROUNDS = 5
 _TIE = 1.03  # an earlier, simpler placement wins unless it is slower by more than this
 
 
@@ -40,7 +33,8 @@ class Placement:
         gdevs: What to pass to `solve`.
         step: A whole step, as `solve` runs it. Infinite if it does not fit in memory.
         stage_M, stage_P, transfers: The parts of a step when each is run and awaited on its own.
-            A fused step takes less than their sum.
+            A fused step takes less than their sum. Under site effects the transfers are part of
+            the stages' times.
     """
 
     gdevs: GDevs
@@ -118,68 +112,6 @@ def available_placements(prob: HybridProblem) -> list[GDevs]:
     return candidates
 
 
-def _seconds(work: Callable[[], Any]) -> tuple[float, Any]:
-    began = time.perf_counter()
-    result = jax.block_until_ready(work())
-    return time.perf_counter() - began, result
-
-
-class _Trial:
-    """A throwaway fit on one placement."""
-
-    def __init__(self, prob: HybridProblem, solver: Solver, places: Places) -> None:
-        particles, seed = particles_of(solver, prob.model, places), seed_of(0)
-        feed = stored_feed(prob, particles, seed)
-        self._fit = fit = GradientTrainer(prob, solver, particles, seed, feed)
-        try:
-            times, blocks = zip(
-                *(_seconds(lambda: fit.make_block(0)) for _ in range(3)), strict=True
-            )
-        finally:
-            feed.close()
-        self._feeding, self._block = min(times) / feed.length, blocks[0]
-        self._run(1)
-        self._count = 1
-        for _ in range(2):
-            count = int(np.clip(_SECONDS_PER_ROUND / self.step(), 1, feed.length))
-            self._count = fit.hosts.minimum(count)
-
-    def _run(self, count: int) -> None:
-        fit = self._fit
-        fit.engine.run(fit.state, Run(fit.constants, self._block, Clock(0, 0, count)))
-
-    def step(self) -> float:
-        """The seconds of a step, with its share of gathering the batches."""
-        return _seconds(lambda: self._run(self._count))[0] / self._count + self._feeding
-
-    def parts(self) -> list[float]:
-        """The seconds of a step in stage M, in stage P and in transfers."""
-        fit, block, places = self._fit, self._block, self._fit.objective.places
-        engine = fit.engine if isinstance(fit.engine, Staged) else Staged(fit.stepper)
-        state, constants = fit.state, fit.constants
-
-        def once() -> np.ndarray:
-            spent, sums = np.zeros(3), None
-
-            def timed(part: int, method: Callable[..., Any], *args: PyTree) -> Any:
-                seconds, result = _seconds(lambda: method(*args))
-                spent[part] += seconds
-                return result
-
-            for chunk in range(fit.stepper.particles.n_chunk):
-                times = np.array(Clock(0, 0, chunk), np.int32)
-                zeta = timed(0, engine.forward, state.carry, constants, block.M, times)
-                _, zeta_bar = timed(
-                    1, engine.process, block.P, times, timed(2, send, zeta, places.P)
-                )
-                zeta_bar = timed(2, send, zeta_bar, places.M)
-                sums = timed(0, engine.backward, state, constants, block.M, times, zeta_bar, sums)
-            return spent * [1, 1, places.M != places.P]
-
-        once()
-        return list(np.median([once() for _ in range(min(2 + self._count, 15))], axis=0))
-
-
 def _timed(
     prob: HybridProblem,
     solver: Solver,
@@ -188,19 +120,15 @@ def _timed(
     enough: Callable[[], bool] = lambda: False,
 ) -> PlacementTimes:
     """The times of the candidates that were compiled before there were `enough`."""
-    if has_site_effects(prob.model.guide):
-        # A visit takes all sites. A step on one batch runs the same f and g, and is far shorter.
-        prob = without_site_effects(prob)
-    trials: dict[int, _Trial] = {}
+    trials: dict[int, Trial] = {}
     for k, gdevs in enumerate(candidates):
         if trials and enough():
             candidates = candidates[:k]
             break
         try:
-            trials[k] = _Trial(prob, solver, places_of(gdevs))
-        except (MemoryError, jax.errors.JaxRuntimeError) as error:
-            no_room = isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
-            if not no_room or (not trials and k == len(candidates) - 1):
+            trials[k] = trial_of(prob, solver, places_of(gdevs))
+        except Exception as error:
+            if not is_out_of_memory(error) or (not trials and k == len(candidates) - 1):
                 raise
     # Taking turns spreads a passing load on the machine over all placements.
     rounds = [{k: trial.step() for k, trial in trials.items()} for _ in range(_ROUNDS)]
@@ -217,7 +145,8 @@ def _workload(prob: HybridProblem, solver: Solver, candidates: Sequence[GDevs]) 
     data = prob.require_data()
     shapes = tuple(a.shape[1:] for a in jax.tree.leaves(data))
     settings = particles_of(solver, prob.model, host_places())
-    return settings, prob.batch_size, shapes, data.on_disk, tuple(map(places_of, candidates))
+    n_site = prob.n_site if has_site_effects(prob.model.guide) else prob.batch_size
+    return settings, n_site, prob.n_batch, shapes, data.on_disk, tuple(map(places_of, candidates))
 
 
 @own_settings()
@@ -231,8 +160,8 @@ def compare_placements(
     """Time a step of a fit on each placement, and print the times and why the best one wins.
 
     Nothing is fitted. `result.best.gdevs` is the placement to pass to `solve`. Ctrl-C ends the
-    comparison with the placement under way. Under site effects, a gradient step of
-    `MeanHVIApproximation` stands in for the visits.
+    comparison with the placement under way. Under site effects, a step is one pass through
+    the sites and one update of the network.
 
     Args:
         prob: The problem, or a fit.
@@ -245,6 +174,7 @@ def compare_placements(
         The seconds of a step on each placement, and the `best` one.
     """
     prob = settled(runnable(prob), allows_site_effects(solver))
+    prob = with_default_network(prob, has_site_effects(prob.model.guide))
     tried = available_placements(prob) if candidates is None else candidates
     if not (isinstance(tried, Sequence) and tried and all(isinstance(g, GDevs) for g in tried)):
         raise TypeError(f"candidates must be a list of hvi.GDevs, got {candidates!r}.")

@@ -13,6 +13,11 @@ from hvi._types import PyTree
 
 _MESH_IN_TYPE = re.compile(r"\{Explicit: |axis_types=\(Explicit")  # as JAX's errors print one
 _JAX_DEFAULT_SECONDS = 1.0
+_NO_MEMORY = (
+    "A device ran out of memory. Free some, or ask for less at once: fewer draws (n_sample_pred, "
+    "n_MC_chunk), fewer sites (chunk_size, n_batch) or shorter series (window, start=). A stage "
+    "that is too large for a GPU can run on the CPU, by gdevs."
+)
 _done_in_call = contextvars.ContextVar[set[Hashable] | None]("done_in_call", default=None)
 
 
@@ -25,11 +30,22 @@ def first_in_call(task: Hashable) -> bool:
     return True
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """JAX says so of a device in an error of its own, or on a later call in a `ValueError`."""
+    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
+
+
+def _has_cpu() -> bool:
+    """Whether JAX will have that backend. Asking it would start them all."""
+    return "cpu" in (jax.config.values["jax_platforms"] or "cpu").split(",")
+
+
 @contextlib.contextmanager
 def own_settings() -> Iterator[None]:
     """Set aside, on this thread, what would break a call or change its numbers.
 
     The caller's 64-bit mode, promotion rules and kind of key stay: their own code needs them.
+    What has not been put on a device runs on the CPU, and not on JAX's default device.
     """
     with (
         full_precision(),
@@ -41,6 +57,8 @@ def own_settings() -> Iterator[None]:
     ):
         if _done_in_call.get() is None:
             stack.callback(_done_in_call.reset, _done_in_call.set(set()))
+        if _has_cpu():
+            stack.enter_context(jax.default_device("cpu"))
         # JAX's cache on disk leaves out what compiles within a second, as most of a fit does.
         # No public name changes that for one thread alone.
         if config.persistent_cache_min_compile_time_secs.value == _JAX_DEFAULT_SECONDS:
@@ -50,7 +68,11 @@ def own_settings() -> Iterator[None]:
                 stack.enter_context(jax.set_mesh(None))
         try:
             yield
+        except MemoryError:
+            raise
         except Exception as error:
+            if is_out_of_memory(error):
+                raise MemoryError(f"{_NO_MEMORY} JAX says: {error}") from error
             if not _MESH_IN_TYPE.search(str(error)):
                 raise
             raise ValueError(

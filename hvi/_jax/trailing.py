@@ -29,7 +29,7 @@ from hvi._jax.jaxpr import (
     scan_parts,
 )
 from hvi._jax.loops.blocks import InBlocks
-from hvi._jax.loops.scans import MANY_STEPS, Operands, Looping, Scanned, Scan, longest_loop
+from hvi._jax.loops.scans import MANY_STEPS, Looping, Operands, Scan, Scanned, longest_loop
 from hvi._jax.powers import with_quick_powers
 from hvi._types import Array, PyTree
 

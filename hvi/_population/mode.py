@@ -21,7 +21,7 @@ from hvi._population.terms import Hyper, Terms
 from hvi._sites.factor import Factors, Integrated
 from hvi._sites.stacks import Vectors, apply, diagonal
 
-_ITERATIONS = 16  # of the search for beta; the next update goes on from there
+ITERATIONS = 16  # of the search for beta; the next update goes on from there
 _SETTLED = 0.01  # in beta's sds, a gradient at which that search ends
 _REACH = 0.5  # in `widths`, how far the centres may move from where the factors were measured
 _SITES_REACH = 2.0  # the same for each site, in its sds: as far as its draws went
@@ -152,7 +152,7 @@ def target_of(
 
     step = np.zeros(len(others) + root.shape[1])
     if movable.any():
-        options = {"maxiter": _ITERATIONS, "gtol": _SETTLED, "ftol": 0, "maxls": _ITERATIONS}
+        options = {"maxiter": ITERATIONS, "gtol": _SETTLED, "ftol": 0, "maxls": ITERATIONS}
         step = optimize.minimize(loss_by_step, step, jac=True, method="L-BFGS-B", options=options).x
     beta = beta_at(step)
     moved, change, _ = loss.moved(beta)

@@ -80,10 +80,16 @@ class Visit(NamedTuple):
 
 
 def evaluate(
-    selection: Selection, objective: Objective, sampler: Sampler, width: int, observed: bool = True
+    selection: Selection,
+    objective: Objective,
+    sampler: Sampler,
+    width: int,
+    observed: bool = True,
+    first: int = 0,
 ) -> Iterator[Visit]:
-    """Draw at each chunk of `width` sites, and bring it to stage P."""
-    for chunk in dataclasses.replace(selection, place=objective.places.M).chunks(width, observed):
+    """Draw at each chunk of `width` sites from the `first` on, and bring it to stage P."""
+    selection = dataclasses.replace(selection, place=objective.places.M)
+    for chunk in selection.chunks(width, observed, first):
         yield visit_at(objective, chunk, sampler(chunk))
 
 

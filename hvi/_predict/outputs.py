@@ -173,9 +173,7 @@ def _on_device(
     if extras.seeds is not None:
         unc = {name: a[..., None, :] for name, a in batch.unc.items()}
         one_site, shape = functools.partial(_replicate, model), zeta.M.shape[1:]
-        drawn = map_trailing(
-            one_site, shape, extras.seeds, *run, unc, loss=False, looping=looping
-        )
+        drawn = map_trailing(one_site, shape, extras.seeds, *run, unc, loss=False, looping=looping)
         kept = {name: a for name, a in drawn.by_name.items() if name in y.by_name}
         y_rep = Outputs(_masked(kept, extras.unknown), y.lone).result
     if model.varying:

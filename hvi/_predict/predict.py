@@ -21,7 +21,7 @@ from hvi._devices.threads import n_core, side_by_side
 from hvi._errors import listing, require_count, warn
 from hvi._guide.state import PopulationDraws
 from hvi._jax.random import derive, seed_of
-from hvi._jax.settings import own_settings
+from hvi._jax.settings import is_out_of_memory, own_settings
 from hvi._objective.gradient import awaited
 from hvi._objective.loss import Mode, Objective
 from hvi._objective.tiles import is_tiled
@@ -298,13 +298,28 @@ class Predictor:
             )
         )
 
-    def _visited(self, work: Callable[[Visit], T]) -> Iterator[tuple[Chunk, T]]:
-        prob, objective = self.selection.prob, self.objective
-        place = objective.places.P
+    def _narrowing(self, work: Callable[[Visit], T]) -> Iterator[tuple[Visit, T]]:
+        """`work` at each chunk. Where memory runs out, the rest is done in narrower ones."""
+        places = self.objective.places
         sampler = self.sampler or self._posterior_sampler()
+        first = 0
+        while first < len(self.selection):
+            visits = evaluate(self.selection, self.objective, sampler, self.width, False, first)
+            try:
+                for visit, done in side_by_side(work, visits, self._n_thread):
+                    first = visit.chunk.part.stop
+                    yield visit, done
+            except Exception as error:
+                half = places.padded(-(-self.width // 2), "sites")
+                if not is_out_of_memory(error) or half == self.width or places.P.spans_hosts:
+                    raise
+                self.width = half
+
+    def _visited(self, work: Callable[[Visit], T]) -> Iterator[tuple[Chunk, T]]:
+        prob = self.selection.prob
+        place = self.objective.places.P
         of_sites = 0.0
-        visits = evaluate(self.selection, objective, sampler, self.width, observed=False)
-        for visit, done in side_by_side(work, visits, self._n_thread):
+        for visit, done in self._narrowing(work):
             yield visit.chunk, done
             if self._run and self._wanted.past and prob.model.process.has_state:
                 self._remember(visit.chunk)

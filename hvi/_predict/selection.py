@@ -167,9 +167,9 @@ class Selection:
             for name, a in drift.items()
         }
 
-    def chunks(self, width: int, observed: bool = False) -> Iterator[Chunk]:
-        """All sites, in chunks of that width."""
-        for start in range(0, len(self), width):
+    def chunks(self, width: int, observed: bool = False, first: int = 0) -> Iterator[Chunk]:
+        """All sites from the `first` on, in chunks of that width."""
+        for start in range(first, len(self), width):
             yield self.chunk(start, width, observed)
 
 

@@ -41,12 +41,6 @@ def settled(prob: HybridProblem, site_effects: bool) -> HybridProblem:
     return _under(prob, default)
 
 
-def without_site_effects(prob: HybridProblem) -> HybridProblem:
-    """`prob` as a fit by gradients settles it, whatever approximation it names."""
-    unnamed = adopted({**prob.settings, "approx": None}, prob.built)
-    return settled(unnamed, site_effects=False)
-
-
 def settled_if_unsolved(prob: HybridProblem, site_effects: bool) -> HybridProblem:
     """For calls that fit nothing. They take a fit as it is."""
     return settled(prob, site_effects) if prob.state.stage == "start" else prob

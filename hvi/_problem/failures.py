@@ -12,6 +12,7 @@ from jaxtyping import Int
 from hvi._data.arrays import Ids
 from hvi._data.batch import Batch, padded
 from hvi._errors import listing
+from hvi._jax.settings import is_out_of_memory
 from hvi._model.parameters import Zeta
 from hvi._problem.model import Model
 
@@ -79,9 +80,9 @@ def naming_sites(model: Model, arguments: Arguments) -> Iterator[None]:
     """
     try:
         yield
-    except MemoryError:
-        raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         text = jax.process_count() == 1 and attempt(lambda: _culprits(model, *arguments()))
         if text and isinstance(error, jax.errors.JaxRuntimeError):  # its message cannot change
             raise type(error)(f"{text} It says: {error}") from None

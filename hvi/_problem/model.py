@@ -208,7 +208,12 @@ class Model:
         )
 
     def run(
-        self, zeta: Zeta, batch: Batch, y: Result = None, loss: bool = False, looping: Looping | None = None
+        self,
+        zeta: Zeta,
+        batch: Batch,
+        y: Result = None,
+        loss: bool = False,
+        looping: Looping | None = None,
     ) -> Run:
         """Run the process model in compiled code, unless its result `y` was made ahead."""
         theta, x = self.arguments(zeta, batch)

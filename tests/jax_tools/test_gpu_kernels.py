@@ -8,9 +8,7 @@ from support import internals
 from support import kernel_checks as checks
 
 CPU = jax.devices("cpu")[0]
-NAMES = [
-    pytest.param(name, marks=[pytest.mark.slow] * (name == "gr4j")) for name in checks.MODELS
-]
+NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name == "gr4j")) for name in checks.MODELS]
 
 
 @pytest.fixture
@@ -90,3 +88,8 @@ def test_a_device_that_cannot_run_kernels_gets_xlas_loop():
 @pytest.mark.slow
 def test_a_fit_takes_the_gpus_ways(monkeypatch):
     checks.check_fit(internals.pretend_gpu(monkeypatch, free_bytes=1 << 30))
+
+
+@pytest.mark.slow
+def test_calls_narrow_where_memory_runs_out(monkeypatch):
+    checks.check_narrowing(internals.pretend_gpu(monkeypatch, free_bytes=1 << 30), monkeypatch)

@@ -65,12 +65,14 @@ NAMES = {
     "CGROUP_MEMBERSHIP": "hvi._devices.memory._MEMBERSHIP",
     "CGROUP_MOUNT": "hvi._devices.memory._MOUNT",
     "accepted_cpu_options": "hvi._jax.tuning._accepted",
+    "sites_cotangent": "hvi._fit.messages.likelihoods.cotangent",
+    "results_at": "hvi._predict.predict.results_at",
     # Replaced, so that no test depends on a clock.
     "SECONDS_PER_RUN": "hvi._fit.loop._SECONDS_PER_RUN",
     "available_placements": "hvi._fit.placement.available_placements",
     "timed": "hvi._fit.placement._timed",
     "reviews_act": "hvi._fit.messages.trainer.Reviews.act",
-    "trial_step": "hvi._fit.placement._Trial.step",
+    "trial_step": "hvi._fit.trials.GradientTrial.step",
 }
 
 

@@ -28,7 +28,7 @@ def example(module, values):
 
 
 def of_step(step, n_state=()):
-    """The same for a step with a number `a`, a vector `v` and a series `s` that vary, and `rain`."""
+    """The same for a step that reads a number `a`, a vector `v`, a series `s`, and `rain`."""
 
     def arguments(rng, n_draw, n_site):
         shapes = {"a": (n_draw, n_site), "v": (3, n_draw, 1), "s": (N_STEP, n_draw, n_site)}
@@ -100,7 +100,7 @@ def with_gradient(run):
 def prepared(case, device, shape=(3, 130), dtype=np.float32):
     """The model on lanes as a GPU runs it, its arguments, and its `Looping`."""
     model, arguments = case
-    looping = internals.OneKernel(device, jax.devices("cpu")[0])
+    looping = internals.OneKernel(device)
     with jax.default_device(jax.devices("cpu")[0]):
         values = arguments(np.random.default_rng(0), *shape)
     values = jax.device_put(jax.tree.map(lambda a: np.asarray(a, dtype), values), device)
@@ -148,7 +148,7 @@ def check_operations(device):
     x = np.resize(SPECIAL, N_STEP)[:, None, None]
     y = np.broadcast_to(SPECIAL, (N_STEP, 1, len(SPECIAL)))
     shape = 1, len(SPECIAL)
-    looping = internals.OneKernel(device, jax.devices("cpu")[0])
+    looping = internals.OneKernel(device)
     run = jax.jit(lambda *a: internals.map_trailing(model, shape, *a, loss=False, looping=looping))
     found = run(*jax.device_put((x, y), device))
     with jax.default_device(jax.devices("cpu")[0]):
@@ -183,3 +183,42 @@ def check_fit(device):
     assert_allclose(found.y_rep["flow"], expected.y_rep["flow"], rtol=1e-3, atol=1e-3)
     scores = [hvi.score(0, on_cpu, gdevs=one).crps for one in (None, gdevs)]
     assert_allclose(*map(jax.tree.leaves, scores), rtol=1e-3)
+
+
+def check_hmc(device):
+    """NUTS runs the kernels inside loops of its own."""
+    from support.buckets import bucket_problem
+
+    fit = hvi.solve(bucket_problem(approx=None), hvi.HybridPosteriorSolver(), key=0)
+    chains = hvi.sample_hmc(0, fit, n_chain=2, n_warmup=60, n_sample=60, devices=[device])
+    expected = np.asarray(hvi.predict_hvi(0, fit).theta_M)
+    found = np.asarray(chains.theta_M)
+    assert np.abs((found.mean(axis=0) - expected.mean(axis=0)) / expected.std(axis=0)).max() < 1
+
+
+def check_narrowing(device, monkeypatch):
+    """A fit and a prediction that run out of memory go on in narrower calls, to the same result."""
+    from support.buckets import bucket_problem, sites
+
+    prob = bucket_problem(sites(n_site=12)[0], approx=None)
+    gdevs = hvi.GDevs(device, device)
+
+    def results():
+        fit = hvi.solve(prob, hvi.HybridPosteriorSolver(), key=0, gdevs=gdevs)
+        return hvi.predict_hvi(0, fit, gdevs=gdevs).y["flow"]
+
+    def within_memory(name, n_site_of):
+        run = getattr(internals, name)
+
+        def limited(*arguments):
+            if n_site_of(*arguments) > 4:
+                too_much = jnp.broadcast_to(jax.device_put(np.float32(1), device), (1 << 22,) * 2)
+                too_much.block_until_ready()
+            return run(*arguments)
+
+        internals.patch(monkeypatch, name, limited)
+
+    expected = results()
+    within_memory("sites_cotangent", lambda objective, zeta, *_: zeta.M.shape[-1])
+    within_memory("results_at", lambda prob, visit, *_: visit.zeta.M.shape[-1])
+    assert_allclose(results(), expected, rtol=0.02, atol=0.02)

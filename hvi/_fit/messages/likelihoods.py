@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import TypeAlias
 
 import jax
@@ -14,6 +15,8 @@ from hvi._data.arrays import Ids
 from hvi._data.batch import BATCH_AXES, Batch, Inner, padded, parts, site_bytes
 from hvi._devices.placement import BY_PARTICLE, BY_SITE, Places, fetch, host
 from hvi._fit.messages.inner import InnerNetworks, Weights
+from hvi._jax.arrays import namespace
+from hvi._jax.settings import is_out_of_memory
 from hvi._model.parameters import ZETA_AXES, Layout, Parameters, Zeta
 from hvi._objective.gradient import cotangent
 from hvi._objective.loss import Objective
@@ -23,7 +26,7 @@ from hvi._problem.failures import attempt
 from hvi._problem.model import Model
 from hvi._problem.problem import HybridProblem
 from hvi._sites.settings import Space
-from hvi._sites.work import Evaluation, Points
+from hvi._sites.work import ByPoint, Evaluation, Points
 
 Sites: TypeAlias = Int[np.ndarray, " site"]
 _BYTES_AT_ONCE = 16 << 20  # of a chunk's data, as the process model holds them
@@ -80,9 +83,9 @@ class ChunkLikelihood:
     def explore(self, u: Points) -> Evaluation:
         try:
             return self(u)
-        except MemoryError:
-            raise
-        except Exception:
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
             u = np.asarray(u)
             each = [attempt(functools.partial(self, u[:, [k]])) for k in range(u.shape[1])]
             if None not in each:
@@ -96,6 +99,27 @@ class ChunkLikelihood:
         return Evaluation(u, value, gradient)
 
 
+def _pieces(u: Points, n_point: int) -> list[Points]:
+    """Of so many points each. The last point is repeated as padding."""
+
+    def piece(part: slice) -> Points:
+        count = part.stop - part.start
+        return u[:, part] if count == n_point else u[:, part][:, padded(count, n_point)]
+
+    return list(map(piece, parts(u.shape[1], n_point)))
+
+
+def _joined(losses: list[tuple[ByPoint, Points]], n_point: int) -> tuple[ByPoint, Points]:
+    """The log likelihood and its gradient at the first points, from the pieces' losses."""
+    values, gradients = zip(*losses, strict=True)
+    xp = namespace(*values)
+    return -xp.concatenate(values)[:n_point], -xp.concatenate(gradients, axis=1)[:, :n_point]
+
+
+_compiled_pieces = jax.jit(_pieces, static_argnums=1)
+_compiled_joined = jax.jit(_joined, static_argnums=1)
+
+
 class Likelihoods:
     """Runs a problem's process model and likelihood, a chunk of sites and of points at a time.
 
@@ -107,15 +131,19 @@ class Likelihoods:
         failure: What the model was running on when it last raised an error, and the sites' ids.
     """
 
-    def __init__(self, prob: HybridProblem, places: Places, space: Space, n_point: int, most_sites: int) -> None:
+    def __init__(
+        self, prob: HybridProblem, places: Places, space: Space, n_point: int, most_sites: int
+    ) -> None:
         model = prob.model
         data = prob.require_data()
         by_site = model.programs.get(_all_by_site, lambda: _all_by_site(model))
-        self.objective = Objective(by_site, places)
+        self.objective = Objective(by_site, Places(places.P, places.P))
         self.inner = InnerNetworks(model, places.M.one)
         self.order = np.argsort(prob.site_ids, kind="stable")
         self.failure: tuple[Zeta, Batch, Ids]
         self._prob = prob
+        self._places = places
+        self._most_sites = most_sites
         self._n_point = places.padded(n_point, "particles")
         sample = prob.prepare(data.load(slice(2)))
         n_bytes = site_bytes(sample.for_P.by_site)
@@ -126,18 +154,29 @@ class Likelihoods:
             of_a_point = n_bytes + model.run_bytes(sample.for_f.take())
             return n_point * of_a_point + space.site_bytes
 
-        most = prob.n_batch or places.P.sites_at_once(int(in_cache), working_bytes)
-        most = min(most, most_sites)
-        self.width = places.padded(-(-most_sites // -(-most_sites // most)), "sites")
         alone = data.on_disk or places.P.split or not model.process.traceable
         self.is_threaded = bool(tiled or alone or places.P.platform != "cpu")
         resident = not data.on_disk and n_bytes * prob.n_site <= host().memory() // _MEMORY_SHARE
-        read = _Reader(prob, places, self.width, resident)
-        n_chunk = -(-prob.n_site // most_sites) * -(-most_sites // self.width)
-        stays = resident and n_bytes * prob.n_site <= places.P.memory() // _MEMORY_SHARE
+        self._stays = resident and n_bytes * prob.n_site <= places.P.memory() // _MEMORY_SHARE
+        self._reader = _Reader(prob, places, resident)
+        self._cut(prob.n_batch or places.P.sites_at_once(int(in_cache), working_bytes))
+
+    def _cut(self, most: int) -> None:
+        """Into equal chunks of about `most` sites."""
+        n_part = -(-self._most_sites // most)
+        self.width = self._places.padded(-(-self._most_sites // n_part), "sites")
+        n_chunk = -(-self._prob.n_site // self._most_sites) * n_part
         # In main memory, many chunks are quicker to gather again than worth a second copy.
-        kept = 1 if host() == places.P and n_chunk > _FEW_CHUNKS else n_chunk
-        self._batch = functools.lru_cache(_KEPT_PASSES * kept * stays)(read)
+        kept = 1 if host() == self._places.P and n_chunk > _FEW_CHUNKS else n_chunk
+        read = functools.partial(self._reader, self.width)
+        self._batch = functools.lru_cache(_KEPT_PASSES * kept * self._stays)(read)
+
+    def narrowed(self) -> bool:
+        """Halve the chunks, as when memory has run out. False if that cannot be done."""
+        before = self.width
+        if not self._places.P.spans_hosts:  # the other processes would not know
+            self._cut(-(-before // 2))
+        return self.width < before
 
     def chunks(self, sites: Sites) -> list[Int[np.ndarray, " site"]]:
         """Which of `sites` go together. A store is read fastest in its own order."""
@@ -174,17 +213,17 @@ class Likelihoods:
         """With the inner networks' cotangent. The results stay where `u` is."""
         place = self.objective.places.P
         on_device = isinstance(u, jax.Array) and place.split is None and place != host()
-        if not on_device:
+        joined: Callable[..., tuple[ByPoint, Points]]
+        if on_device:
+            pieces, joined = _compiled_pieces(u, self._n_point), _compiled_joined
+        else:
             u = np.asarray(u)
+            pieces, joined = _pieces(u, self._n_point), _joined
         no_globals = np.zeros((0, self._n_point), u.dtype)
-        values = []
-        gradients = []
+        results = []
         inner = []
-        for part in parts(u.shape[1], self._n_point):
+        for part, some in zip(parts(u.shape[1], self._n_point), pieces, strict=True):
             count = part.stop - part.start
-            some = u[:, part]
-            if count < self._n_point:
-                some = some[:, padded(count, self._n_point)]
             zeta = place.passed(Zeta(no_globals, some), ZETA_AXES)
             weights = place.passed((np.arange(self._n_point) < count).astype(u.dtype), BY_PARTICLE)
             try:
@@ -194,46 +233,42 @@ class Likelihoods:
             except Exception:
                 self.failure = zeta, batch, ids
                 raise
-            results = loss.each, slopes.zeta.M
-            value, gradient = results if on_device else fetch(results)
-            values.append(value[:count])
-            gradients.append(gradient[:, :count])
+            result = loss.each, slopes.zeta.M
+            results.append(result if on_device else fetch(result))
             inner.append(fetch(slopes.inner))
-        xp = jax.numpy if on_device else np
-        found = Evaluation(u, -xp.concatenate(values), -xp.concatenate(gradients, axis=1))
+        found = Evaluation(u, *joined(results, u.shape[1]))
         return found, jax.tree.map(lambda *a: sum(a) / u.shape[1], *inner)
 
 
 class _Reader:
-    """Reads chunks of `width` sites. If the data are `resident`, they are prepared only once."""
+    """Reads chunks of sites. If the data are `resident`, they are prepared only once."""
 
-    def __init__(self, prob: HybridProblem, places: Places, width: int, resident: bool) -> None:
+    def __init__(self, prob: HybridProblem, places: Places, resident: bool) -> None:
         self._prob = prob
         self._places = places
-        self._width = width
-        self._whole = self._prepared(np.arange(prob.n_site)) if resident else None
+        self._whole = self._prepared(np.arange(prob.n_site), prob.n_site) if resident else None
 
-    def _prepared(self, positions: Sites) -> Batch:
+    def _prepared(self, positions: Sites, width: int) -> Batch:
         selection = select(self._prob, i_sites=positions)
         selection = dataclasses.replace(selection, place=self._places.M)
-        batch = selection.chunk(0, max(len(positions), self._width), True).batch
+        batch = selection.chunk(0, width, True).batch
         # The number decides which window a site begins with, which must not depend on its position.
         for_P = batch.for_P._replace(drift=None, number=batch.identity % np.uint32(_MOST_TURNS))
         return for_P._replace(xM=batch.xM, series=batch.series)
 
     def __call__(
-        self, key: bytes
+        self, width: int, key: bytes
     ) -> tuple[Batch, UInt32[np.ndarray, " site"], Float[np.ndarray, " site"]]:
         """The sites whose positions are in `key`, with their identities and their `counts`."""
         prob = self._prob
         index = np.frombuffer(key, np.intp)
-        weight = (np.arange(self._width) < len(index)).astype(prob.model.dtype)
+        weight = (np.arange(width) < len(index)).astype(prob.model.dtype)
         batch = self._whole
         if batch is None:
             positions, index = np.unique(index, return_inverse=True)
-            batch = self._prepared(positions)
-        batch = batch.map(lambda a: np.take(a, index[padded(len(index), self._width)], axis=-1))
-        counts = np.vstack([mask.reshape(-1, self._width) for mask in batch.mask.values()]).sum(0)
+            batch = self._prepared(positions, width)
+        batch = batch.map(lambda a: np.take(a, index[padded(len(index), width)], axis=-1))
+        counts = np.vstack([mask.reshape(-1, width) for mask in batch.mask.values()]).sum(0)
         if prob.likelihood_weight != "auto":
             counts = counts * prob.likelihood_weight
         for_P = batch.for_P._replace(weight=weight)

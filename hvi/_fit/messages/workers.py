@@ -13,6 +13,7 @@ from hvi._data.batch import padded
 from hvi._devices.placement import Place, Places
 from hvi._devices.threads import n_core, side_by_side
 from hvi._fit.messages.likelihoods import ChunkLikelihood, Likelihoods, Setting, Sites
+from hvi._jax.settings import is_out_of_memory
 from hvi._jax.static import Programs
 from hvi._jax.tuning import tile_options
 from hvi._sites.settings import Space
@@ -110,6 +111,7 @@ class Workers:
         """`work(chunk, *arguments)` for each chunk, with which of `sites` it was for.
 
         The arguments' last axis runs over `sites`, and the work gets its own part, padded.
+        Where memory runs out, the rest is done in narrower chunks.
         """
 
         def of(job: tuple[Sites, Chunk]) -> T:
@@ -117,10 +119,19 @@ class Workers:
             index = members[padded(len(members), self.likelihoods.width)]
             return jax.device_get(work(chunk, *at_sites(arguments, index)))
 
-        chunks = self.likelihoods.chunks(sites)
-        jobs = ((members, self.chunk(sites[members], setting)) for members in chunks)
         n_thread = 1 if self.likelihoods.is_threaded else n_core()
-        return ((job[0], result) for job, result in side_by_side(of, jobs, n_thread))
+        is_left = np.ones(len(sites), bool)
+        while is_left.any():
+            left = np.flatnonzero(is_left)
+            chunks = (left[members] for members in self.likelihoods.chunks(sites[left]))
+            jobs = ((members, self.chunk(sites[members], setting)) for members in chunks)
+            try:
+                for (members, _), result in side_by_side(of, jobs, n_thread):
+                    is_left[members] = False
+                    yield members, result
+            except Exception as error:
+                if not (is_out_of_memory(error) and self.likelihoods.narrowed()):
+                    raise
 
     def map(self, work: Callable[..., T], sites: Sites, setting: Setting, *arguments: PyTree) -> T:
         """The same, with the results joined along their last axis."""

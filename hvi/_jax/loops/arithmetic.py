@@ -169,7 +169,10 @@ class _Builder:
         if name in FORMULAS:
             formula = functools.partial(FORMULAS[name], **eqn.params)
             return self.run(jax.make_jaxpr(formula)(*avals), args)
-        if name == "convert_element_type" and np.bool_ in (avals[0].dtype, eqn.outvars[0].aval.dtype):
+        if name == "convert_element_type" and np.bool_ in (
+            avals[0].dtype,
+            eqn.outvars[0].aval.dtype,
+        ):
             formula = functools.partial(converted_flag, dtype=eqn.outvars[0].aval.dtype)
             return self.run(jax.make_jaxpr(formula)(*avals), args)
         if name == "scan":
@@ -238,7 +241,9 @@ class _Builder:
         results = []
         for rows, columns in zip(arranged(0), arranged(1), strict=True):
             for row, column in itertools.product(rows, columns):
-                terms: Numbers = [times(left[j], right[k]) for j, k in zip(row, column, strict=True)]
+                terms: Numbers = [
+                    times(left[j], right[k]) for j, k in zip(row, column, strict=True)
+                ]
                 results.append(self._folded(jax.lax.add, terms, dtype))
         return results
 

@@ -13,7 +13,7 @@ import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from hvi._jax.jaxpr import ELEMENTWISE, operations
-from hvi._jax.loops.scans import Operands, Looping, Scanned, Scan
+from hvi._jax.loops.scans import Looping, Operands, Scan, Scanned
 from hvi._types import Array, PyTree
 
 VECTOR = 16  # the numbers that a CPU works on at once

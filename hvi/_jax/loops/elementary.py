@@ -52,13 +52,13 @@ def _log1p(x: jax.Array, **_: Any) -> jax.Array:
 
 
 def _remainder(x: jax.Array, y: jax.Array) -> jax.Array:
-    """With the sign of x, and its rounding error. A quotient of floats may have been rounded up to a whole number."""
+    """With the sign of x, and its rounding error."""
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return x - jax.lax.div(x, y) * y
     size = jnp.abs(x)
     period = jnp.abs(y)
     left = jnp.where(size < period, size, size - jnp.floor(size / period) * period)
-    left = jnp.where(left < 0, left + period, left)
+    left = jnp.where(left < 0, left + period, left)  # the quotient was rounded up
     return jnp.where(x < 0, -left, left)
 
 

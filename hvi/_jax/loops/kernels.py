@@ -7,7 +7,6 @@ keeps each step's carry. From those the backward kernel repeats the steps, last 
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -64,15 +63,17 @@ def launch(
 
     def constant(number: np.generic) -> jax.Array:
         by_thread = mosaic_gpu.Layout.WG_STRIDED((THREADS,), vec_size=1)
-        return mosaic_gpu.layout_cast(jax.lax.full((THREADS,), number), by_thread)
+        return mosaic_gpu.layout_cast(jax.lax.full((THREADS,), np.asarray(number)), by_thread)
 
     def time_loop(*refs: Ref) -> None:
         columns = pallas.ds(jax.lax.axis_index("block") * THREADS, THREADS)
         body(ThreadBlock(jax.lax.axis_index("row"), columns, constant), *refs)
 
-    # Under the other semantics Mosaic infers how registers lie, which takes minutes for a long step.
+    # Under the other semantics Mosaic infers layouts, which takes minutes for a long step.
     settings = mosaic_gpu.CompilerParams(lowering_semantics=mosaic_gpu.LoweringSemantics.Lane)
-    shapes = {"out_type" if jax.__version_info__ >= (0, 11) else "out_shape": outputs}
+    shapes: dict[str, Any] = {
+        "out_type" if jax.__version_info__ >= (0, 11) else "out_shape": outputs
+    }
     kernel = mosaic_gpu.kernel(
         time_loop, **shapes, grid=grid, grid_names=("row", "block"), compiler_params=settings
     )
@@ -106,15 +107,11 @@ class _Lanes:
     n_row: int
     n_column: int
 
-    @staticmethod
-    def of(operands: Operands) -> _Lanes:
-        return _Lanes(*jnp.broadcast_shapes(*(a.shape[-2:] for a in jax.tree.leaves(operands))))
-
     @property
     def n_block(self) -> int:
         return -(-self.n_column // THREADS)
 
-    def packed(self, arrays: list[Array], n_lead: int = 0) -> list[Array]:
+    def packed(self, arrays: Sequence[Array], n_lead: int = 0) -> list[Array]:
         """With one axis for a lane's numbers after `n_lead` others, and whole blocks of columns."""
 
         def one(a: Array) -> Array:
@@ -129,7 +126,7 @@ class _Lanes:
         lanes = self.n_row, self.n_block * THREADS
         return [jax.ShapeDtypeStruct((*lead, a.size, *lanes), _stored_as(a.dtype)) for a in avals]
 
-    def unpacked(self, arrays: list[Array], avals: Sequence[Any]) -> list[Array]:
+    def unpacked(self, arrays: Sequence[Array], avals: Sequence[Any]) -> list[Array]:
         def one(a: Array, aval: Any) -> Array:
             shape = *a.shape[:-3], *aval.shape, self.n_row, self.n_column
             return a[..., : self.n_column].reshape(shape).astype(aval.dtype)
@@ -146,10 +143,6 @@ class _Lanes:
         grid = self.n_row, self.n_block
         results = launch(on_leaves, grid, jax.tree.leaves(inputs), jax.tree.leaves(outputs))
         return jax.tree.unflatten(jax.tree.structure(outputs), results)
-
-
-def _where(flags: Sequence[bool], items: Sequence[Any]) -> list[Any]:
-    return list(itertools.compress(items, flags))
 
 
 def _summed_to(slope: Array, like: Array) -> Array:
@@ -178,27 +171,28 @@ class Kernels:
     @functools.cached_property
     def _backward_step(self) -> Arithmetic:
         """From a step's operands and its float results' cotangents, to the wanted slopes."""
-        flags = jax.tree.leaves(self.varies)
+        n_operand = len(self._step.in_avals)
 
-        def floats(varied: list[Array], operands: list[Array]) -> list[Array]:
-            others = iter(varied)
-            values = [next(others) if flag else a for flag, a in zip(flags, operands, strict=True)]
+        def floats(varied: Operands, operands: Operands) -> list[jax.Array]:
+            values = jax.tree.leaves(operands.with_others(self.varies, varied))
             results = map(jnp.asarray, core.jaxpr_as_fun(self._step)(*values))
             return list(filter(is_float, results))
 
         def pulled_back(*values: Array) -> list[Array]:
-            operands = list(values[: len(flags)])
+            operands = jax.tree.unflatten(jax.tree.structure(self.varies), values[:n_operand])
             # No later rewrite can reach into a kernel, so it always has strong zeros.
             step = with_strong_zeros(floats)
-            pull_back = jax.vjp(lambda varied: step(varied, operands), _where(flags, operands))[1]
-            return pull_back(list(values[len(flags) :]))[0]
+            _, pull_back = jax.vjp(
+                lambda varied: step(varied, operands), operands.where(self.varies)
+            )
+            return jax.tree.leaves(pull_back(list(values[n_operand:])))
 
         cotangents = list(filter(is_float, self._step.out_avals))
         return _on_stored(pulled_back, [*self._step.in_avals, *cotangents])
 
     def forward(self, operands: Operands, n_step: int, keep: bool) -> tuple[Scanned, list[Array]]:
         """The results; and if they are to be kept, the carries for `backward`."""
-        lanes = _Lanes.of(operands)
+        lanes = _Lanes(*operands.lanes)
         avals = self._avals
         step = self._forward_step
 
@@ -227,9 +221,9 @@ class Kernels:
         self, n_step: int, operands: Operands, kept: list[Array], cotangents: Scanned
     ) -> Operands:
         """The slopes in the operands that vary, from the cotangents of the float results."""
-        lanes = _Lanes.of(operands)
-        varied = Operands(*map(_where, self.varies, operands))
-        avals = Operands(*map(_where, self.varies, self._avals))
+        lanes = _Lanes(*operands.lanes)
+        varied = operands.where(self.varies)
+        avals = self._avals.where(self.varies)
         step = self._backward_step
         n_sum = len(varied.constants)
         n_carry = len(varied.carry)

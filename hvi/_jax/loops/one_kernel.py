@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from hvi._jax.arrays import full_precision
 from hvi._jax.jaxpr import contents
 from hvi._jax.loops.arithmetic import Unfit
 from hvi._jax.loops.kernels import THREADS, Kernels, is_float
-from hvi._jax.loops.scans import Operands, Looping, Scanned, Scan
+from hvi._jax.loops.scans import Looping, Operands, Scan, Scanned
+from hvi._jax.settings import own_settings
 from hvi._types import Array, PyTree
 
 # From the cotangents of the float results, to the slopes in the operands that vary.
@@ -39,22 +39,11 @@ def _floats(results: Scanned) -> Scanned:
     return list(filter(is_float, carry)), list(filter(is_float, ys))
 
 
-def _varied(varies: Operands, operands: Operands) -> Operands:
-    parts = zip(varies, operands, strict=True)
-    return Operands(*([a for flag, a in zip(*part, strict=True) if flag] for part in parts))
-
-
-def _merged(varies: Operands, varied: Operands, others: Operands) -> Operands:
-    """`others`, with `varied` in the places that vary."""
-    new = iter(jax.tree.leaves(varied))
-    return jax.tree.map(lambda flag, a: next(new) if flag else a, varies, others)
-
-
 def _with_outputs_at_all_lanes(scan: Scan) -> Scan:
     """As a kernel gives them, also where lanes could share one."""
 
     def on_lanes(operands: Operands) -> Scanned:
-        lanes = jnp.broadcast_shapes(*(a.shape[-2:] for a in jax.tree.leaves(operands)))
+        lanes = operands.lanes
         results = scan.on_lanes(operands)
         return jax.tree.map(lambda a: jnp.broadcast_to(a, a.shape[:-2] + lanes), results)
 
@@ -63,10 +52,10 @@ def _with_outputs_at_all_lanes(scan: Scan) -> Scan:
 
 def _by_xla(scan: Scan, varies: Operands, operands: Operands) -> tuple[Scanned, PullBack]:
     def run(varied: Operands) -> tuple[Scanned, Scanned]:
-        results = scan.plain(_merged(varies, varied, operands))
+        results = scan.plain(operands.with_others(varies, varied))
         return _floats(results), results
 
-    _, pull_back, results = jax.vjp(run, _varied(varies, operands), has_aux=True)
+    _, pull_back, results = jax.vjp(run, operands.where(varies), has_aux=True)
     return results, Partial(lambda pull_back, bars: pull_back(bars)[0], pull_back)
 
 
@@ -77,7 +66,8 @@ def _by_kernels(kernels: Kernels, n_step: int, operands: Operands) -> tuple[Scan
 
 def _random_like(rng: np.random.Generator, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     if jnp.issubdtype(dtype, jnp.floating):
-        return np.exp(rng.uniform(*np.log(_TRIAL_RANGE), shape)).astype(dtype)
+        low, high = np.log(_TRIAL_RANGE)
+        return np.exp(rng.uniform(low, high, shape)).astype(dtype)
     return rng.integers(0, 3, shape).astype(dtype)
 
 
@@ -89,7 +79,9 @@ def _trial_operands(rng: np.random.Generator, operands: Operands) -> Operands:
         return _random_like(rng, (*lead, *a.shape[len(lead) : -2], *lanes), a.dtype)
 
     constants, carry, xs = operands
-    return Operands([*map(like, constants)], [*map(like, carry)], [like(a, _TRIAL_STEPS) for a in xs])
+    return Operands(
+        [*map(like, constants)], [*map(like, carry)], [like(a, _TRIAL_STEPS) for a in xs]
+    )
 
 
 def _require_alike(found: np.ndarray, expected: np.ndarray, *nudged: np.ndarray) -> None:
@@ -113,16 +105,11 @@ def _nudged(rng: np.random.Generator, operands: Operands, sd: float) -> Operands
 
 
 class OneKernel(Looping):
-    """For GPUs. A kernel is compared with XLA's loop on `device` before it is used.
+    """For GPUs. A kernel is compared with XLA's loop on `device` before it is used."""
 
-    Attributes:
-        host: Where the indices in a step are worked out.
-    """
-
-    def __init__(self, device: Any, host: Any) -> None:
+    def __init__(self, device: Any) -> None:
         super().__init__()
         self.device = device
-        self.host = host
         self._tried: dict[Hashable, Kernels | None] = {}
 
     def run(self, scan: Scan, operands: Operands) -> Scanned:
@@ -138,7 +125,9 @@ class OneKernel(Looping):
 
         def forward(primals: Operands) -> tuple[Scanned, Any]:
             operands = jax.tree.map(lambda primal: primal.value, primals)
-            varies = jax.tree.map(lambda primal: primal.perturbed and is_float(primal.value), primals)
+            varies = jax.tree.map(
+                lambda primal: primal.perturbed and is_float(primal.value), primals
+            )
             varies = varies._replace(carry=list(map(is_float, operands.carry)))
             kernels = self._kernels(scan, varies, operands)
             if kernels is None:
@@ -153,7 +142,7 @@ class OneKernel(Looping):
                 return jnp.zeros(a.shape, a.dtype) if is_zero else a
 
             slopes = pull_back(jax.tree.map(filled, _floats(cotangents)))
-            return _merged(varies, slopes, jax.tree.map(lambda _: None, varies))
+            return jax.tree.map(lambda _: None, varies).with_others(varies, slopes)
 
         loop.defvjp(forward, lambda rest, cotangents: (rest(cotangents),), symbolic_zeros=True)
         return loop(operands)
@@ -199,7 +188,7 @@ class OneKernel(Looping):
         def results_of(fn: Callable[[Operands], PyTree], nudges: Sequence[float]) -> list[PyTree]:
             compiled = jax.jit(fn)
             rng = np.random.default_rng(2)
-            with jax.enable_x64(x64), jax.default_device(self.host), full_precision():
+            with jax.enable_x64(x64), own_settings():
                 each = [jax.device_put(_nudged(rng, operands, sd), self.device) for sd in nudges]
                 return jax.device_get(list(map(compiled, each)))
 

@@ -4,6 +4,9 @@ A lane is one pair of a draw and a site. Arrays end in two axes of lanes, and an
 an array does not vary has length 1.
 """
 
+from __future__ import annotations
+
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,17 +16,34 @@ import jax.numpy as jnp
 from hvi._jax.jaxpr import CALLS, Program, called, equations, scan_parts
 from hvi._types import Array
 
-Scanned: TypeAlias = tuple[list[Array], list[Array]]  # the carry, and the outputs
+Scanned: TypeAlias = tuple[list[Any], list[Any]]  # the carry, and the outputs
 MANY_STEPS = 48  # a shorter loop is not worth laying out
 _OPEN_ENDED = 256  # the steps that a `while` loop counts for
 
 
 class Operands(NamedTuple):
-    """Those of a scan, or of one of its steps. For a scan, `xs` have a first axis of steps."""
+    """Those of a scan, or of one of its steps. For a scan, `xs` have a first axis of steps.
 
-    constants: list[Array]
-    carry: list[Array]
-    xs: list[Array]
+    The lists hold arrays, or something about each array, such as a flag or a shape.
+    """
+
+    constants: list[Any]
+    carry: list[Any]
+    xs: list[Any]
+
+    @property
+    def lanes(self) -> tuple[int, ...]:
+        return jnp.broadcast_shapes(*(a.shape[-2:] for a in jax.tree.leaves(self)))
+
+    def where(self, flags: Operands) -> Operands:
+        return Operands(
+            *(list(itertools.compress(*part)) for part in zip(self, flags, strict=True))
+        )
+
+    def with_others(self, flags: Operands, others: Operands) -> Operands:
+        """With `others` in the places that `where` takes."""
+        new = iter(jax.tree.leaves(others))
+        return jax.tree.map(lambda flag, a: next(new) if flag else a, flags, self)
 
 
 class Scan(NamedTuple):
