@@ -123,7 +123,7 @@ def step_bytes(prob: Any, mover: Any) -> np.ndarray:
     feed = stored_feed(prob, particles, seed := seed_of(0))
     fit = GradientTrainer(prob, SOLVER, particles, seed, feed)
     carry, times = fit.state.carry, np.array(Clock(0, 0, 1), np.int32)
-    step = fit.engine.compiled(small=False).lower(carry, fit.constants, fit.make_block(0), times)
+    step = fit.engine.compiled({}).lower(carry, fit.constants, fit.make_block(0), times)
     sizes = step.compile().memory_analysis()
     fit.close()
     held = [

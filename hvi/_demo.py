@@ -13,6 +13,7 @@ from hvi._types import Array, Arrays
 FIGURE = "hvi-demo.png"
 _Q10, _TYPICAL, _SCATTER, _NOISE_SD = 2.2, {"R10": 2.0, "K": 0.1}, 0.2, 0.15
 _N_FITTED, _N_NEW = 100, 100
+_DRAWS = 2000  # with 200, chance alone moves the share that intervals hold by several points
 
 
 def _respiration(theta: Arrays, x: Arrays) -> Float[Array, " month"]:
@@ -67,10 +68,11 @@ def demo(seed: int, figure: str | Path = FIGURE) -> None:
     data, true = _plots(rng, _N_FITTED)
     fit = hvi.solve(_problem(data), hvi.HybridPosteriorSolver(), key=seed)
     print(f"Fitted 12 months at {_N_FITTED} plots in {time.perf_counter() - began:.1f} s.\n")
-    pred = hvi.predict_hvi(seed, fit, noise=True)
+    pred = hvi.predict_hvi(seed, fit, n_sample_pred=_DRAWS, noise=True)
     _print_shared(pred)
     new, true_new = _plots(rng, _N_NEW)
-    shares = _coverage(pred, true), _coverage(hvi.sample_posterior(seed, fit, new), true_new)
+    at_new = hvi.sample_posterior(seed, fit, new, n_sample_pred=_DRAWS)
+    shares = _coverage(pred, true), _coverage(at_new, true_new)
     print(f"\n90% intervals hold {shares[0]:.0%} of the fitted plots' true parameters,")
     print(f"and {shares[1]:.0%} of those at {_N_NEW} plots that have no measurement.\n")
     print(f"hvi.check: {hvi.check(seed, fit)}")

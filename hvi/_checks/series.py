@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from hvi._data.batch import Batch
+from hvi._data.batch import Batch, parts
 from hvi._devices.placement import BY_SITE, Places
-from hvi._devices.threads import n_core, side_by_side
+from hvi._devices.threads import n_core, on_cores, side_by_side
 from hvi._guide.guide import Guide
 from hvi._guide.latents import SITES
 from hvi._guide.state import Values
@@ -31,6 +31,7 @@ from hvi._problem.problem import HybridProblem, values_of
 from hvi._types import Arrays
 
 T = TypeVar("T")
+_NUMBERS_AT_ONCE = 1 << 19  # of a stream, for one core
 _STEP = 0.5  # in posterior sds: wide enough for float32, and within the posterior
 
 
@@ -68,7 +69,7 @@ class Series(NamedTuple):
 def of_series(
     fn: Callable[[Series], T], prob: HybridProblem, places: Places, at: np.ndarray, n_step: int
 ) -> Iterator[T]:
-    """`fn` of each stream at each chunk of the sites `at`."""
+    """`fn` of each stream at each part of the sites `at`. It runs on several threads."""
     objective = Objective(prob.model, Places(places.M.for_network, places.P.one))
     guide = prob.model.guide
     selection = select(prob, i_sites=at)
@@ -85,14 +86,23 @@ def of_series(
     def of(visit: Visit) -> list[T]:
         with visit.naming_sites():
             both = jax.device_get(compiled(visit.zeta, visit.batch, visit.ahead()))
-        results = []
-        count = visit.chunk.n_site
-        for name, mask in visit.chunk.batch.mask.items():
-            y, slope = (np.moveaxis(a[:count, :, : 1 + 2 * n_step], 0, -1) for a in both[name])
-            seen = mask[:, None, :count] & np.isfinite((y + slope).sum(axis=1, keepdims=True))
+        first = visit.chunk.part.start
+
+        def of_part(job: tuple[str, slice]) -> T:
+            name, part = job
+            y, slope = (np.moveaxis(a[part, :, : 1 + 2 * n_step], 0, -1) for a in both[name])
+            seen = visit.chunk.batch.mask[name][:, None, part]
+            seen = seen & np.isfinite((y + slope).sum(axis=1, keepdims=True))
             y, slope = (np.where(seen, a, 0) for a in (y, slope))
-            results.append(fn(Series(visit.chunk.part, seen.astype(float), y, slope)))
-        return results
+            sites = slice(first + part.start, first + part.stop)
+            return fn(Series(sites, seen.astype(float), y, slope))
+
+        jobs = [
+            (name, part)
+            for name, (y, _) in both.items()
+            for part in parts(visit.chunk.n_site, max(_NUMBERS_AT_ONCE // y[0].size, 1))
+        ]
+        return list(map(of_part, jobs)) if tiled else on_cores(of_part, jobs)
 
     visits = evaluate(
         selection, objective, sampler, chunk_width(selection, objective, 4 + 8 * n_step)

@@ -1,13 +1,19 @@
 """Keeping the processes of one fit in step, under `jax.distributed`."""
 
-from collections.abc import Callable, Iterator
+import pickle
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
+from jaxtyping import Bool, Int
 
 from hvi._devices.placement import Places
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -35,8 +41,6 @@ class Hosts:
         """Every process's `values`, along a new first axis."""
         if self.size == 1:
             return np.asarray(values)[None]
-        from jax.experimental import multihost_utils
-
         return np.asarray(multihost_utils.process_allgather(np.asarray(values)))
 
     def minimum(self, number: int) -> int:
@@ -59,6 +63,21 @@ class Hosts:
             for (name, mine), each in zip(numbers.items(), by_name, strict=True)
             if not np.allclose(each, each[0], 1e-4 * isinstance(mine, float), 0, equal_nan=True)
         ]
+
+    def owns(self, positions: Int[np.ndarray, " site"], n_site: int) -> Bool[np.ndarray, " site"]:
+        """Whether these are in this process's share of the sites, which is one run of them."""
+        return positions * self.size // n_site == self.rank
+
+    def pooled(self, make: Callable[[], Iterable[T]]) -> Iterable[T]:
+        """What `make()` gives in every process, of any sizes. An error in one is raised in all."""
+        if self.size == 1:
+            return make()
+        with self.together():
+            mine = np.frombuffer(pickle.dumps(list(make())), np.uint8)
+        # Each length compiles a program, so it is rounded up. Unpickling ignores the padding.
+        longest = int(self.gathered(np.int32(len(mine) >> 10)).max()) + 1
+        each = self.gathered(np.pad(mine, (0, (1024 << longest.bit_length()) - len(mine))))
+        return [item for theirs in each for item in pickle.loads(theirs)]
 
     def shared_out(self, fn: Callable[[np.ndarray], np.ndarray], sites: np.ndarray) -> np.ndarray:
         """`fn(sites)`, which has a row for each site, with every process doing one part."""

@@ -107,6 +107,12 @@ class Place:
         return Place((self.devices[self.local[0]],))
 
     @property
+    def here(self) -> "Place":
+        """This process's devices."""
+        devices = tuple(self.devices[k] for k in self.local)
+        return Place(devices, self.split if len(devices) > 1 else None)
+
+    @property
     def for_network(self) -> "Place":
         """The fewest of these devices that hold the network, with no split of sites or draws."""
         return Place(self.devices, ("weights",)) if self.splits("weights") else self.one

@@ -20,20 +20,26 @@ from hvi._storage.checkpoints import (
     FORMAT,
     VERSION,
     Saved,
-    data_digest,
+    data_parts,
     digest_on_disk,
-    parameters_digest,
+    parameter_parts,
     read_checkpoint,
     refusal,
 )
+from hvi._storage.sketches import Sketch, sketch_of
 from hvi._types import PyTree
 
 _SECONDS_BETWEEN = 0.2, 60.0  # the least and the most; within them, a tenth of the time so far
+_COMPUTED = (
+    "data",
+    "parameters or priors",
+    "start values",
+)  # their last bits depend on the processor
 _SCHEDULE, _PATIENCE = ("total", "decay_from", "gave_up"), ("score", "waited")
 
 
-def _fingerprint(fit: Trainer, epochs: int | None, patience: int | None) -> dict[str, str]:
-    """Digests of what decides a fit's course, by the name that a mismatch is reported under."""
+def _deciding(fit: Trainer, epochs: int | None, patience: int | None) -> dict[str, tuple[Any, ...]]:
+    """What decides a fit's course, by the name that a mismatch is reported under."""
     prob, own = fit.prob, fit.settings()
     model = prob.model
     settings = {
@@ -43,16 +49,16 @@ def _fingerprint(fit: Trainer, epochs: int | None, patience: int | None) -> dict
         "n_batch": own.n_batch,
     }
     return {
-        "key": digest_of(fit.seed),
-        "data": data_digest(prob, prob.batch_size, held_out=bool(patience)),
-        "penalties": digest_of(model.penalty is None, model.weight_penalty is None),
-        "parameters or priors": parameters_digest(prob, prob.approx),
-        "start values": digest_of(
+        "key": (fit.seed,),
+        "data": data_parts(prob, prob.batch_size, held_out=bool(patience)),
+        "penalties": (model.penalty is None, model.weight_penalty is None),
+        "parameters or priors": parameter_parts(prob, prob.approx),
+        "start values": (
             *jax.tree.leaves((prob.built.weights, prob.state.q, prob.state.rows)),
             *jax.tree.leaves(prob.state.structure),
         ),
-        "solver": digest_of(*own.solver, fit.objective.omit_priors),
-    } | {name: digest_of(value) for name, value in settings.items()}
+        "solver": (*own.solver, fit.objective.omit_priors),
+    } | {name: (value,) for name, value in settings.items()}
 
 
 def saved_at(path: PathLike | None) -> Saved | None:
@@ -80,7 +86,9 @@ class Checkpoint(Hook[Trainer]):
         earlier: Saved | None,
     ) -> None:
         self.path = path
-        self.fingerprint = _fingerprint(fit, epochs, patience)
+        deciding = _deciding(fit, epochs, patience)
+        self.fingerprint = {name: digest_of(*parts) for name, parts in deciding.items()}
+        self._sketches = {name: sketch_of(*deciding[name]) for name in _COMPUTED}
         self._earlier = earlier
         if earlier is not None:  # the last digits of that start depend on the processor
             del self.fingerprint["start values"]
@@ -145,6 +153,7 @@ class Checkpoint(Hook[Trainer]):
             "version": VERSION,
             "fingerprint": self.fingerprint,
         }
+        header["sketches"] = self._sketches
         header["method"] = self._method
         header["on_disk"] = self._on_disk
         if self._earlier is not None:
@@ -174,7 +183,16 @@ class Checkpoint(Hook[Trainer]):
         if saved is None or (self._earlier is not None and saved.header == self._earlier.header):
             return None
         header = saved.header
-        changed = [k for k, v in self.fingerprint.items() if header["fingerprint"].get(k) != v]
+        alike = [
+            name
+            for name, sketch in header.get("sketches", {}).items()
+            if self._sketches[name].matches(Sketch(*sketch))
+        ]
+        changed = [
+            name
+            for name, digest in self.fingerprint.items()
+            if header["fingerprint"].get(name) != digest and name not in alike
+        ]
         if "data" not in changed and len({self._on_disk, header.get("on_disk")} - {None}) > 1:
             changed.append("data")
         if changed:

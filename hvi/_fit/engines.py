@@ -15,7 +15,7 @@ from hvi._fit.feeds import Block, Steps
 from hvi._fit.step import Active, Carry, Clock, Constants, Stepper, TrainState
 from hvi._jax.shards import opened
 from hvi._jax.static import program
-from hvi._jax.tuning import is_small, step_options
+from hvi._jax.tuning import loop_options, step_options
 from hvi._model.parameters import Zeta
 from hvi._model.process import Crossing
 from hvi._objective.gradient import cotangent, needs_guard, run_ahead
@@ -102,9 +102,8 @@ class Fused:
         self._stepper, self._plain = stepper, True
         self._steps: dict[bool, Any] = {}
 
-    def compiled(self, small: bool, plain: bool = True) -> Any:
-        """The jitted run of steps. Both ways of compiling share one trace."""
-        options = step_options(self._stepper.objective.places.M.platform, small)
+    def compiled(self, options: dict[str, Any], plain: bool = True) -> Any:
+        """The jitted run of steps. All ways of compiling share one trace."""
         return self._stepper.programs.jit(
             _steps, self._stepper, plain, donate_argnums=0, compiler_options=options
         )
@@ -113,9 +112,10 @@ class Fused:
         """Take the run's steps, `plain` ones only up to one that fails. Say how many."""
         args = state.carry, run.constants, run.block, np.array(run.clock, np.int32)
         if plain not in self._steps:
-            traced = self.compiled(True, plain).trace(*args).jaxpr
-            small = self._stepper.programs.get(traced, lambda: is_small(traced))
-            self._steps[plain] = self.compiled(small, plain)
+            traced = self.compiled({}, plain).trace(*args).jaxpr
+            platform = self._stepper.objective.places.M.platform
+            options = self._stepper.programs.get(traced, lambda: loop_options(platform, traced))
+            self._steps[plain] = self.compiled(options, plain)
         state.carry, losses = self._steps[plain](*args)
         try:
             run.meanwhile()

@@ -353,7 +353,8 @@ class _Plan:
 
 
 def _compiled(objective: Objective, simulate: Traced) -> Callable[[Seed, Count], SiteData]:
-    return objective.programs.jit(Traced.__call__, simulate)
+    """Other programs call it, so it can have no compiler options of its own."""
+    return objective.programs.get((_compiled, simulate), lambda: jax.jit(simulate.__call__))
 
 
 def _malformed(data: SiteData) -> Array:

@@ -11,11 +11,14 @@ off by Geyer's (1992) initial monotone sequence. Observations count in the order
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from scipy import fft
 
 from hvi._checks.series import Series, centred, of_series
+from hvi._devices.hosts import Hosts
 from hvi._devices.placement import Places
 from hvi._problem.problem import HybridProblem
 
@@ -52,10 +55,16 @@ def _sandwich(series: Series) -> tuple[slice, Float[np.ndarray, "4 site"]]:
 def derived_weights(prob: HybridProblem, places: Places) -> Float[np.ndarray, " site"]:
     """Each fitted site's weight, at most 1. Short series borrow from the other sites."""
     variance, curvature, lags, count = sums = np.zeros((4, prob.n_site))
-    every = np.arange(prob.n_site)
-    n_step = len(prob.model.pars.M)
-    for sites, own in of_series(_sandwich, prob, places, every, n_step):
-        sums[:, sites] += own
+    hosts = Hosts.of(places)
+    here = np.flatnonzero(hosts.owns(np.arange(prob.n_site), prob.n_site))
+
+    def measured() -> Iterator[tuple[Int[np.ndarray, " site"], Float[np.ndarray, "4 site"]]]:
+        if len(here):
+            for part, found in of_series(_sandwich, prob, places, here, len(prob.model.pars.M)):
+                yield here[part], found
+
+    for sites, found in hosts.pooled(measured):
+        sums[:, sites] += found
     if not (known := (variance > 0) & (curvature > 0)).any():
         return np.ones(prob.n_site)
     ratio = variance[known] / curvature[known]

@@ -35,7 +35,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
 
 
-def _has_cpu() -> bool:
+def has_cpu() -> bool:
     """Whether JAX will have that backend. Asking it would start them all."""
     return "cpu" in (jax.config.values["jax_platforms"] or "cpu").split(",")
 
@@ -57,7 +57,7 @@ def own_settings() -> Iterator[None]:
     ):
         if _done_in_call.get() is None:
             stack.callback(_done_in_call.reset, _done_in_call.set(set()))
-        if _has_cpu():
+        if has_cpu():
             stack.enter_context(jax.default_device("cpu"))
         # JAX's cache on disk leaves out what compiles within a second, as most of a fit does.
         # No public name changes that for one thread alone.

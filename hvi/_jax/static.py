@@ -11,6 +11,7 @@ import numpy as np
 
 from hvi._jax.settings import first_in_call
 from hvi._jax.shards import opened
+from hvi._jax.tuning import common_options
 
 T = TypeVar("T")
 _MOST_PROGRAMS = 128
@@ -119,7 +120,12 @@ class Programs:
     def jit(self, fn: Callable[..., Any], *static: Hashable, **options: Any) -> Any:
         """`jax.jit` of `fn`, with its first arguments set to `static` and the others `opened`."""
         bound = self.get((fn, static), lambda: _bound(fn, static))
-        return self.get((bound, Static(options)), lambda: jax.jit(bound, **options))
+
+        def jitted() -> Any:
+            tuned = common_options() | options.get("compiler_options", {})
+            return jax.jit(bound, **options | {"compiler_options": tuned})
+
+        return self.get((bound, Static(options)), jitted)
 
 
 def program(n_static: int = 1, **options: Any) -> Callable[[Callable[..., T]], Callable[..., T]]:

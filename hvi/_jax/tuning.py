@@ -8,7 +8,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from hvi._jax.jaxpr import Equation, Program
+from hvi._jax.jaxpr import Equation, Program, operations
+from hvi._jax.settings import has_cpu
 
 # A step is some seventy tiny kernels. XLA's default order lets threads take them from each other,
 # which costs more than it gains; the order that saves memory chains them.
@@ -27,6 +28,11 @@ _NO_LIBRARY = (("xla_cpu_experimental_ynn_fusion_type", ""),)
 # times as long to compile noise.
 _LEVEL_2 = (("xla_backend_optimization_level", 2),)
 _UNOPTIMISED = (("xla_backend_optimization_level", 0), ("xla_cpu_use_fusion_emitters", False))
+# Trying kernels out on the card takes up to ten times as long as compiling, and is not repeatable.
+_ON_GPU = (("xla_gpu_autotune_level", 0), ("xla_gpu_enable_triton_gemm", False))
+# A loop then runs with no word from the host. That is for one that would wait for the host on each
+# trip: a scan, whose kernels are queued without waiting, takes four times as long so.
+_WHOLE_LOOP = (("xla_gpu_enable_command_buffer", "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CUDNN,WHILE"),)
 _SMALL_KERNEL, _PRODUCTS_PER_NUMBER = 2**17, 16
 _IN_PLACE = ("dynamic_update_slice", "scatter", "sharding_constraint")
 
@@ -34,8 +40,9 @@ _IN_PLACE = ("dynamic_update_slice", "scatter", "sharding_constraint")
 @functools.cache
 def _accepted(options: tuple[tuple[str, Any], ...]) -> dict[str, Any]:
     """XLA's options come and go, and an unknown one is an error, so they are tried first."""
-    on_cpu = jax.sharding.make_single_device_sharding(jax.local_devices(backend="cpu")[0])
-    probe = jax.ShapeDtypeStruct((), np.float32, sharding=on_cpu)
+    device = jax.local_devices(backend="cpu" if has_cpu() else None)[0]
+    there = jax.sharding.make_single_device_sharding(device)
+    probe = jax.ShapeDtypeStruct((), np.float32, sharding=there)
     try:
         jax.jit(lambda x: x, compiler_options=dict(options)).lower(probe).compile()
     except jax.errors.JaxRuntimeError:
@@ -60,14 +67,14 @@ def _largest_kernel(program: Program | core.Jaxpr) -> int:
     return largest
 
 
-def is_small(program: Program) -> bool:
-    """Whether no operation of a traced program is worth sharing among threads."""
-    return _largest_kernel(program) <= _SMALL_KERNEL
-
-
 def _on_cpu(options: tuple[tuple[str, Any], ...]) -> dict[str, Any]:
     optimised = not jax.config.read("jax_disable_most_optimizations")
     return dict(_accepted(options + _LEVEL_2 * optimised))
+
+
+def common_options() -> dict[str, Any]:
+    """The `compiler_options` of all programs. A CPU ignores them."""
+    return dict(_accepted(_ON_GPU))
 
 
 def draw_options(platform: str) -> dict[str, Any]:
@@ -83,6 +90,14 @@ def unoptimised_options() -> dict[str, Any]:
 def step_options(platform: str, small: bool = False) -> dict[str, Any]:
     """The `compiler_options` for a training step, or its inputs, on that platform."""
     return _on_cpu(_ON_CPU + _ONE_THREAD * small) if platform == "cpu" else {}
+
+
+def loop_options(platform: str, program: Program) -> dict[str, Any]:
+    """The `compiler_options` for a traced loop over training steps, on that platform."""
+    if platform == "cpu":
+        return step_options(platform, _largest_kernel(program) <= _SMALL_KERNEL)
+    n_loop = sum(name in ("scan", "while") for name in operations(program))
+    return dict(_accepted(_WHOLE_LOOP)) if n_loop == 1 else {}
 
 
 def tile_options() -> dict[str, Any]:

@@ -53,6 +53,10 @@ class Backend:
 
     space: Space
 
+    def padded(self, n_site: int, width: int) -> int:
+        """The sites that a kernel gets, where a chunk with room for `width` has `n_site`."""
+        return n_site
+
     def __call__(self, kernel: Callable[..., T], *arguments: object) -> T:
         return kernel(self.space, *arguments)
 

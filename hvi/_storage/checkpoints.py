@@ -14,7 +14,6 @@ from hvi._data.comparing import digest_of_sites
 from hvi._data.site_data import SiteData
 from hvi._files import PathLike
 from hvi._guide.approximations import Approximation
-from hvi._jax.signatures import digest_of
 from hvi._problem.problem import HybridProblem
 
 FORMAT = "hvi checkpoint"
@@ -79,10 +78,10 @@ def _sample(data: SiteData | None) -> SiteData | None:
     return data.load(np.unique(np.linspace(0, data.n_site - 1, _SITES_ON_DISK).astype(int)))
 
 
-def data_digest(prob: HybridProblem, batch_size: int, held_out: bool) -> str:
-    """That of the training data in such batches, and if they are `held_out` of the test data."""
+def data_parts(prob: HybridProblem, batch_size: int, held_out: bool) -> tuple[Any, ...]:
+    """What to digest: the training data in such batches, and the test data if `held_out`."""
     used = _sample(prob.train_data), _sample(prob.test_data) if held_out else None
-    return digest_of(prob.n_site, batch_size, *jax.tree.leaves(used))
+    return prob.n_site, batch_size, *jax.tree.leaves(used)
 
 
 def digest_on_disk(prob: HybridProblem, held_out: bool) -> str | None:
@@ -92,10 +91,10 @@ def digest_on_disk(prob: HybridProblem, held_out: bool) -> str | None:
     return digest_of_sites(*on_disk) if on_disk else None
 
 
-def parameters_digest(prob: HybridProblem, approx: Approximation) -> str:
-    """That of the parameters' names, priors and fixed values, under this approximation."""
+def parameter_parts(prob: HybridProblem, approx: Approximation) -> tuple[Any, ...]:
+    """What to digest: the parameters' names, priors and fixed values, under this approximation."""
     pars = prob.model.pars
-    return digest_of(
+    return (
         [(p.name, p.transform.kind, p.loc, p.scale) for p in pars.both],
         (pars.P.blocks, pars.M.blocks, pars.pbm_covars, approx, prob.model.dtype),
         *(p.correlation for p in pars.both.parameters if p.shape),

@@ -41,9 +41,9 @@ from hvi._problem.problem import HybridProblem, batch_size_for
 from hvi._storage.checkpoints import (
     EARLIER,
     Saved,
-    data_digest,
+    data_parts,
     digest_on_disk,
-    parameters_digest,
+    parameter_parts,
     refusal,
 )
 from hvi._types import Seed
@@ -108,7 +108,7 @@ def _has_same_data(saved: Saved, prob: HybridProblem) -> bool:
     sizes = {prob.batch_size, batch_size_for(None, prob.n_site)}
     sizes |= {n for n in range(1, prob.n_site + 1) if digest_of(n) == digests["n_batch"]}
     return len(on_disk) <= 1 and any(
-        data_digest(prob, size, held_out) == digests["data"] for size in sizes
+        digest_of(*data_parts(prob, size, held_out)) == digests["data"] for size in sizes
     )
 
 
@@ -124,7 +124,7 @@ def _matched_approximation(
         approx
         for approx in (prob.approx, SiteEffectsApproximation())
         if isinstance(approx, SiteEffectsApproximation)
-        and parameters_digest(prob, approx) == digests["parameters or priors"]
+        and digest_of(*parameter_parts(prob, approx)) == digests["parameters or priors"]
     ]
     same = {
         "key": digest_of(seed) == digests["key"],

@@ -178,8 +178,6 @@ def upgraded(content: Record) -> Record:
         state = content["state"]
         state |= {"domain": None, "checksums": None, "conditioned": None, "inner_spread": None}
         content["settings"]["approx_by_default"] = False
-        if content["fit"]:
-            content["fit"]["info"]["time_loop"] = ""
         ranges = state["schema"].get("ranges")
         if ranges is not None and content["train_data"] is None:
             n_site = len(state["site_ids"])
@@ -189,6 +187,8 @@ def upgraded(content: Record) -> Record:
             state["rows"]["unseen"] = np.zeros_like(state["rows"]["mean"])
         if state["draws"]:
             state["draws"]["slope"] = _from_first_levels(state["draws"]["slope"], state["schema"])
+    if content["fit"]:
+        content["fit"]["info"].setdefault("time_loop", "")
     return content
 
 

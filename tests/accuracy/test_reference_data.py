@@ -90,9 +90,11 @@ def test_sites_that_only_bound_a_parameter_do_not_carry_g_away(shared, key):
     soils = real_problems.unsoda_sites(shared)
     left_out = soils.groups["publication_id"].astype(int) % 5 == 4
     train, test = (soils.subset(np.flatnonzero(these)) for these in (~left_out, left_out))
-    prob = real_problems.unsoda(train, approx=hvi.SiteEffectsApproximation(groups=[]))
-    fit = hvi.solve(prob, SOLVER, key=key)
+    prob = real_problems.unsoda(soils, approx=hvi.SiteEffectsApproximation(groups=[]))
+    fit = hvi.solve(prob.replace(train_data=train), SOLVER, key=key)
     assert fit.info.converged
+    centres = hvi.predict_point_hvi(fit, sites="new").theta_M.sel(par="residual")
+    assert np.min(centres) > 1e-4
     errors = np.asarray(hvi.predict_hvi(0, fit, test, sites="new").y.mean()) - test.y_o
     assert np.sqrt(np.nanmean(errors**2)) < 0.07
 

@@ -7,8 +7,10 @@ import signal
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import jax
+import numpy as np
 from support import internals
 from support import placement_checks as check
 
@@ -40,6 +42,22 @@ def error_of(call):
 
 def plain(rank, folder):
     return values(fit(folder))
+
+
+def by_messages(rank, folder, gdevs=None):
+    """A fit of site effects with derived weights, and the sites that its steps read."""
+    prob = problem(folder).replace(approx=hvi.SiteEffectsApproximation(), likelihood_weight="auto")
+    read, before, load = [], [], hvi.SiteData.load
+
+    def noted(data, which):
+        if data.on_disk:
+            read.extend(np.arange(data.n_site)[which].tolist())
+        return load(data, which)
+
+    options = {"gdevs": gdevs} if gdevs else {}
+    with mock.patch.object(hvi.SiteData, "load", noted):
+        found = fit(folder, prob, callback=lambda _: before.append(len(read)), **options)
+    return {"values": values(found), "read": sorted(set(read[before[0] : before[-1]]))}
 
 
 def reads(rank, folder):

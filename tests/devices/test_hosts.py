@@ -54,7 +54,7 @@ def results(folder, task):
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hosts")
     check.sites(11).write(folder / "sites.nc")
-    return folder, launch(folder, "plain", "reads", "one_sided", "killed")
+    return folder, launch(folder, "plain", "by_messages", "reads", "one_sided", "killed")
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +67,14 @@ def test_two_processes_match_one(run, alone):
     first, second = results(run[0], "plain")
     assert first == second
     check.assert_same(first, alone, 1e-8)
+
+
+def test_under_site_effects_each_works_on_its_own_half(run):
+    first, second = results(run[0], "by_messages")
+    assert first["values"] == second["values"]
+    alone = worker.by_messages(0, run[0], hvi.GDevs())
+    check.assert_same(first["values"], alone["values"], 1e-6)
+    assert (first["read"], second["read"]) == (alone["read"][:6], alone["read"][6:])
 
 
 def test_each_reads_only_its_share_of_a_batch(run):

@@ -93,6 +93,23 @@ def test_an_error_in_a_callback_leaves_a_current_checkpoint(strict, path):
     assert_same_fit(fit, solve(problem()))
 
 
+@pytest.mark.parametrize("approx", [hvi.MeanHVIApproximation(), hvi.SiteEffectsApproximation()])
+def test_last_bits_may_differ_as_on_another_processor(path, approx):
+    def made(factor):
+        data = toys.sites()
+        prob = problem(approx=approx)
+        data = data.replace(xM=data.xM * factor, y_o=data.y_o * factor)
+        starts = {name: value * factor for name, value in prob.theta_M.items()}
+        return problem(approx=approx, train_data=data, theta_M=starts)
+
+    solver, seen = hvi.HybridPosteriorSolver(), []
+    solve(made(1.0), solver, epochs=6, checkpoint=path, callback=lambda s: s.epoch == 3)
+    solve(
+        made(1 + 2e-7), solver, epochs=6, checkpoint=path, callback=lambda s: seen.append(s.epoch)
+    )
+    assert seen == [4, 5, 6]
+
+
 def test_a_full_disk_does_not_end_the_fit(strict, path, monkeypatch):
     def full(*args, **arrays):
         raise OSError("No space left on device")
@@ -132,7 +149,9 @@ def test_another_fits_checkpoint_is_refused(strict, path):
     refused(path, "'key'", key=1)
     refused(path, "'epochs'", epochs=5)
     refused(path, "'solver'", solver=CONSTANT)
-    refused(path, "'data'", problem(train_data=data.replace(y_o=data.y_o + 1e-9)))
+    one_value = 1e-3 * (np.arange(data.y_o.size) == 5).reshape(data.y_o.shape)
+    refused(path, "'data'", problem(train_data=data.replace(y_o=data.y_o + one_value)))
+    refused(path, "'data'", problem(train_data=data.replace(y_o=data.y_o[::-1])))
     refused(path, "'start values'", problem(init_key=1))
     refused(path, "'penalties'", problem(penalty=lambda y, theta, x: 1e-9 * theta["a"]))
     refused(path, "f, g, py", problem(f=lambda theta, x: 1.1 * toys.line(theta, x)))

@@ -67,3 +67,7 @@ def test_hmc(gpu):
 
 def test_calls_narrow_where_memory_runs_out(gpu, monkeypatch):
     checks.check_narrowing(gpu, monkeypatch)
+
+
+def test_a_checkpoint_from_the_cpu_resumes(gpu, tmp_path):
+    checks.check_resume(gpu, tmp_path / "fit.ckpt")

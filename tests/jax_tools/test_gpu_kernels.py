@@ -93,3 +93,8 @@ def test_a_fit_takes_the_gpus_ways(monkeypatch):
 @pytest.mark.slow
 def test_calls_narrow_where_memory_runs_out(monkeypatch):
     checks.check_narrowing(internals.pretend_gpu(monkeypatch, free_bytes=1 << 30), monkeypatch)
+
+
+@pytest.mark.slow
+def test_a_checkpoint_from_the_cpu_resumes(monkeypatch, tmp_path):
+    checks.check_resume(internals.pretend_gpu(monkeypatch, 1 << 30), tmp_path / "fit.ckpt")

@@ -146,6 +146,6 @@ def test_no_prior_is_left_centred_on_the_far_side_of_zero():
         return prior.shift[:, 0] / prior.precision[:, 0, 0] / means
 
     assert centres_over_means().min() < -1
-    regression.centre_priors()
+    regression.centre_priors([0])
     assert_allclose(regression.weights[1:], means, atol=1e-10)
     assert_allclose(centres_over_means(), 0.5, atol=0.6)

@@ -228,7 +228,7 @@ class Steps:
     def program(self):
         """The jitted run of fused steps, and its arguments."""
         fit, times = self._fit, np.array(self._clock, np.int32)
-        return fit.engine.compiled(small=False), (
+        return fit.engine.compiled({}), (
             fit.state.carry,
             fit.constants,
             self._block,

@@ -154,11 +154,14 @@ def check_operations(device):
     with jax.default_device(jax.devices("cpu")[0]):
         expected = jax.jit(lambda *a: by_vmap(model, shape, *a))(x, y)
     assert looping.notes == FUSED
+    tiny = np.finfo(np.float32).tiny  # a CPU takes what is smaller for zero
     slack = {"rem": 1e-5}  # its error is that of the dividend
     differing = [
         name
         for name, a in jax.device_get(found).items()
-        if not np.allclose(a, np.asarray(expected[name]), 1e-5, slack.get(name, 0), equal_nan=True)
+        if not np.allclose(
+            a, np.asarray(expected[name]), 1e-5, slack.get(name, tiny), equal_nan=True
+        )
     ]
     assert differing == [], differing
 
@@ -222,3 +225,15 @@ def check_narrowing(device, monkeypatch):
     within_memory("sites_cotangent", lambda objective, zeta, *_: zeta.M.shape[-1])
     within_memory("results_at", lambda prob, visit, *_: visit.zeta.M.shape[-1])
     assert_allclose(results(), expected, rtol=0.02, atol=0.02)
+
+
+def check_resume(device, path):
+    """A checkpoint from the CPU is taken up on the device, whose last bits differ."""
+    prob = hbv.problem(hbv.synthetic(0, 8, 600))
+    solver = hvi.HybridPosteriorSolver()
+    hvi.solve(prob, solver, key=0, checkpoint=path, callback=lambda state: state.step == 3)
+    seen = []
+    options = {"checkpoint": path, "callback": lambda state: seen.append(state.step)}
+    fit = hvi.solve(prob, solver, key=0, gdevs=hvi.GDevs(device, device), **options)
+    assert seen[0] == 4
+    assert fit.info.converged

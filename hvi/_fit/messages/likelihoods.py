@@ -9,10 +9,11 @@ from typing import TypeAlias
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int, UInt32
+from jaxtyping import Bool, Float, Int, UInt32
 
 from hvi._data.arrays import Ids
 from hvi._data.batch import BATCH_AXES, Batch, Inner, padded, parts, site_bytes
+from hvi._devices.hosts import Hosts
 from hvi._devices.placement import BY_PARTICLE, BY_SITE, Places, fetch, host
 from hvi._fit.messages.inner import InnerNetworks, Weights
 from hvi._jax.arrays import namespace
@@ -60,7 +61,7 @@ class Setting:
 
 @dataclasses.dataclass
 class ChunkLikelihood:
-    """The `LogLikelihood` of a chunk of sites, whose last one is repeated as padding.
+    """The `LogLikelihood` of a chunk of sites, perhaps with the last one repeated as padding.
 
     Attributes:
         for_M: What the inner networks read there, if there are any.
@@ -99,8 +100,10 @@ class ChunkLikelihood:
         return Evaluation(u, value, gradient)
 
 
-def _pieces(u: Points, n_point: int) -> list[Points]:
-    """Of so many points each. The last point is repeated as padding."""
+def _pieces(u: Points, n_point: int, n_site: int) -> list[Points]:
+    """Of so many points and sites each. The last point and the last site are the padding."""
+    if u.shape[2] < n_site:
+        u = namespace(u).take(u, padded(u.shape[2], n_site), axis=2)
 
     def piece(part: slice) -> Points:
         count = part.stop - part.start
@@ -109,21 +112,27 @@ def _pieces(u: Points, n_point: int) -> list[Points]:
     return list(map(piece, parts(u.shape[1], n_point)))
 
 
-def _joined(losses: list[tuple[ByPoint, Points]], n_point: int) -> tuple[ByPoint, Points]:
-    """The log likelihood and its gradient at the first points, from the pieces' losses."""
-    values, gradients = zip(*losses, strict=True)
-    xp = namespace(*values)
-    return -xp.concatenate(values)[:n_point], -xp.concatenate(gradients, axis=1)[:, :n_point]
+def _joined(
+    losses: list[tuple[ByPoint, Points]], n_point: int, n_site: int
+) -> tuple[ByPoint, Points]:
+    """The log likelihood and its gradient without the padding, from the pieces' losses."""
+    xp = namespace(*losses[0])
+    value, gradient = (
+        -xp.concatenate([a[..., :n_site] for a in arrays], axis=-2)[..., :n_point, :]
+        for arrays in zip(*losses, strict=True)
+    )
+    return value, gradient
 
 
-_compiled_pieces = jax.jit(_pieces, static_argnums=1)
-_compiled_joined = jax.jit(_joined, static_argnums=1)
+_compiled_pieces = jax.jit(_pieces, static_argnums=(1, 2))
+_compiled_joined = jax.jit(_joined, static_argnums=(1, 2))
 
 
 class Likelihoods:
     """Runs a problem's process model and likelihood, a chunk of sites and of points at a time.
 
     Sites are counted in the `order` of their ids, so that a fit does not depend on the data's own.
+    Where several processes share the fit, each runs and reads only its own sites.
 
     Attributes:
         width: The sites in a chunk, with any padding that a mesh needs.
@@ -136,6 +145,9 @@ class Likelihoods:
     ) -> None:
         model = prob.model
         data = prob.require_data()
+        self.hosts = Hosts.of(places)
+        places = Places(places.M.here, places.P.here)
+        own = np.flatnonzero(self.hosts.owns(np.arange(prob.n_site), prob.n_site))
         by_site = model.programs.get(_all_by_site, lambda: _all_by_site(model))
         self.objective = Objective(by_site, Places(places.P, places.P))
         self.inner = InnerNetworks(model, places.M.one)
@@ -143,7 +155,8 @@ class Likelihoods:
         self.failure: tuple[Zeta, Batch, Ids]
         self._prob = prob
         self._places = places
-        self._most_sites = most_sites
+        self._most_sites = -(-most_sites // self.hosts.size)
+        self._n_own = len(own)
         self._n_point = places.padded(n_point, "particles")
         sample = prob.prepare(data.load(slice(2)))
         n_bytes = site_bytes(sample.for_P.by_site)
@@ -156,16 +169,16 @@ class Likelihoods:
 
         alone = data.on_disk or places.P.split or not model.process.traceable
         self.is_threaded = bool(tiled or alone or places.P.platform != "cpu")
-        resident = not data.on_disk and n_bytes * prob.n_site <= host().memory() // _MEMORY_SHARE
-        self._stays = resident and n_bytes * prob.n_site <= places.P.memory() // _MEMORY_SHARE
-        self._reader = _Reader(prob, places, resident)
+        resident = not data.on_disk and 0 < n_bytes * len(own) <= host().memory() // _MEMORY_SHARE
+        self._stays = resident and n_bytes * len(own) <= places.P.memory() // _MEMORY_SHARE
+        self._reader = _Reader(prob, places, own if resident else None)
         self._cut(prob.n_batch or places.P.sites_at_once(int(in_cache), working_bytes))
 
     def _cut(self, most: int) -> None:
         """Into equal chunks of about `most` sites."""
         n_part = -(-self._most_sites // most)
         self.width = self._places.padded(-(-self._most_sites // n_part), "sites")
-        n_chunk = -(-self._prob.n_site // self._most_sites) * n_part
+        n_chunk = -(-self._n_own // self._most_sites) * n_part
         # In main memory, many chunks are quicker to gather again than worth a second copy.
         kept = 1 if host() == self._places.P and n_chunk > _FEW_CHUNKS else n_chunk
         read = functools.partial(self._reader, self.width)
@@ -174,17 +187,20 @@ class Likelihoods:
     def narrowed(self) -> bool:
         """Halve the chunks, as when memory has run out. False if that cannot be done."""
         before = self.width
-        if not self._places.P.spans_hosts:  # the other processes would not know
-            self._cut(-(-before // 2))
+        self._cut(-(-before // 2))
         return self.width < before
+
+    def owns(self, sites: Sites) -> Bool[np.ndarray, " site"]:
+        """Whether these are for this process."""
+        return self.hosts.owns(self.order[sites], len(self.order))
 
     def chunks(self, sites: Sites) -> list[Int[np.ndarray, " site"]]:
         """Which of `sites` go together. A store is read fastest in its own order."""
         stored = np.argsort(self.order[sites], kind="stable")
         return [stored[part] for part in parts(len(sites), self.width)]
 
-    def of(self, sites: Sites, setting: Setting) -> ChunkLikelihood:
-        """That of one chunk."""
+    def of(self, sites: Sites, setting: Setting, n_column: int) -> ChunkLikelihood:
+        """That of one chunk, for points of `n_column` sites. The process model gets `width`."""
         model = self._prob.model
         place = self.objective.places.P
         positions = self.order[sites]
@@ -207,18 +223,16 @@ class Likelihoods:
         if model.window or setting.inner:
             for_P = place.put(for_P, BATCH_AXES)
         ids = self._prob.site_ids[positions[index]]
-        return ChunkLikelihood(self, for_P, ids, identities, counts, for_M)
+        return ChunkLikelihood(self, for_P, ids, identities[:n_column], counts[:n_column], for_M)
 
     def evaluate(self, batch: Batch, ids: Ids, u: Points) -> tuple[Evaluation, Inner | None]:
         """With the inner networks' cotangent. The results stay where `u` is."""
         place = self.objective.places.P
         on_device = isinstance(u, jax.Array) and place.split is None and place != host()
-        joined: Callable[..., tuple[ByPoint, Points]]
-        if on_device:
-            pieces, joined = _compiled_pieces(u, self._n_point), _compiled_joined
-        else:
-            u = np.asarray(u)
-            pieces, joined = _pieces(u, self._n_point), _joined
+        u = u if on_device else np.asarray(u)
+        cut: Callable[..., list[Points]] = _compiled_pieces if on_device else _pieces
+        joined: Callable[..., tuple[ByPoint, Points]] = _compiled_joined if on_device else _joined
+        pieces = cut(u, self._n_point, len(ids))
         no_globals = np.zeros((0, self._n_point), u.dtype)
         results = []
         inner = []
@@ -236,17 +250,19 @@ class Likelihoods:
             result = loss.each, slopes.zeta.M
             results.append(result if on_device else fetch(result))
             inner.append(fetch(slopes.inner))
-        found = Evaluation(u, *joined(results, u.shape[1]))
+        found = Evaluation(u, *joined(results, *u.shape[1:]))
         return found, jax.tree.map(lambda *a: sum(a) / u.shape[1], *inner)
 
 
 class _Reader:
-    """Reads chunks of sites. If the data are `resident`, they are prepared only once."""
+    """Reads chunks of sites. The run of them that is `resident` is prepared only once."""
 
-    def __init__(self, prob: HybridProblem, places: Places, resident: bool) -> None:
+    def __init__(self, prob: HybridProblem, places: Places, resident: Sites | None) -> None:
         self._prob = prob
         self._places = places
-        self._whole = self._prepared(np.arange(prob.n_site), prob.n_site) if resident else None
+        self._resident = resident
+        if resident is not None:
+            self._whole = self._prepared(resident, len(resident))
 
     def _prepared(self, positions: Sites, width: int) -> Batch:
         selection = select(self._prob, i_sites=positions)
@@ -263,10 +279,12 @@ class _Reader:
         prob = self._prob
         index = np.frombuffer(key, np.intp)
         weight = (np.arange(width) < len(index)).astype(prob.model.dtype)
-        batch = self._whole
-        if batch is None:
+        if self._resident is None:
             positions, index = np.unique(index, return_inverse=True)
             batch = self._prepared(positions, width)
+        else:
+            index = index - self._resident[0]
+            batch = self._whole
         batch = batch.map(lambda a: np.take(a, index[padded(len(index), width)], axis=-1))
         counts = np.vstack([mask.reshape(-1, width) for mask in batch.mask.values()]).sum(0)
         if prob.likelihood_weight != "auto":

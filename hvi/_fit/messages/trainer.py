@@ -129,7 +129,7 @@ class MessageTrainer(Trainer):
     def settings(self) -> Settings:
         n_draw = self.engine.space.n_draw
         digests = [self._users.optimiser.digest] if self._users else []
-        width = self.engine.workers.likelihoods.width
+        width = self.prob.n_batch or 0
         solver = self.method, n_draw, *digests
         return Settings(solver, False, None, None, n_draw, width, 1, self._kind.g.start)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -21,8 +21,9 @@ from hvi._sites.work import Backend, LogLikelihood
 from hvi._types import PyTree
 
 T = TypeVar("T")
-# Sites times coordinates. With fewer, compiling the kernels takes longer than it saves on a CPU.
+# Sites times coordinates. With fewer, compiling the kernels takes longer than it saves.
 _WORTH_COMPILING = 40_000
+_WORTH_PADDING = 1 / 8  # of a chunk; NumPy is done with fewer sites before a kernel is with all
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,9 @@ class CompiledBackend(Backend):
 
     programs: Programs
     place: Place
+
+    def padded(self, n_site: int, width: int) -> int:
+        return width
 
     def __call__(self, kernel: Callable[..., T], *arguments: object) -> T:
         options = tile_options() if self.place.platform == "cpu" else {}
@@ -99,28 +103,38 @@ class Workers:
 
     def chunk(self, sites: Sites, setting: Setting) -> Chunk:
         """For at most one chunk's sites."""
-        source = self.likelihoods.of(sites, setting)
+        backend = self.backend
+        if len(sites) < _WORTH_PADDING * self.likelihoods.width:
+            backend = Backend(backend.space)
+        n_column = backend.padded(len(sites), self.likelihoods.width)
+        source = self.likelihoods.of(sites, setting, n_column)
         log_likelihood: LogLikelihood = source
         for amend in self.amendments:
             log_likelihood = amend(log_likelihood)
-        return Chunk(self.backend, source, log_likelihood)
+        return Chunk(backend, source, log_likelihood)
 
     def each(
         self, work: Callable[..., T], sites: Sites, setting: Setting, *arguments: PyTree
-    ) -> Iterator[tuple[Sites, T]]:
+    ) -> Iterable[tuple[Sites, T]]:
         """`work(chunk, *arguments)` for each chunk, with which of `sites` it was for.
 
         The arguments' last axis runs over `sites`, and the work gets its own part, padded.
-        Where memory runs out, the rest is done in narrower chunks.
+        Every process gets the results of all.
         """
+        return self.likelihoods.hosts.pooled(lambda: self._own(work, sites, setting, arguments))
+
+    def _own(
+        self, work: Callable[..., T], sites: Sites, setting: Setting, arguments: PyTree
+    ) -> Iterator[tuple[Sites, T]]:
+        """This process's part. Where memory runs out, the rest is done in narrower chunks."""
 
         def of(job: tuple[Sites, Chunk]) -> T:
             members, chunk = job
-            index = members[padded(len(members), self.likelihoods.width)]
+            index = members[padded(len(members), len(chunk.source.identities))]
             return jax.device_get(work(chunk, *at_sites(arguments, index)))
 
         n_thread = 1 if self.likelihoods.is_threaded else n_core()
-        is_left = np.ones(len(sites), bool)
+        is_left = self.likelihoods.owns(sites)
         while is_left.any():
             left = np.flatnonzero(is_left)
             chunks = (left[members] for members in self.likelihoods.chunks(sites[left]))

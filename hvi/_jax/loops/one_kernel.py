@@ -20,10 +20,12 @@ from hvi._jax.loops.arithmetic import Unfit
 from hvi._jax.loops.kernels import THREADS, Kernels, is_float
 from hvi._jax.loops.scans import Looping, Operands, Scan, Scanned
 from hvi._jax.settings import own_settings
+from hvi._jax.tuning import common_options
 from hvi._types import Array, PyTree
 
 # From the cotangents of the float results, to the slopes in the operands that vary.
 PullBack: TypeAlias = Callable[[Scanned], Operands]
+_UNROLLED = 2  # steps of XLA's loop; four run a fifth faster, and compile five times as long
 _TRIAL_STEPS = 3
 _TRIAL_LANES = 2, THREADS + 2  # more than one row, and more than one block
 _TRIAL_RANGE = 0.05, 3.0  # of the operands: positive, as most are, and on both sides of 1
@@ -50,9 +52,11 @@ def _with_outputs_at_all_lanes(scan: Scan) -> Scan:
     return scan._replace(on_lanes=on_lanes)
 
 
-def _by_xla(scan: Scan, varies: Operands, operands: Operands) -> tuple[Scanned, PullBack]:
+def _by_xla(
+    scan: Scan, varies: Operands, operands: Operands, unroll: int = 1
+) -> tuple[Scanned, PullBack]:
     def run(varied: Operands) -> tuple[Scanned, Scanned]:
-        results = scan.plain(operands.with_others(varies, varied))
+        results = scan.plain(operands.with_others(varies, varied), unroll)
         return _floats(results), results
 
     _, pull_back, results = jax.vjp(run, operands.where(varies), has_aux=True)
@@ -120,7 +124,7 @@ class OneKernel(Looping):
         def loop(operands: Operands) -> Scanned:
             kernels = self._kernels(scan, nothing, operands)
             if kernels is None:
-                return scan.plain(operands)
+                return scan.plain(operands, _UNROLLED)
             return kernels.forward(operands, scan.n_step, keep=False)[0]
 
         def forward(primals: Operands) -> tuple[Scanned, Any]:
@@ -131,7 +135,7 @@ class OneKernel(Looping):
             varies = varies._replace(carry=list(map(is_float, operands.carry)))
             kernels = self._kernels(scan, varies, operands)
             if kernels is None:
-                results, pull_back = _by_xla(scan, varies, operands)
+                results, pull_back = _by_xla(scan, varies, operands, _UNROLLED)
             else:
                 results, pull_back = _by_kernels(kernels, scan.n_step, operands)
             return results, Partial(functools.partial(backward, varies), pull_back)
@@ -186,7 +190,7 @@ class OneKernel(Looping):
         x64 = jax.enable_x64.value
 
         def results_of(fn: Callable[[Operands], PyTree], nudges: Sequence[float]) -> list[PyTree]:
-            compiled = jax.jit(fn)
+            compiled = jax.jit(fn, compiler_options=common_options())
             rng = np.random.default_rng(2)
             with jax.enable_x64(x64), own_settings():
                 each = [jax.device_put(_nudged(rng, operands, sd), self.device) for sd in nudges]

@@ -58,7 +58,7 @@ class Scan(NamedTuple):
     on_lanes: Callable[[Operands], Scanned]
     n_step: int
 
-    def plain(self, operands: Operands) -> Scanned:
+    def plain(self, operands: Operands, unroll: int = 1) -> Scanned:
         """As XLA's own loop. The gradient keeps only each step's carry, and repeats the rest."""
 
         def step(carry: list[Array], x: list[Array]) -> Scanned:
@@ -66,7 +66,7 @@ class Scan(NamedTuple):
 
         if self.n_step >= MANY_STEPS:
             step = jax.checkpoint(step, prevent_cse=False)
-        return jax.lax.scan(step, operands.carry, operands.xs, self.n_step)
+        return jax.lax.scan(step, operands.carry, operands.xs, self.n_step, unroll=unroll)
 
 
 class Looping:

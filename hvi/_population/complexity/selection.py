@@ -195,7 +195,8 @@ class _Search:
             if self.regression.n_fitted(Kind.SURFACE) > _WORTH_REFINING:
                 self._add({Kind.SURFACE: self._surface()}, replacing=Kind.SURFACE)
         self.regression.settle(_LAST_UPDATES)
-        self.regression.centre_priors()
+        # A slope rests on all sites, and a narrower prior would make new sites too certain.
+        self.regression.centre_priors(kind for kind in Kind if kind is not Kind.SLOPE)
 
     def open_slopes(self, elsewhere: Float[np.ndarray, " covariate"]) -> None:
         """Shrink a slope less where its covariate is known to matter.

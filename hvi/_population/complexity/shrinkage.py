@@ -12,6 +12,7 @@ one likely variance is zero, and the rest of the population needs only normal pr
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
@@ -242,13 +243,16 @@ class Regression:
                 break
         return self
 
-    def centre_priors(self) -> None:
-        """Narrow each prior until its centre lies between zero and its weights. No mean changes.
+    def centre_priors(self, kinds: Iterable[int]) -> None:
+        """Narrow these families' priors until each is centred between zero and its weights.
 
-        A wider one is centred on the other side of zero, and only the likelihood holds the weights
-        away from there. The fit goes on under these priors, and its likelihood may level off.
+        No mean changes. A wider prior is centred on the other side of zero, and only the likelihood
+        holds the weights away from there. The fit goes on under these priors, and the likelihood
+        of a block that rests on a few sites may level off.
         """
-        for k, (family, at) in enumerate(zip(self.families, self.positions, strict=True)):
+        for k in kinds:
+            family = self.families[k]
+            at = self.positions[k]
             if len(at):
                 precision = family.matched(self._cavity(family.prior, at), least=1).precision
                 added = (precision - family.prior.precision) @ self.weights[at][..., None]
