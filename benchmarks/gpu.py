@@ -1,16 +1,23 @@
-"""All that needs a GPU, in under eight minutes: the `gpu` tests, and then timings.
+"""All that needs a GPU, in under ten minutes: the `gpu` tests, and then timings.
 
     python benchmarks/gpu.py [--out gpu.jsonl] [--rehearse] [item ...]
+    python benchmarks/gpu.py --count
 
 | item | times |
 |---|---|
-| camels/M-P | HBV's posterior at 100 catchments x 1,827 days, from a cold start |
-| baseline/D | `baseline.py dpl 100 600`, a point fit of the same in plain JAX |
+| tests | nothing: it runs `tests/gpu` |
+| camels/M-P | HBV's posterior at 100 catchments x 1,827 days, and the calls that follow a fit |
+| catchments/N-D | the same posterior at N simulated catchments |
+| decays/N-D | a posterior at N sites with 12 observations and two parameters |
+| baseline/D | `baseline.py dpl 100 600`, a point fit of the 100 catchments in plain JAX |
 | double_mm/M-P, wide/M-P | steps of the cases "batch200" and "wide" of against_numpyro.py |
 | double_mm/numpyro-D, wide/numpyro-D | the same steps in NumPyro |
-| gradient/LAYOUT | HBV's gradient on the GPU: as hvi lays it out, unrolled otherwise, or by vmap |
+| gradient/HOW | HBV's gradient on the GPU: as hvi's kernels, or by vmap and XLA's loop |
+
+`--count` needs no GPU. It counts the kernels of a visit to 10,000 catchments: see absent_gpu.py.
 
 M is the network's device, P the process model's, and D that of everything: "cpu" or "gpu".
+What runs on the CPU alone gets two cores.
 Without ../shared/data/camels_gb the catchments are simulated, and there is no baseline.
 
 Each item has a process and a time limit of its own, and the most valuable come first. Each result
@@ -34,40 +41,37 @@ from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 # JAX is imported only in the children, so that this process holds nothing on the GPU.
 ROOT = Path(__file__).resolve().parents[1]
 CAMELS = ROOT.parent / "shared" / "data" / "camels_gb"
-DEADLINE, LEAST_SECONDS, LAST_LINES = 460, 8, 25
+DEADLINE, LEAST_SECONDS, LAST_LINES = 560, 8, 25
+CPU_CORES = 2
 MARK = "result: "
 Record = dict[str, Any]
 
 # The most valuable first, each with its limit in seconds.
 LIMITS = {
-    "tests": 100,
+    "tests": 150,
     "camels/gpu-gpu": 120,
-    "baseline/gpu": 45,
-    "gradient/hvi": 60,
-    "gradient/unroll-1": 30,
-    "camels/cpu-cpu": 60,
-    "baseline/cpu": 25,
-    "wide/gpu-gpu": 30,
-    "wide/numpyro-gpu": 30,
-    "wide/gpu-cpu": 30,
-    "wide/cpu-cpu": 30,
+    "catchments/1000-gpu": 90,
+    "gradient/kernels": 40,
+    "gradient/vmap": 40,
+    "baseline/gpu": 60,
     "double_mm/gpu-gpu": 30,
     "double_mm/numpyro-gpu": 30,
+    "wide/gpu-gpu": 30,
+    "wide/numpyro-gpu": 30,
+    "decays/200000-gpu": 90,
+    "camels/cpu-gpu": 120,
+    "camels/cpu-cpu": 180,
+    "baseline/cpu": 25,
     "double_mm/cpu-cpu": 30,
-    "gradient/vmap": 40,
-    "camels/cpu-gpu": 60,
-    "camels/gpu-cpu": 60,
-    "double_mm/gpu-cpu": 30,
-    "double_mm/cpu-gpu": 30,
-    "wide/cpu-gpu": 30,
-    "double_mm/numpyro-cpu": 30,
-    "wide/numpyro-cpu": 30,
-    "gradient/unroll-8": 60,
+    "wide/cpu-cpu": 30,
+    "wide/gpu-cpu": 30,
+    "decays/200000-cpu": 180,
+    "catchments/10000-gpu": 300,
+    "catchments/1000-cpu": 400,
 }
 
 
@@ -80,14 +84,14 @@ class Sizes(NamedTuple):
     baseline_steps: int = 600
     width: int = 512
     most_steps: int = 1000
-    lanes: tuple[tuple[int, int], ...] = ((32, 100), (32, 1600), (32, 16))
-    most_unrolled: int = sys.maxsize
+    most_sites: int = sys.maxsize
+    lanes: tuple[tuple[int, int], ...] = ((16, 100), (16, 4000))
     repeats: int = 3
 
 
 TINY = Sizes(
-    n_site=4, n_day=430, epochs=4, baseline_steps=3, width=16, most_steps=8, lanes=((2, 4),),
-    most_unrolled=2, repeats=1,
+    n_site=4, n_day=430, epochs=4, baseline_steps=3, width=16, most_steps=8, most_sites=4,
+    lanes=((2, 4),), repeats=1,
 )  # fmt: skip
 
 
@@ -132,7 +136,7 @@ class Bench(NamedTuple):
             },
         }
 
-    def catchments(self, name: str, period: str) -> Any:
+    def _camels(self, name: str, period: str) -> Any:
         """The "gauged" or "ungauged" ones, over the period "TRAIN" or "TEST"."""
         import hvi
         from hvi.examples import hbv
@@ -150,42 +154,81 @@ class Bench(NamedTuple):
             observed=["discharge"],
         )
 
+    def _fitted(self, prob: Any, gdevs: Any) -> tuple[Any, Record]:
+        import hvi
+
+        began = time.perf_counter()
+        solver = hvi.HybridPosteriorSolver()
+        fit = hvi.solve(prob, solver, key=0, epochs=self.sizes.epochs, gdevs=gdevs)
+        seconds = time.perf_counter() - began
+        if fit.info.reason == "non_finite":
+            raise FloatingPointError(fit.info.message)
+        told = {name: getattr(fit.info, name) for name in ("steps", "reason", "time_loop")}
+        return fit, {"cold_s": seconds, "first_step_s": fit.info.compile_seconds, **told}
+
     def camels(self, placement: str) -> Iterator[Record]:
+        import jax
         import numpy as np
 
         import hvi
         from hvi.examples import hbv
 
-        data, gdevs = self.catchments("gauged", "TRAIN"), self.gdevs(placement)
-        began, ends = time.perf_counter(), []
-        fit = hvi.solve(
-            hbv.problem(data),
-            hvi.HybridPosteriorSolver(),
-            key=0,
-            epochs=self.sizes.epochs,
-            gdevs=gdevs,
-            callback=lambda _: ends.append(time.perf_counter()),
-        )
-        step = float(np.median(np.diff(ends)))  # some later steps compile too
-        yield {
-            "data": "CAMELS-GB" if CAMELS.is_dir() else "simulated",
-            "cold_s": time.perf_counter() - began,
-            "first_step_s": fit.info.compile_seconds,
-            "steps": fit.info.steps,
-            "step_s": step,
-            "visit_s": step / data.n_site,  # a step of messages visits each site once
-            "reason": fit.info.reason,
-            "devices": fit.info.devices,
-        }
-        if fit.info.reason == "non_finite":
-            raise FloatingPointError(fit.info.message)
+        gdevs = self.gdevs(placement)
+        fit, record = self._fitted(hbv.problem(self._camels("gauged", "TRAIN")), gdevs)
+        yield {"data": "CAMELS-GB" if CAMELS.is_dir() else "simulated", **record}
         if gdevs.gdev_M != gdevs.gdev_P:
             return
-        for name, sites in (("gauged", "fitted"), ("ungauged", "new")):
-            test, began = self.catchments(name, "TEST"), time.perf_counter()
-            scores = hvi.score(0, fit, test, sites=sites, by="site", n_sample_pred=100, gdevs=gdevs)
-            medians = {k: float(np.nanmedian(getattr(scores, k))) for k in ("nse", "coverage")}
-            yield {"scored": name, "cold_s": time.perf_counter() - began, **medians}
+        later = self._camels("gauged", "TEST")
+        calls = {
+            "predict_hvi": partial(hvi.predict_hvi, 0, fit),
+            "predict_summary": partial(hvi.predict_summary, 0, fit),
+            "loo": partial(hvi.loo, 0, fit),
+            "check": partial(hvi.check, 0, fit),
+            "score": partial(hvi.score, 0, fit, later, sites="fitted", by="site"),
+        }
+        for name, call in calls.items():
+            seconds = []
+            for _ in range(2):
+                began = time.perf_counter()
+                result = jax.block_until_ready(call(gdevs=gdevs))
+                seconds.append(time.perf_counter() - began)
+            yield {"call": name, "cold_s": seconds[0], "warm_s": seconds[1]}
+        yield {name: float(np.nanmedian(getattr(result, name))) for name in ("nse", "coverage")}
+
+    def _sized(self, variant: str) -> tuple[int, Any]:
+        n_site, kind = variant.split("-")
+        return min(int(n_site), self.sizes.most_sites), self.gdevs(f"{kind}-{kind}")
+
+    def catchments(self, variant: str) -> Iterator[Record]:
+        import jax
+
+        from hvi.examples import hbv
+
+        n_site, gdevs = self._sized(variant)
+        with jax.default_device(self.device("cpu")):
+            prob = hbv.problem(hbv.synthetic(0, n_site, self.sizes.n_day))
+        yield self._fitted(prob, gdevs)[1]
+
+    def decays(self, variant: str) -> Iterator[Record]:
+        import jax.numpy as jnp
+        import numpy as np
+        import numpyro.distributions as dist
+
+        import hvi
+
+        n_site, gdevs = self._sized(variant)
+        rng = np.random.default_rng(0)
+        xM = rng.normal(size=(n_site, 4))
+        t = np.linspace(0.2, 5, 12)[None]
+        size = np.exp(rng.normal(0.3 * xM[:, :1], 0.2))
+        rate = np.exp(rng.normal(0.3 * np.tanh(xM[:, 1:2]) - 1, 0.2))
+        prob = hvi.HybridProblem(
+            f=lambda theta, x: theta["size"] * jnp.exp(-theta["rate"] * x["t"]),
+            train_data=hvi.SiteData(xM, {"t": t}, rng.normal(size * np.exp(-rate * t), 0.05), 0.05),
+            theta_M={"size": 1.0, "rate": 0.4},
+            priors={"size": dist.LogNormal(0, 1), "rate": dist.LogNormal(-1, 1)},
+        )
+        yield self._fitted(prob, gdevs)[1]
 
     def _steps(self, name: str, variant: str, **settings: Any) -> Iterator[Record]:
         import jax
@@ -217,16 +260,18 @@ class Bench(NamedTuple):
         import jax
         import numpy as np
 
-        from hvi._jax import loops
+        from hvi._jax.loops.one_kernel import OneKernel
         from hvi._model.process import Call
         from hvi.examples import hbv
+
+        looping = OneKernel(self.device("gpu"))
 
         def loss(theta: Any, x: Any) -> Any:
             if layout == "vmap":
                 y = jax.vmap(jax.vmap(hbv.model), (0, None))(theta, x)
             else:
                 x = {name: a.T[:, None] for name, a in x.items()}
-                call = Call("float32", loss=True, platform="gpu")
+                call = Call("float32", loss=True, looping=looping)
                 y = hbv.model.run(call, theta, x, theta["FC"].shape)
             return (y["discharge"] ** 2).mean()
 
@@ -236,20 +281,16 @@ class Bench(NamedTuple):
         with jax.default_device(self.device("cpu")):
             weather = hbv.synthetic(0, 4, self.sizes.n_day).xP
         slope, rng = jax.jit(jax.grad(loss)), np.random.default_rng(0)
-        usual = 1 if layout == "vmap" else loops._UNROLLED_ON_GPU
-        unroll = min(int(layout.partition("-")[2] or usual), self.sizes.most_unrolled)
         for n_MC, n_site in self.sizes.lanes:
             theta = {k: v * rng.uniform(0.9, 1.1, (n_MC, n_site)) for k, v in hbv.START.items()}
             x = {name: np.resize(a, (n_site, self.sizes.n_day)) for name, a in weather.items()}
             arguments = jax.device_put(jax.tree.map(np.float32, (theta, x)), self.device("gpu"))
-            with mock.patch.object(loops, "_UNROLLED_ON_GPU", unroll):
-                found, cold, warm = self.timed(partial(run, arguments))
+            found, cold, warm = self.timed(partial(run, arguments))
             if not np.isfinite(norm := np.linalg.norm(np.stack(jax.tree.leaves(found)))):
                 raise FloatingPointError("The gradient is not finite.")
             yield {
                 "lanes": n_MC * n_site,
                 "days": self.sizes.n_day,
-                "unroll": unroll,
                 "cold_s": cold,
                 "gradient_s": warm,
                 "lane_day_ns": 1e9 * warm / (n_MC * n_site * self.sizes.n_day),
@@ -260,7 +301,7 @@ class Bench(NamedTuple):
 def command(item: str, rehearse: bool) -> list[str]:
     """Python's arguments for an item."""
     if item == "tests":
-        workers = "0" if rehearse else "4"
+        workers = "0" if rehearse else "8"
         options = ["-q", "--tb=short", "-rfE", "-n", workers, "--dist", "load"]
         return ["-m", "pytest", "tests/gpu", "-m", "gpu", *options]
     if item.startswith("baseline/"):
@@ -275,6 +316,10 @@ def command(item: str, rehearse: bool) -> list[str]:
     return [str(Path(__file__).resolve()), "--child", item, *["--rehearse"] * rehearse]
 
 
+def is_on_cpu(item: str) -> bool:
+    return "cpu" in item and "gpu" not in item
+
+
 def environment(item: str, rehearse: bool) -> dict[str, str]:
     """No memory is set aside on the GPU, and no timing finds compiled programs."""
     paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
@@ -282,7 +327,7 @@ def environment(item: str, rehearse: bool) -> dict[str, str]:
     found["PYTHONPATH"] = paths
     if item != "tests":
         found["JAX_ENABLE_COMPILATION_CACHE"] = "false"
-    if rehearse or ("/" in item and "cpu" in item and "gpu" not in item):
+    if rehearse or is_on_cpu(item):
         found["JAX_PLATFORMS"] = "cpu"
     return found | ({"JAX_NUM_CPU_DEVICES": "2"} if rehearse else {})
 
@@ -304,8 +349,10 @@ def read_off(item: str, output: str) -> Record:
 def results(item: str, limit: float, rehearse: bool) -> Iterator[Record]:
     """Run an item in a process of its own, and give each result as it comes."""
     began, lines = time.monotonic(), []
+    cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[-CPU_CORES:]))
+    pinned = ["taskset", "--cpu-list", cores] if is_on_cpu(item) else []
     child = subprocess.Popen(
-        [sys.executable, *command(item, rehearse)],
+        [*pinned, sys.executable, *command(item, rehearse)],
         cwd=ROOT,
         env=environment(item, rehearse),
         stdin=subprocess.DEVNULL,
@@ -362,8 +409,14 @@ def main() -> int:
     parser.add_argument(
         "--rehearse", action="store_true", help="tiny sizes, and a second CPU device for the GPU"
     )
+    parser.add_argument("--count", action="store_true", help="count kernels, with no GPU")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     args = parser.parse_args()
+    if args.count:
+        from absent_gpu import kernels_of_a_visit
+
+        print(*map(json.dumps, kernels_of_a_visit(10_000, Sizes().n_day)), sep="\n")
+        return 0
     if args.child:
         kind, _, variant = args.child.partition("/")
         for result in getattr(Bench(args.rehearse), kind)(variant):

@@ -30,11 +30,8 @@ from hvi._storage.sketches import Sketch, sketch_of
 from hvi._types import PyTree
 
 _SECONDS_BETWEEN = 0.2, 60.0  # the least and the most; within them, a tenth of the time so far
-_COMPUTED = (
-    "data",
-    "parameters or priors",
-    "start values",
-)  # their last bits depend on the processor
+# What the processor decides the last bits of, with its unit. Data come in any.
+_COMPUTED = {"data": 0.0, "parameters or priors": 1.0, "start values": 1.0}
 _SCHEDULE, _PATIENCE = ("total", "decay_from", "gave_up"), ("score", "waited")
 
 
@@ -88,7 +85,7 @@ class Checkpoint(Hook[Trainer]):
         self.path = path
         deciding = _deciding(fit, epochs, patience)
         self.fingerprint = {name: digest_of(*parts) for name, parts in deciding.items()}
-        self._sketches = {name: sketch_of(*deciding[name]) for name in _COMPUTED}
+        self._sketches = {name: sketch_of(deciding[name], unit) for name, unit in _COMPUTED.items()}
         self._earlier = earlier
         if earlier is not None:  # the last digits of that start depend on the processor
             del self.fingerprint["start values"]

@@ -23,7 +23,8 @@ ELEMENTWISE = frozenset({
 })  # fmt: skip
 # Operations that only run a program, perhaps with a derivative rule of their own.
 CALLS = frozenset({
-    "call_hi_primitive", "closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2",
+    "call_hi_primitive", "closed_call", "custom_jvp_call", "custom_vjp_call", "eval_jaxpr", "jit",
+    "remat2",
 })  # fmt: skip
 
 

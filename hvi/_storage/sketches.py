@@ -4,13 +4,14 @@ A sketch holds, for each block of numbers x, a fixed random projection `w . x` a
 Rounding moves the projection by about `eps |x|`, and a changed number by about its change.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from hvi._jax.shards import is_sharded
 from hvi._jax.signatures import digest_of
+from hvi._types import PyTree
 
 _BLOCK = 1 << 14  # numbers; a change in one is noticed from about 1e-4 of their typical size
 _FLOATS = np.dtype(np.float32), np.dtype(np.float64)
@@ -35,8 +36,11 @@ class Sketch(NamedTuple):
         return bool(np.all(gaps <= _ROUNDING * np.array(self.lengths)))
 
 
-def sketch_of(*parts: Any) -> Sketch:
-    """That of texts, numbers and arrays, and of containers of them."""
+def sketch_of(parts: PyTree, unit: float) -> Sketch:
+    """That of a tree of texts, numbers and arrays.
+
+    A number below `unit` counts as having its rounding error, since it may be a difference.
+    """
     rng = np.random.RandomState(0)  # its stream never changes
     weights = rng.choice([-1, 1], _BLOCK) * rng.uniform(0.5, 1.5, _BLOCK)
     form = []
@@ -54,5 +58,5 @@ def sketch_of(*parts: Any) -> Sketch:
             form.append(digest_of(np.flatnonzero(~finite)))
             block[~finite] = 0
             projections.append(float(block @ weights[: len(block)]))
-            lengths.append(float(np.linalg.norm(block)))
+            lengths.append(float(np.linalg.norm(np.maximum(np.abs(block), unit))))
     return Sketch(digest_of(*form), projections, lengths)

@@ -97,10 +97,10 @@ def with_gradient(run):
     return jax.jit(jax.grad(loss, has_aux=True))
 
 
-def prepared(case, device, shape=(3, 130), dtype=np.float32):
-    """The model on lanes as a GPU runs it, its arguments, and its `Looping`."""
+def prepared(case, device, shape=(3, 130), dtype=np.float32, looping=None):
+    """The model on lanes by default as a GPU runs it, its arguments, and its `Looping`."""
     model, arguments = case
-    looping = internals.OneKernel(device)
+    looping = looping or internals.OneKernel(device)
     with jax.default_device(jax.devices("cpu")[0]):
         values = arguments(np.random.default_rng(0), *shape)
     values = jax.device_put(jax.tree.map(lambda a: np.asarray(a, dtype), values), device)
@@ -111,9 +111,9 @@ def prepared(case, device, shape=(3, 130), dtype=np.float32):
     return run, values, looping
 
 
-def check_against_vmap(case, device, shape=(3, 130), dtype=np.float32):
+def check_against_vmap(case, device, shape=(3, 130), dtype=np.float32, looping=None):
     """Values and gradients. It returns what ran."""
-    run, values, looping = prepared(case, device, shape, dtype)
+    run, values, looping = prepared(case, device, shape, dtype, looping)
     found = with_gradient(run)(*values), jax.jit(run)(*values)
     on_cpu = jax.device_put(values, jax.devices("cpu")[0])
     expected = with_gradient(lambda *a: by_vmap(case[0], shape, *a))(*on_cpu)

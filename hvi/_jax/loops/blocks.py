@@ -12,18 +12,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from hvi._jax.jaxpr import ELEMENTWISE, operations
+from hvi._jax.jaxpr import CALLS, ELEMENTWISE, operations
 from hvi._jax.loops.scans import Looping, Operands, Scan, Scanned
 from hvi._types import Array, PyTree
 
 VECTOR = 16  # the numbers that a CPU works on at once
 _BLOCK_BYTES = 240 << 10  # XLA makes no one kernel of a loop over 256 KiB
 _LEAST_BLOCK = 4  # steps; fewer gain nothing
-# What XLA can put in such a kernel, also in a gradient. It fails on scatters and library calls.
-_IN_ONE_KERNEL = ELEMENTWISE | {
-    "broadcast_in_dim", "concatenate", "cumsum", "custom_jvp_call", "dot_general", "iota", "jit",
-    "pad", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_prod", "reduce_sum",
-    "remat2", "reshape", "rev", "slice", "split", "squeeze", "stack", "transpose", "unstack",
+# What XLA can put in such a kernel, also in a gradient. It fails on library calls, and a user's own
+# derivative rule could hold one.
+_IN_ONE_KERNEL = ELEMENTWISE | (CALLS - {"custom_vjp_call"}) | {
+    "argmax", "argmin", "broadcast_in_dim", "concatenate", "cond", "cumsum", "dot_general",
+    "dynamic_slice", "dynamic_update_slice", "gather", "iota", "le_to", "lt_to", "pad",
+    "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_prod", "reduce_sum", "reshape",
+    "rev", "scan", "scatter", "scatter-add", "slice", "split", "squeeze", "stack", "transpose",
+    "unstack",
 }  # fmt: skip
 
 

@@ -1,0 +1,45 @@
+"""On a CPU, a block of steps stays one kernel whatever ordinary operations the step has."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.scipy import special
+from support import internals
+from support import kernel_checks as checks
+
+
+def functions(a, v, state, s, rain):
+    terms = [jnp.arccosh(2 + a), jnp.arcsinh(s), jnp.arctanh(a), jnp.cbrt(v[2] * rain + 1)]
+    terms += [jnp.sinh(s), jnp.arctan2(a, rain), jnp.round(rain), jnp.log2(v[0]), jnp.arcsin(s)]
+    terms += [special.digamma(a), special.erfinv(s), special.gammaln(v[1])]
+    return (a * state[0] + sum(terms), *state[1:]), state[0]
+
+
+def indices(a, v, state, s, rain):
+    k = (rain > 1).astype(int)
+    terms = [v[k], v.at[k].set(s).prod(), jnp.argmax(jnp.stack([rain, 1.0])) * s]
+    terms += [jnp.interp(rain, jnp.arange(3.0), v), v.at[k].add(s).max()]
+    return (a * state[0] + sum(terms), *state[1:]), state[0]
+
+
+CASES = {name: checks.MODELS[name] for name in ("layers", "regimes", "day_length")}
+CASES |= {"functions": checks.of_step(functions), "indices": checks.of_step(indices)}
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("shape", [(16, 2), pytest.param((3, 16), marks=pytest.mark.slow)])
+def test_values_and_gradients(optimised, name, shape):
+    notes = checks.check_against_vmap(
+        CASES[name], jax.devices("cpu")[0], shape, np.float32, internals.InBlocks()
+    )
+    assert notes == {"one CPU kernel for each block of steps"}
+
+
+@pytest.mark.skipif("jax_custom_jvp3" not in jax.config.values, reason="this JAX has no such rules")
+def test_the_coming_form_of_derivative_rules():
+    jax.config.update("jax_custom_jvp3", True)
+    try:
+        test_values_and_gradients(None, "day_length", (16, 2))
+    finally:
+        jax.config.update("jax_custom_jvp3", False)
