@@ -113,7 +113,7 @@ def timing(args: argparse.Namespace) -> None:
 
 def scale(args: argparse.Namespace) -> None:
     row("sites", "steps", "s", "MB", "largest gap between two keys, in sds")
-    for n_site in (20_000, 200_000):
+    for n_site in (20_000, 200_000, 1_000_000):
         a, b = (cold("hvi", "sparse_mm", n_site, key) for key in (0, 1))
         (mean, sd), (other, _) = np.transpose(a["moments"]), np.transpose(b["moments"])
         apart = np.round(np.abs(mean - other) / sd, 2)

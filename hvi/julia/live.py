@@ -58,12 +58,16 @@ def _device(mover: Mover, place: Place) -> str:
     return f"MLDataDevices.gpu_device({device.local_hardware_id + 1}; force=true)"
 
 
+def _named(gdevs: GDevs | str | None) -> GDevs:
+    """Only a GPU that is named is used, since Julia needs further packages for one."""
+    places_of(gdevs)  # refuses anything else
+    return gdevs if isinstance(gdevs, GDevs) else GDevs()
+
+
 def julia_devices(gdevs: GDevs | str | None) -> dict[str, str]:
     """Julia code for the devices of stage "M" and stage "P"."""
+    gdevs = _named(gdevs)
     places = places_of(gdevs)
-    if not isinstance(gdevs, GDevs):
-        chosen = identity if places.M.platform == "cpu" else places.M.devices[0]
-        gdevs = GDevs(chosen, chosen)
     return {"M": _device(gdevs.gdev_M, places.M), "P": _device(gdevs.gdev_P, places.P)}
 
 
@@ -176,6 +180,7 @@ def solve(
         key: An int seed or a JAX key, for Julia's own generator.
         epochs: Passes over the sites. HVI.jl does not shuffle, and skips a last partial batch.
         gdevs: Where the network and the process model run, as MLDataDevices' devices.
+            "auto" is the CPU here.
             "auto" is a GPU if JAX sees one.
         callback: As in `hvi.solve`.
         f: As in `to_julia`.
@@ -190,6 +195,11 @@ def solve(
         An ordinary fit, with `losses` (step,).
     """
     began, seed, devices = time.perf_counter(), _seed(key), julia_devices(gdevs)
+    if places_of(_named(gdevs)).P.platform != "cpu":
+        warn(
+            "With the process model on a GPU, HVI.jl leaves out the priors, ignores the key and "
+            "works in float32. Keep gdev_P on the CPU, or use hvi.solve."
+        )
     code, point = _optimiser_code(solver, alg), isinstance(solver, HybridPointSolver)
     require_count("epochs", epochs)
     prob = settled(runnable(prob), site_effects=False)
@@ -268,6 +278,7 @@ def predict_hvi(
         i_sites: Positions, a mask or a slice, to predict only some of those sites.
         n_sample_pred: The number of draws.
         gdevs: Where the network and the process model run, as MLDataDevices' devices.
+            "auto" is the CPU here.
             "auto" is a GPU if JAX sees one.
         f: As in `to_julia`.
         drop: As in `to_julia`.
@@ -300,7 +311,7 @@ def predict_hvi(
         record["rows"] = {"log_var": median if selection.fitted is None else own[selection.fitted]}
     theirs = julia_problem(record, f, engine, parts)
     draws = call(stack().predict, theirs, n_sample_pred=n_draw, seed=seed, gdevs=_movers(devices))
-    theta_P, theta_M, y, extra, entropy = places_of(gdevs).P.put(
+    theta_P, theta_M, y, extra, entropy = places_of(_named(gdevs)).P.put(
         [np.array(a, prob.model.dtype).T for a in draws]
     )
     streams = prob.schema.streams

@@ -166,8 +166,7 @@ def test_only_plain_adam_is_taken_for_julias():
 def test_devices_map_to_mldatadevices():
     gdevs = hvi.GDevs(hvi.cpu_device(1), hvi.identity)
     assert julia_devices(gdevs) == {"M": "MLDataDevices.cpu_device()", "P": "identity"}
-    if jax.default_backend() == "cpu":
-        assert julia_devices("auto") == {"M": "identity", "P": "identity"}
+    assert julia_devices("auto") == {"M": "identity", "P": "identity"}
     with pytest.raises(ValueError, match="not a mesh"):
         julia_devices(hvi.GDevs(gdev_P=hvi.device_mesh()))
 

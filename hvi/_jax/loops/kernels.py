@@ -6,7 +6,6 @@ keeps each step's carry. From those the backward kernel repeats the steps, last 
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -152,7 +151,7 @@ def _summed_to(slope: Array, like: Array) -> Array:
 
 
 class Kernels:
-    """Those of one step, for any number of steps and lanes.
+    """Those of one step, for any number of steps and lanes. Raises `Unfit` if there are none.
 
     Attributes:
         varies: For each argument, whether a slope is wanted. It is for each float of the carry.
@@ -163,13 +162,14 @@ class Kernels:
         self._step = step
         self._avals = jax.tree.unflatten(jax.tree.structure(varies), step.in_avals)
         self._y_avals = step.out_avals[len(varies.carry) :]
+        self._forward_step = _on_stored(core.jaxpr_as_fun(step), step.in_avals)
+        self._backward_step = self._pulled_back() if self.has_slopes else None
 
-    @functools.cached_property
-    def _forward_step(self) -> Arithmetic:
-        return _on_stored(core.jaxpr_as_fun(self._step), self._step.in_avals)
+    @property
+    def has_slopes(self) -> bool:
+        return any(jax.tree.leaves(self.varies))
 
-    @functools.cached_property
-    def _backward_step(self) -> Arithmetic:
+    def _pulled_back(self) -> Arithmetic:
         """From a step's operands and its float results' cotangents, to the wanted slopes."""
         n_operand = len(self._step.in_avals)
 
@@ -225,6 +225,7 @@ class Kernels:
         varied = operands.where(self.varies)
         avals = self._avals.where(self.varies)
         step = self._backward_step
+        assert step is not None
         n_sum = len(varied.constants)
         n_carry = len(varied.carry)
 

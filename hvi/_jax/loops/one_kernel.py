@@ -157,8 +157,8 @@ class OneKernel(Looping):
         shapes = tuple(a.shape for a in jax.tree.leaves(small))
         key = contents(scan.step), tuple(map(tuple, varies)), shapes
         if key not in self._tried:
-            kernels = Kernels(scan.step, varies)
             try:
+                kernels = Kernels(scan.step, varies)
                 self._try(kernels, scan._replace(n_step=_TRIAL_STEPS), small)
             except Unfit as reason:
                 self._tried[key] = None
@@ -170,7 +170,6 @@ class OneKernel(Looping):
 
     def _try(self, kernels: Kernels, scan: Scan, operands: Operands) -> None:
         """Raise `Unfit` unless the kernels run here, and give XLA's values and slopes."""
-        with_slopes = any(jax.tree.leaves(kernels.varies))
 
         def with_gradient(results: Scanned, pull_back: PullBack) -> PyTree:
             rng = np.random.default_rng(1)
@@ -178,12 +177,12 @@ class OneKernel(Looping):
             return results, pull_back(bars)
 
         def by_kernels(operands: Operands) -> PyTree:
-            if with_slopes:
+            if kernels.has_slopes:
                 return with_gradient(*_by_kernels(kernels, scan.n_step, operands))
             return kernels.forward(operands, scan.n_step, keep=False)[0]
 
         def by_xla(operands: Operands) -> PyTree:
-            if with_slopes:
+            if kernels.has_slopes:
                 return with_gradient(*_by_xla(scan, kernels.varies, operands))
             return scan.plain(operands)
 
@@ -200,7 +199,7 @@ class OneKernel(Looping):
         with ThreadPoolExecutor() as threads:
             found = threads.submit(results_of, by_kernels, [0])
             expected = threads.submit(results_of, by_xla, [0, *_NUDGES])
-        if isinstance(found.exception(), Unfit | None):
+        if found.exception() is None:
             jax.tree.map(_require_alike, *found.result(), *expected.result())
             return
         # Mosaic has no one kind of error for what it lacks, or for a card that is too old.
