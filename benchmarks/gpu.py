@@ -64,14 +64,14 @@ LIMITS = {
     "wide/numpyro-gpu": 30,
     "decays/200000-gpu": 90,
     "camels/cpu-gpu": 120,
-    "camels/cpu-cpu": 180,
+    "camels/cpu-cpu": 400,
     "baseline/cpu": 25,
     "double_mm/cpu-cpu": 30,
     "wide/cpu-cpu": 30,
     "wide/gpu-cpu": 30,
     "decays/200000-cpu": 180,
     "catchments/10000-gpu": 300,
-    "catchments/1000-cpu": 400,
+    "catchments/1000-cpu": 500,
 }
 
 

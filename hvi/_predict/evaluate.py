@@ -98,13 +98,16 @@ def visit_at(objective: Objective, chunk: Chunk, drawn: Drawn) -> Visit:
     return Visit(objective, chunk, drawn, *placed)
 
 
-def chunk_width(selection: Selection, objective: Objective, n_draw: int) -> int:
-    """A number of observed sites whose draws fit in a bounded amount of memory."""
+def chunk_width(selection: Selection, objective: Objective, n_draw: int, kept: int = 0) -> int:
+    """A number of observed sites whose draws fit in a bounded amount of memory.
+
+    `kept` is the bytes of each site's results that the caller holds.
+    """
     sample = selection.prob.prepare(selection.chunk(0, 2).data)
     of_data = site_bytes(sample.by_site)
     most = objective.places.P.sites_at_once(
         _CHUNK_BYTES // (of_data * n_draw + 1),
-        lambda: n_draw * (of_data + objective.model.run_bytes(sample.for_f.take())),
+        lambda: kept + n_draw * (of_data + objective.model.run_bytes(sample.for_f.take())),
     )
     return even_width(selection, objective, most)
 

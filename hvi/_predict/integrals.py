@@ -14,8 +14,9 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from hvi._data.batch import Batch, padded
-from hvi._devices.placement import BY_SITE, fetch, host_places
+from hvi._data.batch import Batch
+from hvi._devices.placement import BY_SITE, fetch
+from hvi._devices.threads import n_core, side_by_side
 from hvi._guide.alone import under_users_priors
 from hvi._guide.guide import Guide
 from hvi._guide.latents import SITES
@@ -23,12 +24,14 @@ from hvi._guide.state import State, Values
 from hvi._jax.static import program
 from hvi._model.parameters import ZETA_AXES
 from hvi._objective.loss import Objective
+from hvi._objective.tiles import is_tiled
 from hvi._predict.evaluate import Drawn, Visit, chunk_width, visit_at
 from hvi._predict.selection import Chunk, Selection
 from hvi._problem.alone import takes_users_priors, with_true_priors
 from hvi._types import Arrays
 
 _WIDE_EVERY, _WIDER = 4, 1.5
+_COPIES = 2  # of all the ratios of a chunk, that a caller holds
 ROUND = 2 * _WIDE_EVERY  # so many draws in a row hold the whole mixture, in opposite pairs
 
 
@@ -95,22 +98,28 @@ def site_ratios(
         for latent in guide.latents
         if not latent.plate
     }
-    # Chunks and their noise are those of one device, so that a mesh changes no result.
-    alone = dataclasses.replace(objective, places=host_places())
-    size, width = len(guide.pars.M), chunk_width(selection, alone, n_draw)
-    index = padded(width, objective.places.padded(width, "sites"))
+    size = len(guide.pars.M)
+    kept = _COPIES * 8 * (size + 2) * n_draw * n_round * ROUND
+    width = chunk_width(selection, objective, n_draw, kept)
     wide = 1 + _WIDER / math.sqrt(max(size, 1))
+    seed = rng.integers(1 << 32, size=2).tolist()
 
-    def ratios(chunk: Chunk) -> Iterator[Ratios]:
-        chunk = chunk._replace(batch=chunk.batch.map(lambda a: np.take(a, index, axis=-1)))
+    def visits(chunk: Chunk) -> Iterator[tuple[Visit, np.ndarray]]:
         batch = place.put(chunk.batch.for_M, BY_SITE)
+        # A site's noise follows its id, so that chunks and devices change no result.
+        of_sites = [np.random.default_rng([*seed, one]) for one in chunk.batch.identity.tolist()]
         for pair in range(n_round * _WIDE_EVERY):
-            eps = rng.standard_normal((size, n_draw, width)).astype(dtype).take(index, axis=-1)
-            eps *= 1 if pair % _WIDE_EVERY else wide
+            eps = np.stack([one.standard_normal((size, n_draw)) for one in of_sites], axis=-1)
+            eps = eps.astype(dtype) * (1 if pair % _WIDE_EVERY else wide)
             for own in (eps, -eps):
                 noise = shared | {SITES: own}
                 noise = place.put(noise, {name: guide.noise_axes[name] for name in noise})
                 drawn = _drawn(objective, guide, values, batch, noise)
-                yield _ratios(visit_at(objective, chunk, drawn), own.astype(float), wide)
+                yield visit_at(objective, chunk, drawn), own.astype(float)
+
+    def ratios(chunk: Chunk) -> Iterator[Ratios]:
+        n_thread = n_core() if is_tiled(objective, chunk.batch, n_draw * width) else 1
+        each = side_by_side(lambda job: _ratios(*job, wide), visits(chunk), n_thread)
+        return (found for _, found in each)
 
     return ((chunk, ratios(chunk)) for chunk in selection.chunks(width, True))
