@@ -119,11 +119,11 @@ def _local(backend: str) -> list[Device]:
         return []
 
 
-def why_no_gpu() -> str:
-    """And what to do about it."""
+def why_no_gpu(consequence: str = "") -> str:
+    """With what follows from it, and what to do."""
     if _start_failure():
-        return f"JAX could not start the GPU. It says: {_start_failure()}"
-    return f"JAX sees no GPU. {_GPU_HELP}"
+        return f"JAX could not start the GPU{consequence}. It says: {_start_failure()}"
+    return f"JAX sees no GPU{consequence}. {_GPU_HELP}"
 
 
 def why_no_cpu() -> str:
@@ -145,7 +145,7 @@ def local_gpus() -> list[Device]:
 
 @functools.cache
 def _warn_no_gpu() -> None:
-    warn(f"The CPU is used, since {why_no_gpu()}", DeviceWarning)
+    warn(why_no_gpu(", so the CPU is used"), DeviceWarning)
 
 
 def gpu_device(i: int = 0, force: bool = False) -> DeviceMover:
@@ -162,7 +162,7 @@ def gpu_device(i: int = 0, force: bool = False) -> DeviceMover:
     gpus = _local("gpu")
     if not gpus:
         if force:
-            raise RuntimeError(f"force=True rules out the CPU, and {why_no_gpu()}")
+            raise RuntimeError(why_no_gpu(", and force=True rules out the CPU"))
         _warn_no_gpu()
         return cpu_device()
     if i >= len(gpus):

@@ -90,3 +90,14 @@ def test_ctrl_c_keeps_the_placements_so_far(usual_sigint, monkeypatch):
 def test_bad_candidates_are_refused():
     with pytest.raises(TypeError, match=r"list of hvi\.GDevs"):
         hvi.compare_placements(check.problem(), SOLVER, [hvi.cpu_device()])
+
+
+def test_under_site_effects_the_steps_of_messages_are_timed(monkeypatch):
+    prob = check.problem().replace(approx=hvi.SiteEffectsApproximation())
+    internals.patch(monkeypatch, "trial_step", pytest.fail)
+    internals.patch(monkeypatch, "available_placements", lambda _: [hvi.GDevs(), split()])
+    times = hvi.compare_placements(prob, SOLVER, show=False)
+    assert all(p.stage_M > 0 and p.stage_P > 0 for p in times.placements)
+    internals.patch(monkeypatch, "timed", pytest.fail)
+    fit = check.solve_quietly(prob, SOLVER, gdevs="auto")
+    assert fit.info.devices == check.device_names(times.best.gdevs)

@@ -71,3 +71,18 @@ def test_calls_narrow_where_memory_runs_out(gpu, monkeypatch):
 
 def test_a_checkpoint_from_the_cpu_resumes(gpu, tmp_path):
     checks.check_resume(gpu, tmp_path / "fit.ckpt")
+
+
+@pytest.mark.parametrize("name", checks.PROBLEMS)
+def test_other_kinds_of_problem(gpu, name):
+    checks.check_first_steps(name, hvi.GDevs(gpu, gpu))
+
+
+def test_the_network_may_stay_on_the_cpu(gpu):
+    checks.check_first_steps("network", hvi.GDevs(gdev_P=gpu))
+
+
+def test_auto_times_the_steps_of_messages():
+    times = hvi.compare_placements(checks.PROBLEMS["groups"](), hvi.HybridPosteriorSolver())
+    assert sum("gpu" in one.name for one in times.placements) >= 3
+    assert all(0 < one.stage_P < one.step + 1 for one in times.placements)

@@ -7,6 +7,8 @@ import pytest
 from support import internals
 from support import kernel_checks as checks
 
+import hvi
+
 CPU = jax.devices("cpu")[0]
 NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name == "gr4j")) for name in checks.MODELS]
 
@@ -58,19 +60,20 @@ def test_a_masked_step_with_an_infinite_slope_leaves_the_gradient_finite(emulate
         (lambda v, rain: jnp.sort(v)[0] * rain, "uses sort"),
         (lambda v, rain: v[(rain > 1).astype(int)], "indexes an array"),
         (lambda v, rain: jnp.sin(rain * v[0] * jnp.arange(300.0) / 300).sum(), "over 256 numbers"),
-        (lambda v, rain: jnp.log(jnp.where(rain > 0.05, -1, 1) * v[0]), None),
     ],
 )
 def test_what_cannot_be_a_kernel_runs_as_xlas_loop(emulated, output, reason):
     case = checks.of_step(lambda a, v, state, s, rain: (state, a * output(v, rain)))
-    if reason is None:  # nothing can be learned from a trial in which all is NaN
-        run, values, looping = checks.prepared(case, CPU)
-        jax.eval_shape(run, *values)
-        assert "not finite" in min(looping.notes)
-        return
     (note,) = checks.check_against_vmap(case, CPU, (2, 3))
     assert note.startswith("XLA's loop, because")
     assert reason in note
+
+
+def test_a_trial_in_which_nothing_is_finite_proves_nothing(emulated):
+    case = checks.of_step(lambda a, v, state, s, rain: (state, a * jnp.log(rain - 273)))
+    run, values, looping = checks.prepared(case, CPU)
+    jax.eval_shape(run, *values)
+    assert "not finite" in min(looping.notes)
 
 
 def test_a_kernel_that_is_wrong_is_not_used(emulated, monkeypatch):
@@ -98,3 +101,10 @@ def test_calls_narrow_where_memory_runs_out(monkeypatch):
 @pytest.mark.slow
 def test_a_checkpoint_from_the_cpu_resumes(monkeypatch, tmp_path):
     checks.check_resume(internals.pretend_gpu(monkeypatch, 1 << 30), tmp_path / "fit.ckpt")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["network", "time_varying", "windows", "gradients"])
+def test_other_kinds_of_problem(monkeypatch, name):
+    gpu = internals.pretend_gpu(monkeypatch, 1 << 30)
+    checks.check_first_steps(name, hvi.GDevs(gpu, gpu))

@@ -7,7 +7,8 @@ from numpy.testing import assert_allclose
 
 import hvi
 from hvi.examples import carbon_pools, gr4j, hbv
-from support import internals
+from support import buckets, internals
+from support.common import quietly
 
 FUSED = {"one GPU kernel for all steps"}
 N_STEP = 50
@@ -168,9 +169,9 @@ def check_operations(device):
 
 def check_fit(device):
     """A default fit of a stepped model, and what follows it, agree with those on the CPU."""
-    from support.buckets import bucket_problem, sites
-
-    prob = bucket_problem(sites(lengths=[131, 90, 131, 131, 70, 131])[0], approx=None)
+    prob = buckets.bucket_problem(
+        buckets.sites(lengths=[131, 90, 131, 131, 70, 131])[0], approx=None
+    )
     prob = prob.replace(likelihood_weight="auto")
     gdevs = hvi.GDevs(device, device)
     solver = hvi.HybridPosteriorSolver()
@@ -190,9 +191,7 @@ def check_fit(device):
 
 def check_hmc(device):
     """NUTS runs the kernels inside loops of its own."""
-    from support.buckets import bucket_problem
-
-    fit = hvi.solve(bucket_problem(approx=None), hvi.HybridPosteriorSolver(), key=0)
+    fit = hvi.solve(buckets.bucket_problem(approx=None), hvi.HybridPosteriorSolver(), key=0)
     chains = hvi.sample_hmc(0, fit, n_chain=2, n_warmup=60, n_sample=60, devices=[device])
     expected = np.asarray(hvi.predict_hvi(0, fit).theta_M)
     found = np.asarray(chains.theta_M)
@@ -201,9 +200,7 @@ def check_hmc(device):
 
 def check_narrowing(device, monkeypatch):
     """A fit and a prediction that run out of memory go on in narrower calls, to the same result."""
-    from support.buckets import bucket_problem, sites
-
-    prob = bucket_problem(sites(n_site=12)[0], approx=None)
+    prob = buckets.bucket_problem(buckets.sites(n_site=12)[0], approx=None)
     gdevs = hvi.GDevs(device, device)
 
     def results():
@@ -237,3 +234,44 @@ def check_resume(device, path):
     fit = hvi.solve(prob, solver, key=0, gdevs=hvi.GDevs(device, device), **options)
     assert seen[0] == 4
     assert fit.info.converged
+
+
+def _with_a_network():
+    def day(theta, state, x):
+        stress = jax.nn.sigmoid(theta["law"](jnp.atleast_1d(state["store"] / 10))[0])
+        return buckets.day(theta | {"gain": 2 * stress}, state, x)
+
+    f = hvi.StepModel(day, buckets.empty, buckets.routed)
+    networks = {"law": hvi.MLP.create(0, [1, 8, 1])}
+    priors = {name: buckets.PRIORS[name] for name in ("k", "lag")}
+    return buckets.bucket_problem(f=f, networks=networks, theta_P={}, priors=priors, approx=None)
+
+
+def _grouped():
+    data = buckets.sites()[0].replace(groups={"region": np.arange(6) // 2})
+    return buckets.bucket_problem(data, approx=hvi.SiteEffectsApproximation(groups=["region"]))
+
+
+PROBLEMS = {
+    "network": _with_a_network,
+    "groups": _grouped,
+    "time_varying": lambda: buckets.bucket_problem(time_varying="k", approx=None),
+    "windows": lambda: buckets.bucket_problem(window=60, approx=None),
+    "gradients": buckets.bucket_problem,
+    "carbon_pools": lambda: carbon_pools.problem(carbon_pools.synthetic(0, 6, 400)),
+}
+
+
+def check_first_steps(name, gdevs):
+    """The steps of a fit and a prediction are the CPU's, and run as kernels."""
+    prob = PROBLEMS[name]()
+    solver = hvi.HybridPosteriorSolver()
+    on_cpu, on_gpu = (
+        quietly(hvi.solve, prob, solver, key=0, epochs=6, gdevs=one) for one in (None, gdevs)
+    )
+    assert {on_gpu.info.time_loop} == FUSED
+    assert_allclose(on_gpu.losses[0], on_cpu.losses[0], rtol=1e-3)
+    assert_allclose(on_gpu.losses, on_cpu.losses, rtol=0.05)
+    expected, found = (hvi.predict_hvi(0, on_cpu, gdevs=one).y for one in (None, gdevs))
+    for name, y in found.items():
+        assert_allclose(y, expected[name], rtol=1e-3, atol=1e-3)
