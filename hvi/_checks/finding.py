@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple, TypeVar, cast
 
 from hvi._devices.movers import GDevs
-from hvi._devices.placement import places_of
+from hvi._devices.placement import host_places, places_of
 from hvi._errors import warn
 from hvi._objective.loss import Objective
 from hvi._problem.problem import HybridProblem
@@ -41,7 +41,7 @@ class Examined:
     Attributes:
         info: How the fit went, if that is known.
         key: For the inspections that draw.
-        gdevs: Where those run the network and the process model.
+        gdevs: Where those run the network and the process model. None is the host.
         shared: What several inspections read and one has worked out, by the function that did.
     """
 
@@ -53,7 +53,8 @@ class Examined:
 
     @property
     def objective(self) -> Objective:
-        return Objective(self.prob.model, places_of(self.gdevs))
+        places = host_places() if self.gdevs is None else places_of(self.gdevs)
+        return Objective(self.prob.model, places)
 
     def once(self, work: Callable[[Examined], T]) -> T:
         """`work(self)`, which runs only for the first inspection that asks for it."""

@@ -69,3 +69,18 @@ def test_requests_of_similar_sizes_share_their_programs(compilations):
     with compilations() as seen:
         assert [predict(n) for n in (5, 6, 7)] == [5, 6, 7]
     assert seen == []
+
+
+@pytest.mark.parametrize("approx", [hvi.SiteEffectsApproximation(), hvi.MeanHVIApproximation()])
+def test_a_fit_needs_no_cpu_where_both_stages_are_elsewhere(monkeypatch, approx):
+    """As under JAX_PLATFORMS=cuda. The checks after a fit must not lose it."""
+    prob = toys.problem(approx=approx, test_data=toys.sites(seed=1))
+    device = jax.devices("cpu")[1]
+    for module in ("movers", "placement"):
+        monkeypatch.setattr(f"hvi._devices.{module}.local_cpus", list)
+    gdevs = hvi.GDevs(device, device)
+    fit = toys.solve(prob, hvi.HybridPosteriorSolver(), epochs=None, gdevs=gdevs)
+    assert fit.info.converged
+    assert toys.solve(prob, patience=2, gdevs=gdevs).info.steps
+    assert hvi.predict_hvi(0, fit, gdevs=gdevs).y.data.devices() == {device}
+    assert np.isfinite(hvi.score(0, fit, gdevs=gdevs).rmse)

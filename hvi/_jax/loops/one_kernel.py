@@ -195,10 +195,11 @@ class OneKernel(Looping):
                 each = [jax.device_put(_nudged(rng, operands, sd), self.device) for sd in nudges]
                 return jax.device_get(list(map(compiled, each)))
 
-        # Other threads are outside the trace that is under way, and they compile side by side.
-        with ThreadPoolExecutor() as threads:
-            found = threads.submit(results_of, by_kernels, [0])
-            expected = threads.submit(results_of, by_xla, [0, *_NUDGES])
+        # Another thread is outside the trace that is under way. There is only one, since Mosaic
+        # changes the environment as it loads, and XLA then can fail to start its assembler.
+        with ThreadPoolExecutor(1) as thread:
+            found = thread.submit(results_of, by_kernels, [0])
+            expected = thread.submit(results_of, by_xla, [0, *_NUDGES])
         if found.exception() is None:
             jax.tree.map(_require_alike, *found.result(), *expected.result())
             return
