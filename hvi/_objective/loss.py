@@ -20,7 +20,7 @@ import numpy as np
 from jaxtyping import Float, UInt32
 
 from hvi._data.batch import BATCH_AXES, Batch
-from hvi._devices.placement import BY_DRAW, Places
+from hvi._devices.placement import BY_DRAW, Places, host
 from hvi._errors import warn
 from hvi._guide.guide import Guide
 from hvi._guide.state import Role, Slot, Values
@@ -90,6 +90,11 @@ class Objective:
     @property
     def programs(self) -> Programs:
         return self.model.programs
+
+    def sites_at_once(self, in_cache: int, site_bytes: Callable[[], int]) -> int:
+        """`Place.sites_at_once`, where the process model runs."""
+        place = self.places.P if self.model.process.traceable else host()
+        return place.sites_at_once(in_cache, site_bytes)
 
     @property
     def looping(self) -> Looping:

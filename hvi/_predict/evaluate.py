@@ -105,7 +105,7 @@ def chunk_width(selection: Selection, objective: Objective, n_draw: int, kept: i
     """
     sample = selection.prob.prepare(selection.chunk(0, 2).data)
     of_data = site_bytes(sample.by_site)
-    most = objective.places.P.sites_at_once(
+    most = objective.sites_at_once(
         _CHUNK_BYTES // (of_data * n_draw + 1),
         lambda: kept + n_draw * (of_data + objective.model.run_bytes(sample.for_f.take())),
     )

@@ -197,7 +197,7 @@ class Predictor:
         work += 0 if spread is None else 2 * unit * len(spread.factor) * len(prob.model.pars.M)
         if chunk_size is None:
             work += self.site_bytes
-            chunk_size = places.P.sites_at_once(
+            chunk_size = self.objective.sites_at_once(
                 _CHUNK_BYTES // max(work, 1),
                 lambda: work + (n_draw * prob.model.run_bytes(sample.for_f.take()) if run else 0),
             )

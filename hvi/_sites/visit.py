@@ -232,7 +232,7 @@ def moments_by_gradients(eps: Points, gradient: Points, weights: ByPoint) -> Mom
 
 
 def blended(
-    space: Space, by_gradients: Moments, by_values: Moments, tally: Tally, frame: Matrices
+    space: Space, by_gradients: Moments, by_values: Moments, tally: Tally, proposal: Proposal
 ) -> Moments:
     """The two estimates, each weighted by its precision: values + inv(I + R / 2) (their gap).
 
@@ -247,7 +247,8 @@ def blended(
     chance = settings.agreement**2 * variance * pooling + settings.tolerance**2
     doubt = space.own * xp.max(xp.maximum(tally.gap**2 * (1 - pooling) / chance - 1, 0), axis=0)
     # A step in a shared coordinate takes the site along, so its gradient has a part of the doubt.
-    along = times(inverse_frame(space, frame), space.own[:, None] * frame)
+    frame = proposal.frame
+    along = times(proposal.whiten, space.own[:, None] * frame)
     noise = times(flip(frame), tally.roughness, frame) / settings.value_noise
     noise = noise + times(flip(along), doubt[:, None] * along)
     trust = inverse(eye_like(noise) + noise)
@@ -348,7 +349,7 @@ def update(
         gap_square=_running(tally.gap_square, gap**2, memory),
         lost=_running(tally.lost, 1 - finite.mean(axis=0, dtype=float), rate),
     )
-    target = blended(space, by_gradients, by_values, tally, proposal.frame)
+    target = blended(space, by_gradients, by_values, tally, proposal)
     better, share = moved(space, factors, proposal, target, seen * xp.minimum(rate / power, 1))
     if not all(space.has_effect):
         offsets = found.u - proposal.mean[:, None]

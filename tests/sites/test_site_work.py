@@ -188,7 +188,9 @@ def test_rough_gradients_give_way_to_the_values():
     tally = visit.Tally.empty(2, 1)._replace(roughness=np.diag([0.0, 6.0])[..., None])
     zeros = np.zeros((2, 2, 1))
     estimates = visit.Moments(np.ones((2, 1)), zeros), visit.Moments(np.zeros((2, 1)), zeros)
-    found = visit.blended(space_of(True, True), *estimates, tally, np.eye(2)[..., None])
+    frame = np.eye(2)[..., None]
+    proposal = visit.Proposal(None, frame, frame, None, None)
+    found = visit.blended(space_of(True, True), *estimates, tally, proposal)
     assert_allclose(found.mean[:, 0], [1, 0.25])
 
 

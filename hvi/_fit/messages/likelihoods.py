@@ -16,13 +16,13 @@ from hvi._data.batch import BATCH_AXES, Batch, Inner, padded, parts, site_bytes
 from hvi._devices.hosts import Hosts
 from hvi._devices.placement import BY_PARTICLE, BY_SITE, Places, fetch, host
 from hvi._fit.messages.inner import InnerNetworks, Weights
+from hvi._fit.messages.reading import Reader
 from hvi._jax.arrays import namespace
 from hvi._jax.settings import is_out_of_memory
 from hvi._model.parameters import ZETA_AXES, Layout, Parameters, Zeta
 from hvi._objective.gradient import cotangent
 from hvi._objective.loss import Objective
 from hvi._objective.tiles import is_tiled
-from hvi._predict.selection import select
 from hvi._problem.failures import attempt
 from hvi._problem.model import Model
 from hvi._problem.problem import HybridProblem
@@ -33,7 +33,6 @@ Sites: TypeAlias = Int[np.ndarray, " site"]
 _BYTES_AT_ONCE = 16 << 20  # of a chunk's data, as the process model holds them
 _WIDTHS = (8, 4096)  # of a chunk; a wider one's arrays leave the processor's cache
 _MEMORY_SHARE = 8  # data stay in a memory if they take at most one of so many parts of it
-_MOST_TURNS = 1 << 24  # so that a number and a count of visits add up within 32 bits
 _FEW_CHUNKS = 8
 _KEPT_PASSES = 2  # so many passes' chunks stay in memory: the regular ones, and some others
 
@@ -171,8 +170,8 @@ class Likelihoods:
         self.is_threaded = bool(tiled or alone or places.P.platform != "cpu")
         resident = not data.on_disk and 0 < n_bytes * len(own) <= host().memory() // _MEMORY_SHARE
         self._stays = resident and n_bytes * len(own) <= places.P.memory() // _MEMORY_SHARE
-        self._reader = _Reader(prob, places, own if resident else None)
-        self._cut(prob.n_batch or places.P.sites_at_once(int(in_cache), working_bytes))
+        self._reader = Reader(prob, places, own if resident else None)
+        self._cut(prob.n_batch or self.objective.sites_at_once(int(in_cache), working_bytes))
 
     def _cut(self, most: int) -> None:
         """Into equal chunks of about `most` sites."""
@@ -252,44 +251,3 @@ class Likelihoods:
             inner.append(fetch(slopes.inner))
         found = Evaluation(u, *joined(results, *u.shape[1:]))
         return found, jax.tree.map(lambda *a: sum(a) / u.shape[1], *inner)
-
-
-class _Reader:
-    """Reads chunks of sites. The run of them that is `resident` is prepared only once."""
-
-    def __init__(self, prob: HybridProblem, places: Places, resident: Sites | None) -> None:
-        self._prob = prob
-        self._places = places
-        self._resident = resident
-        if resident is not None:
-            self._whole = self._prepared(resident, len(resident))
-
-    def _prepared(self, positions: Sites, width: int) -> Batch:
-        selection = select(self._prob, i_sites=positions)
-        selection = dataclasses.replace(selection, place=self._places.M)
-        batch = selection.chunk(0, width, True).batch
-        # The number decides which window a site begins with, which must not depend on its position.
-        for_P = batch.for_P._replace(drift=None, number=batch.identity % np.uint32(_MOST_TURNS))
-        return for_P._replace(xM=batch.xM, series=batch.series)
-
-    def __call__(
-        self, width: int, key: bytes
-    ) -> tuple[Batch, UInt32[np.ndarray, " site"], Float[np.ndarray, " site"]]:
-        """The sites whose positions are in `key`, with their identities and their `counts`."""
-        prob = self._prob
-        index = np.frombuffer(key, np.intp)
-        weight = (np.arange(width) < len(index)).astype(prob.model.dtype)
-        if self._resident is None:
-            positions, index = np.unique(index, return_inverse=True)
-            batch = self._prepared(positions, width)
-        else:
-            index = index - self._resident[0]
-            batch = self._whole
-        batch = batch.map(lambda a: np.take(a, index[padded(len(index), width)], axis=-1))
-        counts = np.vstack([mask.reshape(-1, width) for mask in batch.mask.values()]).sum(0)
-        if prob.likelihood_weight != "auto":
-            counts = counts * prob.likelihood_weight
-        for_P = batch.for_P._replace(weight=weight)
-        if not prob.model.window:
-            for_P = self._places.P.put(for_P, BATCH_AXES)
-        return for_P._replace(xM=batch.xM, series=batch.series), batch.identity, counts

@@ -22,9 +22,9 @@ from hvi._jax.jaxpr import CALLS, Equation, Program, bind, called, replay, scan_
 from hvi._jax.loops.elementary import FORMULAS, NATIVE, converted_flag
 
 _MOST_NUMBERS = 256  # in one array, which is as many as a thread has registers
-_MOST_OPERATIONS = 12_000  # so many take about as long to compile as they then save in a fit
-# Each result is a sum of some numbers of the data. The value says how many first operands are data,
-# where the others are indices.
+_MOST_OPERATIONS = 12_000  # each takes about a millisecond to compile, once more for the trial
+# Operations each of whose results is a sum of some numbers. From the count of their operands, these
+# give the positions of those that hold the numbers. The others are indices.
 _LINEAR: dict[str, Callable[[int], list[int]]] = {
     **dict.fromkeys(
         (
