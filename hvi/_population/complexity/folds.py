@@ -23,6 +23,7 @@ from hvi._sites.stacks import Matrices, Vectors, apply, diagonal, flip
 
 _N_FOLD = 5  # so each copy sees 80% of the sites, and predicts nearly as well as the whole
 _STRENGTHS = 3.0 ** np.arange(6)  # times the stated precision; the last leaves almost a constant
+_CLEAR_GAIN = 2.0  # nats; less is the noise of the copies' training, which rounding can decide
 _FIRST_ITERATIONS = 100  # of L-BFGS, from random weights
 _FURTHER_ITERATIONS = 40  # from those of the strength before
 _SCORING_STEPS = 4
@@ -106,14 +107,14 @@ class ChosenByFolds(Complexity):
         return _Copies(betas, values)
 
     def _best(self, training: _Training, g: Network, copies: _Copies) -> tuple[Network, _Copies]:
-        """The prior is made stronger for as long as the sites left out are predicted better."""
+        """The prior is made stronger while the sites left out are predicted clearly better."""
         best = None
         least = np.inf
         for strength in _STRENGTHS:
             network = g.with_form(np.array(strength))
             copies = self._trained(training, network, copies.betas, _FURTHER_ITERATIONS)
             misfit = training.misfit.at(copies.values)[0].sum()
-            if best is not None and not misfit < least:
+            if best is not None and not misfit < least - _CLEAR_GAIN:
                 break
             best = network, copies
             least = misfit
