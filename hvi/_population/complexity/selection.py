@@ -195,8 +195,9 @@ class _Search:
             if self.regression.n_fitted(Kind.SURFACE) > _WORTH_REFINING:
                 self._add({Kind.SURFACE: self._surface()}, replacing=Kind.SURFACE)
         self.regression.settle(_LAST_UPDATES)
-        # A slope rests on all sites, and a narrower prior would make new sites too certain.
-        self.regression.centre_priors(kind for kind in Kind if kind is not Kind.SLOPE)
+        # These can rest on the few sites at one end of a covariate. The others rest on many, and
+        # narrower priors for them would make new sites too certain.
+        self.regression.centre_priors((Kind.CURVE, Kind.RIPPLE, Kind.STEP))
 
     def open_slopes(self, elsewhere: Float[np.ndarray, " covariate"]) -> None:
         """Shrink a slope less where its covariate is known to matter.
