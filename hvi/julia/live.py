@@ -181,7 +181,6 @@ def solve(
         epochs: Passes over the sites. HVI.jl does not shuffle, and skips a last partial batch.
         gdevs: Where the network and the process model run, as MLDataDevices' devices.
             "auto" is the CPU here.
-            "auto" is a GPU if JAX sees one.
         callback: As in `hvi.solve`.
         f: As in `to_julia`.
         alg: Julia code for the optimiser, such as "AdamW(0.01)", in place of the solver's.
@@ -279,7 +278,6 @@ def predict_hvi(
         n_sample_pred: The number of draws.
         gdevs: Where the network and the process model run, as MLDataDevices' devices.
             "auto" is the CPU here.
-            "auto" is a GPU if JAX sees one.
         f: As in `to_julia`.
         drop: As in `to_julia`.
         engine: As in `to_julia`.
