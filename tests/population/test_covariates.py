@@ -48,16 +48,20 @@ def sites(x, y, at, **options):
     return hvi.SiteData(x, {"t": T}, y, y_sd=0.2, **options).subset(at)
 
 
-@functools.cache
-def problem(g=None):
-    x, _, y = study()
+def problem_of(data, g=None):
     return hvi.HybridProblem(
         f=line,
         g=g,
-        train_data=sites(x, y, FITTED),
+        train_data=data,
         theta_M={"a": 0.0, "b": 0.0},
         priors=dict.fromkeys("ab", dist.Normal(0, 2)),
     )
+
+
+@functools.cache
+def problem(g=None):
+    x, _, y = study()
+    return problem_of(sites(x, y, FITTED), g)
 
 
 def fit_of(data, g=None):
@@ -118,14 +122,20 @@ def test_as_many_idle_covariates_as_sites_hide_no_effect():
         idle = np.random.default_rng(100 + seed).normal(size=(len(x), 21))
         wide = np.hstack([x, idle])
         data = sites(wide, y, np.arange(30))
-        prob = hvi.HybridProblem(
-            f=line, train_data=data, theta_M=problem().theta_M, priors=problem().priors
-        )
-        fit = hvi.solve(prob, SOLVER, key=0)
+        fit = hvi.solve(problem_of(data), SOLVER, key=0)
         centres = np.asarray(hvi.predict_point_hvi(fit, sites(wide, y, NEW)).theta_M)
         assert np.std(centres[:, 0] - 0.5 * x[NEW, 0]) < 0.25  # half the effect's own sd
         sds = np.asarray(hvi.sample_population(0, fit).sd).mean(axis=0)
         assert np.all(sds < 0.6)  # the scatter is at most 0.4, with all of the curve in it
+
+
+def test_more_covariates_than_sites_do_not_carry_the_scatter_away():
+    for seed in range(20):
+        x, _, y = study(seed)
+        wide = np.hstack([x, np.random.default_rng(100 + seed).normal(size=(len(x), 11))])
+        fit = hvi.solve(problem_of(sites(wide, y, np.arange(12))), SOLVER, key=0)
+        sds = np.asarray(hvi.sample_population(0, fit).sd).mean(axis=0)
+        assert np.all(sds < 1)  # the sites' values have sds of 0.6 and 0.4
 
 
 def test_the_band_of_an_effect_holds_its_curve(fit):

@@ -23,7 +23,7 @@ def regression_of(x, y):
     weights = np.full(len(y), NOISE**-2)
     response = Response(NO_SHARED_EFFECTS, 0, 1.0, weights, weights * y, 0.0)
     sizes = Sizes.of(x.shape[1], 1)
-    ((features, weights, _),) = selected(
+    ((features, weights, *_),) = selected(
         Dictionary(x), [response], [Variances(1 / 3, 1 / 3)], sizes
     )
     directions, offsets, loadings = features
@@ -146,6 +146,11 @@ def test_no_prior_is_left_centred_on_the_far_side_of_zero():
         return prior.shift[:, 0] / prior.precision[:, 0, 0] / means
 
     assert centres_over_means().min() < -1
-    regression.centre_priors([0])
-    assert_allclose(regression.weights[1:], means, atol=1e-10)
-    assert_allclose(centres_over_means(), 0.5, atol=0.6)
+    second_moments = regression.second_moments(0)
+    lost = regression.centre_priors()
+    assert_allclose(regression.weights[1:], means, atol=1e-3)
+    assert_allclose(centres_over_means(), 0, atol=1e-10)
+    assert_allclose(
+        regression.second_moments(0) + np.diag(lost.covariance)[1:], second_moments, 0.05
+    )
+    assert lost.residuals @ (y - regression.columns @ regression.weights) > 0

@@ -16,6 +16,7 @@ from hvi._population.complexity.adaptation import Complexity
 from hvi._population.complexity.dictionary import Dictionary
 from hvi._population.complexity.evidence import Evidence, Response, Shared
 from hvi._population.complexity.selection import PriorOfFeatures, Sizes, Variances, selected
+from hvi._population.complexity.unseen import as_residuals
 from hvi._population.population import Estimate, Population
 from hvi._population.shares import Shares
 from hvi._sites.factor import Factors
@@ -97,6 +98,7 @@ class ChosenFeatures(Complexity):
         n = population.g.n_global
         if not now.descent.trainable[n:].any():
             return now
+        now = population.at(now._replace(unseen=0 * now.unseen), now.beta, now.values)
         evidence = Evidence.of(population, now, factors, self._sample)
         shared = Shared(evidence)
         present = population.network(now).centres(now.beta)[0][n:, self._sample]
@@ -107,7 +109,7 @@ class ChosenFeatures(Complexity):
             for j, scale in enumerate(prior.layout.scale)
         ]
         variances = prior.variances(len(self._dictionary.varying) > 0)
-        features, weights, tails = zip(
+        features, weights, tails, unseen = zip(
             *selected(self._dictionary, responses, variances, sizes), strict=True
         )
         _, weights, form = prior.network(features, np.array(weights)).split(self._dtype)
@@ -116,4 +118,9 @@ class ChosenFeatures(Complexity):
         beta = np.concatenate([now.beta[:n], weights.ravel()])
         added = np.concatenate([np.zeros(n), prior.weight_prior_sd * np.ravel(tails)])
         now = population.at(now._replace(form=form, tails=added), beta, now.values)
-        return mode.relinearised(population, now, factors, np.random.default_rng(0))
+        now = mode.relinearised(population, now, factors, np.random.default_rng(0))
+        moves = np.zeros(now.unseen.shape)
+        moves[n:, self._sample] = prior.layout.scale[:, None] * np.array(unseen)
+        values = population.network(now).centres(beta)[0]
+        moves = as_residuals(moves, values, population, now, factors)
+        return population.at(now._replace(unseen=np.nan_to_num(moves)), beta, now.values)

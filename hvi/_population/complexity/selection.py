@@ -17,7 +17,7 @@ from hvi._model.adaptive import Features
 from hvi._population.complexity import dictionary as shapes
 from hvi._population.complexity.dictionary import Block, Dictionary, n_unit_for
 from hvi._population.complexity.evidence import Response
-from hvi._population.complexity.shrinkage import Family, Regression, Total
+from hvi._population.complexity.shrinkage import Family, Lost, Regression, Total
 
 # So many curved features keep a posterior. What the data inform less is held at its mean.
 _CURVED = 16
@@ -100,11 +100,13 @@ class Selection(NamedTuple):
     Attributes:
         weights: Those of the features, which are standard normal a priori.
         tails: The sd to add to each, for what a normal posterior lacks.
+        unseen: Moves of the sites' centres that undo what the choice of features has memorised.
     """
 
     features: Features
     weights: Float[np.ndarray, " weight"]
     tails: Float[np.ndarray, " weight"]
+    unseen: Float[np.ndarray, " site"]
 
 
 def _joined(sizes: Sizes, blocks: list[Block]) -> Features:
@@ -127,7 +129,13 @@ def _joined(sizes: Sizes, blocks: list[Block]) -> Features:
 
 
 class _Search:
-    """A regression, and the blocks that have joined it."""
+    """A regression, and the blocks that have joined it.
+
+    Attributes:
+        lost: What it lost at the end, when its priors were centred.
+    """
+
+    lost: Lost
 
     def __init__(self, dictionary: Dictionary, response: Response, variances: Variances) -> None:
         self._dictionary = dictionary
@@ -195,9 +203,7 @@ class _Search:
             if self.regression.n_fitted(Kind.SURFACE) > _WORTH_REFINING:
                 self._add({Kind.SURFACE: self._surface()}, replacing=Kind.SURFACE)
         self.regression.settle(_LAST_UPDATES)
-        # These can rest on the few sites at one end of a covariate. The others rest on many, and
-        # narrower priors for them would make new sites too certain.
-        self.regression.centre_priors((Kind.CURVE, Kind.RIPPLE, Kind.STEP))
+        self.lost = self.regression.centre_priors()
 
     def open_slopes(self, elsewhere: Float[np.ndarray, " covariate"]) -> None:
         """Shrink a slope less where its covariate is known to matter.
@@ -210,18 +216,13 @@ class _Search:
         self.regression.loosen(Kind.SLOPE, bends + self.regression.informed(Kind.SLOPE) * elsewhere)
 
 
-def _prior_moments(
-    regression: Regression, mean_variance: float
-) -> tuple[Float[np.ndarray, " weight"], Float[np.ndarray, "weight weight"]]:
-    """The mean of the normal prior of all weights, and a block diagonal root of its covariance."""
-    means = [np.zeros(1)]
+def _prior_root(regression: Regression, mean_variance: float) -> Float[np.ndarray, "weight weight"]:
+    """A block diagonal root of the covariance of all weights' centred priors."""
     roots = [np.sqrt([[mean_variance]])]
     for family in regression.families:
         values, axes = np.linalg.eigh(family.prior.precision)
-        root = axes / np.sqrt(values[:, None])
-        means.append((root @ root.mT @ family.prior.shift[..., None]).ravel())
-        roots += list(root)
-    return np.concatenate(means), linalg.block_diag(*roots)
+        roots += list(axes / np.sqrt(values[:, None]))
+    return linalg.block_diag(*roots)
 
 
 def selected(
@@ -247,19 +248,19 @@ def _condensed(
 ) -> Selection:
     """The regression that a search has ended with, in few features.
 
-    With the weights' prior w = m + R z, z keeps the mean, the slopes, and the directions among
-    the other blocks that the data inform best. The first feature holds m and the rest of z.
+    With the weights' prior w = R z, z keeps the mean, the slopes, and the directions among
+    the other blocks that the data inform best. The first feature holds the rest of z.
     """
     regression = search.regression
-    mean, root = _prior_moments(regression, variances.mean)
+    root = _prior_root(regression, variances.mean)
     unweighted = regression.columns.T @ regression.columns
     gram = root.T @ (regression.gram + _TIE_BREAK * unweighted) @ root
     n_linear = 1 + len(dictionary.varying)
     linear = np.sort(np.argsort(-(np.diag(root)[:n_linear] ** 2), kind="stable")[: sizes.n_linear])
     curved = np.linalg.eigh(gram[n_linear:, n_linear:])[1][:, ::-1][:, : sizes.n_curved]
     kept = linalg.block_diag(np.eye(n_linear)[:, linear], curved)
-    z = np.linalg.solve(root, regression.weights - mean)
-    fixed = mean + root @ (z - kept @ (kept.T @ z))
+    z = np.linalg.solve(root, regression.weights)
+    fixed = root @ (z - kept @ (kept.T @ z))
 
     blocks = [dictionary.slopes, *(block for own in search.blocks.values() for block in own)]
     every = _joined(sizes, blocks)
@@ -272,8 +273,12 @@ def _condensed(
     tails = np.zeros(len(z))
     if len(dictionary.varying):
         tails[1:n_linear] = regression.tails(Kind.SLOPE) / np.abs(np.diag(root)[1:n_linear])
+    reading = np.linalg.solve(root.T, kept)  # the kept z, from w
+    lost = np.maximum(np.sum(reading * (search.lost.covariance @ reading), axis=0), 0)
+    tails = np.sqrt((tails @ kept) ** 2 + lost)
     weights = signs * (z @ kept)
-    return Selection(features, np.pad(weights, (0, missing)), np.pad(tails @ kept, (0, missing)))
+    weights, tails = (np.pad(a, (0, missing)) for a in (weights, tails))
+    return Selection(features, weights, tails, -search.lost.residuals)
 
 
 class PriorOfFeatures:

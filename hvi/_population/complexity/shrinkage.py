@@ -12,7 +12,6 @@ one likely variance is zero, and the rest of the population needs only normal pr
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
@@ -147,6 +146,19 @@ class Family(NamedTuple):
         return Normal((axes * precision[:, None]) @ back, (shift[:, None] @ back)[:, 0])
 
 
+class Lost(NamedTuple):
+    """What narrower priors take from a regression's uncertainty.
+
+    Attributes:
+        covariance: Of the weights.
+        residuals: The weights seem to take fewer degrees of freedom. Residuals that are so much
+            larger give the sites the scatter that they had.
+    """
+
+    covariance: Float[np.ndarray, "weight weight"]
+    residuals: BySite
+
+
 class Regression:
     """The posterior of a mean with a normal prior, and then of each family's weights.
 
@@ -213,6 +225,11 @@ class Regression:
             np.concatenate([shift - prior.shift, left]),
         )
 
+    def _n_left(self) -> float:
+        """The degrees of freedom that the weights leave to the sites' scatter, with its prior's."""
+        n_fitted = np.vdot(self.gram, self._covariance) / self.noise
+        return float(np.sum(self._response.weights > 0) - n_fitted + _PRIOR_SITES)
+
     def _noise(self) -> float:
         """From the residuals' squares, over their degrees of freedom.
 
@@ -223,8 +240,7 @@ class Regression:
             return 1.0
         seen = response.weights > 0
         squares = np.sum(self.residual_pull[seen] ** 2 / response.weights[seen])
-        n_fitted = np.vdot(self.gram, self._covariance) / self.noise
-        noise = (squares + _PRIOR_SITES) / (seen.sum() - n_fitted + _PRIOR_SITES)
+        noise = (squares + _PRIOR_SITES) / self._n_left()
         return float(np.clip(noise, 1 - response.own_share, 1 + response.own_share))
 
     def settle(self, most_updates: int) -> Regression:
@@ -243,22 +259,24 @@ class Regression:
                 break
         return self
 
-    def centre_priors(self, kinds: Iterable[int]) -> None:
-        """Narrow these families' priors until each is centred between zero and its weights.
+    def centre_priors(self) -> Lost:
+        """Narrow each prior until it is centred at zero. Where the updates settled, no mean changes.
 
-        No mean changes. A wider prior is centred on the other side of zero, and only the likelihood
-        holds the weights away from there. The fit goes on under these priors, and the likelihood
-        of a block that rests on a few sites may level off.
+        A wider prior is centred on the other side of zero, and only the likelihood holds the
+        weights away from there. The fit goes on under these priors, and that likelihood can level
+        off: where a block rests on a few sites, or where Omega grows to take up the difference.
         """
-        for k in kinds:
-            family = self.families[k]
-            at = self.positions[k]
+        covariance = self._covariance
+        n_left = self._n_left()
+        for k, (family, at) in enumerate(zip(self.families, self.positions, strict=True)):
             if len(at):
-                precision = family.matched(self._cavity(family.prior, at), least=1).precision
-                added = (precision - family.prior.precision) @ self.weights[at][..., None]
-                prior = Normal(precision, family.prior.shift + added[..., 0])
+                prior = family.matched(self._cavity(family.prior, at), least=1)
                 self.families[k] = family._replace(prior=prior)
         self._solve()
+        weights = self._response.weights
+        residuals = self.residual_pull / np.where(weights > 0, weights, np.inf)
+        growth = np.sqrt(self._n_left() / n_left) - 1
+        return Lost(covariance - self._covariance, growth * residuals)
 
     def informed(self, k: int) -> Float[np.ndarray, " block"]:
         """The share of its expected prior variance that the data alone take from each weight."""
@@ -273,10 +291,10 @@ class Regression:
         return self.weights[at] ** 2 + self._covariance[at, at]
 
     def loosen(self, k: int, variances: Float[np.ndarray, " block"]) -> None:
-        """Add to the prior variance of each of family k's single weights."""
+        """Add to the variance of each centred prior of family k's single weights."""
         family = self.families[k]
         left = 1 / (1 + variances[:, None] * family.prior.precision[..., 0])
-        prior = Normal(family.prior.precision * left[..., None], family.prior.shift * left)
+        prior = family.prior._replace(precision=family.prior.precision * left[..., None])
         self.families[k] = family._replace(prior=prior)
         self._solve()
 
