@@ -9,6 +9,7 @@ from hvi._analysis.cross_validation import CrossValidation, cross_validate
 from hvi._analysis.effects import covariate_effects, plot_covariate_effects
 from hvi._analysis.evidence import Loo, compare, log_evidence, loo
 from hvi._analysis.export import to_datatree, to_netcdf
+from hvi._analysis.filling import fill_gaps
 from hvi._analysis.maps import plot_map, predict_map
 from hvi._analysis.pareto import pareto_k
 from hvi._analysis.plots import (
@@ -135,6 +136,7 @@ __all__ = [
     "device_mesh",
     "elbo_components",
     "explained_variance",
+    "fill_gaps",
     "gpu_device",
     "identity",
     "k_fold",

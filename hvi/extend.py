@@ -8,6 +8,7 @@ from hvi._guide.families import Deviation, Family, Gaussian
 from hvi._guide.latents import Draw, Globals, Latent, Sites, Trace
 from hvi._guide.state import SITE, Role, Slot
 from hvi._model.likelihood import Observation
+from hvi._model.standardising import Standardiser
 
 __all__ = [
     "SITE",
@@ -22,5 +23,6 @@ __all__ = [
     "Role",
     "Sites",
     "Slot",
+    "Standardiser",
     "Trace",
 ]

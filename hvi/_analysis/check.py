@@ -45,8 +45,9 @@ def check(key: Key, prob: Fit | HybridProblem, *, gdevs: GDevs | None = None) ->
     """Say whether to trust a fit.
 
     It lists what `solve` warned of. It also looks at sites that the fit misses, how well a Gaussian
-    suits the posterior, the coverage of the observations, and globals at odds with their prior. Of
-    many sites it takes a sample. It cannot see a distant mode that fits the data as well.
+    suits the posterior, the coverage of the observations and of their sums and peaks over years,
+    and globals at odds with their prior. Of many sites it takes a sample. It cannot see a distant
+    mode that fits the data as well.
 
     Args:
         key: An int seed or a JAX key.

@@ -125,8 +125,8 @@ def constants_left_out(prob: HybridProblem) -> Float[np.ndarray, " site"]:
     for visit in evaluate_posterior(0, select(prob), Objective(prob.model, host_places()), 1):
         batch = visit.chunk.batch
         sites = slice(visit.chunk.n_site)
-        weight = 1 if batch.tempering is None else batch.tempering[sites]
         for name, py in own.items():
+            weight = 1 if batch.tempering is None else batch.tempering[name][sites]
             masses = np.asarray(
                 _masses_at(prob.model, name, visit.zeta, visit.batch, visit.ahead())
             )

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from hvi._analysis.foldings import Folding, PeriodFolds, SiteFolds
+from hvi._analysis.periods import Over, periods_for, require_how
 from hvi._analysis.scorecards import Scores, score_table
 from hvi._analysis.scores import predict_observations, score_prediction
 from hvi._analysis.summary import require_level
@@ -17,7 +18,7 @@ from hvi._analysis.tables import Table, as_html, as_text
 from hvi._analysis.tallies import tally_for
 from hvi._data.arrays import streams_of
 from hvi._data.site_data import SiteData
-from hvi._data.splits import Periods, k_fold
+from hvi._data.splits import Periods, as_dates, k_fold
 from hvi._devices.memory import host_memory
 from hvi._devices.movers import GDevs
 from hvi._devices.placement import require_room
@@ -29,6 +30,7 @@ from hvi._guide.state import State
 from hvi._jax.random import seed_of
 from hvi._jax.settings import own_settings
 from hvi._predict.outputs import output_names
+from hvi._predict.selection import select
 from hvi._problem.problem import HybridProblem, rebuilt
 from hvi._problem.results import Fit, Prediction, problem_of
 from hvi._types import Key
@@ -105,6 +107,16 @@ def _afresh(prob: HybridProblem, train: SiteData) -> HybridProblem:
     return rebuilt(prob, State(), train_data=train, theta_P=theta_P)
 
 
+def _require_periods(over: Over, how: str, prob: HybridProblem) -> None:
+    """Raise now, and not after a fit, unless the problem's streams can be scored so."""
+    require_how(how)
+    if over is not None:
+        selection = select(prob, i_sites=slice(1))
+        for name, y_o in streams_of(selection.data.y_o).items():
+            labels = selection.labels(name, y_o.shape[1])
+            periods_for(over).of_rows(name, None if labels is None else as_dates(labels), 0, 0)
+
+
 def _pooled(done: list[_Fold], folding: Folding, scored: Callable[..., Scores]) -> CrossValidation:
     """The result of the first folds."""
     held_out = folding.joined([one.prediction for one in done])
@@ -132,6 +144,8 @@ def cross_validate(
     periods: Periods | None = None,
     level: float = 0.9,
     by: str | None = None,
+    over: str | int | None = None,
+    how: str = "sum",
     n_sample_pred: int = 400,
     outputs: str | Sequence[str] | None = None,
     gdevs: GDevs | None = None,
@@ -157,10 +171,12 @@ def cross_validate(
             `lon`, and otherwise in the units of the data's `coords`.
         folds: Instead of `k` and `groups`, each site's fold.
         periods: Instead of sites, hold out periods as in `k_fold`: a number of equal blocks after
-            the model's warm-up, or a list of `(first, last)`. Each fit has all sites and drivers,
-            and is scored at those sites on the observations that were hidden from it.
+            the model's warm-up, a list of `(first, last)`, or "last year". Each fit has all sites
+            and drivers, and is scored at those sites on the observations that were hidden from it.
         level: The probability of the central intervals.
         by: As in `score`.
+        over: As in `score`.
+        how: As in `score`.
         n_sample_pred: The number of draws of each held-out prediction.
         outputs: The outputs or states that it keeps beside the observed streams. The default is
             none for a `StepModel`, and otherwise all outputs.
@@ -180,7 +196,8 @@ def cross_validate(
     solver = HybridPosteriorSolver() if solver is None else solver
     data, n_draw = problem.require_data(), require_count("n_sample_pred", n_sample_pred, 2)
     tally_for(by, level)  # so that a wrong `by` costs no fit
-    scored = functools.partial(score_prediction, level=level, by=by)
+    _require_periods(over, how, problem)
+    scored = functools.partial(score_prediction, level=level, by=by, over=over, how=how)
     k = 5 if k is None and folds is None and periods is None else k
     warm_up = problem.model.process.warm_up
     splits = k_fold(

@@ -23,6 +23,8 @@ from hvi._data.comparing import same_observations
 from hvi._devices.movers import GDevs
 from hvi._devices.placement import host, places_of
 from hvi._errors import listing, require_count, warn
+from hvi._fit.solve import solve
+from hvi._fit.solvers import HybridPosteriorSolver
 from hvi._guide.shared.effect import SharedEffect
 from hvi._guide.site_effects.joint import covariance_in, joint_of
 from hvi._jax.random import seed_of
@@ -35,8 +37,9 @@ from hvi._predict.draws import drawn_state, omega_is_point, shifted_positions, w
 from hvi._predict.integrals import ROUND, site_ratios
 from hvi._predict.selection import select
 from hvi._problem.features import regressor_of
-from hvi._problem.problem import HybridProblem
+from hvi._problem.problem import HybridProblem, adopted, with_state
 from hvi._problem.results import Fit, runnable
+from hvi._problem.weights import HELD, as_stored, weights_in
 from hvi._types import Key
 
 if TYPE_CHECKING:
@@ -44,6 +47,7 @@ if TYPE_CHECKING:
 
 WORST_K = 0.7
 _LEAST_DRAWS = 100
+_SIMILAR_WEIGHTS = 0.1  # within this share, a posterior is a good proposal under other weights
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -245,6 +249,33 @@ def _constants(probs: dict[str, HybridProblem]) -> dict[str, Float[np.ndarray, "
     return dict(constants)
 
 
+def _under_one_weighting(
+    key: Key, probs: dict[str, HybridProblem], gdevs: GDevs | None
+) -> dict[str, HybridProblem]:
+    """With the highest likelihood weight that any has, by site and stream.
+
+    A worse model earns lower weights, under which its misfit would cost it less.
+    """
+    each = [[*weights_in(p.built, p.likelihood_weight).values()] for p in probs.values()]
+    highest = np.max(each, axis=0)
+    weighted = {}
+    for (name, prob), own in zip(probs.items(), each, strict=True):
+        weighted[name] = prob
+        if not np.array_equal(own, highest):
+            streams = prob.model.observations
+            held = as_stored(dict(zip(streams, highest, strict=True)), streams)
+            settings = {"likelihood_weight": HELD, "model_error": None, "approx": prob.approx}
+            built = with_state(prob, likelihood_weights=held).built
+            weighted[name] = adopted({**prob.settings, **settings}, built)
+        is_far = not np.allclose(own, highest, rtol=_SIMILAR_WEIGHTS, atol=0)
+        if is_far and prob.state.stage == "posterior" and not prob.state.conditioned:
+            solver = HybridPosteriorSolver()
+            weighted[name] = solve(
+                weighted[name], solver, key=key, gdevs=gdevs, progress=False
+            ).probo
+    return weighted
+
+
 def _less(one: Loo, constants: Float[np.ndarray, " site"] | float) -> Loo:
     pointwise = LabelledArray(one.pointwise.data - constants, ("site",), one.pointwise.coords)
     return _totalled(pointwise, one.pareto_k)
@@ -262,7 +293,8 @@ def compare(
 
     The fits must score the same observations, so their warm-ups must leave the same ones, and have
     the same penalty if any. Where their likelihoods differ, the constant that a plain function
-    leaves out is found by integration, and put back.
+    leaves out is found by integration, and put back. All are scored under the highest likelihood
+    weights that any has. One whose own are clearly lower is first solved again under those.
 
     Args:
         key: An int seed or a JAX key.
@@ -283,10 +315,8 @@ def compare(
     _require_comparable(probs)
     if len(probs) > 1 and any(prob.model.penalty for prob in probs.values()):
         warn("Each elpd includes the penalty, which is not normalised and can sway the ranks.")
+    probs = _under_one_weighting(key, probs, gdevs)
     constants = _constants(probs)
-    weights = [prob.likelihood_weight for prob in probs.values()]
-    if len(probs) > 1 and (len(set(weights)) > 1 or "auto" in weights):
-        warn("These likelihoods have other weights, which sways the ranks. Give all one number.")
     each = {
         name: _less(loo(key, prob, n_sample=n_sample, gdevs=gdevs), constants[name])
         for name, prob in probs.items()

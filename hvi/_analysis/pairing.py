@@ -1,7 +1,6 @@
 """Setting a prediction's outputs beside the observations that they predict."""
 
 import collections
-import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, TypeAlias
@@ -10,11 +9,12 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Shaped
 
+from hvi._analysis.periods import Periods, by_period
 from hvi._analysis.spread import Draws, Spread, Values, spread_of, with_lead
 from hvi._data.arrays import Ids, streams_of
 from hvi._data.batch import counted
 from hvi._data.site_data import SiteData
-from hvi._data.splits import labels_of
+from hvi._data.splits import as_dates, labels_of
 from hvi._errors import DataWarning, listing, warn
 from hvi._labelled import LabelledArray, raster_of
 from hvi._problem.results import Prediction
@@ -111,14 +111,6 @@ def shaped_like(
     return values
 
 
-def _as_dates(labels: Labels) -> Labels | None:
-    """Labels that are dates, also as ISO text or as objects."""
-    if labels.dtype.kind in "MOU":
-        with contextlib.suppress(ValueError, TypeError):
-            return labels.astype("M8[us]")
-    return None
-
-
 def _numbered(dates: Shaped[np.ndarray, " obs"]) -> dict[tuple[int, int], int]:
     """The row of each date, with a count that tells its repeats apart."""
     repeats: dict[int, Iterator[int]] = collections.defaultdict(itertools.count)
@@ -137,7 +129,7 @@ def _on_predicted_rows(
     seen = ~np.isnan(y_o)
     if ours.shape[-1] == y_o.shape[1] and not np.any((ours != labels) & seen):
         return y_o
-    predicted, observed = _as_dates(ours), _as_dates(labels)
+    predicted, observed = as_dates(ours), as_dates(labels)
     if predicted is None or observed is None:
         warn(
             f"The prediction of {name!r} and its observations have other obs labels, and are "
@@ -192,6 +184,29 @@ def paired(pred: Prediction, data: SiteData) -> dict[str, Paired]:
         values = shaped_like(name, y[name], y_o)
         replicated = shaped_like(name, y_rep[name], y_o) if name in y_rep else None
         streams[name] = Paired(y_o, values, replicated, spread_of(fullest))
+    return streams
+
+
+def dates_of(output: LabelledArray) -> Labels | None:
+    """Those of an output's rows, if its labels are such."""
+    labels = predicted_labels(output)
+    return None if labels is None else as_dates(labels)
+
+
+def paired_over(pred: Prediction, data: SiteData, periods: Periods, how: str) -> dict[str, Paired]:
+    """`paired`, with one value for each period in place of its observed rows."""
+    streams = {}
+    for name, stream in paired(pred, data).items():
+        output = by_stream(pred.y, data)[name]
+        if "stat" in output.dims:
+            raise ValueError(
+                "over= needs draws, since the quantiles of rows do not give those of a period. "
+                "Use hvi.score, or score a result of hvi.predict_hvi."
+            )
+        period = periods.of_rows(name, dates_of(output), stream.y_o.shape[1], pred.warm_up)
+        counted = ~np.isnan(stream.y_o) & ~np.isnan(period)
+        y_o, y, y_rep = (a if a is None else by_period(a, period, counted, how) for a in stream[:3])
+        streams[name] = Paired(y_o, y, y_rep, stream.spread)
     return streams
 
 

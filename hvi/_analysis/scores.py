@@ -1,10 +1,12 @@
 """How well observations are predicted: RMSE, NSE, KGE, CRPS and interval coverage."""
 
+import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from hvi._analysis.pairing import Paired, paired, site_ids
+from hvi._analysis.pairing import Paired, paired, paired_over, site_ids
+from hvi._analysis.periods import Over, periods_for, require_how
 from hvi._analysis.scorecards import Scores
 from hvi._analysis.summary import require_level
 from hvi._analysis.tallies import Tally, tally_for
@@ -34,9 +36,23 @@ def _tallied(tally: Tally, pieces: Iterable[dict[str, Paired]], ids: Ids) -> Sco
     return tally.scores(ids)
 
 
+def pairing_for(over: Over, how: str) -> Callable[[Prediction, SiteData], dict[str, Paired]]:
+    """What sets a prediction beside its observations, for these arguments."""
+    how = require_how(how)
+    if over is None:
+        return paired
+    return functools.partial(paired_over, periods=periods_for(over), how=how)
+
+
 @own_settings()
 def score_prediction(
-    pred: Prediction, data: SiteData, *, level: float = 0.9, by: str | None = None
+    pred: Prediction,
+    data: SiteData,
+    *,
+    level: float = 0.9,
+    by: str | None = None,
+    over: str | int | None = None,
+    how: str = "sum",
 ) -> Scores:
     """Score any prediction against the observations in `data`, whose sites are matched by id.
 
@@ -48,12 +64,14 @@ def score_prediction(
         data: Sites with observations, which include the predicted ones.
         level: The probability of the central intervals.
         by: As in `score`.
+        over: As in `score`. It needs draws.
+        how: As in `score`.
 
     Returns:
         `Scores` by stream. Each score is one number, or with `by="site"` an array (site,).
     """
     tally = tally_for(by, require_level(level))
-    return _tallied(tally, [paired(pred, data)], site_ids(pred.theta_M))
+    return _tallied(tally, [pairing_for(over, how)(pred, data)], site_ids(pred.theta_M))
 
 
 def predict_observations(
@@ -86,6 +104,8 @@ def score(
     i_sites: Indices | None = None,
     level: float = 0.9,
     by: str | None = None,
+    over: str | int | None = None,
+    how: str = "sum",
     n_sample_pred: int = 400,
     gdevs: GDevs | None = None,
 ) -> Scores:
@@ -101,6 +121,9 @@ def score(
         level: The probability of the central intervals.
         by: "site" scores each site on its own. By default all values are pooled, so that NSE and
             KGE also reward telling the sites' means apart.
+        over: Score one value for each "week", "month" or "year" of the calendar, or for each run
+            of so many rows. Only a period's observed rows count, also in the prediction.
+        how: Whether that value is their "sum", "mean" or "max".
         n_sample_pred: The number of draws.
         gdevs: Where the network and the process model run.
 
@@ -116,6 +139,7 @@ def score(
     """
     problem, tally = problem_of(prob), tally_for(by, require_level(level))
     n_draw = require_count("n_sample_pred", n_sample_pred, 2)
+    pairs = pairing_for(over, how)
     selection = observed_selection(problem, data, sites, i_sites)
     kind = "new" if selection.fitted is None else "fitted"
     n_obs = sum(y.shape[1] for y in streams_of(selection.data.y_o).values())
@@ -132,6 +156,6 @@ def score(
                 key, problem, data, n_draw, sites=kind, i_sites=at, gdevs=gdevs
             )
             new = slice(part.start - part.stop, None)
-            yield {k: one.at(new) for k, one in paired(pred, selection.data.load(at)).items()}
+            yield {k: one.at(new) for k, one in pairs(pred, selection.data.load(at)).items()}
 
     return _tallied(tally, pieces(), selection.site_ids)

@@ -182,7 +182,9 @@ def _restarted(prob: HybridProblem, seed: Seed) -> HybridProblem:
     g, inner = _redrawn(prob.settings["g"], seed), enumerate(prob.settings["networks"].items())
     networks = {name: _redrawn(one, np.asarray(derive(seed, k))) for k, (name, one) in inner}
     fitted: Any = {"q": {}, "rows": {}, "spread": None, "draws": None, "likelihood_weights": None}
-    state = dataclasses.replace(prob.state, stage="start", inner_spread=None, **fitted)
+    state = dataclasses.replace(
+        prob.state, stage="start", inner_spread=None, model_error={}, **fitted
+    )
     return rebuilt(prob, state, g=g, networks=networks, init_key=seed)
 
 

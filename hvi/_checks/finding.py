@@ -23,8 +23,8 @@ class Finding(NamedTuple):
 
     Attributes:
         name: Its kind: "posterior", "convergence", "non_finite", "structure", "warm_up",
-            "site_variation", "autocorrelation", "outlier", "misfit", "approximation", "coverage"
-            or "prior".
+            "site_variation", "autocorrelation", "outlier", "misfit", "approximation", "coverage",
+            "totals" or "prior".
         cause: What is wrong.
         remedy: What to do about it.
     """

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hvi._checks.autocorrelation import Autocorrelation
+from hvi._checks.autocorrelation import Autocorrelation, IndependentReplicates
 from hvi._checks.conflict import PriorConflict
 from hvi._checks.course import NoPosterior, Unconverged, UndrawnPopulation
 from hvi._checks.finding import Examined, Finding, Inspection
@@ -10,6 +10,7 @@ from hvi._checks.importance import FarFromGaussian, NotFinite
 from hvi._checks.knots import CoarseKnots
 from hvi._checks.outliers import OutlyingSites
 from hvi._checks.replicates import LowCoverage, MissedSites
+from hvi._checks.totals import NarrowTotals
 from hvi._checks.variation import SiteVariation
 from hvi._checks.windows import ShortWarmUp
 
@@ -27,6 +28,8 @@ _ALL: tuple[Inspection, ...] = (
     MissedSites(),
     FarFromGaussian(),
     LowCoverage(),
+    NarrowTotals(),
+    IndependentReplicates(),
     PriorConflict(),
 )
 # These need no posterior, and `solve` warns of them after a point fit too.

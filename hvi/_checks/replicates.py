@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from hvi._checks.finding import Examined, Finding, Inspection
 from hvi._data.arrays import Ids, streams_of
 from hvi._data.batch import counted, site_sample
 from hvi._errors import listing
 from hvi._predict.predict import predict_hvi
+from hvi._problem.problem import HybridProblem, with_state
 
 # The sample has about so many observations, within these numbers of sites. It is held in memory.
 _MOST_VALUES = 100_000
@@ -47,11 +48,19 @@ class Replicates(NamedTuple):
     theta_P: Float[np.ndarray, "draw entry"]
 
 
+def sample_of(prob: HybridProblem) -> Int[np.ndarray, " site"]:
+    """The sites whose observations are replicated."""
+    length = sum(y_o.shape[1] for y_o in streams_of(prob.require_data().y_o).values())
+    return site_sample(
+        prob.n_site, int(np.clip(_MOST_VALUES // length, _FEWEST_SITES, _MOST_SITES))
+    )
+
+
 def replicates(fit: Examined) -> Replicates:
     prob = fit.prob
     data = prob.require_data()
-    length = sum(mask.shape[1] for mask in prob.prepare(data.load(slice(1))).mask.values())
-    at = site_sample(prob.n_site, int(np.clip(_MOST_VALUES // length, _FEWEST_SITES, _MOST_SITES)))
+    at = sample_of(prob)
+    prob = with_state(prob, model_error={})  # learned errors must hide no misfit
     pred = predict_hvi(fit.key, prob, i_sites=at, noise=prob.model.can_draw, gdevs=fit.gdevs)
     streams = {}
     if prob.model.can_draw:

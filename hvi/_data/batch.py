@@ -43,7 +43,7 @@ class Batch(NamedTuple):
         y, unc, mask: By stream, the observations, their `y_unc`, and where there is one.
         shared, fixed: The drivers that all sites share, and the parameters that are not
             estimated, with the networks that `f` calls. These two have no site axis.
-        tempering: What each site's log likelihood is multiplied by.
+        tempering: By stream, what each site's log likelihood is multiplied by. None is 1.
         series: What the network of the parameters that vary in time reads, (obs, series).
         drift: What it adds to each of those on the unconstrained scale, (obs,). None is nothing.
             In a prediction it may be (obs, particle).
@@ -108,6 +108,11 @@ class Batch(NamedTuple):
     def observed(self) -> tuple[Arrays, Arrays, Arrays]:
         """Of a batch with sites last, `y`, `unc` and `mask` with an axis for the particles."""
         return jax.tree.map(lambda a: a[..., None, :], (self.y, self.unc, self.mask))
+
+    def tempered(self, factor: Float[Array, " site"]) -> Batch:
+        """With each site's log likelihood multiplied by this too."""
+        before = self.tempering or dict.fromkeys(self.mask, 1)
+        return self._replace(tempering={name: factor * a for name, a in before.items()})
 
     def with_inner(self, inner: Inner | None) -> Batch:
         if inner is None:
@@ -223,7 +228,7 @@ def neighbours(valid: Bool[Array, "site row ..."]) -> tuple[Array, Array]:
     return last(valid), xp.where(from_end < 0, -1, length - 1 - from_end)
 
 
-def fill_gaps(values: Shaped[Array, "site ..."], valid: Bool[Array, "site ..."]) -> Array:
+def without_gaps(values: Shaped[Array, "site ..."], valid: Bool[Array, "site ..."]) -> Array:
     """Replace each invalid entry by the last valid one of its site, or else by the next.
 
     A site with no valid entry takes the first one of any site, or 1.
@@ -255,7 +260,7 @@ def cast(values: Array, dtype: str) -> Array:
 def prepare_drivers(drivers: Arrays, dtype: str) -> Batch:
     """Fill the gaps of drivers, and part the per-site ones from the shared ones."""
     typed = {name: cast(a, dtype) for name, a in drivers.items()}
-    filled = {name: fill_gaps(a, ~namespace(a).isnan(a)) for name, a in typed.items()}
+    filled = {name: without_gaps(a, ~namespace(a).isnan(a)) for name, a in typed.items()}
     return Batch(
         x={name: a for name, a in filled.items() if a.shape[0] != 1},
         shared={name: a[0] for name, a in filled.items() if a.shape[0] == 1},
@@ -287,10 +292,10 @@ def prepare(
         doubt_rounding(f"Driver {name!r}", driver, dtype)
     for name, y_o in streams_of(data.y_o if observed else None).items():
         batch.mask[name] = mask = counted(y_o, warm_up)
-        batch.y[name] = fill_gaps(cast(y_o, dtype).astype(dtype), mask)
+        batch.y[name] = without_gaps(cast(y_o, dtype).astype(dtype), mask)
         doubt_rounding(f"Stream {name!r}", y_o, dtype)
         if (y_unc := streams_of(data.y_unc).get(name)) is not None:
             usable = namespace(y_unc).isfinite(y_unc)
             usable = usable & mask if y_unc.shape == y_o.shape else usable
-            batch.unc[name] = fill_gaps(cast(y_unc, dtype), usable)
+            batch.unc[name] = without_gaps(cast(y_unc, dtype), usable)
     return batch

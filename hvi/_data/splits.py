@@ -1,5 +1,6 @@
 """Holding out sites, groups of sites, or periods."""
 
+import contextlib
 import heapq
 import itertools
 import numbers
@@ -24,7 +25,7 @@ from hvi._labelled import Range, ordered
 from hvi._types import Key
 
 SiteLabels: TypeAlias = ArrayLike | Mapping[Any, Any] | str  # in order, by id, or a grouping
-Periods: TypeAlias = int | Sequence[tuple[Any, Any] | slice]
+Periods: TypeAlias = int | str | Sequence[tuple[Any, Any] | slice]
 _VALUES_AT_ONCE = 1 << 20
 
 
@@ -89,7 +90,8 @@ def k_fold(
             folds come in the sorted order of their labels.
         periods: Hold out periods instead of sites. A number cuts each stream's rows into so many
             equal, consecutive blocks. A list gives each period as `(first, last)` of the
-            `obs_labels`, or else of the positions, as in `LabelledArray.sel`.
+            `obs_labels`, or else of the positions, as in `LabelledArray.sel`. "last year" is one
+            fold: at each site, the calendar year of its last observation.
         warm_up: The number of first rows that belong to no period.
         block_size: As in `split_sites`.
 
@@ -231,6 +233,14 @@ def labels_of(data: SiteData, name: str) -> Any:
     return labels.get(name) if isinstance(labels, Mapping) else labels
 
 
+def as_dates(labels: np.ndarray) -> np.ndarray | None:
+    """Labels that are dates, also as ISO text or as objects."""
+    if labels.dtype.kind in "MOU":
+        with contextlib.suppress(ValueError, TypeError):
+            return labels.astype("M8[us]")
+    return None
+
+
 def with_observations(data: SiteData, fn: Callable[[str, Any], SiteMatrix]) -> SiteData:
     """With `fn(name, y_o)` for each stream. Unlike `replace`, this copies no drivers."""
     y_o = {name: fn(name, y) for name, y in streams_of(data.y_o).items()}
@@ -318,6 +328,44 @@ class _Span(Period):
         return f"({self.first}, {self.last})"
 
 
+@dataclass(frozen=True)
+class _LastYear(Period):
+    """At each site, the calendar year of its last observation in any stream with dates."""
+
+    def _years(
+        self, data: SiteData, name: str, sites: slice
+    ) -> Float[np.ndarray, "*site obs"] | None:
+        labels = labels_of(data, name)
+        if labels is None:
+            return None
+        dates = as_dates(_read(labels, sites) if labels.ndim > 1 else labels)
+        return (
+            None
+            if dates is None
+            else np.where(np.isnat(dates), np.nan, dates.astype("M8[Y]").astype(int))
+        )
+
+    def _among(
+        self, after: Bool[np.ndarray, " obs"], data: SiteData, name: str, sites: slice
+    ) -> Bool[np.ndarray, "*site obs"]:
+        years = {other: self._years(data, other, sites) for other in streams_of(data.y_o)}
+        lasts = [
+            np.fmax.reduce(np.where(np.isnan(_read(y_o, sites)), np.nan, own), axis=1)
+            for y_o, own in zip(streams_of(data.y_o).values(), years.values(), strict=True)
+            if own is not None
+        ]
+        if not lasts:
+            raise ValueError(
+                'periods="last year" needs dates, and these observations have none. Give the data '
+                "dates as obs_labels, or list the periods."
+            )
+        own = years[name]
+        return np.zeros_like(after) if own is None else own == np.fmax.reduce(lasts)[:, None]
+
+    def __str__(self) -> str:
+        return "of each site's last year"
+
+
 def ends_of(what: str, period: Any) -> tuple[Any, Any]:
     """A period's first and last label, from a pair or a slice."""
     if isinstance(period, slice) and period.step is None:
@@ -334,9 +382,15 @@ def periods_of(periods: Periods, warm_up: int) -> list[Period]:
     if isinstance(periods, numbers.Number):
         count = require_count("periods", periods, 2)
         return [_Block(warm_up, number, count) for number in range(count)]
-    listed = list(periods) if isinstance(periods, Collection) else []
+    if isinstance(periods, str) and periods == "last year":
+        return [_LastYear(warm_up)]
+    listed = (
+        list(periods) if isinstance(periods, Collection) and not isinstance(periods, str) else []
+    )
     if not listed:
-        raise ValueError(f"periods must be a number, or a list of (first, last), got {periods!r}.")
+        raise ValueError(
+            f'periods must be a number, a list of (first, last) or "last year", got {periods!r}.'
+        )
     return [_Span(warm_up, *ends_of("Each entry in the list of periods", one)) for one in listed]
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from jaxtyping import Bool, Float
 
-from hvi._data.batch import fill_gaps, neighbours
+from hvi._data.batch import neighbours, without_gaps
 from hvi._types import Arrays
 
 Driver: TypeAlias = Float[np.ndarray, "site ..."]
@@ -23,11 +23,11 @@ _MOST_CLASSES, _MOST_CONSTANTS = 32, 24
 def _nearby(values: Driver) -> Driver:
     """Another fill than the usual one. A driver that never falls, such as time, still does not."""
     valid = ~np.isnan(values)
-    usual = fill_gaps(values, valid)
+    usual = without_gaps(values, valid)
     sd = np.std(usual, axis=1, keepdims=True) if values.ndim > 1 else 0
     other = usual + np.where(sd > 0, sd, np.where(usual == 0, 0.5, 0.25 * np.abs(usual)))
     if values.ndim > 1:
-        following = fill_gaps(values[:, ::-1], valid[:, ::-1])[:, ::-1]
+        following = without_gaps(values[:, ::-1], valid[:, ::-1])[:, ::-1]
         rising = (np.diff(usual, axis=1) >= 0).all(axis=1, keepdims=True)
         other = np.where(rising & (following > usual), (usual + following) / 2, other)
         leading = neighbours(valid)[0] < 0
@@ -75,7 +75,7 @@ class Entries:
     def trials(self, constants: np.ndarray | None) -> Iterator[Trial]:
         """Ways to fill these entries, while all other gaps keep their usual fill."""
         gappy = {name: np.asarray(self.drivers[name]) for name in self.where}
-        usual = {name: fill_gaps(a, ~np.isnan(a)) for name, a in gappy.items()}
+        usual = {name: without_gaps(a, ~np.isnan(a)) for name, a in gappy.items()}
 
         def filled(others: Arrays) -> Arrays:
             return {k: np.where(self.where[k], other, usual[k]) for k, other in others.items()}

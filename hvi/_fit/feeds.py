@@ -36,7 +36,8 @@ from hvi._objective.particles import Particles
 from hvi._objective.tiles import is_tiled
 from hvi._problem.build import check_data
 from hvi._problem.gaps import MissingDriverError, check_gaps
-from hvi._problem.problem import HybridProblem, batch_size_for, likelihood_weights
+from hvi._problem.problem import HybridProblem, batch_size_for
+from hvi._problem.weights import weights_at
 from hvi._types import Array, Arrays, Count, Scalar, Seed
 
 _BLOCK_BYTES, _MOST_STEPS = 2 << 20, 1000  # larger blocks make the allocator map fresh pages
@@ -432,8 +433,8 @@ class OnlineFeed(Feed):
         kind = np.result_type(dtype if first.xM is None else first.xM.dtype, np.float32)
         moments = [np.asarray(a, kind)[None] for a in (prob.state.x_mean, prob.state.x_sd)]
         self._values = places.P.put((seed, moments, np.asarray(weight, dtype)))
-        tempering = likelihood_weights(prob, None, self.length * width)
-        tempering = tempering if tempering is None else tempering.reshape(self.length, width)
+        tempering = weights_at(prob.built, prob.likelihood_weight, None, self.length * width)
+        tempering = jax.tree.map(lambda a: a.reshape(self.length, width), tempering)
         self._for_all = {"shared": {}, "fixed": places.P.put(prob.built.fixed)}
         self._for_all["tempering"] = places.P.put(tempering, BY_SITE)
 

@@ -10,7 +10,7 @@ import numpy as np
 from hvi._checks.finding import Examined
 from hvi._checks.inspections import OF_A_POSTERIOR
 from hvi._checks.windows import ShortWarmUp
-from hvi._data.domain import Domain, domain_of
+from hvi._data.domain import domain_of
 from hvi._data.joining import joined_rows
 from hvi._data.site_data import SiteData
 from hvi._devices.movers import GDevs
@@ -32,9 +32,17 @@ from hvi._fit.hooks import Patience, SameFit, Schedule, SkippedSteps
 from hvi._fit.loop import Ending, Trainer, run
 from hvi._fit.messages.start import suits
 from hvi._fit.messages.trainer import MessageTrainer, Reviews
+from hvi._fit.model_error import with_learned_errors
 from hvi._fit.placement import places_for
-from hvi._fit.solvers import DRAWS, HybridPosteriorSolver, Solver, allows_site_effects, particles_of
-from hvi._fit.tempering import derived_weights
+from hvi._fit.solvers import (
+    DRAWS,
+    HybridPosteriorSolver,
+    Solver,
+    allows_site_effects,
+    particles_of,
+    weighs_by_default,
+)
+from hvi._fit.tempering import derived_weights, derives_weights
 from hvi._guide.approximations import has_site_effects
 from hvi._guide.training import NEVER, Hook
 from hvi._jax.random import seed_of
@@ -45,9 +53,10 @@ from hvi._predict.comparison import fitted_domain
 from hvi._predict.draws import with_draws
 from hvi._predict.selection import NEW, Selection, select
 from hvi._problem.defaults import settled, with_default_network
-from hvi._problem.problem import HybridProblem, rebuilt
+from hvi._problem.problem import HybridProblem, rebuilt, with_state
 from hvi._problem.results import Fit, FitInfo, runnable
 from hvi._problem.unfitted import warn_of_unfitted_weights
+from hvi._problem.weights import as_stored, is_asked_for
 from hvi._storage.checkpoints import Saved
 from hvi._storage.earlier_checkpoints import earlier_fit_in, started_from
 from hvi._types import Key, Seed
@@ -70,9 +79,17 @@ def _unfinished(fit: Trainer, ending: Ending[Any], reason: str) -> str:
 
 
 def _outcome(
-    fit: Trainer, ending: Ending[Any], reason: str, began: float, conditioned: str | None = None
+    fit: Trainer,
+    ending: Ending[Any],
+    reason: str,
+    began: float,
+    stored: bool = True,
+    conditioned: str | None = None,
 ) -> Fit:
-    """The fit that a loop ended with, and its warnings. `conditioned` is as in `State`."""
+    """The fit that a loop ended with, and its warnings.
+
+    `stored` says that it has fitted its training data, and `conditioned` is as in `State`.
+    """
     state, places = fit.state, fit.objective.places
     ran_out = reason in ("patience", "converged", "epochs", "max_steps")
     carry = state.best if ran_out and state.best is not None else state.carry
@@ -80,8 +97,11 @@ def _outcome(
     moved = np.isfinite(state.losses).any()
     probo = fit.concluded(carry, reason, converged) if moved else fit.prob
     if moved or conditioned:
-        marked = dataclasses.replace(probo.state, conditioned=conditioned)
-        probo = probo.with_values(probo.built.weights, marked)
+        probo = with_state(probo, conditioned=conditioned)
+    if moved and stored and reason not in ("interrupted", "non_finite"):
+        probo = with_learned_errors(probo, places, fit.sites_only)
+    elif moved and not fit.sites_only:
+        probo = with_state(probo, model_error={})
     ended = time.perf_counter()
     faults = fit.faults(probo, reason)
     if faults and reason == "non_finite":
@@ -181,20 +201,36 @@ def _begun(
     return fit, Schedule(fit), [SkippedSteps(fit)]
 
 
-def _piloted(
-    prob: HybridProblem, solver: Solver, particles: Particles, seed: Seed
-) -> HybridProblem:
-    """For a fit by gradients: with the likelihood weights that a short one gives, if asked for."""
+def _with_first_weights(prob: HybridProblem, solver: Solver, online: bool) -> HybridProblem:
+    """Under "auto", with weights of 1 where this fit derives none."""
     if prob.likelihood_weight != "auto":
         return prob
+    if online and is_asked_for(prob.likelihood_weight):
+        raise ValueError('likelihood_weight="auto" needs stored sites. Give it a number.')
+    if _derives_weights(prob, solver, online):
+        return prob
+    ones = as_stored(np.ones(prob.n_site), prob.model.observations)
+    return with_state(prob, likelihood_weights=ones)
+
+
+def _derives_weights(prob: HybridProblem, solver: Solver, online: bool) -> bool:
+    suited = not online and weighs_by_default(solver)
+    return (suited or is_asked_for(prob.likelihood_weight)) and derives_weights(prob)
+
+
+def _piloted(
+    prob: HybridProblem, solver: Solver, particles: Particles, seed: Seed, epochs: int | None
+) -> HybridProblem:
+    """For a fit by gradients of so many `epochs`: with the likelihood weights of a short one."""
     feed = stored_feed(prob, particles, seed)
-    epochs = max(_PILOT_STEPS // feed.shuffle.per_epoch, _PILOT_EPOCHS)
+    epochs = max(
+        _PILOT_STEPS // feed.shuffle.per_epoch, min(epochs or _PILOT_EPOCHS, _PILOT_EPOCHS)
+    )
     fit, ending, hooks = _begun(prob, solver, particles, seed, epochs, feed)
     if run(fit, [SameFit(None), ending, *hooks]) == "interrupted":
         raise KeyboardInterrupt
     weights = derived_weights(fit.problem(), fit.objective.places)
-    state = dataclasses.replace(prob.state, likelihood_weights=weights)
-    return prob.with_values(prob.built.weights, state)
+    return with_state(prob, likelihood_weights=as_stored(weights, prob.model.observations))
 
 
 def _settled_by(
@@ -209,10 +245,6 @@ def _settled_by(
         return settled(prob, site_effects and saved.method != "gradient"), None
     prob = settled(prob, site_effects=True)
     return prob, earlier if has_site_effects(prob.model.guide) else None
-
-
-def _with_domain(prob: HybridProblem, domain: Domain | None) -> HybridProblem:
-    return prob.with_values(prob.built.weights, dataclasses.replace(prob.state, domain=domain))
 
 
 def _with_stored_rows(selection: Selection) -> SiteData:
@@ -296,7 +328,8 @@ def solve(
     if earlier is not None:
         prob = started_from(earlier, prob, seed)
     if prob.train_data is not None:
-        prob = _with_domain(prob, domain_of(prob.schema, prob.train_data))
+        prob = with_state(prob, domain=domain_of(prob.schema, prob.train_data))
+    prob = _with_first_weights(prob, solver, online)
     places = places_for(prob, solver, gdevs) if simulator is None else places_of(gdevs)
     shares = shares_of(prob.model, None if online else prob.train_data, clusters, cluster_rep)
     feed: Feed | None = None
@@ -304,12 +337,11 @@ def solve(
     stopping: list[Hook[Any]] = [] if patience is None else [Patience(prob, patience)]
     epochs = None if epochs is None else require_count("epochs", epochs, 0)
     if not by_messages:
-        if online and prob.likelihood_weight == "auto":
-            raise ValueError('likelihood_weight="auto" needs stored sites. Give it a number.')
         if online:
             feed = OnlineFeed(prob, particles, seed, simulator, n_site)
         else:
-            prob = prob if epochs == 0 else _piloted(prob, solver, particles, seed)
+            if epochs != 0 and _derives_weights(prob, solver, online):
+                prob = _piloted(prob, solver, particles, seed, epochs)
             feed = stored_feed(prob, particles, seed, shares)
     fit, ending, steering = _begun(prob, solver, particles, seed, epochs, feed)
     stopping += [] if callback is None else [callback_hook(callback, fit.per_epoch)]
@@ -317,7 +349,7 @@ def solve(
     hooks = [SameFit(patience), *saving, Progress(progress), ending, *steering, *stopping]
     reason = run(fit, hooks)
     with deferred_interrupt():  # a Ctrl-C that comes just too late must not lose the fit
-        result = _outcome(fit, ending, reason, began)
+        result = _outcome(fit, ending, reason, began, stored=not online)
         _warn_of_findings(fit, result)
         return result
 
@@ -368,9 +400,11 @@ def condition(
     selection = select(prob, data, sites)
     if selection.fitted is not None:
         data = _with_stored_rows(selection)
-    prob = _with_domain(with_draws(prob), fitted_domain(prob))
-    state = dataclasses.replace(prob.state, rows={}, likelihood_weights=None)
+    prob = with_state(with_draws(prob), domain=fitted_domain(prob))
+    errors = {k: one.at_new_sites(data.n_site) for k, one in prob.state.model_error.items()}
+    state = dataclasses.replace(prob.state, rows={}, likelihood_weights=None, model_error=errors)
     new = rebuilt(prob, state, train_data=data, test_data=None, n_batch=None, g=prob.g)
+    new = _with_first_weights(new, solver, online=False)
     particles = particles_of(solver, new.model, places)
     fit, ending, steering = _begun(new, solver, particles, seed, None, None, sites_only=True)
     reason = run(fit, [SameFit(None), Progress(progress), ending, *steering])

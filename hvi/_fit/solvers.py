@@ -118,6 +118,11 @@ def allows_site_effects(solver: Solver) -> bool:
     return solver._allows_site_effects
 
 
+def weighs_by_default(solver: Solver) -> bool:
+    """Whether `solver` derives likelihood weights for a problem that names none."""
+    return isinstance(solver, HybridPosteriorSolver) and solver.objective == "elbo"
+
+
 def particles_of(solver: Solver, model: Model, places: Places) -> Particles:
     """The particles of one of `solver`'s steps, with their loss."""
     _require_solver(solver)

@@ -6,72 +6,142 @@ variance gives the posterior the spread that the estimate really has: a sandwich
 
 An observation's score is the likelihood's slope in its prediction, times the prediction's slope in
 the parameters. So any likelihood has one. The variance of their sum is the long-run variance, cut
-off by Geyer's (1992) initial monotone sequence. Observations count in the order of their rows.
+off by Geyer's (1992) initial monotone sequence. That is a little too large even for white noise,
+so a test with a fixed window first decides whether the weight is 1.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from jaxtyping import Float, Int
-from scipy import fft
+from jaxtyping import Bool, Float, Int
+from scipy import fft, special
 
-from hvi._checks.series import Series, centred, of_series
-from hvi._devices.hosts import Hosts
+from hvi._checks.series import Series, centred, in_order, of_series, series_in
 from hvi._devices.placement import Places
 from hvi._problem.problem import HybridProblem
+from hvi._problem.weights import ByStream
+
+BySite: TypeAlias = Float[np.ndarray, " site"]
 
 _LEAST_WEIGHT = 1e-4  # a series of ten thousand rows still counts as one observation
+_HARMLESS = 1.2  # an inflation of the variance that widens intervals by under a tenth
+_FALSE_ALARMS = 1e-3  # the chance that a stream with just that inflation is weighted
+_LOUDEST = 3.5  # in sds, the most that one site says of the others
+_MOST_LEVERAGE = 10.0  # times its own estimate, the most that one site counts in the mean
 
 
-def long_run_variance(
-    scores: Float[np.ndarray, "obs direction site"],
-) -> tuple[Float[np.ndarray, " site"], Float[np.ndarray, " site"]]:
-    """The variance of the sum over observations, summed over directions; and the lags it took."""
-    size = fft.next_fast_len(2 * len(scores) + 2, real=True)
-    waves = fft.rfft(scores, size, axis=0)
-    power = np.einsum("fks,fks->fs", waves.real, waves.real)
-    power += np.einsum("fks,fks->fs", waves.imag, waves.imag)
-    lagged = fft.irfft(power, size, axis=0)[: len(scores) + len(scores) % 2]
-    pairs = np.minimum.accumulate(np.maximum(lagged[::2] + lagged[1::2], 0), axis=0)
+def autocovariances(
+    scores: Float[np.ndarray, "site obs direction"],
+) -> Float[np.ndarray, "site lag"]:
+    """The sums of products at each lag, over all directions. The number of lags is even."""
+    n_row = scores.shape[1]
+    size = fft.next_fast_len(2 * n_row + 2, real=True)
+    waves = fft.rfft(scores.mT.astype(float), size)
+    power = np.sum(waves.real**2 + waves.imag**2, axis=1)
+    return fft.irfft(power, size)[:, : n_row + n_row % 2]
+
+
+def long_run_variance(lagged: Float[np.ndarray, "site lag"]) -> tuple[BySite, BySite]:
+    """The variance of the sum over observations, from `autocovariances`; and the lags it took."""
+    pairs = np.minimum.accumulate(np.maximum(lagged[:, ::2] + lagged[:, 1::2], 0), axis=1)
     # Late lags of a short series, and the sum of all lags of a centred one, are 0 but for rounding.
-    variance = 2 * pairs.sum(axis=0) - lagged[0]
-    rounding = 1e-10 * lagged[0]
-    return np.where(variance > rounding, variance, 0), 4 * np.sum(pairs > rounding, axis=0) - 1
+    variance = 2 * pairs.sum(axis=1) - lagged[:, 0]
+    rounding = 1e-6 * lagged[:, 0]
+    n_lag = 4 * np.sum(pairs > rounding[:, None], axis=1) - 1
+    return np.where(variance > rounding, variance, 0), n_lag
 
 
-def _sandwich(series: Series) -> tuple[slice, Float[np.ndarray, "4 site"]]:
-    """The score's variance, the curvature, the lags that the first took, and the observations."""
-    sites, seen, y, slope = series
-    change, bend = (np.subtract(*np.split(a[:, 1:], 2, axis=1)) for a in (y, slope))
-    variance, lags = long_run_variance(centred(slope[:, :1] * change, seen))
-    count = seen.sum((0, 1))
-    # Centring takes away the share of the series that the lags cover.
-    variance /= 1 - np.clip(lags / np.maximum(count, 1), 0, 0.5)
-    return sites, np.array([variance, np.sum(change * bend, (0, 1), float), lags, count])
+class _Sandwich(NamedTuple):
+    """What the sites say along one kind of directions. Ratios are of variance to curvature.
+
+    Attributes:
+        ratio, n_lag: By `long_run_variance`. The ratio is NaN where there is none.
+        windowed, degrees: By Bartlett's window; and the degrees of freedom of that estimate.
+    """
+
+    count: BySite
+    ratio: BySite
+    n_lag: BySite
+    windowed: BySite
+    degrees: BySite
+
+    @staticmethod
+    def of(series: Series, order: Int[np.ndarray, "site obs"], directions: slice) -> _Sandwich:
+        count = series.seen.sum(axis=1)
+        change = series.change[..., directions]
+        scores = in_order(centred(series.slope[..., None] * change, series.seen), order)
+        curvature = np.sum(change * series.bend[..., directions], axis=(1, 2), dtype=float)
+        lagged = autocovariances(scores)
+        variance, n_lag = long_run_variance(lagged)
+        # Centring takes away the share of the series that the lags cover.
+        variance /= 1 - np.clip(n_lag / np.maximum(count, 1), 0, 0.5)
+        ratio = np.where((variance > 0) & (curvature > 0), variance / curvature, np.nan)
+
+        width = np.ceil(np.cbrt(count))
+        window = np.maximum(1 - np.arange(lagged.shape[1]) / width[:, None], 0)
+        windowed = (2 * np.sum(window * lagged, axis=1) - lagged[:, 0]) / curvature
+        # Where a few rows have most of the variance, only those count. For normal scores, all do.
+        squares = np.sum(np.square(scores, dtype=float), axis=2)
+        n_effective = np.minimum(3 * squares.sum(axis=1) ** 2 / np.sum(squares**2, axis=1), count)
+        return _Sandwich(count, ratio, n_lag, windowed, 1.5 * n_effective / width)
+
+    def _is_inflated(self, known: Bool[np.ndarray, " site"]) -> Bool[np.ndarray, " site"]:
+        """Of those that are `known`: all if they clearly are as a whole, and else the clear ones."""
+        degrees = self.degrees[known]
+        chances = special.chdtrc(degrees, degrees * self.windowed[known] / _HARMLESS)
+        deviates = np.clip(-special.ndtri(chances), -_LOUDEST, _LOUDEST)
+        of_all = special.ndtr(-deviates.sum() / np.sqrt(len(deviates)))
+        return (of_all < _FALSE_ALARMS) | (chances < _FALSE_ALARMS / len(chances))
+
+    def inflation(self) -> BySite:
+        """Each site's ratio, or 1 if it may well be that. Short series borrow from the others."""
+        inflation = np.ones(len(self.count))
+        known = np.flatnonzero(~np.isnan(self.ratio))
+        if not len(known):
+            return inflation
+        inflated = self._is_inflated(known)
+        if not inflated.any():
+            return inflation
+        at = known[inflated]
+        ratio = self.ratio[at]
+        noise = 2 * np.maximum(self.n_lag[at], 1) / self.count[at]
+        log_ratio = np.log(ratio)
+        between = max(np.var(log_ratio) - noise.mean(), 0)
+        typical = np.exp(log_ratio.mean())
+        shrunk = typical * (ratio / typical) ** (between / (between + noise))
+        bias = np.mean(np.minimum(ratio / shrunk, _MOST_LEVERAGE))  # a mean of logs is too low
+        if inflated.all():
+            inflation[:] = bias * typical
+        inflation[at] = bias * shrunk
+        # However alike they are, a site's observations are worth one, unless they say otherwise.
+        return np.minimum(inflation, np.fmax(self.count, self.ratio))
 
 
-def derived_weights(prob: HybridProblem, places: Places) -> Float[np.ndarray, " site"]:
-    """Each fitted site's weight, at most 1. Short series borrow from the other sites."""
-    variance, curvature, lags, count = sums = np.zeros((4, prob.n_site))
-    hosts = Hosts.of(places)
-    here = np.flatnonzero(hosts.owns(np.arange(prob.n_site), prob.n_site))
+def derives_weights(prob: HybridProblem) -> bool:
+    """Whether a fit has weights to derive."""
+    return prob.likelihood_weight == "auto" and bool(series_in(prob))
 
-    def measured() -> Iterator[tuple[Int[np.ndarray, " site"], Float[np.ndarray, "4 site"]]]:
-        if len(here):
-            for part, found in of_series(_sandwich, prob, places, here, len(prob.model.pars.M)):
-                yield here[part], found
 
-    for sites, found in hosts.pooled(measured):
-        sums[:, sites] += found
-    if not (known := (variance > 0) & (curvature > 0)).any():
-        return np.ones(prob.n_site)
-    ratio = variance[known] / curvature[known]
-    noise = 2 * np.maximum(lags, 1)[known] / count[known]
-    log_ratio = np.log(ratio)
-    between = max(np.var(log_ratio) - noise.mean(), 0)
-    inflation = np.full(prob.n_site, np.exp(log_ratio.mean()))
-    inflation[known] *= np.exp((log_ratio - log_ratio.mean()) * between / (between + noise))
-    inflation *= np.mean(np.minimum(ratio / inflation[known], 10))  # a mean of logs is too low
-    return np.clip(1 / inflation, _LEAST_WEIGHT, 1)
+def derived_weights(prob: HybridProblem, places: Places) -> ByStream:
+    """Each fitted site's. They are low enough for its own parameters, and for the globals."""
+    names = series_in(prob)
+
+    def measured(at: np.ndarray, streams: dict[str, Series]) -> tuple[np.ndarray, np.ndarray]:
+        found = []
+        for name in names:
+            series = streams[name]
+            order = series.order
+            kinds = slice(series.n_own), slice(series.n_own, None)
+            found.append([_Sandwich.of(series, order, directions) for directions in kinds])
+        return at, np.array(found)
+
+    sums = np.zeros((len(names), 2, len(_Sandwich._fields), prob.n_site))
+    for at, found in of_series(measured, prob, places, np.arange(prob.n_site)):
+        sums[..., at] = found
+    weights = {name: np.ones(prob.n_site) for name in prob.model.observations}
+    for name, kinds in zip(names, sums, strict=True):
+        inflation = np.max([_Sandwich(*one).inflation() for one in kinds], axis=0)
+        weights[name] = 1 / np.clip(inflation, 1, 1 / _LEAST_WEIGHT)
+    return weights

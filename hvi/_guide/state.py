@@ -16,6 +16,7 @@ from hvi._data.schema import Schema
 from hvi._devices.placement import BY_WEIGHT, WHOLE, Axes
 from hvi._model.network import Scaling
 from hvi._model.varying import Input
+from hvi._model_error.learned import LearnedErrors
 from hvi._types import Array, Arrays, PyTree
 
 SITE = "site"
@@ -177,7 +178,9 @@ class State:
         draws: The posterior above the sites, after a fit with site effects. `q` and `spread`
             hold its centre and a Gaussian approximation, which is all that there is during a fit,
             and all that some changes of the problem keep.
-        likelihood_weights: Each site's, once `likelihood_weight="auto"` has derived them.
+        likelihood_weights: Each site's, once `likelihood_weight="auto"` has derived them. With
+            several streams, a dict of such.
+        model_error: By stream, the errors that `model_error="auto"` has learned.
         domain: What the data were like that the network was fitted to.
         checksums: Those of the fitted sites' covariates, in a fit that was saved without them.
         approx: The approximation that the values belong to.
@@ -200,7 +203,7 @@ class State:
     spread: NetworkSpread | None = None
     stage: str = "start"
     draws: PopulationDraws | None = None
-    likelihood_weights: np.ndarray | None = None
+    likelihood_weights: np.ndarray | dict[str, np.ndarray] | None = None
     domain: Domain | None = None
     checksums: np.ndarray | None = None
     approx: Any = None  # approximations are made of latents, which read a state
@@ -209,6 +212,7 @@ class State:
     conditioned: str | None = None
     made_up_site: dict[str, PyTree] | None = None
     inner_spread: InnerSpread | None = None
+    model_error: dict[str, LearnedErrors] = field(default_factory=dict)
 
     @property
     def trained(self) -> bool:

@@ -17,6 +17,7 @@ from jaxtyping import Float, Integer, UInt32
 from hvi._types import Array, Count, Key, Seed
 
 _NO_SITE = np.full(1, 2**32 - 1, np.uint32)  # the site number under which shared noise is drawn
+_GOLDEN = np.uint32(0x9E3779B1)  # 2**32 over the golden ratio, which spreads counters evenly
 
 
 class Stream(enum.IntEnum):
@@ -30,6 +31,8 @@ class Stream(enum.IntEnum):
     NETWORK = 5
     OBSERVATIONS = 6
     SIMULATOR = 7
+    OWN_ERRORS = 8
+    SHARED_ERRORS = 9
 
 
 def seed_of(key: Key) -> UInt32[np.ndarray, "2"]:
@@ -94,6 +97,38 @@ def normals(
     first = _counter(particles)[None] * np.uint32(n_hash)
     counters = first + np.arange(n_hash, dtype=np.uint32)[:, None]
     bits = jnp.concatenate(threefry(seed, counters[:, :, None], sites[None, None]))[:size]
+    return _normal(bits, dtype)
+
+
+def _mixed(bits: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
+    """A bijection in which each bit flips every other one half of the time (Wellons's lowbias32)."""
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x7FEB352D)
+    bits = (bits ^ (bits >> 15)) * np.uint32(0x846CA68B)
+    return bits ^ (bits >> 16)
+
+
+def seeds_at(seed: Seed, a: Count, b: Count) -> UInt32[jax.Array, "2 ..."]:
+    """Like `derive`, by four rounds of a Feistel network of that bijection.
+
+    On a CPU Threefry is a loop. That is slow inside a scan, and XLA in JAX 0.10 can abort on a
+    program that has several small ones.
+    """
+    left, right = jnp.broadcast_arrays(_counter(a), _counter(b))
+    for k in range(4):
+        left, right = right, left ^ _mixed(right * _GOLDEN + seed[k % 2] + np.uint32(k))
+    return jnp.stack([left, right])
+
+
+def normals_at(
+    seeds: UInt32[Array, "2 ..."], counter: Count, size: int, dtype: str, use: int
+) -> Float[jax.Array, "size ..."]:
+    """Noise of each seed, which is independent for each `counter` and each `use` of the seed."""
+    first = _mixed(seeds[0] + _counter(counter) * _GOLDEN)
+    numbers = (use << 16) + np.arange(size, dtype=np.uint32).reshape(-1, *[1] * first.ndim)
+    return _normal(_mixed(first[None] ^ (seeds[1][None] + numbers * _GOLDEN)), dtype)
+
+
+def _normal(bits: UInt32[Array, "..."], dtype: str) -> Float[jax.Array, "..."]:
     unused = np.uint32(9 if dtype == "float32" else 1)
     half = 2.0 ** (31 - int(unused))
     centred = ((bits >> unused).astype(np.int32).astype(dtype) - (half - 0.5)) * (1 / half)

@@ -16,6 +16,7 @@ import numpyro.distributions as dist
 from jaxtyping import Bool, Float, Int
 
 from hvi._model.discrete import log_prob, sample
+from hvi._model.standardising import Standardiser, by_location_and_scale, standardiser_of
 from hvi._types import Array, Arrays, Scalar
 
 Series: TypeAlias = Float[Array, " obs"]
@@ -59,6 +60,17 @@ class Observation(ABC):
     def draw(self, key: jax.Array, y_pred: Series, y_unc: Unc, theta: Arrays, x: Arrays) -> Series:
         """Replicated observations."""
         raise NotImplementedError
+
+    @property
+    def clock(self) -> str | None:
+        """The driver that holds each observation's time, if it names one."""
+        return None
+
+    def standardiser(
+        self, y_pred: Series, y_unc: Unc, theta: Arrays, x: Arrays
+    ) -> Standardiser | None:
+        """With one, and with `draw`, a fit can learn the model's own error of this stream."""
+        return None
 
     def require_possible(self, name: str, y_o: Float[np.ndarray, "site obs"]) -> None:  # noqa: B027
         """Raise if the stream `name` has observations that it rules out."""
@@ -123,6 +135,9 @@ class _Normal(_Density):
     def draw(self, key: jax.Array, y_pred: Series, y_unc: Unc, theta: Arrays, x: Arrays) -> Series:
         return y_pred + jnp.exp(0.5 * y_unc) * jax.random.normal(key, y_pred.shape, y_pred.dtype)
 
+    def standardiser(self, y_pred: Series, y_unc: Unc, theta: Arrays, x: Arrays) -> Standardiser:
+        return by_location_and_scale(y_pred, jnp.exp(0.5 * y_unc))
+
     def score(
         self, y_o: Series, y_pred: Series, y_unc: Unc, theta: Arrays, x: Arrays, mask: Mask
     ) -> Scalar:
@@ -172,6 +187,11 @@ class Likelihood(Observation):
     def draw(self, key: jax.Array, y_pred: Series, y_unc: Unc, theta: Arrays, x: Arrays) -> Series:
         return sample(self._distribution(y_pred, y_unc, theta, x).expand(y_pred.shape), key)
 
+    def standardiser(
+        self, y_pred: Series, y_unc: Unc, theta: Arrays, x: Arrays
+    ) -> Standardiser | None:
+        return standardiser_of(self._distribution(y_pred, y_unc, theta, x))
+
     def pointwise(
         self, y_o: Series, y_pred: Series, y_unc: Unc, theta: Arrays, x: Arrays | None = None
     ) -> Series:
@@ -202,6 +222,18 @@ class JointLikelihood(Observation):
     def draw(self, key: jax.Array, y_pred: Series, y_unc: Unc, theta: Arrays, x: Arrays) -> Series:
         assert self.sample is not None
         return self.sample(key, y_pred, y_unc, theta, x)
+
+    @property
+    def clock(self) -> str | None:
+        return self.fn.time if isinstance(self.fn, AR1) else None
+
+    def standardiser(
+        self, y_pred: Series, y_unc: Unc, theta: Arrays, x: Arrays
+    ) -> Standardiser | None:
+        """Only `ar1_likelihood` has one."""
+        if not isinstance(self.fn, AR1):
+            return None
+        return by_location_and_scale(y_pred, self.fn.size(y_unc, theta))
 
     def pointwise(
         self, y_o: Series, y_pred: Series, y_unc: Unc, theta: Arrays, x: Arrays | None = None
@@ -248,7 +280,7 @@ class AR1:
     sd: str | None
     time: str | None
 
-    def _sd(self, y_unc: Unc, theta: Arrays) -> Any:
+    def size(self, y_unc: Unc, theta: Arrays) -> Any:
         if self.sd is None and y_unc is None:
             raise ValueError("ar1_likelihood needs the noise's sd: pass sd=, or give y_sd.")
         return jnp.exp(0.5 * y_unc) if self.sd is None else theta[self.sd]
@@ -287,7 +319,7 @@ class AR1:
     def __call__(
         self, y_o: Series, y_pred: Series, y_unc: Unc, theta: Arrays, x: Arrays, mask: Mask
     ) -> Any:
-        sd = jnp.broadcast_to(self._sd(y_unc, theta), y_pred.shape)
+        sd = jnp.broadcast_to(self.size(y_unc, theta), y_pred.shape)
         shock, left = self.shocks((y_o - y_pred) / sd, theta, x, mask)
         each = 0.5 * (shock * shock + math.log(2 * math.pi)) + jnp.log(sd * left)
         return jnp.sum(jnp.where(mask, each, 0))
@@ -306,7 +338,7 @@ class AR1:
         return jnp.zeros_like(z).at[order].set(z)
 
     def sample(self, key: jax.Array, y_pred: Series, y_unc: Unc, theta: Arrays, x: Arrays) -> Any:
-        sd = jnp.broadcast_to(self._sd(y_unc, theta), y_pred.shape)
+        sd = jnp.broadcast_to(self.size(y_unc, theta), y_pred.shape)
         return y_pred + sd * self.noise(key, y_pred, theta, x)
 
 

@@ -77,11 +77,13 @@ class Start(NamedTuple):
     Attributes:
         past, last: Where the model looks back at its own steps, the latest of those, and the
             last row of its result.
+        errors: What the model's own errors go on from, by stream. The run does not read them.
     """
 
     state: PyTree
     past: PyTree = None
     last: PyTree = None
+    errors: PyTree = None
 
 
 class Course(NamedTuple):

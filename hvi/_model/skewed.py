@@ -15,6 +15,7 @@ from jax.scipy.special import log_ndtr
 from jaxtyping import Float
 
 from hvi._model.likelihood import AR1, Mask, Observation, Series, Unc
+from hvi._model.standardising import Standardiser
 from hvi._types import Arrays, Scalar
 
 _TINY = 1e-20  # a prediction of 0 counts as this, where the transform has a slope
@@ -78,9 +79,20 @@ class Skewed(Observation):
     def _noise(self, key: jax.Array, like: Series, theta: Arrays, x: Arrays) -> Series:
         return jax.random.normal(key, like.shape, like.dtype)
 
+    def standardiser(self, y_pred: Series, y_unc: Unc, theta: Arrays, x: Arrays) -> Standardiser:
+        def observations(errors: Series) -> Series:
+            noise = jnp.exp(self._log_sd(y_pred, theta)) * errors
+            return self._bent(self._straightened(y_pred, theta) + noise, theta)
+
+        return Standardiser(
+            residuals=lambda y_o: self._errors(y_o, y_pred, theta)[0],
+            observations=observations,
+            censored=lambda y_o: y_o <= 0,
+        )
+
     def draw(self, key: jax.Array, y_pred: Series, y_unc: Unc, theta: Arrays, x: Arrays) -> Series:
-        noise = jnp.exp(self._log_sd(y_pred, theta)) * self._noise(key, y_pred, theta, x)
-        return self._bent(self._straightened(y_pred, theta) + noise, theta)
+        errors = self._noise(key, y_pred, theta, x)
+        return self.standardiser(y_pred, y_unc, theta, x).observations(errors)
 
     def require_possible(self, name: str, y_o: Float[np.ndarray, "site obs"]) -> None:
         if count := np.sum(y_o < 0):
@@ -98,6 +110,10 @@ class SkewedAR1(Skewed):
     time: str | None
 
     reads_drivers, independent = True, False
+
+    @property
+    def clock(self) -> str | None:
+        return self.time
 
     @property
     def _process(self) -> AR1:

@@ -70,4 +70,4 @@ def shares_of(
 
 def pooled(batch: Batch, shares: Shares) -> Batch:
     """With the likelihood at full weight, once the sites' weights have taken their `shares`."""
-    return batch._replace(tempering=(1 if batch.tempering is None else batch.tempering) / shares)
+    return batch.tempered(1 / shares)

@@ -214,12 +214,12 @@ def _filled(terms: Terms, zeta: Zeta) -> Terms:
 
 def nLy_at_site(
     model: Model, theta: Arrays, x: Arrays, y: Arrays, y_o: Arrays, unc: Arrays, mask: Arrays
-) -> Scalar:
-    """Minus the log likelihood of one site's outputs `y`, before any weight."""
-    return sum(  # type: ignore[return-value]
-        py.score(y_o[k], y[k].reshape(y_o[k].shape), unc.get(k), theta, x, mask[k])
+) -> Arrays:
+    """By stream, minus the log likelihood of one site's outputs `y`, before any weight."""
+    return {
+        k: py.score(y_o[k], y[k].reshape(y_o[k].shape), unc.get(k), theta, x, mask[k])
         for k, py in model.observations.items()
-    )
+    }
 
 
 def after_process(
@@ -264,15 +264,17 @@ def site_terms(
     def guarded(y: Outputs) -> Outputs:
         return y if plain else jax.tree.map(defined_at_zero, y)
 
-    def misfit(varied: Crossing, batch: Batch) -> tuple[Array, Array]:
+    def misfit(varied: Crossing, batch: Batch) -> tuple[Arrays, Array]:
         zeta, inner, y = varied
         return after_process(objective, one_site, zeta, batch.with_inner(inner), y, guarded)
 
     def on_device(zeta: Zeta, batch: Batch, y: Result) -> Terms:
         coordinates: Any = apart(zeta.M)
         varied = Crossing(zeta._replace(M=coordinates), model.inner_of(batch), y)
-        nLy, penalty = (misfit if plain else with_strong_zeros(misfit))(varied, batch)
-        nLy = nLy if batch.tempering is None else batch.tempering[None] * nLy
+        each, penalty = (misfit if plain else with_strong_zeros(misfit))(varied, batch)
+        if batch.tempering is not None:
+            each = {name: batch.tempering[name][None] * a for name, a in each.items()}
+        nLy = sum(each[name] for name in model.observations)
         priors = Terms()
         if not model.guide.replaces_priors:
             priors = objective.prior_terms(model.pars.M, coordinates)

@@ -68,7 +68,9 @@ def compare_with_fit(
     if not runs_model:
         return
     series = series_of(data, positions)
-    _compare_drivers(domain.magnitudes, series.magnitudes)
+    # Through time, sites have their weather in common, so that more of them say no more.
+    enough = _ENOUGH_VALUES * (len(series.steps) if prob.model.process.has_state else 1)
+    _compare_drivers(domain.magnitudes, series.magnitudes, enough)
     if domain.steps is not None:
         other = is_other_step(series.steps, *domain.steps)
         if other.any() and _steps_through_time(prob, data):
@@ -161,12 +163,12 @@ def _far_from_field(
     return far
 
 
-def _compare_drivers(fitted: dict[str, Magnitude], new: dict[str, Magnitude]) -> None:
+def _compare_drivers(fitted: dict[str, Magnitude], new: dict[str, Magnitude], enough: int) -> None:
     def dwarfs(large: Magnitude, small: Magnitude) -> bool:
         return large.typical > _OTHER_UNIT * small.greatest > 0
 
     for name in (name for name in fitted if name in new):
-        smaller = dwarfs(fitted[name], new[name]) and new[name].count >= _ENOUGH_VALUES
+        smaller = dwarfs(fitted[name], new[name]) and new[name].count >= enough
         if smaller or dwarfs(new[name], fitted[name]):
             warn(
                 f"The driver {name!r} is typically {new[name].typical:.3g} in size here, and was "

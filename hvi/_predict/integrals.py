@@ -70,8 +70,9 @@ def _ratios(visit: Visit, eps: np.ndarray, wide: float) -> Ratios:
         math.log(1 - 1 / _WIDE_EVERY),
         0.5 * squares * (1 - wide**-2) - size * math.log(wide) - math.log(_WIDE_EVERY),
     )
-    constant = sum(py.constant * batch.mask[k].sum(axis=0) for k, py in model.observations.items())
-    thinning -= constant * (1 if batch.tempering is None else batch.tempering)
+    for name, py in model.observations.items():
+        weight = 1 if batch.tempering is None else batch.tempering[name]
+        thinning -= weight * py.constant * batch.mask[name].sum(axis=0)
     neg_log_q = own.entropy + 0.5 * (squares - size)
     logs = neg_log_q - terms.total - own.neg_log_prior, -terms.nLy - terms.loss_penalty
     joint, fitted = (np.nan_to_num(a + thinning, nan=-np.inf, neginf=-np.inf) for a in logs)

@@ -13,8 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int
 
-from hvi._data.arrays import streams_of
-from hvi._data.batch import BATCH_AXES, Batch, Inner, cast, fill_gaps, padded, take
+from hvi._data.batch import BATCH_AXES, Batch, Inner, cast, padded, take, without_gaps
 from hvi._data.trials import padding_of
 from hvi._devices.placement import BY_DRAW, BY_PARTICLE, BY_SITE, Axes, fetch
 from hvi._errors import listing
@@ -29,9 +28,16 @@ from hvi._model.process import Result, Start, named_states
 from hvi._objective.loss import Objective
 from hvi._objective.tiles import is_tiled
 from hvi._predict.evaluate import Visit
+from hvi._predict.model_error import (
+    ErrorInputs,
+    StreamDraws,
+    at_every_row,
+    stream_draws,
+    stream_inputs,
+)
 from hvi._predict.selection import Chunk, Selection
 from hvi._problem.gaps import STATE, undetermined
-from hvi._problem.model import EXTRA, Model, Outputs
+from hvi._problem.model import EXTRA, Model, Outputs, Run
 from hvi._problem.problem import HybridProblem
 from hvi._problem.results import Earlier, Population, Prediction, Read, Scoring
 from hvi._types import Array, Arrays, PyTree, Seed
@@ -56,10 +62,14 @@ class Wanted(NamedTuple):
     Attributes:
         outputs: The names of outputs and states; None for all outputs, as `f` returns them.
         past: Whether a later run can start from it.
+        noise: Whether it has replicated observations.
+        filled: Whether those are the data's own where there are any, and elsewhere follow them.
     """
 
     outputs: tuple[str, ...] | None = None
     past: bool = False
+    noise: bool = False
+    filled: bool = False
 
     def of(self, y: Outputs, states: PyTree = None) -> Outputs:
         if self.outputs is None:
@@ -89,22 +99,17 @@ def require_drawable(prob: HybridProblem, what: str) -> None:
 
 
 def _replicate(
-    model: Model, seed: Seed, theta: Arrays, x: Arrays, y: Outputs, unc: Arrays
-) -> Outputs:
-    """One draw of one site's observations."""
-    drawn: Arrays = {}
+    model: Model, seed: Seed, theta: Arrays, x: Arrays, y: Arrays, unc: Arrays
+) -> Arrays:
+    """One draw of one site's observations of the streams in `y`, from their likelihoods."""
+    drawn = {}
     for k, (name, py) in enumerate(model.observations.items()):
-        y_pred, own = jnp.atleast_1d(y.by_name[name]), unc.get(name)
-        if own is not None and own.shape in ((), (1,)):
-            own = jnp.broadcast_to(own, y_pred.shape)
-        elif own is not None and py.needs_y_unc and len(own) != len(y_pred):
-            raise ValueError(
-                f"noise=True needs one y_sd for each of the {len(y_pred)} predictions of {name!r} "
-                f"at a site, but the data have {len(own)}. Give y_sd that length, or one number."
-            )
-        y_rep = py.draw(key_of(derive(seed, k)), y_pred, own, theta, x)
-        drawn[name] = y_rep.astype(y_pred.dtype).reshape(y.by_name[name].shape)
-    return Outputs(drawn, y.lone)
+        if name in y:
+            y_pred = jnp.atleast_1d(y[name])
+            y_unc = at_every_row(unc.get(name), y_pred, py, name)
+            y_rep = py.draw(key_of(derive(seed, k)), y_pred, y_unc, theta, x)
+            drawn[name] = y_rep.astype(y_pred.dtype).reshape(y[name].shape)
+    return drawn
 
 
 @program(keep_unused=True)
@@ -123,6 +128,8 @@ class _Extras(NamedTuple):
         seeds: Those of the replicated observations, if any are wanted.
         y: A result that was made ahead.
         drift, shifts: Each draw's, and its shift of the networks that `f` calls; or None.
+        errors: The `ErrorInputs` of the streams that have learned errors.
+        y_o: By stream, the observations whose gaps are to be filled.
     """
 
     unknown: Any
@@ -133,9 +140,13 @@ class _Extras(NamedTuple):
     y: Any
     drift: Any
     shifts: Any
+    errors: Any
+    y_o: Any
 
-
-_EXTRA_AXES = _Extras._make([*[BY_SITE] * 3, *[BY_DRAW] * 4, BY_PARTICLE])
+    @property
+    def axes(self) -> _Extras:
+        errors = self.errors and self.errors.axes
+        return _Extras._make([*[BY_SITE] * 3, *[BY_DRAW] * 4, BY_PARTICLE, errors, BY_SITE])
 
 
 def _masked(by_name: Arrays, unknown: Arrays, prefix: str = "") -> Arrays:
@@ -152,6 +163,33 @@ def _masked_state(state: PyTree, unknown: Arrays) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(state), leaves)
 
 
+def _replicated(
+    objective: Objective,
+    wanted: Wanted,
+    run: Run,
+    names: Collection[str],
+    unc: Arrays,
+    extras: _Extras,
+    errors: dict[str, StreamDraws],
+) -> Arrays:
+    """The replicated observations of the streams among `names`."""
+    model = objective.model
+    y = {name: run.y.by_name[name] for name in model.observations if name in names}
+    plain = {name: a for name, a in y.items() if name not in errors}
+    one_site = functools.partial(_replicate, model)
+    arguments = extras.seeds, run.theta, run.x, plain, unc
+    shape = extras.seeds.shape[1:]
+    drawn = map_trailing(one_site, shape, *arguments, loss=False, looping=objective.looping)
+    for name in y.keys() & errors.keys():
+        rows = errors[name].filled() if wanted.filled else errors[name].replicated()
+        drawn[name] = rows.astype(y[name].dtype).reshape(*y[name].shape[:-2], *shape)
+    drawn = _masked(drawn, extras.unknown)
+    for name in y.keys() & extras.y_o.keys():
+        y_o = extras.y_o[name].reshape(*y[name].shape[:-2], 1, -1)
+        drawn[name] = jnp.where(jnp.isnan(y_o), drawn[name], y_o.astype(drawn[name].dtype))
+    return drawn
+
+
 def _on_device(
     objective: Objective, wanted: Wanted, zeta: Zeta, batch: Batch, extras: _Extras
 ) -> tuple[Results, Array | None]:
@@ -161,7 +199,8 @@ def _on_device(
         batch = batch._replace(shifts=extras.shifts, drift=extras.drift)
     states = end = joins = y_rep = theta_T = None
     if model.process.has_state:
-        run, course = model.course(zeta, batch, extras.start, extras.length, looping)
+        start = extras.start and extras.start._replace(errors=None)
+        run, course = model.course(zeta, batch, start, extras.length, looping)
         states, joins = _masked_state(course.states, extras.unknown), course.joins
         end = course.end if wanted.past else Start(course.end.state)
         end = end._replace(state=_masked_state(end.state, extras.unknown_end))
@@ -170,12 +209,17 @@ def _on_device(
     y = wanted.of(
         dataclasses.replace(run.y, by_name=_masked(run.y.by_name, extras.unknown)), states
     )
-    if extras.seeds is not None:
-        unc = {name: a[..., None, :] for name, a in batch.unc.items()}
-        one_site, shape = functools.partial(_replicate, model), zeta.M.shape[1:]
-        drawn = map_trailing(one_site, shape, extras.seeds, *run, unc, loss=False, looping=looping)
-        kept = {name: a for name, a in drawn.by_name.items() if name in y.by_name}
-        y_rep = Outputs(_masked(kept, extras.unknown), y.lone).result
+    unc = {name: a[..., None, :] for name, a in batch.unc.items()}
+    errors = {}
+    if extras.errors is not None:
+        starts = (extras.start and extras.start.errors) or {}
+        arguments = extras.errors, run, unc, batch.identity, starts, looping
+        errors = stream_draws(model.observations, *arguments)
+    if wanted.noise:
+        drawn = _replicated(objective, wanted, run, y.by_name, unc, extras, errors)
+        y_rep = Outputs(drawn, y.lone).result
+    if end is not None and wanted.past and errors:
+        end = end._replace(errors={name: one.ended() for name, one in errors.items()})
     if model.varying:
         series = (run.theta[name] for name in model.in_time.names)
         theta_T = jnp.concatenate([a.reshape(len(a), -1, *a.shape[-2:]) for a in series], axis=1)
@@ -196,38 +240,44 @@ def _results(
     with full_precision():
         on_device, axes = (
             functools.partial(_on_device, objective, wanted),
-            (ZETA_AXES, BATCH_AXES, _EXTRA_AXES),
+            (ZETA_AXES, BATCH_AXES, extras.axes),
         )
         results, joins = objective.places.P.shard_map(on_device, axes, _FIRST)(zeta, batch, extras)
     joins = None if joins is None else joins.all()
     return results._replace(theta_P=objective.model.pars.P.stacked(zeta.P)), joins
 
 
+def _of_stream(by_stream: PyTree, name: str) -> Array | None:
+    """A stream's part of the data's `y_o` or `y_unc`. One array serves them all."""
+    return by_stream.get(name) if isinstance(by_stream, Mapping) else by_stream
+
+
 def _noise_levels(prob: HybridProblem, chunk: Chunk) -> Arrays:
     """Each stream's `y_unc` with sites first: the data's, or else the training data's one value."""
-    require_drawable(prob, "noise=True")
-    y_unc, levels = streams_of(chunk.data.y_unc), {}
-    for name, py in prob.model.observations.items():
-        own = y_unc.get(
-            name,
-            y_unc.get("y") if len(y_unc) == 1 and not isinstance(chunk.data.y_unc, dict) else None,
-        )
+    levels = {}
+    for name in prob.model.observations:
+        own = _of_stream(chunk.data.y_unc, name)
         if own is None and name in prob.schema.y_unc:
             own = np.array(prob.schema.y_unc[name])
-        if own is None and py.needs_y_unc:
-            raise ValueError(
-                f"noise=True needs the noise of {name!r} at these sites, since it was not one "
-                "number in the training data. Give the data y_sd."
-            )
         if own is not None:
             own = cast(np.asarray(own), prob.model.dtype)
             own = own if own.ndim > 1 else np.broadcast_to(own, (chunk.n_site, *own.shape))
             own = np.broadcast_to(own, (chunk.n_site, *own.shape[1:]))
-            own = fill_gaps(own, np.isfinite(own))
+            own = without_gaps(own, np.isfinite(own))
             # One sd a site suits predictions of any length, whatever that of the unused y_o.
             level = chunk.data.y_sd is not None and own.ndim == 2 and (own == own[:, :1]).all()
             levels[name] = own[:, 0] if level else own
     return levels
+
+
+def _require_noise(prob: HybridProblem, levels: Arrays) -> None:
+    require_drawable(prob, "noise=True")
+    for name, py in prob.model.observations.items():
+        if py.needs_y_unc and name not in levels:
+            raise ValueError(
+                f"noise=True needs the noise of {name!r} at these sites, since it was not one "
+                "number in the training data. Give the data y_sd."
+            )
 
 
 def lengths(prob: HybridProblem, chunk: Chunk) -> Int[np.ndarray, " site"]:
@@ -243,16 +293,59 @@ def parameters_at(visit: Visit) -> Results:
     return _parameters(visit.objective, visit.zeta)
 
 
+class Plan(NamedTuple):
+    """What all chunks of a prediction have in common.
+
+    Attributes:
+        seed: That of all noise in the observations.
+        n_rows: Those of each stream whose learned errors it draws, or hands on to a later run.
+        warm_up: The first rows, whose observations do not count.
+    """
+
+    selection: Selection
+    wanted: Wanted
+    seed: Seed
+    n_rows: dict[str, int]
+    warm_up: int
+
+    @property
+    def goes_on(self) -> bool:
+        """Whether a later run can carry on from it."""
+        return self.wanted.past and self.selection.prob.model.process.has_state
+
+
+def _observations(prob: HybridProblem, chunk: Chunk) -> Arrays:
+    """Those that the chunk's data have, by the problem's streams."""
+    names = prob.model.observations
+    usable = isinstance(chunk.data.y_o, Mapping) or len(names) == 1
+    each = {name: _of_stream(chunk.data.y_o, name) for name in names if usable}
+    return {name: np.asarray(a, prob.model.dtype) for name, a in each.items() if a is not None}
+
+
+def _error_inputs(plan: Plan, chunk: Chunk, unc: Arrays, draws: np.ndarray) -> ErrorInputs | None:
+    prob = plan.selection.prob
+    process = prob.model.process
+    observed = _observations(prob, chunk) if plan.goes_on or plan.wanted.filled else {}
+    streams = {}
+    for name, n_row in plan.n_rows.items():
+        is_there = np.ones((chunk.n_site, n_row), bool)
+        if process.has_state and n_row == process.n_step(chunk.batch.shapes):
+            is_there = np.arange(n_row) < lengths(prob, chunk)[:, None]
+        y_o = observed.get(name)
+        lacks_noise = prob.state.model_error[name].has_y_unc and name not in unc
+        if y_o is not None and (lacks_noise or y_o.shape != is_there.shape):
+            y_o = None
+        arguments = is_there, y_o, plan.warm_up, len(chunk.batch.number), plan.goes_on
+        streams[name] = stream_inputs(plan.selection.of(chunk.part), name, *arguments)
+    return ErrorInputs(streams, plan.seed, draws) if streams else None
+
+
 def results_at(
-    prob: HybridProblem,
-    visit: Visit,
-    wanted: Wanted,
-    seed: Seed | None,
-    start: Start | None,
-    first: int,
-    inner: Inner | None,
+    plan: Plan, visit: Visit, start: Start | None, first: int, inner: Inner | None
 ) -> Results:
-    """The parameters and outputs of the draws from number `first` on; with a `seed`, noise too."""
+    """The parameters and outputs of the draws from number `first` on."""
+    prob = plan.selection.prob
+    wanted = plan.wanted
     chunk, place = visit.chunk, visit.objective.places.P
     index = padded(chunk.n_site, len(chunk.batch.number))
     unknown, at_end, length = undetermined(prob.model, prob.built.fixed, chunk.data), {}, None
@@ -260,17 +353,23 @@ def results_at(
         length = lengths(prob, chunk)
         last = np.arange(chunk.n_site), np.maximum(length - 1, 0)
         at_end = {name: mask[last] for name, mask in unknown.items() if name.startswith(STATE)}
-    unc = {} if seed is None else _noise_levels(prob, chunk)
-    *by_site, unc = place.put(
-        jax.tree.map(lambda a: take(a, index), (unknown, at_end, length, unc)), BY_SITE
+    unc = _noise_levels(prob, chunk) if wanted.noise or plan.n_rows else {}
+    if wanted.noise:
+        _require_noise(prob, unc)
+    draws = np.arange(first, first + visit.zeta.M.shape[1], dtype=np.uint32)
+    errors = _error_inputs(plan, chunk, unc, draws)
+    errors = errors and place.put(errors, errors.axes)
+    y_o = _observations(prob, chunk) if wanted.filled else {}
+    *by_site, unc, y_o = place.put(
+        jax.tree.map(lambda a: take(a, index), (unknown, at_end, length, unc, y_o)), BY_SITE
     )
-    seeds = None if seed is None else place.put((seed, np.uint32(first)))
+    seeds = place.put((plan.seed, np.uint32(first))) if wanted.noise else None
     drift = shifts = None
     if inner is not None:
         visit = visit._replace(chunk=chunk._replace(batch=chunk.batch._replace(drift=inner.drift)))
         drift, shifts = place.put((inner.drift, inner.networks), (BY_DRAW, BY_PARTICLE))
     start = place.put(start, BY_DRAW)
-    extras = _Extras._make([*by_site, start, seeds, visit.ahead(), drift, shifts])
+    extras = _Extras._make([*by_site, start, seeds, visit.ahead(), drift, shifts, errors, y_o])
     options = (
         tile_options()
         if is_tiled(visit.objective, chunk.batch, math.prod(visit.zeta.M.shape[1:]))
@@ -331,7 +430,11 @@ def _earlier(
         last = np.maximum(np.minimum(n_dated, n_rows) - 1, 1)
         ends = np.take_along_axis(dates, last[:, None] + [-1, 0], axis=1)
     return Earlier(
-        (end.past, end.last), n_before + n_step, Static(ends), Static(read), Static(seed)
+        (end.past, end.last, end.errors),
+        n_before + n_step,
+        Static(ends),
+        Static(read),
+        Static(seed),
     )
 
 

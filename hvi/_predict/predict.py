@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvi._data.arrays import Ids
 from hvi._data.batch import Batch
 from hvi._data.site_data import SiteData
 from hvi._devices.memory import host_memory
@@ -22,6 +21,7 @@ from hvi._errors import listing, require_count, warn
 from hvi._guide.state import PopulationDraws
 from hvi._jax.random import derive, seed_of
 from hvi._jax.settings import is_out_of_memory, own_settings
+from hvi._model_error.drawing import N_CARRIED
 from hvi._objective.gradient import awaited
 from hvi._objective.loss import Mode, Objective
 from hvi._objective.tiles import is_tiled
@@ -36,7 +36,9 @@ from hvi._predict.evaluate import (
     posterior_sampler,
     power_of_two_from,
 )
+from hvi._predict.model_error import errors_in_use
 from hvi._predict.outputs import (
+    Plan,
     Results,
     Wanted,
     labelled,
@@ -51,6 +53,7 @@ from hvi._predict.selection import NEW, Chunk, Selection, select
 from hvi._predict.widening import InnerDraws, of_missing_covariates
 from hvi._problem.alone import lacks_population
 from hvi._problem.checks import check_series, output_shapes
+from hvi._problem.model import Outputs
 from hvi._problem.problem import HybridProblem
 from hvi._problem.results import Fit, Population, Prediction, Read
 from hvi._types import Array, Count, Indices, Key
@@ -59,6 +62,7 @@ T = TypeVar("T")
 _ALIGNMENT = 64  # a CPU device takes over such an array as it is
 _CHUNK_BYTES, _HELD_BYTES = 64 << 20, 128 << 20
 _LONG_BYTES, _MOST_PASSES = 1 << 10, 64  # the first is of one draw
+_ERROR_COPIES = 1  # of a stream, that its learned errors take on their way
 _ALL_OUTPUTS = Wanted()
 
 
@@ -169,21 +173,26 @@ class Predictor:
         self.sampler: Sampler | None = None
         self.draws: PopulationDraws | None = None
         self.objective = kind(prob.model, places)
-        self._key, self._seed = key, seed_of(key) if noise else None
-        self._wanted, self._start, self._n_padded = (
-            wanted,
-            start,
-            places.padded(n_draw, "particles"),
+        self._key = key
+        self._start = start
+        self._n_padded = places.padded(n_draw, "particles")
+        self._plan = Plan(
+            selection, wanted._replace(noise=noise), seed_of(key), {}, prob.model.process.warm_up
         )
         if start is not None:
             self.sampler = functools.partial(start.drawn, self._n_padded)
-            self._seed = np.asarray(derive(seed_of(key), start.n_step)) if noise else None
+            seed = np.asarray(derive(seed_of(key), start.n_step))
+            self._plan = self._plan._replace(seed=seed, warm_up=0)
         self._inner_seed = start.seed if start else None
         if start is None and self.objective.draws and prob.state.inner_spread is not None:
             self._inner_seed = np.asarray(seed_of(key))
         sample = prob.prepare(first := selection.chunk(0, 3).data, observed=False)
         numbers = len(prob.model.pars.M.entries)
-        numbers += self._numbers(sample, first.site_ids) if run else 0
+        if run:
+            check_series(prob.model, sample, warmed_up=start is not None)
+            y = output_shapes(prob.model, sample, first.site_ids)
+            self._plan = self._plan._replace(n_rows=self._error_rows(y))
+            numbers += self._numbers(sample, y)
         self._n_thread = 1
         if run and is_tiled(self.objective, sample.for_f.take(), n_draw * len(selection)):
             self._n_thread = n_core()
@@ -194,6 +203,7 @@ class Predictor:
         work = unit * ((drivers + 4 * len(prob.model.pars.M)) * n_draw)
         if has_population(prob):
             work += 4 * unit * len(prob.model.pars.M) ** 2 * n_draw
+        work += _ERROR_COPIES * unit * n_draw * sum(self._plan.n_rows.values())
         work += 0 if spread is None else 2 * unit * len(spread.factor) * len(prob.model.pars.M)
         if chunk_size is None:
             work += self.site_bytes
@@ -207,23 +217,34 @@ class Predictor:
         self._read: Read = []
         self._lengths: list[np.ndarray] = []
 
-    def _numbers(self, sample: Batch, ids: Ids) -> int:
+    def _error_rows(self, y: Outputs) -> dict[str, int]:
+        """Those of each stream whose learned errors are drawn, or handed on to a later run."""
+        wanted = self._plan.wanted
+        errors = errors_in_use(self.selection.prob) if self.objective.draws else {}
+
+        def is_drawn(name: str) -> bool:
+            return wanted.noise and (wanted.outputs is None or name in wanted.outputs)
+
+        names = [name for name in errors if self._plan.goes_on or is_drawn(name)]
+        return {name: math.prod(y.by_name[name].shape) for name in names}
+
+    def _numbers(self, sample: Batch, y: Outputs) -> int:
         """How many one run gives at one site."""
         model, course = self.selection.prob.model, None
-        check_series(model, sample, warmed_up=self._start is not None)
-        y = output_shapes(model, sample, ids)
+        wanted = self._plan.wanted
         if model.process.has_state:
             course = model.at_one_site(model.whole_course, sample.for_f.take())[1]
-        kept = self._wanted.of(y, course and course.states).by_name
+        kept = wanted.of(y, course and course.states).by_name
         replicated = [a for name, a in kept.items() if name in model.observations]
-        if self._seed is not None and not replicated:
+        if wanted.noise and not replicated:
             raise ValueError(
                 f"noise=True needs an observed stream among outputs: {listing(model.observations)}."
             )
-        end = course and (course.end if self._wanted.past else course.end.state)
-        results = kept, end, replicated if self._seed is not None else None
+        end = course and (course.end if wanted.past else course.end.state)
+        results = kept, end, replicated if wanted.noise else None
         varying = len(model.in_time.entries) * sample.series.shape[1] if model.varying else 0
-        return varying + sum(math.prod(a.shape) for a in jax.tree.leaves(results))
+        carried = N_CARRIED * len(self._plan.n_rows) * self._plan.goes_on
+        return varying + carried + sum(math.prod(a.shape) for a in jax.tree.leaves(results))
 
     @functools.cached_property
     def _inner(self) -> InnerDraws | None:
@@ -267,7 +288,7 @@ class Predictor:
         inner = self._inner and self._inner.at(
             self.selection, visit.chunk, place, draws or slice(None)
         )
-        arguments = self.selection.prob, visit, self._wanted, self._seed, start, first, inner
+        arguments = self._plan, visit, start, first, inner
         with visit.naming_sites():
             return jax.block_until_ready(awaited(self.objective, lambda: results_at(*arguments)))
 
@@ -321,7 +342,7 @@ class Predictor:
         of_sites = 0.0
         for visit, done in self._narrowing(work):
             yield visit.chunk, done
-            if self._run and self._wanted.past and prob.model.process.has_state:
+            if self._run and self._plan.goes_on:
                 self._remember(visit.chunk)
             of_sites += float(visit.drawn.entropy[1])
         entropy = float(visit.drawn.entropy[0]) + of_sites

@@ -12,6 +12,7 @@ from jaxtyping import Float, Int, UInt32
 
 from hvi._data.arrays import Ids, SiteArray, as_positions, lookup, streams_of
 from hvi._data.batch import Batch, padded, take
+from hvi._data.domain import in_seconds
 from hvi._data.lazy import LazyRows, Positions
 from hvi._data.site_data import SiteData
 from hvi._devices.placement import Place, fetch, host
@@ -81,6 +82,23 @@ class Selection:
         if own is None or own.shape[-1] != n_row:
             return self._dates(n_row)
         return self._rows(own) if own.ndim > 1 else own
+
+    def times(self, name: str, n_row: int) -> Float[np.ndarray, "site obs"] | None:
+        """Those of a stream's rows, if it has any; or (1, obs). Dates are in seconds."""
+        clock = self.prob.model.observations[name].clock
+        if clock is not None:
+            times = self.data.xP[clock]
+            shared = times.shape[0] == 1 and not isinstance(times, LazyRows)
+            return np.asarray(times if shared else self._rows(times), float)
+        dates = self.labels(name, n_row)
+        if dates is not None and dates.dtype.kind != "M":
+            dates = self._dates(n_row)
+        return None if dates is None else in_seconds(dates)
+
+    def of(self, part: slice) -> Selection:
+        """Some of its sites."""
+        fitted = None if self.fitted is None else self.fitted[part]
+        return Selection(self.prob, self.data, self.positions[part], fitted, self.place)
 
     def _rows(self, a: SiteArray) -> np.ndarray:
         return a.read(self.positions) if isinstance(a, LazyRows) else np.asarray(a)[self.positions]

@@ -1,5 +1,6 @@
 """Prior and posterior predictive data sets, in memory or written chunk by chunk."""
 
+import dataclasses
 import os
 import tempfile
 from collections.abc import Iterator
@@ -25,7 +26,7 @@ from hvi._predict.population import population_prior
 from hvi._predict.predict import Predictor
 from hvi._predict.selection import NEW, Selection, select
 from hvi._problem.alone import lacks_population
-from hvi._problem.problem import HybridProblem
+from hvi._problem.problem import HybridProblem, with_state
 from hvi._problem.results import Fit, Prediction
 from hvi._types import Indices, Key, PyTree
 
@@ -209,6 +210,8 @@ def simulate(
             'source="posterior" needs a problem fitted with hvi.HybridPosteriorSolver. Pass '
             'fit.probo, or use source="prior".'
         )
+    if source == "prior":
+        selection = dataclasses.replace(selection, prob=with_state(prob, model_error={}))
     predictor = Predictor(
         key, selection, require_count("n_set", n_set), gdevs, noise=True, chunk_size=chunk_size
     )

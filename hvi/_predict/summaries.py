@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import re
 import shutil
@@ -171,7 +170,7 @@ def write_prediction(
                 )
         for chunk, (stats, results) in chunks():
             part = chunk.part
-            these = dataclasses.replace(selection, positions=selection.positions[part])
+            these = selection.of(part)
             slabs = [Slab("stat", ("stat",), np.array(names))]
             slabs += slabs_of(these, unpadded(stats, len(names), len(these)), "stat")
             if results:

@@ -33,6 +33,7 @@ from hvi._problem.inner import Settings, networks_of, varying_of, window_of
 from hvi._problem.model import Model
 from hvi._problem.networks import default_network, suits_features
 from hvi._problem.user_code import use_present_code
+from hvi._problem.weights import as_stored
 
 _BYTES_PER_CHECK = 16 << 20
 _NO_PARAMETERS = Layout(())
@@ -104,6 +105,11 @@ def _check_types(s: Settings, state: State) -> None:
     weight = s["likelihood_weight"]
     if not (weight == "auto" if isinstance(weight, str) else _is_positive(weight)):
         raise ValueError(f'likelihood_weight must be a positive number or "auto", got {weight!r}.')
+    if not (
+        s["model_error"] is None
+        or (isinstance(s["model_error"], str) and s["model_error"] == "auto")
+    ):
+        raise ValueError(f'model_error must be "auto" or None, got {s["model_error"]!r}.')
     if not _is_positive(s["network_prior_sd"]):
         raise ValueError(f"network_prior_sd must be positive, got {s['network_prior_sd']!r}.")
     if s["n_batch"] is not None:
@@ -258,7 +264,8 @@ def assemble(
         approx=approx,
         draws=state.draws,
         inner_spread=state.inner_spread,
-        likelihood_weights=state.likelihood_weights,
+        likelihood_weights=as_stored(state.likelihood_weights, model.observations),
+        model_error={k: one for k, one in state.model_error.items() if k in model.observations},
         conditioned=state.conditioned,
         made_up_site=state.made_up_site,
         inputs=varying.inputs if varying else None,

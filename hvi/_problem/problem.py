@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
@@ -29,6 +30,7 @@ from hvi._problem.build import assemble, prepared
 from hvi._problem.inner import Settings
 from hvi._problem.model import Model
 from hvi._problem.replace import replaced
+from hvi._problem.weights import AUTO, weights_at
 from hvi._types import Key, PyTree
 
 ProcessModel: TypeAlias = Callable[..., Any] | Process
@@ -106,7 +108,11 @@ class HybridProblem:
         standardize: Centre and scale the covariates by the training sites' mean and sd.
         dtype: "float32" or "float64". Data are cast to it.
         likelihood_weight: What each site's log likelihood is multiplied by. Below 1 it allows for
-            errors that are not independent. "auto" derives one for each site in `solve`.
+            errors that are not independent. With "auto", `solve` derives one for each site and
+            series, which is 1 unless the residuals clearly say otherwise. The default is that,
+            but 1 with the point solver, `objective="julia"`, a simulator or `hvi.julia.solve`.
+        model_error: With "auto", `solve` learns the errors of each continuous series whose
+            residuals call for it, and `y_rep` has those. None draws from the likelihood alone.
         networks: Modules by name, which are fitted too. In `f`, `theta[name]` calls one.
         time_varying: Site parameters that vary in time. A plain `f` gets each as a series, and a
             step of a `StepModel` its own value.
@@ -155,7 +161,8 @@ class HybridProblem:
         weight_penalty: Callable[..., Any] | None = None,
         standardize: bool = True,
         dtype: DTypeLike = "float32",
-        likelihood_weight: float | str = 1.0,
+        likelihood_weight: float | str = AUTO,
+        model_error: str | None = "auto",
         networks: Mapping[str, PyTree] = _NONE,
         time_varying: Sequence[str] = (),
         g_t: PyTree = None,
@@ -303,9 +310,11 @@ class HybridProblem:
             Arrays without NaN, with sites first: `xM` is (site, covariate).
         """
         batch = prepared(self.built, self.schema.match(data), observed)
-        if observed and (weights := likelihood_weights(self, at, data.n_site)) is not None:
-            return batch._replace(tempering=weights)
-        return batch
+        if not observed:
+            return batch
+        return batch._replace(
+            tempering=weights_at(self.built, self.likelihood_weight, at, data.n_site)
+        )
 
     def __repr__(self) -> str:
         pars = self.model.pars
@@ -315,21 +324,14 @@ class HybridProblem:
         )
 
 
-def likelihood_weights(
-    prob: HybridProblem, at: np.ndarray | slice | None, n_site: int
-) -> np.ndarray | None:
-    """Those of the fitted sites `at`, or else of as many new ones. None if they are simply 1."""
-    weight, derived = prob.likelihood_weight, prob.state.likelihood_weights
-    if weight == "auto":
-        weight = 1 if derived is None else np.median(derived) if at is None else derived[at]
-    elif weight == 1:
-        return None
-    return np.broadcast_to(weight, n_site).astype(prob.model.dtype)
-
-
 def adopted(settings: Settings, built: Assembled) -> HybridProblem:
     """The problem that was assembled from these settings."""
     return object.__new__(HybridProblem)._adopt(settings, built)
+
+
+def with_state(prob: HybridProblem, **changes: Any) -> HybridProblem:
+    """With some parts of its state replaced. Nothing is checked."""
+    return prob.with_values(prob.built.weights, dataclasses.replace(prob.state, **changes))
 
 
 def rebuilt(prob: HybridProblem, state: State, **changes: Any) -> HybridProblem:

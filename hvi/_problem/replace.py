@@ -16,11 +16,13 @@ from hvi._model.adaptive import AdaptiveNetwork, AdaptiveRegression
 from hvi._model.network import MLP
 from hvi._model.parameters import Parameters
 from hvi._model.splitting import is_module
+from hvi._model_error.learned import LearnedErrors
 from hvi._problem.assembled import Assembled
 from hvi._problem.build import assemble, parameters_of, schema_for
 from hvi._problem.checks import UnboundedOutputsError
 from hvi._problem.inner import Settings
 from hvi._problem.networks import suits_features
+from hvi._problem.weights import Stored
 from hvi._types import PyTree
 
 # The settings beside `f` that can hold the user's code.
@@ -109,15 +111,33 @@ def _same_sites(
     return at_old[same], at_new[same]
 
 
-def _weights_by_site(state: State, old: SiteData | None, new: SiteData | None) -> np.ndarray | None:
+def _weights_by_site(state: State, old: SiteData | None, new: SiteData | None) -> Stored:
     """The likelihood weights of the same sites. Others get the median, as new sites do."""
-    weights = state.likelihood_weights
-    if weights is None or new is None or new is old:
-        return weights
+    if state.likelihood_weights is None or new is None or new is old:
+        return state.likelihood_weights
     assert state.site_ids is not None
     at_old, at_new = _same_sites(state.site_ids, old, new)
-    kept = np.full(new.n_site, np.median(weights))
-    kept[at_new] = weights[at_old]
+
+    def kept(weights: np.ndarray) -> np.ndarray:
+        moved = np.full(new.n_site, np.median(weights))
+        moved[at_new] = weights[at_old]
+        return moved
+
+    return jax.tree.map(kept, state.likelihood_weights)
+
+
+def _errors_by_site(
+    state: State, old: SiteData | None, new: SiteData | None
+) -> dict[str, LearnedErrors]:
+    """The learned errors, with the parts of the same sites. Others count as new."""
+    if not state.model_error or new is None or new is old:
+        return state.model_error
+    assert state.site_ids is not None
+    at_old, at_new = _same_sites(state.site_ids, old, new)
+    kept = {}
+    for name, errors in state.model_error.items():
+        kept[name] = errors.at_new_sites(new.n_site)
+        kept[name].sites.put(at_new, errors.sites.at(at_old))
     return kept
 
 
@@ -274,4 +294,6 @@ def _carry_over(
         fitted["draws"] = state.draws
     if new["likelihood_weight"] == old["likelihood_weight"]:
         fitted["likelihood_weights"] = _weights_by_site(state, old["train_data"], data)
+    if stage == "posterior" and new["py"] == old["py"]:
+        fitted["model_error"] = _errors_by_site(state, old["train_data"], data)
     return dataclasses.replace(kept, stage=stage, **fitted), g

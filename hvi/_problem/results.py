@@ -233,14 +233,14 @@ class Earlier:
     """What a later run needs of a prediction, beside its draws and its state.
 
     Attributes:
-        looked_back: The `past` and `last` of a `Start`, with draws and sites first.
+        looked_back: The `past`, `last` and `errors` of a `Start`, with draws and sites first.
         n_step: How many steps lie behind it.
         ends: The last two dates of each site, or None.
         read: What `g_t` has read, or None.
         seed: That of its draws of the inner networks' weights, or None.
     """
 
-    looked_back: tuple[PyTree, PyTree]
+    looked_back: tuple[PyTree, PyTree, PyTree]
     n_step: int = field(metadata={"static": True})
     ends: Static[np.ndarray | None] = field(metadata={"static": True})
     read: Static[Read | None] = field(metadata={"static": True})

@@ -90,10 +90,8 @@ class Window:
         series = process.series(batch.shapes, n_row)
         taken = functools.partial(self._taken, rows)
         batch = _along_rows(process, batch, taken, lambda a: taken(a[..., None]))
-        times = batch.n_window.astype(batch.weight.dtype)
-        return batch._replace(
+        return batch.tempered(batch.n_window.astype(batch.weight.dtype))._replace(
             x=batch.x | {k: a for k, a in batch.shared.items() if k in series},
             shared={k: a for k, a in batch.shared.items() if k not in series},
             mask={name: mask & own for name, mask in batch.mask.items()},
-            tempering=times if batch.tempering is None else times * batch.tempering,
         )

@@ -38,6 +38,7 @@ from hvi._population.covariance import Covariance, covariance_of
 from hvi._problem.defaults import reassembled
 from hvi._problem.networks import deep_network
 from hvi._problem.problem import HybridProblem, batch_size_for
+from hvi._problem.weights import as_stored, is_asked_for
 from hvi._storage.checkpoints import (
     EARLIER,
     Saved,
@@ -298,7 +299,7 @@ def _by_messages(
     if optional and optional[0].shape == (prob.n_site,):
         # A network can have as many weights as there are sites. Then only the problem can tell.
         like_a_network = bool(inner) and prob.state.q[inner[0]].shape == (prob.n_site,)
-        if prob.likelihood_weight == "auto" or not like_a_network:
+        if is_asked_for(prob.likelihood_weight) or not like_a_network:
             likelihood_weights = optional.pop(0)
     q |= dict(zip(inner, optional[: len(inner)], strict=True))
 
@@ -330,7 +331,7 @@ def _with_posterior(prob: HybridProblem, posterior: _Posterior) -> HybridProblem
         q=q,
         rows=rows,
         structure=state.structure | posterior.structure,
-        likelihood_weights=derived,
+        likelihood_weights=as_stored(derived, prob.model.observations),
         stage="restart" if posterior.weights is None else "posterior",
         spread=None,
         draws=None,

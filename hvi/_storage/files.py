@@ -24,6 +24,7 @@ from hvi._problem.problem import HybridProblem, ProcessModel, precision_of
 from hvi._problem.replace import PARTS
 from hvi._problem.results import Fit, FitInfo
 from hvi._problem.user_code import use_present_code
+from hvi._problem.weights import AUTO
 from hvi._storage.archive import intact, read_archive, write_archive
 from hvi._storage.catalogue import SUPPLIED, build, is_supplied, record_of
 from hvi._storage.earlier_priors import with_half_cauchy_sds
@@ -42,11 +43,11 @@ from hvi._storage.records import (
     with_arrays,
 )
 from hvi._storage.shapes import require_shapes
-from hvi._types import PyTree
+from hvi._types import DefaultText, PyTree
 
 _AS_SAVED = (
     *("theta_P", "theta_M", "theta_fix", "n_batch", "scaling", "pbm_covars", "standardize"),
-    *("dtype", "likelihood_weight", "time_varying", "network_prior_sd", "window"),
+    *("dtype", "likelihood_weight", "model_error", "time_varying", "network_prior_sd", "window"),
 )
 
 
@@ -116,6 +117,8 @@ def _settings_record(prob: HybridProblem) -> Record:
         "standardize": bool(s["standardize"]),
         "dtype": s["dtype"],
         "likelihood_weight": weight if isinstance(weight, str) else float(weight),
+        "weight_by_default": isinstance(weight, DefaultText),
+        "model_error": s["model_error"],
         "networks": {name: record_of(module) for name, module in s["networks"].items()},
         "time_varying": s["time_varying"],
         "g_t": None if s["g_t"] is None else SUPPLIED,
@@ -211,6 +214,8 @@ def _settings(content: Record, parts: Record, joiner: _Joiner) -> Record:
     """The arguments of `HybridProblem`, apart from `f`."""
     saved, module = content["settings"], content["network"]["module"]
     s = {name: saved[name] for name in _AS_SAVED}
+    if saved["weight_by_default"]:
+        s["likelihood_weight"] = AUTO
     s["init_key"] = np.array(saved["init_key"], np.uint32)
     s["cor_blocks"] = saved["cor_blocks"] and [tuple(block) for block in saved["cor_blocks"]]
     s["g"] = joiner.one("g", module, parts.get("g") if is_supplied(module) else None)

@@ -23,6 +23,8 @@ from hvi._jax.static import program
 from hvi._model.network import Inputs, scaling_of
 from hvi._model.parameters import Layout, Zeta
 from hvi._model.varying import Input
+from hvi._model_error.learned import LearnedErrors, PooledErrors, SiteErrors
+from hvi._model_error.marginal import Marginal
 from hvi._objective.loss import Objective, site_terms
 from hvi._predict.comparison import fitted_domain
 from hvi._problem.assembled import Assembled
@@ -55,6 +57,9 @@ STATE_FIELDS = (
 )
 DRAW_FIELDS = ("index", "shift", "omega", "mean", "slope", "linearised", "structure", "divergence")
 INNER_FIELDS = ("axes", "sds", "rest", "coupling")
+MARGINAL_FIELDS = ("low", "high", "hidden", "hidden_bias", "output", "output_bias")
+POOLED_ERROR_FIELDS = ("size", "step", "scales", "candidates", "shared")
+SITE_ERROR_FIELDS = ("size", "mean", "sd", "picks")
 INPUT_FIELDS = ("name", "width", "mean", "sd", "is_date")
 INFO_FIELDS = (
     *("reason", "converged", "steps", "skipped_steps", "epochs", "devices"),
@@ -108,6 +113,25 @@ def _build_domain(record: Record | None) -> Domain | None:
     return Domain(record["n_site"], record["ranges"], magnitudes, steps, record["deviations"])
 
 
+def errors_record(errors: LearnedErrors) -> Record:
+    pooled = errors.pooled
+    return fields_of(pooled, POOLED_ERROR_FIELDS) | {
+        "marginal": fields_of(pooled.marginal, MARGINAL_FIELDS),
+        "donors": fields_of(pooled.donors, SITE_ERROR_FIELDS),
+        "sites": fields_of(errors.sites, SITE_ERROR_FIELDS),
+        "has_y_unc": errors.has_y_unc,
+    }
+
+
+def build_errors(record: Record) -> LearnedErrors:
+    marginal = Marginal(*(record["marginal"][k] for k in MARGINAL_FIELDS))
+    donors, sites = (
+        SiteErrors(*(record[part][k] for k in SITE_ERROR_FIELDS)) for part in ("donors", "sites")
+    )
+    pooled = PooledErrors(marginal, *(record[k] for k in POOLED_ERROR_FIELDS), donors=donors)
+    return LearnedErrors(pooled, sites, record["has_y_unc"])
+
+
 def state_record(prob: HybridProblem) -> Record:
     state = prob.state
     checksums = state.checksums
@@ -121,6 +145,7 @@ def state_record(prob: HybridProblem) -> Record:
         "spread": state.spread and fields_of(state.spread, ("index", "factor")),
         "draws": state.draws and fields_of(state.draws, DRAW_FIELDS),
         "inner_spread": state.inner_spread and fields_of(state.inner_spread, INNER_FIELDS),
+        "model_error": {name: errors_record(one) for name, one in state.model_error.items()},
         "inputs": state.inputs and [fields_of(one, INPUT_FIELDS) for one in state.inputs],
     }
 
@@ -141,6 +166,7 @@ def build_state(record: Record, probe: Record) -> State:
         inner_spread=inner and InnerSpread(*(inner[k] for k in INNER_FIELDS)),
         inputs=record["inputs"]
         and tuple(Input(*(one[k] for k in INPUT_FIELDS)) for one in record["inputs"]),
+        model_error={name: build_errors(one) for name, one in record["model_error"].items()},
         made_up_site=without_observations(probe["site"]),
         **{name: record[name] for name in STATE_FIELDS},
     )
@@ -177,7 +203,9 @@ def upgraded(content: Record) -> Record:
     if content["version"] < 5:
         state = content["state"]
         state |= {"domain": None, "checksums": None, "conditioned": None, "inner_spread": None}
-        content["settings"]["approx_by_default"] = False
+        state["model_error"] = {}
+        content["settings"] |= {"approx_by_default": False, "weight_by_default": False}
+        content["settings"]["model_error"] = "auto"
         ranges = state["schema"].get("ranges")
         if ranges is not None and content["train_data"] is None:
             n_site = len(state["site_ids"])

@@ -14,6 +14,8 @@ from numpy.typing import ArrayLike
 from hvi._guide.shared.effect import SharedEffect
 from hvi._guide.site_effects.joint import covariance_in
 from hvi._guide.state import State
+from hvi._model_error.learned import LearnedErrors
+from hvi._model_error.variances import N_CANDIDATE, N_PICK
 from hvi._problem.problem import HybridProblem
 
 
@@ -59,11 +61,19 @@ def _of_effect(effect: SharedEffect, state: State, n_site: int) -> Iterator[_Exp
             yield _Expected(f"draws of {effect.name} {name}", drawn, (*shape, state.draws.n_draw))
 
 
+def _of_errors(name: str, errors: LearnedErrors, n_site: int) -> Iterator[_Expected]:
+    pooled = errors.pooled
+    for sites, count in (errors.sites, n_site), (pooled.donors, len(pooled.donors.size)):
+        yield from (_Expected(name, a, (count,)) for a in (sites.size, sites.mean, sites.sd))
+        yield _Expected(name, sites.picks, (count, N_PICK))
+    yield _Expected(name, pooled.candidates, (N_CANDIDATE, 1 + len(pooled.scales)))
+    yield _Expected(name, pooled.shared, (1 + len(pooled.scales),))
+
+
 def _expected(prob: HybridProblem, state: State) -> Iterator[_Expected]:
     by_site = (prob.n_site,)
     sizes = {
         "site_ids": (state.site_ids, by_site),
-        "likelihood_weights": (state.likelihood_weights, by_site),
         "checksums": (state.checksums, by_site),
         "x_mean": (state.x_mean, (prob.schema.n_covariate,)),
         "x_sd": (state.x_sd, (prob.schema.n_covariate,)),
@@ -71,6 +81,10 @@ def _expected(prob: HybridProblem, state: State) -> Iterator[_Expected]:
         "scaling.scale": (prob.model.scaling.scale, (len(prob.model.pars.M),)),
     }
     yield from (_Expected(name, a, shape) for name, (a, shape) in sizes.items() if a is not None)
+    for weights in jax.tree.leaves(state.likelihood_weights):
+        yield _Expected("likelihood_weights", weights, by_site)
+    for name, errors in state.model_error.items():
+        yield from _of_errors(f"model_error of {name!r}", errors, prob.n_site)
     if state.domain is not None:
         yield _Expected("domain.ranges", state.domain.ranges, (2, prob.schema.n_covariate))
     if state.inner_spread is not None:

@@ -172,6 +172,7 @@ def problem(*scenarios: str, key: Key = 0, **changes: Any) -> HybridProblem:
         "priors": {k: lognormal_from_mode(v, q95=3 * v) for k, v in TYPICAL.items()},
         "n_batch": 20,
         "approx": MeanHVIApproximation(),
+        "likelihood_weight": 1.0,
     }
     for name in scenarios:
         require_choice("A scenario", name, tuple(SCENARIOS))

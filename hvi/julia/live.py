@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import optax
 
-from hvi._data.batch import fill_gaps
+from hvi._data.batch import without_gaps
 from hvi._data.site_data import SiteData
 from hvi._devices.memory import host_memory
 from hvi._devices.movers import GDevs, Mover, identity
@@ -214,7 +214,7 @@ def solve(
     if record["network"] is None or "g" in parts:
         raise ValueError("Julia's weights can come back only to an hvi.MLP. Use one for g.")
     # As in hvi's own fits, gaps in the drivers are filled: a NaN would spoil the gradient.
-    filled = {name: fill_gaps(a, ~np.isnan(a)) for name, a in data.xP.items()}
+    filled = {name: without_gaps(a, ~np.isnan(a)) for name, a in data.xP.items()}
     record["train_data"] = data_record(data.replace(xP=filled))
     theirs = julia_problem(record, f, engine, parts, optional=())
     optimiser = evaluate(f"using OptimizationOptimisers; {code}")

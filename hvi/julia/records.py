@@ -34,8 +34,9 @@ from hvi._problem.build import parameters_of
 from hvi._problem.defaults import settled_if_unsolved
 from hvi._problem.problem import HybridProblem, ProcessModel
 from hvi._problem.results import Fit
+from hvi._problem.weights import is_weighted
 from hvi._storage.earlier_priors import with_half_cauchy_sds
-from hvi._types import Array, Arrays, PyTree
+from hvi._types import Array, Arrays, DefaultText, PyTree
 from hvi.julia.exchange import Entry, Record, by_name, decode, encode, lack, named
 
 LOC_SCALE = ("Cauchy", "Gumbel", "Laplace", "Logistic", "LogNormal", "Normal")
@@ -222,6 +223,7 @@ def _shared_effects(prob: HybridProblem) -> Record:
 def _left_out(prob: HybridProblem) -> list[str]:
     """What the format has no place for, each with what changes without it."""
     arrays, settings = prob.model.pars.both.arrays, prob.settings
+    weight = prob.likelihood_weight
     tied = [p.name for p in prob.model.pars.both.parameters if isinstance(p, Joint)]
     texts = {
         f"the shapes of {listing(dict(arrays))}. Each entry becomes a parameter, named as in "
@@ -235,6 +237,11 @@ def _left_out(prob: HybridProblem) -> list[str]:
         "the variation in time of time_varying=. Without it, each parameter keeps its site's "
         "level": prob.model.varying,
         "window=. Without it, a further fit runs whole series": settings["window"],
+        "the likelihood weights that the fit derived. Without them, a further fit counts each "
+        "observation in full": isinstance(weight, DefaultText) and is_weighted(prob.built, weight),
+        "the model's own error. Without it, replicates have only the likelihood's noise": (
+            prob.state.model_error
+        ),
     }
     return [text for text, used in texts.items() if used]
 
@@ -263,7 +270,8 @@ def problem_record(prob: HybridProblem, data: bool = True) -> Record:
     ]
     if any(py is not NORMAL for py in model.observations.values()):
         lacks.append(lack("py", f"the likelihood {_label(settings['py'])}"))
-    if prob.likelihood_weight != 1:
+    by_default = isinstance(prob.likelihood_weight, DefaultText)
+    if prob.likelihood_weight != 1 and not by_default:
         lacks.append(lack("likelihood_weight", f"the likelihood weight {prob.likelihood_weight!r}"))
     groups = {
         key: _parameter_records(layout, settings[key], prob.priors, lacks)
@@ -290,7 +298,7 @@ def problem_record(prob: HybridProblem, data: bool = True) -> Record:
         **_shared_values(prob),
         "rows": {name: np.asarray(a) for name, a in state.rows.items()},
         "spread": state.spread and jax.tree.map(np.asarray, state.spread._asdict()),
-        "likelihood_weights": state.likelihood_weights,
+        "likelihood_weights": None if by_default else state.likelihood_weights,
         "schema": {name: named(value) for name, value in vars(prob.schema).items()},
         "site_ids": prob.site_ids,
         "train_data": data_record(prob.train_data) if data else None,
@@ -413,6 +421,7 @@ def _settings(record: Record) -> dict[str, Any]:
         "approx": _approximation(record),
         "cor_blocks": blocks and [tuple(block) for block in blocks],
         "n_batch": record.get("n_batch"),
+        "likelihood_weight": 1.0,
         **{k: record[k] for k in ("pbm_covars", "standardize", "dtype")},
         **{k: _data(record.get(k)) for k in ("train_data", "test_data")},
     }

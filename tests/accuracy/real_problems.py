@@ -145,6 +145,7 @@ def cosore(shared, keep):
         covariates=["lat", "elev_m"],
         drivers=["tsoil_c"],
         observed="rs_umol_m2_s",
+        obs_labels="date",
     )
     normals = {"R15": (0.8, 1.0), "Q10": (0.7, 0.5), "sd": (-0.8, 0.5)}
     return hvi.HybridProblem(

@@ -92,7 +92,7 @@ class Progress(NamedTuple):
     tally: Tally
     estimate: Estimate
     counts: Float[np.ndarray, " site"]
-    weights: Float[np.ndarray, " site"] | None
+    weights: Float[np.ndarray, "stream site"] | None
     training: Training | None
     reviewed: list[np.ndarray]
     last_moves: list[np.ndarray]
@@ -118,10 +118,12 @@ class Progress(NamedTuple):
     def setting(self, turn: int) -> Setting:
         return Setting(self.weights, self.training.weights if self.training else {}, turn)
 
-    def reweighted(self, weights: Float[np.ndarray, " site"]) -> Progress:
-        """With other likelihood weights, which scale the factors."""
+    def reweighted(self, weights: Float[np.ndarray, "stream site"]) -> Progress:
+        """With other likelihood weights. They scale the factors, roughly where streams differ."""
         assert self.weights is not None
-        ratio = weights / self.weights
+        if np.array_equal(weights, self.weights):
+            return self
+        ratio = np.mean(weights / self.weights, axis=0)
         factors = Factors(*(ratio * a for a in self.factors))
         progress = self._replace(factors=factors, weights=weights, counts=ratio * self.counts)
         return progress.with_course(recent=[np.inf] * 2)

@@ -26,6 +26,7 @@ from hvi._objective.tiles import is_tiled
 from hvi._problem.failures import attempt
 from hvi._problem.model import Model
 from hvi._problem.problem import HybridProblem
+from hvi._problem.weights import weights_in
 from hvi._sites.settings import Space
 from hvi._sites.work import ByPoint, Evaluation, Points
 
@@ -48,12 +49,12 @@ class Setting:
     """What a likelihood depends on beside the parameters.
 
     Attributes:
-        weights: Each site's likelihood weight, where the fit derives them.
+        weights: The likelihood's, where the fit derives them.
         inner: The weights of the networks inside the process model.
         turn: Which of its windows each site takes, if the problem has windows.
     """
 
-    weights: Float[np.ndarray, " site"] | None
+    weights: Float[np.ndarray, "stream site"] | None
     inner: Weights
     turn: int
 
@@ -154,6 +155,7 @@ class Likelihoods:
         self.failure: tuple[Zeta, Batch, Ids]
         self._prob = prob
         self._places = places
+        self._given_weights = weights_in(prob.built, prob.likelihood_weight)
         self._most_sites = -(-most_sites // self.hosts.size)
         self._n_own = len(own)
         self._n_point = places.padded(n_point, "particles")
@@ -206,11 +208,14 @@ class Likelihoods:
         index = padded(len(sites), self.width)
         batch, identities, counts = self._batch(positions.tobytes())
         if setting.weights is not None:
-            weights = setting.weights[sites[index]].astype(model.dtype)
-            counts = counts * weights
+            weights = setting.weights[:, sites[index]].astype(model.dtype)
+            tempering = dict(zip(model.observations, weights, strict=True))
             batch = batch._replace(
-                tempering=weights if model.window else place.put(weights, BY_SITE)
+                tempering=tempering if model.window else place.put(tempering, BY_SITE)
             )
+        else:
+            weights = np.array([a[positions[index]] for a in self._given_weights.values()])
+        counts = np.sum(weights * counts, axis=0)
         for_M = batch.for_M if setting.inner else None
         for_P = batch.for_P
         if model.window:

@@ -3,7 +3,7 @@
 import dataclasses
 
 import numpy as np
-from jaxtyping import Float, Int, UInt32
+from jaxtyping import Int, UInt32
 
 from hvi._data.batch import BATCH_AXES, Batch, padded
 from hvi._devices.placement import Places
@@ -35,8 +35,8 @@ class Reader:
 
     def __call__(
         self, width: int, key: bytes
-    ) -> tuple[Batch, UInt32[np.ndarray, " site"], Float[np.ndarray, " site"]]:
-        """The sites whose positions are in `key`, with their identities and their `counts`."""
+    ) -> tuple[Batch, UInt32[np.ndarray, " site"], Int[np.ndarray, "stream site"]]:
+        """The sites whose positions are in `key`, their identities, and how much they observe."""
         prob = self._prob
         index = np.frombuffer(key, np.intp)
         weight = (np.arange(width) < len(index)).astype(prob.model.dtype)
@@ -47,9 +47,7 @@ class Reader:
             index = index - self._resident[0]
             batch = self._whole
         batch = batch.map(lambda a: np.take(a, index[padded(len(index), width)], axis=-1))
-        counts = np.vstack([mask.reshape(-1, width) for mask in batch.mask.values()]).sum(0)
-        if prob.likelihood_weight != "auto":
-            counts = counts * prob.likelihood_weight
+        counts = np.array([batch.mask[name].sum(axis=0) for name in prob.model.observations])
         for_P = batch.for_P._replace(weight=weight)
         if not prob.model.window:
             for_P = self._places.P.put(for_P, BATCH_AXES)

@@ -7,6 +7,7 @@ import numpy as np
 from hvi._fit.messages.engine import Course, Engine, Phase, Progress
 from hvi._fit.messages.populations import Kind
 from hvi._fit.messages.visiting import position
+from hvi._fit.tempering import derives_weights
 from hvi._guide.families import Gaussian
 from hvi._guide.guide import Guide
 from hvi._guide.inner import InnerWeights
@@ -20,7 +21,7 @@ from hvi._guide.site_effects.weights import NetworkWeights
 from hvi._population.covariates import Linearisation
 from hvi._population.population import Estimate
 from hvi._problem.model import Model
-from hvi._problem.problem import likelihood_weights
+from hvi._problem.weights import weights_in
 from hvi._sites.factor import Factors, Normals
 from hvi._sites.search import Modes
 from hvi._sites.settings import Settings, Space
@@ -90,8 +91,9 @@ def first_progress(kind: Kind, engine: Engine) -> Progress:
     spread = Normals(centres, diagonal_matrix(~space.own * variances))
     estimate = population.at(estimate._replace(centres=spread), beta, values)
     weights = None
-    if prob.likelihood_weight == "auto":
-        weights = np.asarray(likelihood_weights(prob, kind.order, prob.n_site), float)
+    if derives_weights(prob):
+        each = weights_in(prob.built, prob.likelihood_weight).values()
+        weights = np.array([*each], float)[:, kind.order]
     inner = prob.model.inner_weights(prob.state.q)
     places = position(population, estimate, factors)[0]
     return Progress(

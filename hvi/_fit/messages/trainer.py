@@ -43,6 +43,7 @@ from hvi._problem.failures import attempt, naming_sites
 from hvi._problem.features import regressor_of
 from hvi._problem.model import Model
 from hvi._problem.problem import HybridProblem
+from hvi._problem.weights import as_stored
 from hvi._types import Seed
 
 _MOST_VISITS = 384
@@ -140,8 +141,10 @@ class MessageTrainer(Trainer):
         later = progress.phase > before.phase and progress.phase >= Phase.LEARNING
         if progress.weights is None or not (early or later) or progress.failed.all():
             return progress
-        weights = derived_weights(self.problem(progress), self.objective.places)
-        return progress.reweighted(weights[self._kind.order])
+        weights = attempt(lambda: derived_weights(self.problem(progress), self.objective.places))
+        if weights is None:  # the model has raised an error, which the fit reports if it lasts
+            return progress
+        return progress.reweighted(np.array([*weights.values()])[:, self._kind.order])
 
     def _stepped(self, progress: Progress) -> tuple[Progress, float]:
         """One step. Where few were asked for, one of them holds all that is left of the search."""
@@ -171,9 +174,11 @@ class MessageTrainer(Trainer):
     def _problem(self, progress: Progress, draws: Draws | None) -> HybridProblem:
         with np.errstate(all="ignore"):
             prob = self._kind.problem(progress.estimate, progress.factors, draws)
-        weights = progress.weights
-        if weights is not None:
-            weights = weights[np.argsort(self._kind.order)]
+        weights = self.prob.state.likelihood_weights
+        if progress.weights is not None:
+            streams = prob.model.observations
+            each = progress.weights[:, np.argsort(self._kind.order)]
+            weights = as_stored(dict(zip(streams, each, strict=True)), streams)
         q = prob.state.q | progress.setting(0).inner
         state = dataclasses.replace(prob.state, q=q, likelihood_weights=weights, inner_spread=None)
         return prob.with_values(prob.built.weights, state)

@@ -1,0 +1,84 @@
+"""Whether the intervals hold for sums and peaks over long periods, by periods left out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+from scipy import special
+
+from hvi._checks.finding import Examined, Finding, Inspection
+from hvi._checks.left_out import MOST_PERIODS, left_out
+from hvi._checks.replicates import sample_of
+from hvi._checks.series import Series, of_series, series_in
+from hvi._data.arrays import streams_of
+from hvi._devices.placement import fetch, host_places
+from hvi._model_error.learned import FEWEST
+from hvi._predict.predict import predict_hvi
+
+_LEVEL = 0.9  # of the intervals
+_LEAST_COVERAGE = 0.75  # periods left out are harder than new ones, which a whole fit predicts
+_FALSE_ALARMS = 1e-3  # the chance of so few hits, at that coverage
+_WHAT = {"sums": np.sum, "peaks": np.max}
+
+
+def _hits(
+    what: str,
+    y_o: Float[np.ndarray, "site obs"],
+    y_rep: Float[np.ndarray, "draw site obs"],
+    period: Int[np.ndarray, "site obs"],
+) -> Bool[np.ndarray, " period"]:
+    """For each period of each site that has enough rows. Other rows have the period -1."""
+    hits = []
+    for site, k in np.ndindex(len(y_o), MOST_PERIODS):
+        rows = period[site] == k
+        if rows.sum() >= FEWEST:
+            drawn = _WHAT[what](y_rep[:, site, rows], axis=1)
+            low, high = np.quantile(drawn, [(1 - _LEVEL) / 2, (1 + _LEVEL) / 2])
+            hits.append(low <= _WHAT[what](y_o[site, rows]) <= high)
+    return np.array(hits, bool)
+
+
+class NarrowTotals(Inspection):
+    """The intervals hold too few of the sums, or of the peaks, of periods that a fit lacks."""
+
+    name = "totals"
+
+    def findings(self, fit: Examined) -> Iterator[Finding]:
+        prob = fit.prob
+        names = series_in(prob) if prob.model.can_draw else []
+        if not names:
+            return
+
+        def work(at: np.ndarray, streams: dict[str, Series]) -> dict[str, np.ndarray]:
+            """By stream, each row's period, and how its prediction moves without that."""
+            found = {}
+            for name in names:
+                series = streams[name]
+                without = left_out(prob, at, streams, name)
+                period = np.where(series.seen, without.period, -1)
+                found[name] = np.array([period, without.shift(series.change)])
+            return found
+
+        at = sample_of(prob)
+        parts = list(of_series(work, prob, host_places(), at))
+        pred = predict_hvi(fit.key, prob, i_sites=at, noise=True, gdevs=fit.gdevs)
+        observed = streams_of(prob.require_data().load(at).y_o)
+        remedy = "Add what the model lacks, and do not trust such intervals until then."
+        if prob.model_error is None:
+            remedy = 'Solve with model_error="auto", which learns the errors that last.'
+        for name in names:
+            y_o = np.asarray(observed[name])
+            period, shift = np.concatenate([part[name] for part in parts], axis=1)
+            drawn = pred.y_rep[name] if isinstance(pred.y_rep, Mapping) else pred.y_rep
+            y_rep = fetch(drawn.data).reshape(-1, *y_o.shape) + shift
+            period = np.where(np.isfinite(y_rep).all(axis=0), period, -1)
+            for what in _WHAT:
+                hits = _hits(what, y_o, y_rep, period)
+                if special.bdtr(hits.sum(), len(hits), _LEAST_COVERAGE) < _FALSE_ALARMS:
+                    yield self.found(
+                        f"The {_LEVEL:.0%} intervals hold only {hits.mean():.0%} of the {what} of "
+                        f"{name!r} over long periods that are left out of the fit.",
+                        remedy,
+                    )

@@ -1,0 +1,99 @@
+"""The errors' normal scores through time: white noise and a sum of Ornstein-Uhlenbeck terms.
+
+    score = white + sum_j term_j,       term_j(t + lag) = a_j term_j(t) + shock_j
+    a_j = exp(-lag / scale_j),          var(shock_j) = (1 - a_j**2) var(term_j)
+
+That is exact for any lags. Observations enter by Matheron's rule: a draw given them is a free draw,
+plus the Kalman estimate from what the free draw misses them by. Arrays end in two axes of lanes.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Float
+
+from hvi._types import Array
+
+Lanes: TypeAlias = Float[Array, "a b"]
+Terms: TypeAlias = Float[Array, "term a b"]
+Covariance: TypeAlias = Float[Array, "term term a b"]
+Rows: TypeAlias = Float[Array, "row a b"]
+
+
+class Process(NamedTuple):
+    """The time scales of the terms, and each lane's variances: of the white noise, then theirs."""
+
+    scales: Float[Array, " term"]
+    variances: Float[Array, "1+term a b"]
+
+    def _carried(self, lag: Lanes) -> tuple[Terms, Terms]:
+        """Each a_j, and the variance of each shock."""
+        kept = jnp.exp(-lag[None] / self.scales[:, None, None])
+        return kept, (1 - kept * kept) * self.variances[1:]
+
+    def _diagonal(self, values: Terms) -> Covariance:
+        return np.eye(len(values), dtype=values.dtype)[..., None, None] * values[None]
+
+    @property
+    def stationary(self) -> Covariance:
+        return self._diagonal(self.variances[1:])
+
+    def step(
+        self, terms: Terms, lag: Lanes, noise: Float[Array, "1+term a b"]
+    ) -> tuple[Terms, Lanes]:
+        """The terms after a lag, and the score, from standard normal noise."""
+        kept, renewed = self._carried(lag)
+        terms = kept * terms + jnp.sqrt(renewed) * noise[1:]
+        return terms, jnp.sqrt(self.variances[0]) * noise[0] + sum(terms)
+
+    def filtered(
+        self, covariance: Covariance, lags: Rows, misses: Rows, seen: Bool[Array, "row a b"]
+    ) -> tuple[tuple[Terms, Covariance], tuple[Float[Array, "row term a b"], Rows]]:
+        """The Kalman filter of terms that start at zero with this covariance.
+
+        Returns:
+            Their last mean and covariance. And at each row the gain, and the innovation over its
+            variance, which are zero where nothing is seen.
+        """
+
+        def step(
+            belief: tuple[Terms, Covariance], row: tuple[Lanes, Lanes, Array]
+        ) -> tuple[tuple[Terms, Covariance], tuple[Terms, Lanes]]:
+            lag, miss, is_seen = row
+            kept, renewed = self._carried(lag)
+            mean = kept * belief[0]
+            covariance = kept[:, None] * kept[None] * belief[1] + self._diagonal(renewed)
+            with_score = sum(covariance)
+            precision = jnp.where(is_seen, 1 / (sum(with_score) + self.variances[0]), 0)
+            weighed = precision * (jnp.where(is_seen, miss, 0) - sum(mean))
+            gain = with_score * precision[None]
+            after = mean + with_score * weighed[None], covariance - gain[:, None] * with_score[None]
+            return after, (gain, weighed)
+
+        start = jnp.zeros_like(covariance[0]), covariance
+        return jax.lax.scan(step, start, (lags, misses, seen))
+
+    def smoothed(self, lags: Rows, misses: Rows, seen: Bool[Array, "row a b"]) -> Rows:
+        """The mean of the terms' sum at each row, given all rows. The first lag is infinite.
+
+        It is the fast state smoother of Durbin and Koopman (2012, section 4.6.2).
+        """
+        gains, weighed = self.filtered(self.stationary, lags, misses, seen)[1]
+
+        def backward(later: Terms, row: tuple[Lanes, Terms, Lanes]) -> tuple[Terms, Terms]:
+            lag, gain, innovation = row
+            pull = later + (innovation - sum(gain * later))[None]
+            return self._carried(lag)[0] * pull, pull
+
+        def forward(mean: Terms, row: tuple[Lanes, Terms]) -> tuple[Terms, Lanes]:
+            kept, renewed = self._carried(row[0])
+            mean = kept * mean + renewed * row[1]
+            return mean, sum(mean)
+
+        zeros = jnp.zeros_like(gains[0])
+        pulls = jax.lax.scan(backward, zeros, (lags, gains, weighed), reverse=True)[1]
+        return jax.lax.scan(forward, zeros, (lags, pulls))[1]
