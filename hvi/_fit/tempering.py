@@ -29,6 +29,9 @@ _LEAST_WEIGHT = 1e-4  # a series of ten thousand rows still counts as one observ
 _HARMLESS = 1.2  # an inflation of the variance that widens intervals by under a tenth
 _FALSE_ALARMS = 1e-3  # the chance that a stream with just that inflation is weighted
 _LOUDEST = 3.5  # in sds, the most that one site says of the others
+# Of the positive part of a standard normal number.
+_MEAN_EXCESS = (2 * np.pi) ** -0.5
+_SD_OF_EXCESS = (0.5 - _MEAN_EXCESS**2) ** 0.5
 _MOST_LEVERAGE = 10.0  # times its own estimate, the most that one site counts in the mean
 
 
@@ -91,8 +94,9 @@ class _Sandwich(NamedTuple):
         """Of those that are `known`: all if they clearly are as a whole, and else the clear ones."""
         degrees = self.degrees[known]
         chances = special.chdtrc(degrees, degrees * self.windowed[known] / _HARMLESS)
-        deviates = np.clip(-special.ndtri(chances), -_LOUDEST, _LOUDEST)
-        of_all = special.ndtr(-deviates.sum() / np.sqrt(len(deviates)))
+        # Sites whose noise is overstated must not make up for the others, so only excess counts.
+        excess = np.clip(-special.ndtri(chances), 0, _LOUDEST)
+        of_all = special.ndtr((_MEAN_EXCESS - excess.mean()) * np.sqrt(len(excess)) / _SD_OF_EXCESS)
         return (of_all < _FALSE_ALARMS) | (chances < _FALSE_ALARMS / len(chances))
 
     def inflation(self) -> BySite:

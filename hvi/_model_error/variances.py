@@ -22,12 +22,11 @@ N_TERM = 5  # from days to years, neighbouring scales then differ by a factor of
 _SHORTEST = 1.5  # in steps; a shorter scale is white noise
 _BEYOND_THE_SPAN = 2.0  # the longest scale, over a series' length: a bias that hardly changes
 _MOST_DEGREES = 100.0  # of freedom at one level; no real series follows the model more closely
-_LEAST_SHARE = 1e-3  # of the variance, for each term, so that its log can move
 N_CANDIDATE = 1024
 N_PICK = 16  # draws of each site's variances
 _POOLED_STEPS = 200
-_POPULATION_STEPS = 8
-_PRIOR_SD = 0.6  # between sites, of each log variance
+_POPULATION_STEPS = 16
+_PRIOR_SD = 1.0  # between sites, of each log variance
 _PRIOR_SITES = 4.0  # what that belief is worth
 
 
@@ -123,31 +122,35 @@ class Wavelets(NamedTuple):
 
     def log_likelihoods(self, candidates: Candidates) -> Float[np.ndarray, "site candidate"]:
         """-sum degrees (log E + observed / E) / 2 over the levels, with the expectations E."""
-        total = np.zeros((len(self.degrees), len(candidates)))
-        for level in range(self.degrees.shape[1]):
-            expected = self.expected[:, level] @ candidates.T
-            each = np.log(expected) + self.observed[:, level, None] / expected
-            total -= 0.5 * self.degrees[:, level, None] * each
+        degrees, observed, by_term, candidates = (a.astype(np.float32) for a in (*self, candidates))
+        total = np.zeros((len(degrees), len(candidates)), np.float32)
+        for level in range(degrees.shape[1]):
+            expected = by_term[:, level] @ candidates.T
+            each = np.log(expected) + observed[:, level, None] / expected
+            total -= 0.5 * degrees[:, level, None] * each
         return total
 
     def pooled(self) -> Float[np.ndarray, " 1+term"]:
-        """The likeliest variances for all sites, by multiplicative updates (Févotte et al. 2009)."""
+        """The mode of the log variances for all sites, by multiplicative updates (Févotte 2009).
+
+        Each has an exponential prior, whose mean is an equal share of the whole. So a term that
+        the data cannot rule out keeps about its standard error, and does not end at zero.
+        """
         expected = self.expected.reshape(-1, self.expected.shape[-1])
-        variances = np.ones(expected.shape[1])
+        degrees = self.degrees.ravel()
+        observed = self.observed.ravel()
+        share = np.average(observed, weights=degrees) / expected.shape[1]
+        variances = np.full(expected.shape[1], share)
         for _ in range(_POOLED_STEPS):
             totals = expected @ variances
-            weights = self.degrees.ravel() / totals
-            variances *= (
-                (weights * self.observed.ravel() / totals) @ expected / (weights @ expected)
-            )
-            variances = np.maximum(variances, np.finfo(np.float32).tiny)
+            up = variances * ((degrees * observed / totals**2) @ expected)
+            variances = (up + 2) / ((degrees / totals) @ expected + 2 / share)
         return variances
 
     def population(self) -> Candidates:
         """Draws from the log-normal population of the sites' variances, which EM fits."""
-        pooled = self.pooled()
         observed = self.degrees.any(axis=1)
-        mean = np.log(np.maximum(pooled, _LEAST_SHARE * pooled.sum()))
+        mean = np.log(self.pooled())
         covariance = prior = _PRIOR_SD**2 * np.eye(len(mean))
         noise = stratified_normals(np.random.default_rng(0), len(mean), N_CANDIDATE).T
         for _ in range(_POPULATION_STEPS):

@@ -31,7 +31,13 @@ _IN_ONE_KERNEL = ELEMENTWISE | (CALLS - {"custom_vjp_call"}) | {
 
 
 def _as_one_kernel(fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
-    return set_xla_metadata(jax.jit(fn)(*args), xla_cpu_small_call="true", inlineable="false")
+    """XLA in JAX 0.10 aborts if it has simplified away all uses of an argument, so each gets one."""
+
+    def with_uses(*args: PyTree) -> PyTree:
+        return fn(*args), [a.ravel()[:1] for a in jax.tree.leaves(args)]
+
+    both = set_xla_metadata(jax.jit(with_uses)(*args), xla_cpu_small_call="true", inlineable="false")
+    return jax.lax.optimization_barrier(both)[0]
 
 
 def _in_kernels(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
