@@ -125,7 +125,7 @@ def towers(options: argparse.Namespace) -> None:
             for flux in task["FLUX"]:
                 years = task["scores"](np.asarray(pred.y_rep[flux]), data.y_o[flux])
                 print(
-                    f"  {name}, {flux}: RMSE {months[flux].rmse:.3f}, CRPS {months[flux].crps:.3f}; "
+                    f"  {name}, {flux}: RMSE {months[flux].rmse:.2f} CRPS {months[flux].crps:.3f}; "
                     f"months {months[flux].coverage:.0%}, years {years['year_cover']:.0%}"
                 )
 

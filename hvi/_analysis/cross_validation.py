@@ -50,7 +50,8 @@ class CrossValidation:
             from the fit that did not see it, and `theta_M` has that axis too. The warm-up is then
             the first fold's, and other rows outside all periods are NaN.
         fold: The fold in which each site was held out, a `LabelledArray` (site,). With `periods`,
-            that of each row, or -1: shaped like the `obs_labels`, and by stream if `y_o` is.
+            that of each row, or -1: (obs,), or (site, obs) where sites differ in it. It is by
+            stream if `y_o` is.
         fits: Each fold's fit.
         unfinished: The folds that Ctrl-C cut off. All of the above leave them out.
     """

@@ -31,7 +31,7 @@ def fill_gaps(
     Args:
         key: An int seed or a JAX key.
         fit: A fit, or a fitted problem, with a posterior.
-        data: Sites with observations, and with drivers also in the gaps. None means the fitted ones.
+        data: Sites with observations, and drivers also in the gaps. None means the fitted ones.
         n_sample_pred: The number of draws.
         sites: Under site effects, "new" sites first get parameters from their observations, as by
             `condition`. "fitted" ones keep those of the fit.

@@ -191,8 +191,11 @@ class PeriodFolds(Folding):
     def _labelled(
         self, fold: Int[np.ndarray, "*site obs"], labels: np.ndarray | None
     ) -> LabelledArray:
-        if labels is None or labels.ndim == 1:
-            return LabelledArray(fold, ("obs",), {} if labels is None else {"obs": labels})
+        rows = {"obs": labels} if labels is not None and labels.ndim == 1 else {}
+        if fold.ndim == 1 and (labels is None or rows):
+            return LabelledArray(fold, ("obs",), rows)
         dims, sites = ("site", "obs"), {"site": self.data.site_ids}
+        if labels is None or rows:
+            return LabelledArray(fold, dims, sites | rows)
         fold = np.broadcast_to(fold, labels.shape)
         return LabelledArray(fold, dims, sites, {"obs_label": (dims, labels)})

@@ -1,6 +1,7 @@
 """Setting a prediction's outputs beside the observations that they predict."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, TypeAlias
@@ -205,8 +206,9 @@ def paired_over(pred: Prediction, data: SiteData, periods: Periods, how: str) ->
             )
         period = periods.of_rows(name, dates_of(output), stream.y_o.shape[1], pred.warm_up)
         counted = ~np.isnan(stream.y_o) & ~np.isnan(period)
-        y_o, y, y_rep = (a if a is None else by_period(a, period, counted, how) for a in stream[:3])
-        streams[name] = Paired(y_o, y, y_rep, stream.spread)
+        totals = functools.partial(by_period, period=period, counted=counted, how=how)
+        y_rep = None if stream.y_rep is None else totals(stream.y_rep)
+        streams[name] = Paired(totals(stream.y_o), totals(stream.y), y_rep, stream.spread)
     return streams
 
 

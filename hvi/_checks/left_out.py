@@ -99,7 +99,7 @@ def _features(series: Series, level: Level) -> Float[np.ndarray, "site obs featu
     y = np.where(np.isnan(series.clock), np.nan, series.y)
     y = np.pad(in_order(y, order), ((0, 0), (1, 1)), constant_values=np.nan)
     each = heights(y, Level(level.mean[:, None], level.sd[:, None]))
-    read = features(each[..., :-2], each[..., 1:-1], each[..., 2:])
+    read = np.asarray(features(each[..., :-2], each[..., 1:-1], each[..., 2:]))
     return in_order(np.moveaxis(read, 0, -1), np.argsort(order, axis=1))
 
 
@@ -121,7 +121,7 @@ def residuals_of(series: Series, without: LeftOut) -> Residuals:
     y = np.where(series.seen, series.y, 0)
     mean = y.sum(axis=1) / np.maximum(count, 1).astype(y.dtype)
     squares = np.sum((y - mean[:, None]) ** 2, axis=1, where=series.seen)
-    level = Level(mean, np.sqrt(squares / np.maximum(count, 1).astype(y.dtype)))
+    sd = np.sqrt(squares / np.maximum(count, 1).astype(y.dtype))
     order = series.order
     by_row = (
         np.where(series.seen, series.clock, 0),
@@ -129,6 +129,6 @@ def residuals_of(series: Series, without: LeftOut) -> Residuals:
         z.drawn,
         z.replicated,
         z.censored,
-        _features(series, level),
+        _features(series, Level(mean, sd)),
     )
-    return Residuals(count, _steps(series), *level, *(in_order(a, order) for a in by_row))
+    return Residuals(count, _steps(series), mean, sd, *(in_order(a, order) for a in by_row))

@@ -21,7 +21,7 @@ from hvi._guide.latents import GLOBALS, SITES
 from hvi._guide.state import Values
 from hvi._jax.arrays import full_precision
 from hvi._jax.loops.blocks import VECTOR
-from hvi._jax.random import derive, key_of, normals, seed_of
+from hvi._jax.random import key_of, normals_at, seed_of, seeds_at
 from hvi._jax.static import program
 from hvi._jax.trailing import map_trailing
 from hvi._jax.tuning import tile_options
@@ -84,9 +84,9 @@ def _around(guide: Guide, values: Values, batch: Batch) -> Zeta:
     noise = guide.noise(steps.shape[1], len(batch.number), chosen)
     for k, latent in enumerate(guide.latents):
         if latent.name in chosen:
-            sites = batch.identity if latent.plate else None
-            drawn = normals(_SEED, latent.n_noise, np.array([k]), sites, dtype)
-            noise[latent.name] = noise[latent.name].at[:, _DRAWN].set(drawn[:, 0])
+            seeds = seeds_at(_SEED, batch.identity if latent.plate else 0, 1 + k)
+            drawn = normals_at(seeds, 0, latent.n_noise, dtype, 0)
+            noise[latent.name] = noise[latent.name].at[:, _DRAWN].set(drawn)
     return guide.draw(values, batch, noise)[0]
 
 
@@ -128,9 +128,11 @@ def _replicated(
         py = model.observations[name]
         maps = py.standardiser(y_pred, unc.get(name), theta, x)
         assert maps is not None
-        found[name] = maps.residuals(
-            py.draw(key_of(derive(seed, k)), y_pred, unc.get(name), theta, x)
-        )
+        if maps.is_normal:  # a sampler would take several times as long to compile
+            y_rep = maps.observations(normals_at(seed, k, len(y_pred), y_pred.dtype.name, 0))
+        else:
+            y_rep = py.draw(key_of(seeds_at(seed, k, 0)), y_pred, unc.get(name), theta, x)
+        found[name] = maps.residuals(y_rep)
     return found
 
 
@@ -145,7 +147,7 @@ def _at_points(objective: Objective, zeta: Zeta, batch: Batch, y: Result) -> dic
         }
         if centres:
             centre = jax.tree.map(lambda a: a[:, :1], zeta)
-            seeds = derive(_SEED, batch.identity[None])
+            seeds = seeds_at(_SEED, batch.identity[None], 0)
             arguments = seeds, *model.arguments(centre, batch), centres, batch.observed[1]
             each = map_trailing(functools.partial(_replicated, model), centre.shape, *arguments)
             found |= {name: found[name]._replace(replicated=a) for name, a in each.items()}

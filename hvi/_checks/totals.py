@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -20,24 +21,37 @@ from hvi._predict.predict import predict_hvi
 _LEVEL = 0.9  # of the intervals
 _LEAST_COVERAGE = 0.75  # periods left out are harder than new ones, which a whole fit predicts
 _FALSE_ALARMS = 1e-3  # the chance of so few hits, at that coverage
-_WHAT = {"sums": np.sum, "peaks": np.max}
 
 
-def _hits(
-    what: str,
-    y_o: Float[np.ndarray, "site obs"],
-    y_rep: Float[np.ndarray, "draw site obs"],
-    period: Int[np.ndarray, "site obs"],
-) -> Bool[np.ndarray, " period"]:
-    """For each period of each site that has enough rows. Other rows have the period -1."""
-    hits = []
-    for site, k in np.ndindex(len(y_o), MOST_PERIODS):
-        rows = period[site] == k
-        if rows.sum() >= FEWEST:
-            drawn = _WHAT[what](y_rep[:, site, rows], axis=1)
-            low, high = np.quantile(drawn, [(1 - _LEVEL) / 2, (1 + _LEVEL) / 2])
-            hits.append(low <= _WHAT[what](y_o[site, rows]) <= high)
-    return np.array(hits, bool)
+class _Total(NamedTuple):
+    """What is worked out of each period that is left out, or of each of so many parts of it."""
+
+    name: str
+    reduce: Callable[..., np.ndarray]
+    n_part: int
+
+    def hits(
+        self,
+        y_o: Float[np.ndarray, "site obs"],
+        y_rep: Float[np.ndarray, "draw site obs"],
+        period: Int[np.ndarray, "site obs"],
+    ) -> Bool[np.ndarray, " total"]:
+        """For each that has enough rows. Rows that do not count have the period -1."""
+        hits = []
+        for site, k in np.ndindex(len(y_o), MOST_PERIODS):
+            for rows in np.array_split(np.flatnonzero(period[site] == k), self.n_part):
+                if len(rows) >= FEWEST:
+                    drawn = self.reduce(y_rep[:, site, rows], axis=1)
+                    low, high = np.quantile(drawn, [(1 - _LEVEL) / 2, (1 + _LEVEL) / 2])
+                    hits.append(low <= self.reduce(y_o[site, rows]) <= high)
+        return np.array(hits, bool)
+
+
+_TOTALS = (
+    _Total("sums over years", np.sum, 1),
+    _Total("sums over months", np.sum, 12),
+    _Total("peaks of years", np.max, 1),
+)
 
 
 class NarrowTotals(Inspection):
@@ -74,11 +88,12 @@ class NarrowTotals(Inspection):
             drawn = pred.y_rep[name] if isinstance(pred.y_rep, Mapping) else pred.y_rep
             y_rep = fetch(drawn.data).reshape(-1, *y_o.shape) + shift
             period = np.where(np.isfinite(y_rep).all(axis=0), period, -1)
-            for what in _WHAT:
-                hits = _hits(what, y_o, y_rep, period)
+            for total in _TOTALS:
+                hits = total.hits(y_o, y_rep, period)
                 if special.bdtr(hits.sum(), len(hits), _LEAST_COVERAGE) < _FALSE_ALARMS:
                     yield self.found(
-                        f"The {_LEVEL:.0%} intervals hold only {hits.mean():.0%} of the {what} of "
-                        f"{name!r} over long periods that are left out of the fit.",
+                        f"The {_LEVEL:.0%} intervals of {name!r} hold only {hits.mean():.0%} of "
+                        f"the {total.name}, or like shares of a record, that the fit has not seen.",
                         remedy,
                     )
+                    break

@@ -59,7 +59,7 @@ def _sample(prob: HybridProblem) -> Sites:
 def _pooled(prob: HybridProblem, name: str, residuals: Residuals) -> PooledErrors | None:
     """None if they do not call for it. Errors that follow each other do, for the forecasts."""
     residuals = residuals.at(np.flatnonzero(residuals.left_out.any(axis=1)))
-    if not len(residuals.count) or np.median(residuals.count) < FEWEST:
+    if not len(residuals.counts) or np.median(residuals.counts) < FEWEST:
         return None
     if prob.model.observations[name].independent and not residuals.are_unlike_replicates():
         return None

@@ -42,7 +42,7 @@ from hvi._fit.solvers import (
     particles_of,
     weighs_by_default,
 )
-from hvi._fit.tempering import derived_weights, derives_weights
+from hvi._fit.tempering import derived_weights, weighted_streams
 from hvi._guide.approximations import has_site_effects
 from hvi._guide.training import NEVER, Hook
 from hvi._jax.random import seed_of
@@ -215,7 +215,7 @@ def _with_first_weights(prob: HybridProblem, solver: Solver, online: bool) -> Hy
 
 def _derives_weights(prob: HybridProblem, solver: Solver, online: bool) -> bool:
     suited = not online and weighs_by_default(solver)
-    return (suited or is_asked_for(prob.likelihood_weight)) and derives_weights(prob)
+    return (suited or is_asked_for(prob.likelihood_weight)) and bool(weighted_streams(prob))
 
 
 def _piloted(
@@ -329,7 +329,8 @@ def solve(
         prob = started_from(earlier, prob, seed)
     if prob.train_data is not None:
         prob = with_state(prob, domain=domain_of(prob.schema, prob.train_data))
-    prob = _with_first_weights(prob, solver, online)
+    if epochs != 0:
+        prob = _with_first_weights(prob, solver, online)
     places = places_for(prob, solver, gdevs) if simulator is None else places_of(gdevs)
     shares = shares_of(prob.model, None if online else prob.train_data, clusters, cluster_rep)
     feed: Feed | None = None

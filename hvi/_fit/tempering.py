@@ -21,7 +21,7 @@ from scipy import fft, special
 from hvi._checks.series import Series, centred, in_order, of_series, series_in
 from hvi._devices.placement import Places
 from hvi._problem.problem import HybridProblem
-from hvi._problem.weights import ByStream
+from hvi._problem.weights import ByStream, is_asked_for
 
 BySite: TypeAlias = Float[np.ndarray, " site"]
 
@@ -64,7 +64,7 @@ class _Sandwich(NamedTuple):
         windowed, degrees: By Bartlett's window; and the degrees of freedom of that estimate.
     """
 
-    count: BySite
+    counts: BySite
     ratio: BySite
     n_lag: BySite
     windowed: BySite
@@ -91,7 +91,7 @@ class _Sandwich(NamedTuple):
         return _Sandwich(count, ratio, n_lag, windowed, 1.5 * n_effective / width)
 
     def _is_inflated(self, known: Bool[np.ndarray, " site"]) -> Bool[np.ndarray, " site"]:
-        """Of those that are `known`: all if they clearly are as a whole, and else the clear ones."""
+        """Of those that are `known`: all if they clearly are as a whole, or the clear ones."""
         degrees = self.degrees[known]
         chances = special.chdtrc(degrees, degrees * self.windowed[known] / _HARMLESS)
         # Sites whose noise is overstated must not make up for the others, so only excess counts.
@@ -101,7 +101,7 @@ class _Sandwich(NamedTuple):
 
     def inflation(self) -> BySite:
         """Each site's ratio, or 1 if it may well be that. Short series borrow from the others."""
-        inflation = np.ones(len(self.count))
+        inflation = np.ones(len(self.counts))
         known = np.flatnonzero(~np.isnan(self.ratio))
         if not len(known):
             return inflation
@@ -110,7 +110,7 @@ class _Sandwich(NamedTuple):
             return inflation
         at = known[inflated]
         ratio = self.ratio[at]
-        noise = 2 * np.maximum(self.n_lag[at], 1) / self.count[at]
+        noise = 2 * np.maximum(self.n_lag[at], 1) / self.counts[at]
         log_ratio = np.log(ratio)
         between = max(np.var(log_ratio) - noise.mean(), 0)
         typical = np.exp(log_ratio.mean())
@@ -120,17 +120,19 @@ class _Sandwich(NamedTuple):
             inflation[:] = bias * typical
         inflation[at] = bias * shrunk
         # However alike they are, a site's observations are worth one, unless they say otherwise.
-        return np.minimum(inflation, np.fmax(self.count, self.ratio))
+        return np.minimum(inflation, np.fmax(self.counts, self.ratio))
 
 
-def derives_weights(prob: HybridProblem) -> bool:
-    """Whether a fit has weights to derive."""
-    return prob.likelihood_weight == "auto" and bool(series_in(prob))
+def weighted_streams(prob: HybridProblem) -> list[str]:
+    """Those whose weights a fit derives: by default the series, and if it is asked to, all."""
+    if is_asked_for(prob.likelihood_weight):
+        return list(prob.model.observations)
+    return series_in(prob) if prob.likelihood_weight == "auto" else []
 
 
 def derived_weights(prob: HybridProblem, places: Places) -> ByStream:
     """Each fitted site's. They are low enough for its own parameters, and for the globals."""
-    names = series_in(prob)
+    names = weighted_streams(prob)
 
     def measured(at: np.ndarray, streams: dict[str, Series]) -> tuple[np.ndarray, np.ndarray]:
         found = []

@@ -101,7 +101,7 @@ def normals(
 
 
 def _mixed(bits: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
-    """A bijection in which each bit flips every other one half of the time (Wellons's lowbias32)."""
+    """A bijection in which each bit flips every other half of the time (Wellons's lowbias32)."""
     bits = (bits ^ (bits >> 16)) * np.uint32(0x7FEB352D)
     bits = (bits ^ (bits >> 15)) * np.uint32(0x846CA68B)
     return bits ^ (bits >> 16)
@@ -124,7 +124,7 @@ def normals_at(
 ) -> Float[jax.Array, "size ..."]:
     """Noise of each seed, which is independent for each `counter` and each `use` of the seed."""
     first = _mixed(seeds[0] + _counter(counter) * _GOLDEN)
-    numbers = (use << 16) + np.arange(size, dtype=np.uint32).reshape(-1, *[1] * first.ndim)
+    numbers = (use << 28) + np.arange(size, dtype=np.uint32).reshape(-1, *[1] * first.ndim)
     return _normal(_mixed(first[None] ^ (seeds[1][None] + numbers * _GOLDEN)), dtype)
 
 

@@ -136,7 +136,7 @@ class _Normal(_Density):
         return y_pred + jnp.exp(0.5 * y_unc) * jax.random.normal(key, y_pred.shape, y_pred.dtype)
 
     def standardiser(self, y_pred: Series, y_unc: Unc, theta: Arrays, x: Arrays) -> Standardiser:
-        return by_location_and_scale(y_pred, jnp.exp(0.5 * y_unc))
+        return by_location_and_scale(y_pred, jnp.exp(0.5 * y_unc), is_normal=True)
 
     def score(
         self, y_o: Series, y_pred: Series, y_unc: Unc, theta: Arrays, x: Arrays, mask: Mask
@@ -233,7 +233,7 @@ class JointLikelihood(Observation):
         """Only `ar1_likelihood` has one."""
         if not isinstance(self.fn, AR1):
             return None
-        return by_location_and_scale(y_pred, self.fn.size(y_unc, theta))
+        return by_location_and_scale(y_pred, self.fn.size(y_unc, theta), is_normal=True)
 
     def pointwise(
         self, y_o: Series, y_pred: Series, y_unc: Unc, theta: Arrays, x: Arrays | None = None

@@ -88,6 +88,7 @@ class Skewed(Observation):
             residuals=lambda y_o: self._errors(y_o, y_pred, theta)[0],
             observations=observations,
             censored=lambda y_o: y_o <= 0,
+            is_normal=True,
         )
 
     def draw(self, key: jax.Array, y_pred: Series, y_unc: Unc, theta: Arrays, x: Arrays) -> Series:

@@ -27,23 +27,28 @@ class Standardiser(NamedTuple):
         residuals: From observations to residuals that have a centre near 0 and a size near 1.
         observations: The way back.
         censored: Which observations say only that the residual is no larger. None means none.
+        is_normal: Whether the residuals are standard normal under the likelihood, but for that.
     """
 
     residuals: Map
     observations: Map
     censored: Callable[[Float[Array, " obs"]], Bool[Array, " obs"]] | None = None
+    is_normal: bool = False
 
 
-def by_location_and_scale(location: Array, scale: Array) -> Standardiser:
-    return Standardiser(lambda y: (y - location) / scale, lambda z: location + scale * z)
+def by_location_and_scale(location: Array, scale: Array, is_normal: bool) -> Standardiser:
+    return Standardiser(
+        lambda y: (y - location) / scale, lambda z: location + scale * z, is_normal=is_normal
+    )
 
 
 def _through(transform: transforms.Transform, inner: Standardiser | None) -> Standardiser | None:
     """For observations that are a transform of those which `inner` is for."""
     if inner is None or transform.domain.event_dim:
         return None
-    return Standardiser(
-        lambda y: inner.residuals(transform.inv(y)), lambda z: transform(inner.observations(z))
+    return inner._replace(
+        residuals=lambda y: inner.residuals(transform.inv(y)),
+        observations=lambda z: transform(inner.observations(z)),
     )
 
 
@@ -57,13 +62,14 @@ def _by_moments(distribution: dist.Distribution) -> Standardiser | None:
         return None
     centre = onto.inv(mean)
     scale = jnp.sqrt(variance) * jnp.exp(-onto.log_abs_det_jacobian(centre, mean))
-    return _through(onto, by_location_and_scale(centre, scale))
+    return _through(onto, by_location_and_scale(centre, scale, is_normal=False))
 
 
 def standardiser_of(distribution: dist.Distribution) -> Standardiser | None:
     """That of a continuous distribution of numbers. None if it has no location or moments."""
     if isinstance(distribution, _LOCATION_SCALE):
-        return by_location_and_scale(distribution.loc, distribution.scale)
+        is_normal = isinstance(distribution, dist.Normal)
+        return by_location_and_scale(distribution.loc, distribution.scale, is_normal)
     if isinstance(distribution, dist.ExpandedDistribution):
         return standardiser_of(distribution.base_dist)
     if isinstance(distribution, dist.TransformedDistribution):

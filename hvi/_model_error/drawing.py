@@ -152,7 +152,7 @@ def _turned(tree: PyTree) -> PyTree:
 
 
 def _longer_axis_last(fn: PyTree) -> PyTree:
-    """Run `fn(pooled, start, ...)` with the longer axis of lanes innermost, where a CPU wants it."""
+    """Run `fn(pooled, start, ...)` with the longer axis of lanes innermost, as suits a CPU."""
 
     @functools.wraps(fn)
     def turned(pooled: PooledErrors, start: Carried, *others: PyTree) -> PyTree:
@@ -253,7 +253,7 @@ def ended(
     places = np.arange(len(latest.lags), dtype=np.uint32)[:, None, None]
     noise = normals_at(source.own[:, None], places, len(pooled.shared), y.dtype.name, _LAST_ROWS)
     terms, scores = jax.lax.scan(step, start.terms, (latest.lags, noise.swapaxes(0, 1)))
-    misses = jnp.zeros_like(scores)
+    misses: Rows = jnp.zeros_like(scores)
     seen = latest.seen
     if observed is not None:
         around = (y_at(latest.places + k) for k in (-1, 0, 1))

@@ -69,8 +69,10 @@ class PooledErrors(NamedTuple):
         """The parts of the sites that have these residuals."""
         scores = _scores(self.marginal, float(self.size), residuals)
         times = _in_steps(residuals, float(self.step))
-        wavelets = Wavelets.of(scores, times, residuals.count, np.asarray(self.scales))
-        return _site_errors(residuals, float(self.size), wavelets.picks(self.candidates))
+        wavelets = Wavelets.of(scores, times, residuals.counts, np.asarray(self.scales))
+        return _site_errors(
+            residuals, float(self.size), wavelets.picks(np.asarray(self.candidates))
+        )
 
 
 class LearnedErrors(NamedTuple):
@@ -91,12 +93,13 @@ class LearnedErrors(NamedTuple):
 def _sizes(residuals: Residuals, usual: float) -> Float[np.ndarray, " site"]:
     """Each site's, shrunk to the usual one. It is the sd, if the residuals are normal."""
     total = np.sqrt(np.pi / 2) * np.abs(residuals.left_out).sum(axis=1, dtype=float)
-    return (total + _PRIOR_ROWS * usual) / (residuals.count + _PRIOR_ROWS)
+    return (total + _PRIOR_ROWS * usual) / (residuals.counts + _PRIOR_ROWS)
 
 
 def _site_errors(residuals: Residuals, usual: float, picks: np.ndarray) -> SiteErrors:
-    size = np.where(residuals.count > 0, _sizes(residuals, usual), np.nan)
-    return SiteErrors(*np.float32([size, residuals.mean, residuals.sd]), picks)
+    size = np.where(residuals.counts > 0, _sizes(residuals, usual), np.nan)
+    size, mean, sd = np.array([size, residuals.mean, residuals.sd], np.float32)
+    return SiteErrors(size, mean, sd, picks)
 
 
 def _in_steps(residuals: Residuals, step: float) -> Float[np.ndarray, "site obs"]:
@@ -127,7 +130,7 @@ def _n_effective(errors: Float[np.ndarray, "site obs"], n_value: int) -> float:
 def learned_from(residuals: Residuals) -> PooledErrors:
     """From sites that all have observations."""
     seen = residuals.seen
-    by_site = np.sqrt(np.pi / 2) * np.abs(residuals.left_out).sum(axis=1) / residuals.count
+    by_site = np.sqrt(np.pi / 2) * np.abs(residuals.left_out).sum(axis=1) / residuals.counts
     usual = float(np.median(by_site))
     errors = residuals.left_out / _sizes(residuals, usual)[:, None]
     n_effective = _n_effective(errors, int(seen.sum()))
@@ -137,10 +140,10 @@ def learned_from(residuals: Residuals) -> PooledErrors:
     steps = residuals.step[~np.isnan(residuals.step)]
     step = float(np.median(steps)) if len(steps) else np.nan
     times = _in_steps(residuals, step)
-    last = np.take_along_axis(times, residuals.count[:, None] - 1, axis=1)
+    last = np.take_along_axis(times, residuals.counts[:, None] - 1, axis=1)
     scales = scales_for(float(np.median(last - times[:, :1])))
     scores = _scores(marginal, usual, residuals)
-    wavelets = Wavelets.of(scores, times, residuals.count, scales)
+    wavelets = Wavelets.of(scores, times, residuals.counts, scales)
     candidates = wavelets.population()
     sites = _site_errors(residuals, usual, wavelets.picks(candidates))
     variances = candidates[sites.picks].mean(axis=(0, 1))

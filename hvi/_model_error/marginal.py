@@ -48,7 +48,7 @@ class Level(NamedTuple):
 
 
 def heights(y: Values, level: Level) -> Float[Array, "2 ..."]:
-    """A prediction against its site's: in sds, and as the log of a ratio, which tells low values."""
+    """A prediction against its site's: in sds, and as a log ratio, which tells low values apart."""
     xp = namespace(y, level.mean)
     magnitude = level.magnitude + np.finfo(np.float32).tiny
     in_sds = (y - level.mean) / (level.sd + _FLAT * magnitude)

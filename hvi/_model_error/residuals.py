@@ -19,7 +19,7 @@ _LEAST_EFFECT = 0.03  # in sds of a statistic's terms; an approximate posterior 
 
 
 class Residuals(NamedTuple):
-    """Standardised ones. Each site's `count` come first, in the order of time, and then zeros.
+    """Standardised ones. Each site's `counts` come first, in the order of time, and then zeros.
 
     Attributes:
         times: In seconds, in the unit of the likelihood's own time, or in rows.
@@ -31,7 +31,7 @@ class Residuals(NamedTuple):
         features: Those of the prediction, for the network.
     """
 
-    count: Int[np.ndarray, " site"]
+    counts: Int[np.ndarray, " site"]
     step: Float[np.ndarray, " site"]
     mean: Float[np.ndarray, " site"]
     sd: Float[np.ndarray, " site"]
@@ -51,7 +51,7 @@ class Residuals(NamedTuple):
 
     @property
     def seen(self) -> Bool[np.ndarray, "site obs"]:
-        return np.arange(self.times.shape[1]) < self.count[:, None]
+        return np.arange(self.times.shape[1]) < self.counts[:, None]
 
     @property
     def level(self) -> Level:

@@ -9,6 +9,7 @@ plus the Kalman estimate from what the free draw misses them by. Arrays end in t
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -22,6 +23,11 @@ Lanes: TypeAlias = Float[Array, "a b"]
 Terms: TypeAlias = Float[Array, "term a b"]
 Covariance: TypeAlias = Float[Array, "term term a b"]
 Rows: TypeAlias = Float[Array, "row a b"]
+
+
+def _total(terms: Array) -> Array:
+    """The sum over the first axis, as additions, which XLA fuses with what is around them."""
+    return functools.reduce(jnp.add, terms)
 
 
 class Process(NamedTuple):
@@ -48,7 +54,7 @@ class Process(NamedTuple):
         """The terms after a lag, and the score, from standard normal noise."""
         kept, renewed = self._carried(lag)
         terms = kept * terms + jnp.sqrt(renewed) * noise[1:]
-        return terms, jnp.sqrt(self.variances[0]) * noise[0] + sum(terms)
+        return terms, jnp.sqrt(self.variances[0]) * noise[0] + _total(terms)
 
     def filtered(
         self, covariance: Covariance, lags: Rows, misses: Rows, seen: Bool[Array, "row a b"]
@@ -67,9 +73,9 @@ class Process(NamedTuple):
             kept, renewed = self._carried(lag)
             mean = kept * belief[0]
             covariance = kept[:, None] * kept[None] * belief[1] + self._diagonal(renewed)
-            with_score = sum(covariance)
-            precision = jnp.where(is_seen, 1 / (sum(with_score) + self.variances[0]), 0)
-            weighed = precision * (jnp.where(is_seen, miss, 0) - sum(mean))
+            with_score = _total(covariance)
+            precision = jnp.where(is_seen, 1 / (_total(with_score) + self.variances[0]), 0)
+            weighed = precision * (jnp.where(is_seen, miss, 0) - _total(mean))
             gain = with_score * precision[None]
             after = mean + with_score * weighed[None], covariance - gain[:, None] * with_score[None]
             return after, (gain, weighed)
@@ -86,14 +92,14 @@ class Process(NamedTuple):
 
         def backward(later: Terms, row: tuple[Lanes, Terms, Lanes]) -> tuple[Terms, Terms]:
             lag, gain, innovation = row
-            pull = later + (innovation - sum(gain * later))[None]
+            pull = later + (innovation - _total(gain * later))[None]
             return self._carried(lag)[0] * pull, pull
 
         def forward(mean: Terms, row: tuple[Lanes, Terms]) -> tuple[Terms, Lanes]:
             kept, renewed = self._carried(row[0])
             mean = kept * mean + renewed * row[1]
-            return mean, sum(mean)
+            return mean, _total(mean)
 
-        zeros = jnp.zeros_like(gains[0])
+        zeros: Terms = jnp.zeros_like(gains[0])
         pulls = jax.lax.scan(backward, zeros, (lags, gains, weighed), reverse=True)[1]
         return jax.lax.scan(forward, zeros, (lags, pulls))[1]

@@ -43,7 +43,7 @@ class _Runs(NamedTuple):
         to_first, to_last: sum k(first, t), and sum k(t, last).
     """
 
-    count: Float[np.ndarray, "site run"]
+    counts: Float[np.ndarray, "site run"]
     total: Float[np.ndarray, "site run"]
     first: Float[np.ndarray, "site run"]
     last: Float[np.ndarray, "site run"]
@@ -53,7 +53,7 @@ class _Runs(NamedTuple):
 
     def pairs(self) -> tuple[_Runs, _Runs]:
         """The earlier and the later run of each pair. An odd one is paired with an empty run."""
-        odd = self.count.shape[1] % 2
+        odd = self.counts.shape[1] % 2
         even = [np.pad(a, [(0, 0)] * (a.ndim - 1) + [(0, odd)]) for a in self]
         return _Runs(*(a[..., ::2] for a in even)), _Runs(*(a[..., 1::2] for a in even))
 
@@ -89,12 +89,12 @@ class Wavelets(NamedTuple):
         runs = _Runs(seen, np.where(seen, scores, 0), times, times, ones, ones, ones)
         levels = []
         top = np.zeros(len(count))
-        while runs.count.shape[1] > 1:
+        while runs.counts.shape[1] > 1:
             a, b = runs.pairs()
             between = a.to_last * decay(a.last, b.first) * b.to_first
-            paired = b.count > 0
-            n_a = np.maximum(a.count, 1)
-            n_b = np.maximum(b.count, 1)
+            paired = b.counts > 0
+            n_a = np.maximum(a.counts, 1)
+            n_b = np.maximum(b.counts, 1)
             weights = paired / (1 / n_a + 1 / n_b) / np.maximum(paired.sum(1, keepdims=True), 1)
             observed = np.sum(weights * (a.total / n_a - b.total / n_b) ** 2, axis=1)
             variances = a.within / n_a**2 + b.within / n_b**2 - 2 * between / (n_a * n_b)
@@ -102,7 +102,7 @@ class Wavelets(NamedTuple):
             top = np.where(paired.any(axis=1), observed, top)
             last = np.where(paired, b.last, a.last)
             runs = _Runs(
-                count=a.count + b.count,
+                counts=a.counts + b.counts,
                 total=a.total + b.total,
                 first=a.first,
                 last=last,

@@ -95,8 +95,8 @@ def _latest(timeline: Timeline, y_o: Float[np.ndarray, "site obs"] | None) -> La
     places = np.argmax(elapsed == elapsed[:, -1:], axis=1)[:, None]
     seen = np.zeros(places.shape, bool)
     if y_o is not None:
-        assert timeline.order is not None
-        is_seen = timeline.counted & ~np.isnan(np.take_along_axis(y_o, timeline.order, axis=1))
+        ordered = np.take_along_axis(y_o, np.asarray(timeline.order), axis=1)
+        is_seen = timeline.counted & ~np.isnan(ordered)
         last = np.sort(np.where(is_seen, np.arange(y_o.shape[1]), -1), axis=1)[:, -_LATEST:]
         places = np.hstack([last, places])
         seen = np.hstack([last >= 0, seen])

@@ -109,8 +109,9 @@ class HybridProblem:
         dtype: "float32" or "float64". Data are cast to it.
         likelihood_weight: What each site's log likelihood is multiplied by. Below 1 it allows for
             errors that are not independent. With "auto", `solve` derives one for each site and
-            series, which is 1 unless the residuals clearly say otherwise. The default is that,
-            but 1 with the point solver, `objective="julia"`, a simulator or `hvi.julia.solve`.
+            stream, which is 1 unless the residuals clearly say otherwise. The default is that for
+            the streams that are series. It is 1 with the point solver, `objective="julia"`, a
+            simulator or `hvi.julia.solve`.
         model_error: With "auto", `solve` learns the errors of each continuous series whose
             residuals call for it, and `y_rep` has those. None draws from the likelihood alone.
         networks: Modules by name, which are fitted too. In `f`, `theta[name]` calls one.

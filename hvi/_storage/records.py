@@ -128,7 +128,8 @@ def build_errors(record: Record) -> LearnedErrors:
     donors, sites = (
         SiteErrors(*(record[part][k] for k in SITE_ERROR_FIELDS)) for part in ("donors", "sites")
     )
-    pooled = PooledErrors(marginal, *(record[k] for k in POOLED_ERROR_FIELDS), donors=donors)
+    arrays = {k: record[k] for k in POOLED_ERROR_FIELDS}
+    pooled = PooledErrors(marginal=marginal, donors=donors, **arrays)
     return LearnedErrors(pooled, sites, record["has_y_unc"])
 
 
@@ -203,9 +204,7 @@ def upgraded(content: Record) -> Record:
     if content["version"] < 5:
         state = content["state"]
         state |= {"domain": None, "checksums": None, "conditioned": None, "inner_spread": None}
-        state["model_error"] = {}
-        content["settings"] |= {"approx_by_default": False, "weight_by_default": False}
-        content["settings"]["model_error"] = "auto"
+        content["settings"]["approx_by_default"] = False
         ranges = state["schema"].get("ranges")
         if ranges is not None and content["train_data"] is None:
             n_site = len(state["site_ids"])
@@ -215,6 +214,9 @@ def upgraded(content: Record) -> Record:
             state["rows"]["unseen"] = np.zeros_like(state["rows"]["mean"])
         if state["draws"]:
             state["draws"]["slope"] = _from_first_levels(state["draws"]["slope"], state["schema"])
+    if "model_error" not in content["state"]:
+        content["state"]["model_error"] = {}
+        content["settings"] |= {"model_error": "auto", "weight_by_default": False}
     if content["fit"]:
         content["fit"]["info"].setdefault("time_loop", "")
     return content

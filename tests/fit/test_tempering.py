@@ -39,6 +39,39 @@ def test_each_site_gets_the_weight_of_its_own_correlation():
     assert 0.7 < np.std((a.mean(axis=0) - LEVELS[:, 0]) / a.std(axis=0)) < 1.4
 
 
+def test_the_weights_cover_a_global_that_the_errors_hit_harder_than_the_sites():
+    """The global is a level, which slow errors shift. Each site has the slope of a rough driver."""
+    t = np.random.default_rng(2).normal(size=(N_SITE, N_OBS))
+    errors = series(0.8).y_o - LEVELS + series(0.8).xP["t"]
+    data = hvi.SiteData(None, {"t": t}, LEVELS * t + errors, y_sd=NOISE)
+    prob = problem(train_data=data, f=lambda theta, x: theta["c"] + theta["a"] * x["t"])
+    level = np.asarray(hvi.sample_posterior(0, hvi.solve(prob, SOLVER, key=0)).theta_P)
+    assert level.std() == pytest.approx(NOISE * np.sqrt(9 / t.size), rel=0.25)
+
+
+def test_one_site_with_slow_errors_leaves_the_others_their_full_weight():
+    fit = hvi.solve(problem(train_data=series(0.9, *[0.0] * 23)), SOLVER, key=0)
+    weights = fit.probo.state.likelihood_weights
+    assert weights[0] < 0.15 and np.all(weights[1:] == 1)
+
+
+def test_a_point_fit_has_weights_of_one_by_default():
+    fitted = hvi.solve(problem(train_data=series(0.8), approx=None), SOLVER, key=0)
+    assert np.all(fitted.probo.state.likelihood_weights < 0.3)
+    state = quietly(hvi.solve, fitted, hvi.HybridPointSolver(), key=0, epochs=2).probo.state
+    assert np.all(state.likelihood_weights == 1) and not state.model_error
+
+
+def test_compare_does_not_reward_a_worse_model_for_its_lower_weights():
+    right = problem(train_data=series(0.0))
+    level = right.replace(f=lambda theta, x: theta["a"] + 0 * theta["c"] * x["t"])
+    fits = {"right": hvi.solve(right, SOLVER, key=0), "level": hvi.solve(level, SOLVER, key=0)}
+    assert np.all(fits["level"].probo.state.likelihood_weights < 0.1)
+    table = quietly(hvi.compare, 0, fits, n_sample=200)
+    lost = N_SITE * np.sum(series(0.0).xP["t"] ** 2) / (2 * NOISE**2)
+    assert table.elpd_diff["level"] == pytest.approx(-lost, rel=0.05)
+
+
 @pytest.mark.slow
 def test_a_fit_by_gradients_takes_its_weights_from_a_pilot():
     data = series(0.0, 0.8).replace(xM=LEVELS)
@@ -52,7 +85,7 @@ def test_a_fit_by_gradients_takes_its_weights_from_a_pilot():
 
 def test_correlated_residuals_are_warned_of_unless_the_fit_allows_for_them():
     with pytest.warns(hvi.AutocorrelationWarning, match=r"of 0\.7.*likelihood_weight.*ar1_likel"):
-        fit = hvi.solve(problem(train_data=series(0.8)), SOLVER, key=0)
+        fit = hvi.solve(problem(train_data=series(0.8), likelihood_weight=1), SOLVER, key=0)
     (finding,) = hvi.check(0, fit).findings
     assert finding.remedy.startswith("Give the problem likelihood_weight")
     modelled = {
@@ -62,14 +95,15 @@ def test_correlated_residuals_are_warned_of_unless_the_fit_allows_for_them():
     }
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        hvi.solve(problem(train_data=series(0.2)), SOLVER, key=0)
+        hvi.solve(problem(train_data=series(0.2), likelihood_weight=1), SOLVER, key=0)
         hvi.solve(problem(train_data=series(0.8), likelihood_weight=0.1), SOLVER, key=0)
+        hvi.solve(problem(train_data=series(0.8)), SOLVER, key=0)
         fit = hvi.solve(problem(train_data=series(0.8), **modelled), SOLVER, key=0)
     assert fit.theta_P["rho"] == pytest.approx(0.8, abs=0.02)
 
 
 def test_rounding_gives_a_centred_pair_no_variance_and_no_further_lags():
-    scores, first = np.zeros((9, 1, 50)), np.random.default_rng(0).normal(size=50)
-    scores[:2, 0] = first, -first
+    scores, first = np.zeros((50, 9, 1)), np.random.default_rng(0).normal(size=50)
+    scores[:, :2, 0] = np.transpose([first, -first])
     variance, lags = internals.long_run_variance(scores)
     assert not variance.any() and set(lags) == {3}

@@ -257,6 +257,7 @@ def test_the_format_covers_every_field(tmp_path, decay_fit, approx):
     assert arguments(hvi.HybridProblem) - elsewhere == set(saved["settings"]) - {
         "py_by_stream",
         "approx_by_default",
+        "weight_by_default",
     }
     elsewhere = {"made_up_site", "approx"}  # under "probe" and "settings"
     assert arguments(type(prob.state)) - elsewhere == set(saved["state"])

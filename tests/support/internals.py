@@ -383,9 +383,9 @@ def draw_sizes_without_chains(monkeypatch):
 
 
 def long_run_variance(scores):
-    from hvi._fit.tempering import long_run_variance
+    from hvi._fit.tempering import autocovariances, long_run_variance
 
-    return long_run_variance(scores)
+    return long_run_variance(autocovariances(scores))
 
 
 def compile_the_sites_work(monkeypatch):

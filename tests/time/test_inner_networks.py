@@ -222,7 +222,7 @@ def first_steps(prob, gdevs=None):
 
 def test_a_host_model_takes_the_same_steps():
     window = 5
-    settings = {"time_varying": "k", "window": window}
+    settings = {"time_varying": "k", "window": window, "likelihood_weight": 1}
     expected = first_steps(bucket_problem(data := sites(4, 12)[0], f=runoff, **settings))
     for f in (hvi.HostModel(on_host), hvi.HostModel(on_host, on_host_vjp)):
         found = first_steps(bucket_problem(data, f=f, **settings))

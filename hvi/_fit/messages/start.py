@@ -7,7 +7,7 @@ import numpy as np
 from hvi._fit.messages.engine import Course, Engine, Phase, Progress
 from hvi._fit.messages.populations import Kind
 from hvi._fit.messages.visiting import position
-from hvi._fit.tempering import derives_weights
+from hvi._fit.tempering import weighted_streams
 from hvi._guide.families import Gaussian
 from hvi._guide.guide import Guide
 from hvi._guide.inner import InnerWeights
@@ -91,7 +91,7 @@ def first_progress(kind: Kind, engine: Engine) -> Progress:
     spread = Normals(centres, diagonal_matrix(~space.own * variances))
     estimate = population.at(estimate._replace(centres=spread), beta, values)
     weights = None
-    if derives_weights(prob):
+    if weighted_streams(prob):
         each = weights_in(prob.built, prob.likelihood_weight).values()
         weights = np.array([*each], float)[:, kind.order]
     inner = prob.model.inner_weights(prob.state.q)

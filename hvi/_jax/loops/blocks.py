@@ -31,12 +31,14 @@ _IN_ONE_KERNEL = ELEMENTWISE | (CALLS - {"custom_vjp_call"}) | {
 
 
 def _as_one_kernel(fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
-    """XLA in JAX 0.10 aborts if it has simplified away all uses of an argument, so each gets one."""
+    """XLA in JAX 0.10 aborts where it has simplified an argument away, so each gets a use."""
 
     def with_uses(*args: PyTree) -> PyTree:
         return fn(*args), [a.ravel()[:1] for a in jax.tree.leaves(args)]
 
-    both = set_xla_metadata(jax.jit(with_uses)(*args), xla_cpu_small_call="true", inlineable="false")
+    both = set_xla_metadata(
+        jax.jit(with_uses)(*args), xla_cpu_small_call="true", inlineable="false"
+    )
     return jax.lax.optimization_barrier(both)[0]
 
 

@@ -260,7 +260,7 @@ class Regression:
         return self
 
     def centre_priors(self) -> Lost:
-        """Narrow each prior until it is centred at zero. Where the updates settled, no mean changes.
+        """Narrow each prior until it is centred at zero. If the updates settled, no mean changes.
 
         A wider prior is centred on the other side of zero, and only the likelihood holds the
         weights away from there. The fit goes on under these priors, and that likelihood can level
