@@ -25,6 +25,7 @@ nav:
       - time.md
       - fitting.md
       - results.md
+      - model-error.md
       - population.md
       - structure.md
       - maps.md

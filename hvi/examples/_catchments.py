@@ -13,7 +13,7 @@ from hvi.examples._sites import BySite, Sites, outputs
 
 WARM_UP = 365
 NOISE = {"sigma": 0.25}  # the errors' sd at a flow of 1 mm a day
-ERRORS: dict[str, Any] = {"py": skewed_likelihood(sd="sigma"), "likelihood_weight": "auto"}
+ERRORS: dict[str, Any] = {"py": skewed_likelihood(sd="sigma")}
 
 
 def priors_on(bounds: Mapping[str, tuple[float, float]]) -> dict[str, dist.Distribution]:

@@ -157,7 +157,7 @@ def synthetic(
 
 
 def problem(data: SiteData | None = None, **changes: Any) -> HybridProblem:
-    """GR4J with site effects, `skewed_likelihood(sd="sigma")` and `likelihood_weight="auto"`.
+    """GR4J with `skewed_likelihood(sd="sigma")`, and defaults for the rest.
 
     All parameters vary by site, `sigma` included.
 

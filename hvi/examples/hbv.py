@@ -153,7 +153,7 @@ def synthetic(
 
 
 def problem(data: SiteData | None = None, **changes: Any) -> HybridProblem:
-    """HBV with site effects, `skewed_likelihood(sd="sigma")` and `likelihood_weight="auto"`.
+    """HBV with `skewed_likelihood(sd="sigma")`, and defaults for the rest.
 
     All parameters vary by site, `sigma` included.
 

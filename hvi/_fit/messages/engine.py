@@ -41,6 +41,7 @@ class Course(NamedTuple):
         age: The steps that it has taken in this `phase` since it last entered it.
         n_sweep: Those that it has spent on the search for modes.
         n_restart: How often the sites have tried other starts.
+        reweighted: Whether the search has begun again under other likelihood weights.
         recent: The losses of the last two sweeps.
         level_at: The age from which the inner networks' learning rate decays, or 0 until then.
         fresh: The share of the factors that is new since the population was fitted to them.
@@ -52,6 +53,7 @@ class Course(NamedTuple):
     age: np.ndarray
     n_sweep: np.ndarray
     n_restart: np.ndarray
+    reweighted: np.ndarray
     recent: np.ndarray
     level_at: np.ndarray
     fresh: np.ndarray
@@ -65,6 +67,7 @@ class Course(NamedTuple):
             age=np.array(0),
             n_sweep=np.array(0),
             n_restart=np.array(0),
+            reweighted=np.array(False),
             recent=np.full(2, np.inf),
             level_at=np.array(0),
             fresh=np.array(0.0),

@@ -50,7 +50,7 @@ _MOST_VISITS = 384
 _SEARCH_SHARE = 1 / 3  # of a given number of steps, that within which the search for modes ends
 _MOST_LOST = 0.02  # the share of a site's draws that may fail to be finite without a warning
 _MOST_SUSPECTS = 256  # sites at which the cause is looked for
-_REWEIGHTED_SWEEPS = 2, 5  # the likelihood's weights are derived after these, and between phases
+_OTHER_WEIGHTS = 0.3  # the rms change of their logs at which the modes are searched for once more
 
 
 def _users_optimiser(prob: HybridProblem, alg: Alg) -> UsersOptimiser | None:
@@ -135,16 +135,27 @@ class MessageTrainer(Trainer):
         return Settings(solver, False, None, None, n_draw, width, 1, self._kind.g.start)
 
     def _reweighted(self, before: Progress, progress: Progress) -> Progress:
-        """With the likelihood's weights derived anew, if the fit derives them and that is due."""
-        swept = progress.course.n_sweep
-        early = swept > before.course.n_sweep and swept in _REWEIGHTED_SWEEPS
-        later = progress.phase > before.phase and progress.phase >= Phase.LEARNING
-        if progress.weights is None or not (early or later) or progress.failed.all():
+        """With the likelihood's weights derived anew, if the fit derives them and that is due.
+
+        That is not before the search for modes has ended. A site in a wrong mode would earn a low
+        weight, under which the right mode is no longer clearly better.
+        """
+        due = progress.phase > before.phase and progress.phase >= Phase.LEARNING
+        if progress.weights is None or not due or progress.failed.all():
             return progress
-        weights = attempt(lambda: derived_weights(self.problem(progress), self.objective.places))
-        if weights is None:  # the model has raised an error, which the fit reports if it lasts
+        found = attempt(lambda: derived_weights(self.problem(progress), self.objective.places))
+        if found is None:  # the model has raised an error, which the fit reports if it lasts
             return progress
-        return progress.reweighted(np.array([*weights.values()])[:, self._kind.order])
+        weights = np.array([*found.values()])[:, self._kind.order]
+        change = np.sqrt(np.mean(np.log(weights / progress.weights) ** 2))
+        progress = progress.reweighted(weights)
+        if (
+            before.phase < Phase.LEARNING
+            and change > _OTHER_WEIGHTS
+            and not progress.course.reweighted
+        ):
+            return progress.entering(Phase.MODES).with_course(reweighted=True, n_sweep=0)
+        return progress
 
     def _stepped(self, progress: Progress) -> tuple[Progress, float]:
         """One step. Where few were asked for, one of them holds all that is left of the search."""
