@@ -25,7 +25,7 @@ _MOST_DEGREES = 100.0  # of freedom at one level; no real series follows the mod
 N_CANDIDATE = 1024
 N_PICK = 16  # draws of each site's variances
 _POOLED_STEPS = 200
-_POPULATION_STEPS = 16
+_POPULATION_STEPS = 40  # EM is slow where each site says little
 _PRIOR_SD = 1.0  # between sites, of each log variance
 _PRIOR_SITES = 4.0  # what that belief is worth
 

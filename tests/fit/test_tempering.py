@@ -3,6 +3,7 @@
 import functools
 import warnings
 
+import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
@@ -53,6 +54,22 @@ def test_one_site_with_slow_errors_leaves_the_others_their_full_weight():
     fit = hvi.solve(problem(train_data=series(0.9, *[0.0] * 23)), SOLVER, key=0)
     weights = fit.probo.state.likelihood_weights
     assert weights[0] < 0.15 and np.all(weights[1:] == 1)
+
+
+def test_a_site_that_starts_in_a_wrong_mode_keeps_its_weight_and_leaves_it():
+    t = np.linspace(0, 20, 60)[None]
+    rng = np.random.default_rng(3)
+    arrivals = rng.uniform(3, 17, (N_SITE, 1))
+    y = rng.normal(np.exp(-2 * (t - arrivals) ** 2), 0.03)
+    prob = hvi.HybridProblem(
+        f=lambda theta, x: jnp.exp(-2 * (x["t"] - theta["arrival"]) ** 2),
+        train_data=hvi.SiteData(None, {"t": t}, y, y_sd=0.03),
+        theta_M={"arrival": 10.0},
+        priors={"arrival": dist.Normal(10.0, 5.0)},
+    )
+    fit = hvi.solve(prob, SOLVER, key=0)
+    assert np.all(fit.probo.state.likelihood_weights == 1)
+    assert np.abs(np.asarray(hvi.predict_point_hvi(fit).theta_M) - arrivals).max() < 0.05
 
 
 def test_a_point_fit_has_weights_of_one_by_default():

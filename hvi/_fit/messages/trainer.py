@@ -137,10 +137,11 @@ class MessageTrainer(Trainer):
     def _reweighted(self, before: Progress, progress: Progress) -> Progress:
         """With the likelihood's weights derived anew, if the fit derives them and that is due.
 
-        That is not before the search for modes has ended. A site in a wrong mode would earn a low
-        weight, under which the right mode is no longer clearly better.
+        That is not before the modes are found, and any inner networks have learned what they can.
+        Misfit would earn a low weight, under which it would no longer be worth mending.
         """
-        due = progress.phase > before.phase and progress.phase >= Phase.LEARNING
+        has_learned = progress.course.level_at > before.course.level_at
+        due = has_learned or (progress.phase is Phase.VISITS and before.phase < Phase.VISITS)
         if progress.weights is None or not due or progress.failed.all():
             return progress
         found = attempt(lambda: derived_weights(self.problem(progress), self.objective.places))
@@ -149,11 +150,8 @@ class MessageTrainer(Trainer):
         weights = np.array([*found.values()])[:, self._kind.order]
         change = np.sqrt(np.mean(np.log(weights / progress.weights) ** 2))
         progress = progress.reweighted(weights)
-        if (
-            before.phase < Phase.LEARNING
-            and change > _OTHER_WEIGHTS
-            and not progress.course.reweighted
-        ):
+        was_searching = before.phase < Phase.LEARNING and not progress.course.reweighted
+        if was_searching and change > _OTHER_WEIGHTS:
             return progress.entering(Phase.MODES).with_course(reweighted=True, n_sweep=0)
         return progress
 
