@@ -256,14 +256,15 @@ def _under_one_weighting(
 
     A worse model earns lower weights, under which its misfit would cost it less.
     """
-    each = [[*weights_in(p.built, p.likelihood_weight).values()] for p in probs.values()]
+    by_stream = [weights_in(p.built, p.likelihood_weight) for p in probs.values()]
+    each = [[weights[name] for name in sorted(weights)] for weights in by_stream]
     highest = np.max(each, axis=0)
     weighted = {}
     for (name, prob), own in zip(probs.items(), each, strict=True):
         weighted[name] = prob
         if not np.array_equal(own, highest):
             streams = prob.model.observations
-            held = as_stored(dict(zip(streams, highest, strict=True)), streams)
+            held = as_stored(dict(zip(sorted(streams), highest, strict=True)), streams)
             settings = {"likelihood_weight": HELD, "model_error": None, "approx": prob.approx}
             built = with_state(prob, likelihood_weights=held).built
             weighted[name] = adopted({**prob.settings, **settings}, built)

@@ -1,7 +1,6 @@
 """How well observations are predicted: RMSE, NSE, KGE, CRPS and interval coverage."""
 
 import functools
-import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -10,29 +9,29 @@ from hvi._analysis.periods import Over, periods_for, require_how
 from hvi._analysis.scorecards import Scores
 from hvi._analysis.summary import require_level
 from hvi._analysis.tallies import Tally, tally_for
-from hvi._data.arrays import Ids, streams_of
+from hvi._data.arrays import Ids
 from hvi._data.batch import parts
 from hvi._data.site_data import SiteData
 from hvi._devices.movers import GDevs
-from hvi._devices.placement import places_of
 from hvi._errors import require_count
 from hvi._jax.settings import own_settings
-from hvi._predict.predict import predict_hvi, predict_point_hvi
+from hvi._objective.loss import Mode, Objective
+from hvi._predict.outputs import Wanted, labelled
+from hvi._predict.predict import predict_hvi, predict_point_hvi, selection_predictor
 from hvi._predict.selection import NEW, observed_selection
+from hvi._predict.summaries import unpadded
 from hvi._problem.problem import HybridProblem
 from hvi._problem.results import Fit, Prediction, problem_of
 from hvi._types import Indices, Key
 
-_NUMBERS_AT_ONCE = 4 << 20
-_BYTES_A_NUMBER = 64  # of a draw of an observation, with its copies on the way to a score
+_NUMBERS_AT_ONCE = 1 << 20  # draws of observations that one core scores
 
 
 def _tallied(tally: Tally, pieces: Iterable[dict[str, Paired]], ids: Ids) -> Scores:
     for piece in pieces:
         for name, stream in piece.items():
             width = max(_NUMBERS_AT_ONCE // max(stream.y[:, 0].size, 1), 1)
-            for sites in parts(len(stream.y_o), width):
-                tally.add(name, stream.at(sites))
+            tally.add(name, [stream.at(sites) for sites in parts(len(stream.y_o), width)])
     return tally.scores(ids)
 
 
@@ -141,21 +140,22 @@ def score(
     n_draw = require_count("n_sample_pred", n_sample_pred, 2)
     pairs = pairing_for(over, how)
     selection = observed_selection(problem, data, sites, i_sites)
-    kind = "new" if selection.fitted is None else "fitted"
-    n_obs = sum(y.shape[1] for y in streams_of(selection.data.y_o).values())
-    most = places_of(gdevs).P.sites_at_once(
-        _NUMBERS_AT_ONCE // max(n_obs * n_draw, 1), lambda: _BYTES_A_NUMBER * n_obs * n_draw
+    is_point = problem.state.stage == "point"
+    streams = problem.schema.streams if problem.model.process.has_state else None
+    predictor = selection_predictor(
+        key,
+        selection,
+        1 if is_point else n_draw,
+        gdevs=gdevs,
+        kind=Mode if is_point else Objective,
+        noise=problem.model.can_draw and not is_point,
+        wanted=Wanted(streams),
     )
-    width = math.ceil(len(selection) / math.ceil(len(selection) / most))
 
     def pieces() -> Iterator[dict[str, Paired]]:
-        for part in parts(len(selection), width):
-            # The last part reaches back, since another width would be compiled anew.
-            at = selection.positions[part.stop - width : part.stop]
-            pred = predict_observations(
-                key, problem, data, n_draw, sites=kind, i_sites=at, gdevs=gdevs
-            )
-            new = slice(part.start - part.stop, None)
-            yield {k: one.at(new) for k, one in pairs(pred, selection.data.load(at)).items()}
+        for chunk, results in predictor:
+            some = selection.of(chunk.part)
+            pred = labelled(some, unpadded(results, predictor.n_draw, len(some)))
+            yield pairs(pred, chunk.data)
 
     return _tallied(tally, pieces(), selection.site_ids)

@@ -13,6 +13,7 @@ from hvi._analysis.pairing import Paired
 from hvi._analysis.scorecards import Scores, SiteScores, StreamScores
 from hvi._data.arrays import Ids
 from hvi._data.batch import parts
+from hvi._devices.threads import on_cores
 from hvi._errors import NonFiniteWarning, listing, require_choice, warn
 from hvi._labelled import LabelledArray
 
@@ -119,8 +120,11 @@ class Tally(ABC):
         self._sums: dict[str, list[Sums]] = {}
         self._lacks: dict[str, str] = {}
 
-    def add(self, name: str, stream: Paired) -> None:
-        self._sums.setdefault(name, []).append(Sums.of(stream, self.level))
+    def add(self, name: str, pieces: Sequence[Paired]) -> None:
+        """The next sites of a stream, in pieces that the cores share out."""
+        sums = on_cores(lambda piece: Sums.of(piece, self.level), pieces)
+        self._sums.setdefault(name, []).extend(sums)
+        stream = pieces[-1]
         lacks = stream.spread.lacks(self.level) if stream.y_rep is not None else ""
         self._lacks[name] = lacks or _NO_NOISE
 
@@ -159,8 +163,8 @@ class Tally(ABC):
 class Pooled(Tally):
     """Scores all values together, in memory that does not grow."""
 
-    def add(self, name: str, stream: Paired) -> None:
-        super().add(name, stream)
+    def add(self, name: str, pieces: Sequence[Paired]) -> None:
+        super().add(name, pieces)
         self._sums[name] = [Sums.joined(self._sums[name]).pooled()]
 
     def _result(

@@ -81,12 +81,8 @@ class Hosts:
 
     def shared_out(self, fn: Callable[[np.ndarray], np.ndarray], sites: np.ndarray) -> np.ndarray:
         """`fn(sites)`, which has a row for each site, with every process doing one part."""
-        if self.size == 1:
-            return fn(sites)
-        width = -(-len(sites) // self.size)
-        with self.together():
-            mine = fn(sites[np.minimum(self.rank * width + np.arange(width), len(sites) - 1)])
-        return np.concatenate(self.gathered(mine))[: len(sites)]
+        mine = np.array_split(sites, self.size)[self.rank]
+        return np.concatenate([*self.pooled(lambda: [fn(mine)] if len(mine) else [])])
 
     @contextmanager
     def together(self) -> Iterator[None]:

@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from hvi._devices.memory import host_memory
@@ -244,8 +243,6 @@ class Place:
         if self.platform == "cpu":
             return max(in_cache, 1)
         free = min(self.memory(), host_memory())
-        if self.spans_hosts:  # all must choose the same
-            free = int(multihost_utils.process_allgather(np.int32(free >> 20)).min()) << 20
         most = np.clip(_WORKING_SHARE * free / max(site_bytes(), 1), 1, _MOST_SITES_AT_ONCE)
         return self.parts("sites") << int(math.log2(most))
 

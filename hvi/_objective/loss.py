@@ -20,6 +20,7 @@ import numpy as np
 from jaxtyping import Float, UInt32
 
 from hvi._data.batch import BATCH_AXES, Batch
+from hvi._devices.hosts import Hosts
 from hvi._devices.placement import BY_DRAW, Places, host
 from hvi._errors import warn
 from hvi._guide.guide import Guide
@@ -92,9 +93,10 @@ class Objective:
         return self.model.programs
 
     def sites_at_once(self, in_cache: int, site_bytes: Callable[[], int]) -> int:
-        """`Place.sites_at_once`, where the process model runs."""
+        """`Place.sites_at_once`, where the process model runs. Processes that share it agree."""
         place = self.places.P if self.model.process.traceable else host()
-        return place.sites_at_once(in_cache, site_bytes)
+        most = place.sites_at_once(in_cache, site_bytes)
+        return most if place.platform == "cpu" else Hosts.of(Places(place, place)).minimum(most)
 
     @property
     def looping(self) -> Looping:

@@ -418,7 +418,11 @@ def posterior_predictor(
         earlier = Continuation(prob, start, data, i_sites)
         return Predictor(key, earlier.selection, earlier.n_draw, start=earlier, **options)
     selection = select(prob, data, sites, i_sites, runs_model=options.get("run", True))
-    n_draw = require_count("n_sample_pred", n_draw)
+    return selection_predictor(key, selection, require_count("n_sample_pred", n_draw), **options)
+
+
+def selection_predictor(key: Key, selection: Selection, n_draw: int, **options: Any) -> Predictor:
+    """The same for sites that have been selected."""
     _warn_of_unfitted_values(selection, options.get("kind", Objective).draws)
     return Predictor(key, selection, n_draw, **options)
 

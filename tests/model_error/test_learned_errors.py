@@ -13,6 +13,7 @@ import numpyro.distributions as dist
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import signal
+from support import internals
 
 import hvi
 
@@ -287,3 +288,14 @@ def test_wrong_periods_are_refused_with_the_remedy(fit):
         hvi.score(0, fit, over=10, how="median")
     with pytest.raises(ValueError, match='"auto" or None'):
         problem().replace(model_error=True)
+
+
+@pytest.mark.slow
+def test_the_errors_take_a_gpus_ways(fit, monkeypatch):
+    data = sites(slice(N_FITTED, N_FITTED + 60))
+    expected = replicates(fit, data, n_sample_pred=8)
+    gpu = internals.pretend_gpu(monkeypatch, free_bytes=1 << 30)
+    options = {"sites": "fitted", "noise": True, "n_sample_pred": 8, "gdevs": hvi.GDevs(gpu, gpu)}
+    y_rep = hvi.predict_hvi(1, fit, data, **options).y_rep
+    assert y_rep.data.devices() == {gpu}
+    assert_allclose(y_rep, expected, atol=1e-3)

@@ -16,7 +16,6 @@ from hvi._population.complexity.adaptation import Complexity
 from hvi._population.complexity.dictionary import Dictionary
 from hvi._population.complexity.evidence import Evidence, Response, Shared
 from hvi._population.complexity.selection import PriorOfFeatures, Sizes, Variances, selected
-from hvi._population.complexity.unseen import as_residuals
 from hvi._population.population import Estimate, Population
 from hvi._population.shares import Shares
 from hvi._sites.factor import Factors
@@ -117,10 +116,7 @@ class ChosenFeatures(Complexity):
             return now
         beta = np.concatenate([now.beta[:n], weights.ravel()])
         added = np.concatenate([np.zeros(n), prior.weight_prior_sd * np.ravel(tails)])
-        now = population.at(now._replace(form=form, tails=added), beta, now.values)
-        now = mode.relinearised(population, now, factors, np.random.default_rng(0))
         moves = np.zeros(now.unseen.shape)
-        moves[n:, self._sample] = prior.layout.scale[:, None] * np.array(unseen)
-        values = population.network(now).centres(beta)[0]
-        moves = as_residuals(moves, values, population, now, factors)
-        return population.at(now._replace(unseen=np.nan_to_num(moves)), beta, now.values)
+        moves[n:, self._sample] = prior.layout.scale[:, None] * np.nan_to_num(unseen)
+        now = population.at(now._replace(form=form, tails=added, unseen=moves), beta, now.values)
+        return mode.relinearised(population, now, factors, np.random.default_rng(0))

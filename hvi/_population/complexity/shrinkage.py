@@ -39,6 +39,7 @@ _LEAST_PRECISION = 0.1
 _DAMPING = 0.6  # the share of each update that is taken, since all blocks change at once
 _SETTLED = 0.02  # in posterior sds, the largest move of a weight at which the updates end
 _MOST_WIDENING = 0.1  # as a share of the sites' scatter, what wider slopes may add at a new site
+_FAINT = 0.05  # of the mean precision; a site that says less has no residual to speak of
 _PRIOR_SITES = 2  # so many sites' worth of belief that the own effects are as large as they seem
 
 
@@ -274,7 +275,7 @@ class Regression:
                 self.families[k] = family._replace(prior=prior)
         self._solve()
         weights = self._response.weights
-        residuals = self.residual_pull / np.where(weights > 0, weights, np.inf)
+        residuals = self.residual_pull / (weights + _FAINT * weights.mean())
         growth = np.sqrt(self._n_left() / n_left) - 1
         return Lost(covariance - self._covariance, growth * residuals)
 
