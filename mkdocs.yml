@@ -29,6 +29,7 @@ nav:
       - population.md
       - structure.md
       - maps.md
+      - totals.md
   - Going further:
       - devices.md
       - scaling.md

@@ -19,6 +19,7 @@ from hvi._analysis.plots import (
     plot_pairs,
     plot_sd_vs_mean,
 )
+from hvi._analysis.predictive import plot_predictive
 from hvi._analysis.scorecards import Scores, StreamScores
 from hvi._analysis.scores import score, score_prediction
 from hvi._analysis.series import plot_series
@@ -29,6 +30,7 @@ from hvi._analysis.summary import (
     site_effects_covariance,
     summary,
 )
+from hvi._analysis.totals import aggregate
 from hvi._chains.ensemble import Ensemble, solve_ensemble
 from hvi._chains.hmc import HMCInfo, HMCResult, sample_hmc
 from hvi._checks.finding import Finding
@@ -123,6 +125,7 @@ __all__ = [
     "StepModel",
     "StreamScores",
     "Summary",
+    "aggregate",
     "apply_preserve_axes",
     "ar1_likelihood",
     "callback_loss",
@@ -152,6 +155,7 @@ __all__ = [
     "plot_map",
     "plot_observed_vs_predicted",
     "plot_pairs",
+    "plot_predictive",
     "plot_sd_vs_mean",
     "plot_series",
     "predict_hvi",

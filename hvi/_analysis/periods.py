@@ -5,14 +5,18 @@ from __future__ import annotations
 import numbers
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
 
+from hvi._data.domain import in_seconds, usual_steps
 from hvi._errors import require_choice, require_count
 
 Over = str | int | None
 _THURSDAY = np.timedelta64(3, "D")  # NumPy's weeks begin so long after a Monday
+# The share of a row that a whole period may lack: twelve steps of 31 days overrun a year by 0.23.
+_OVERRUN = 0.25
 
 
 class Periods(ABC):
@@ -23,6 +27,12 @@ class Periods(ABC):
         self, name: str, dates: Shaped[np.ndarray, "*site obs"] | None, n_row: int, warm_up: int
     ) -> Shaped[np.ndarray, "*site obs"]:
         """The first date, or the first row, of each row's period in the output `name`."""
+
+    @abstractmethod
+    def rows_in_whole(
+        self, period: Shaped[np.ndarray, "site obs"], dates: Shaped[np.ndarray, "site obs"] | None
+    ) -> Float[np.ndarray, "site obs"]:
+        """How many rows each row's period has if it is whole. NaN where dates are not regular."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,14 @@ class _Calendar(Periods):
             return (dates + _THURSDAY).astype("M8[W]").astype("M8[D]") - _THURSDAY
         return dates.astype(f"M8[{self.unit[0].upper()}]")
 
+    def rows_in_whole(
+        self, period: Shaped[np.ndarray, "site obs"], dates: Shaped[np.ndarray, "site obs"] | None
+    ) -> Float[np.ndarray, "site obs"]:
+        assert dates is not None
+        length = np.array(1, f"m8[{self.unit[0].upper()}]")
+        seconds = in_seconds(period + length) - in_seconds(period)
+        return np.floor(seconds / usual_steps(in_seconds(dates))[:, None] + _OVERRUN)
+
 
 @dataclass(frozen=True)
 class _Runs(Periods):
@@ -52,6 +70,11 @@ class _Runs(Periods):
         self, name: str, dates: Shaped[np.ndarray, "*site obs"] | None, n_row: int, warm_up: int
     ) -> Shaped[np.ndarray, " obs"]:
         return warm_up + (np.arange(n_row) - warm_up) // self.length * self.length
+
+    def rows_in_whole(
+        self, period: Shaped[np.ndarray, "site obs"], dates: Shaped[np.ndarray, "site obs"] | None
+    ) -> Float[np.ndarray, "site obs"]:
+        return np.full(period.shape, float(self.length))
 
 
 def periods_for(over: str | int) -> Periods:
@@ -68,6 +91,44 @@ def require_how(how: str) -> str:
     return how
 
 
+class PeriodRows(NamedTuple):
+    """Rows in the order of their site and period. A piece is those of one site in one period.
+
+    Attributes:
+        site, row: Where each lies.
+        starts: The first of each piece.
+    """
+
+    site: Int[np.ndarray, " value"]
+    row: Int[np.ndarray, " value"]
+    starts: Int[np.ndarray, " piece"]
+
+    @classmethod
+    def of(
+        cls, period: Shaped[np.ndarray, "*site obs"], counted: Bool[np.ndarray, "site obs"]
+    ) -> PeriodRows:
+        site, row = np.nonzero(counted)
+        own = np.broadcast_to(period, counted.shape)[site, row].astype(np.int64)
+        order = np.lexsort((own, site))
+        site = site[order]
+        own = own[order]
+        starts = np.flatnonzero(np.diff(site, prepend=-1) | np.diff(own, prepend=own[:1]))
+        return cls(site, row[order], starts)
+
+    @property
+    def counts(self) -> Int[np.ndarray, " piece"]:
+        """The number of rows in each piece."""
+        return np.diff(self.starts, append=len(self.site))
+
+    def reduced(
+        self, values: Float[np.ndarray, "... site obs"], how: str
+    ) -> Float[np.ndarray, "... piece"]:
+        """The "sum", "mean" or "max" of each piece, in float64. There must be a piece."""
+        reduce = np.maximum if how == "max" else np.add
+        totals = reduce.reduceat(values[..., self.site, self.row], self.starts, -1, dtype=float)
+        return totals / self.counts if how == "mean" else totals
+
+
 def by_period(
     values: Float[np.ndarray, "... site obs"],
     period: Shaped[np.ndarray, "*site obs"],
@@ -75,16 +136,10 @@ def by_period(
     how: str,
 ) -> Float[np.ndarray, "... site period"]:
     """Over the `counted` rows. Each site's periods that have any come first, and then NaN."""
-    site, row = np.nonzero(counted)
-    own = np.broadcast_to(period, counted.shape)[site, row].astype(np.int64)
-    order = np.lexsort((own, site))
-    site, row, own = site[order], row[order], own[order]
-    starts = np.flatnonzero(np.diff(site, prepend=-1) | np.diff(own, prepend=own[:1]))
-    places = np.arange(len(starts)) - np.searchsorted(site[starts], site[starts])
+    rows = PeriodRows.of(period, counted)
+    sites = rows.site[rows.starts]
+    places = np.arange(len(sites)) - np.searchsorted(sites, sites)
     result = np.full((*values.shape[:-1], places.max(initial=0) + 1), np.nan)
-    if len(starts):
-        reduce = np.maximum if how == "max" else np.add
-        totals = reduce.reduceat(values[..., site, row], starts, axis=-1, dtype=float)
-        counts = np.diff(starts, append=len(site))
-        result[..., site[starts], places] = totals / counts if how == "mean" else totals
+    if len(sites):
+        result[..., sites, places] = rows.reduced(values, how)
     return result

@@ -67,6 +67,16 @@ def label(ax: Axes, x: object = None, y: object = None, title: object = None) ->
             setter(str(text), **PLAIN)
 
 
+def add_legend(figure: Figure, **options: Any) -> None:
+    """One legend for all panels, with each text once."""
+    handles = {
+        text: handle
+        for ax in figure.axes
+        for handle, text in zip(*ax.get_legend_handles_labels(), strict=True)
+    }
+    figure.legend(handles.values(), handles, frameon=False, **options)
+
+
 def _dots(ax: Axes, x: Float[np.ndarray, " dot"], y: Float[np.ndarray, " dot"]) -> None:
     """A scatter that fades as it gets crowded."""
     alpha = float(np.clip(15 / math.sqrt(max(len(x), 1)), 0.15, 0.9))

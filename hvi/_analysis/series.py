@@ -16,7 +16,7 @@ from hvi._analysis.pairing import (
     site_ids,
     sites_of,
 )
-from hvi._analysis.plots import BLUE, GREY, PLAIN, chosen, grid, has_interval, label
+from hvi._analysis.plots import BLUE, GREY, PLAIN, add_legend, chosen, grid, has_interval, label
 from hvi._analysis.spread import spread_of, with_lead
 from hvi._analysis.summary import require_level
 from hvi._data.arrays import Ids, streams_of
@@ -162,7 +162,7 @@ def _draw_observations(
         ax.plot(times.at(site, rows), y_o[site, rows], "k.", label="observed", **style)
 
 
-def _label_time(axes: Sequence[Axes], times: np.ndarray) -> None:
+def label_time(axes: Sequence[Axes], times: np.ndarray) -> None:
     from matplotlib import dates
 
     for ax in axes:
@@ -243,14 +243,9 @@ def plot_series(
         _draw_prediction(column, output, noisy, predicted[name], level, pred.warm_up)
         if name in observed:
             _draw_observations(column, y_o[name], observed[name])
-        _label_time(column, predicted[name].values)
+        label_time(column, predicted[name].values)
         for ax, site in zip(column, ids.tolist(), strict=True):
             ax.set_title(f"site {site}", loc="left", fontsize="medium", **PLAIN)
             label(ax, y=name)
-    legend = {
-        text: handle
-        for ax in axes.flat
-        for handle, text in zip(*ax.get_legend_handles_labels(), strict=True)
-    }
-    figure.legend(legend.values(), legend, loc="outside upper right", ncols=5, frameon=False)
+    add_legend(figure, loc="outside upper right", ncols=5)
     return figure

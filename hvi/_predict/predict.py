@@ -419,11 +419,11 @@ def posterior_predictor(
         return Predictor(key, earlier.selection, earlier.n_draw, start=earlier, **options)
     selection = select(prob, data, sites, i_sites, runs_model=options.get("run", True))
     n_draw = require_count("n_sample_pred", n_draw)
-    _warn_of_unfitted_values(selection, options.get("kind", Objective).draws)
+    warn_of_unfitted_values(selection, options.get("kind", Objective).draws)
     return Predictor(key, selection, n_draw, **options)
 
 
-def _warn_of_unfitted_values(selection: Selection, draws: bool) -> None:
+def warn_of_unfitted_values(selection: Selection, draws: bool) -> None:
     """A point fit leaves some, and so can `replace`."""
     state = selection.prob.state
     if state.stage == "restart":

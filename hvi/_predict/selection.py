@@ -81,7 +81,7 @@ class Selection:
         own = given.get(name) if isinstance(given, Mapping) else given
         if own is None or own.shape[-1] != n_row:
             return self._dates(n_row)
-        return self._rows(own) if own.ndim > 1 else own
+        return self.rows_of(own) if own.ndim > 1 else own
 
     def times(self, name: str, n_row: int) -> Float[np.ndarray, "site obs"] | None:
         """Those of a stream's rows, if it has any; or (1, obs). Dates are in seconds."""
@@ -89,29 +89,30 @@ class Selection:
         if clock is not None:
             times = self.data.xP[clock]
             shared = times.shape[0] == 1 and not isinstance(times, LazyRows)
-            return np.asarray(times if shared else self._rows(times), float)
+            return np.asarray(times if shared else self.rows_of(times), float)
         dates = self.labels(name, n_row)
         if dates is not None and dates.dtype.kind != "M":
             dates = self._dates(n_row)
         return None if dates is None else in_seconds(dates)
 
-    def of(self, part: slice) -> Selection:
+    def of(self, part: slice | Positions) -> Selection:
         """Some of its sites."""
         fitted = None if self.fitted is None else self.fitted[part]
         return Selection(self.prob, self.data, self.positions[part], fitted, self.place)
 
-    def _rows(self, a: SiteArray) -> np.ndarray:
+    def rows_of(self, a: SiteArray) -> np.ndarray:
+        """The selected sites of one of the data's arrays, in memory."""
         return a.read(self.positions) if isinstance(a, LazyRows) else np.asarray(a)[self.positions]
 
     def _dates(self, n_row: int) -> np.ndarray | None:
         labels = streams_of(self.data.obs_labels).values()
         found = [a for a in labels if a.shape[-1] == n_row and a.dtype.kind == "M"]
-        found = [self._rows(a) if a.ndim > 1 else a for a in found]
+        found = [self.rows_of(a) if a.ndim > 1 else a for a in found]
         for name, origin in () if found else self.data.date_origins.items():
             if (days := self.data.xP[name]).shape[1:] == (n_row,):
                 shared = days.shape[0] == 1 and not isinstance(days, LazyRows)
                 seconds = np.round(
-                    86_400 * np.asarray(days[0] if shared else self._rows(days), float)
+                    86_400 * np.asarray(days[0] if shared else self.rows_of(days), float)
                 )
                 found.append(np.datetime64(origin, "s") + seconds.astype("m8[s]"))
         same = found and all(np.array_equal(a, found[0], equal_nan=True) for a in found)

@@ -155,6 +155,26 @@ def _written(predictor: Predictor, paths: tuple[str, ...]) -> Results:
     return Results(theta_P, theta_M)
 
 
+def simulating(
+    key: Key,
+    selection: Selection,
+    source: str,
+    n_set: int,
+    gdevs: GDevs | str | None,
+    **options: Any,
+) -> Predictor:
+    """A predictor of observations, whose parameters come from the "prior" or the "posterior"."""
+    prob = selection.prob
+    if source == "prior":
+        selection = dataclasses.replace(selection, prob=with_state(prob, model_error={}))
+    predictor = Predictor(key, selection, n_set, gdevs, noise=True, **options)
+    if source == "prior" and prob.model.guide.replaces_priors and not lacks_population(prob):
+        predictor.sampler, predictor.draws = population_prior(key, prob, predictor.objective, n_set)
+    elif source == "prior":
+        predictor.sampler = prior_sampler(key, predictor.objective, n_set)
+    return predictor
+
+
 @own_settings()
 def simulate(
     key: Key,
@@ -210,17 +230,11 @@ def simulate(
             'source="posterior" needs a problem fitted with hvi.HybridPosteriorSolver. Pass '
             'fit.probo, or use source="prior".'
         )
-    if source == "prior":
-        selection = dataclasses.replace(selection, prob=with_state(prob, model_error={}))
-    predictor = Predictor(
-        key, selection, require_count("n_set", n_set), gdevs, noise=True, chunk_size=chunk_size
-    )
+    n_set = require_count("n_set", n_set)
+    predictor = simulating(key, selection, source, n_set, gdevs, chunk_size=chunk_size)
+    selection = predictor.selection
     if paths and predictor.objective.places.P.spans_hosts:
         raise ValueError("One process writes a store. With path=, use its own devices as gdev_P.")
-    if source == "prior" and prob.model.guide.replaces_priors and not lacks_population(prob):
-        predictor.sampler, predictor.draws = population_prior(key, prob, predictor.objective, n_set)
-    elif source == "prior":
-        predictor.sampler = prior_sampler(key, predictor.objective, n_set)
     if not paths:
         predictor.require_room(
             n_set, "Pass path= to write to disk, or ask for fewer sets or sites."

@@ -45,8 +45,10 @@ NAMES = {
     "shared_interrupt": "hvi._devices.threads._shared_interrupt",
     # Replaced, so that a small input takes the way of a large one.
     "CHUNK_BYTES": "hvi._predict.evaluate._CHUNK_BYTES",
+    "PREDICTED_BYTES": "hvi._predict.predict._CHUNK_BYTES",
     "HELD_BYTES": "hvi._predict.predict._HELD_BYTES",
     "LONG_BYTES": "hvi._predict.predict._LONG_BYTES",
+    "MOST_SIMULATED_SITES": "hvi._analysis.predictive._MOST_SITES",
     "SCORED_AT_ONCE": "hvi._analysis.scores._NUMBERS_AT_ONCE",
     "SAVED_BLOCK_BYTES": "hvi._storage.archive._BLOCK_BYTES",
     "MOST_UNCERTAIN": "hvi._guide.site_effects.laplace._MOST_WEIGHTS",
