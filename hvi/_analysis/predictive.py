@@ -44,13 +44,16 @@ _MOST_DOTS = 2000  # more would hide the bands
 _MOST_BINS = 50  # about what a panel can show
 _FEWEST_BINS = 8  # with very few observations, small bins say more than a single one
 _LEAST_IN_BIN = 10  # below that, the outer quantiles are little more than the extremes
+# A bin has at least this share of a row's values. It may hold twice as many, so the samples that
+# all sites give at about one time are not parted.
+_OF_A_ROW = 0.7
 # In time, no bin or line spans a step that is so many times the median one, if that step is also
 # wider than a bin would be.
 _GAP = 10
 
 _BAND = 0.95  # the share of simulations in a band, as is usual in a visual predictive check
 # Bands so many times as high as the observations' range would flatten those on a linear axis.
-_DWARFS = 20
+_DWARFS = 10
 
 
 class _Axis(NamedTuple):
@@ -173,6 +176,14 @@ def _stretches(x: Float[np.ndarray, " value"], is_time: bool) -> list[slice]:
     return list(map(slice, [0, *cuts], [*cuts, len(x)]))
 
 
+def _bin_size(observed: _Observed) -> int:
+    """The least number of values in a bin."""
+    n_value = len(observed.y)
+    in_a_row = n_value / len(np.unique(observed.row))
+    wanted = max(n_value / _MOST_BINS, _LEAST_IN_BIN, _OF_A_ROW * in_a_row)
+    return max(int(min(wanted, n_value / _FEWEST_BINS)), 1)
+
+
 def _bins(x: Float[np.ndarray, " value"], stretch: slice, size: int) -> list[slice]:
     """Cut a stretch of rising `x` into bins of `size` to twice as many values.
 
@@ -222,9 +233,8 @@ def _curves(
     is_time: bool,
     shares: list[float] | None,
 ) -> list[_Curves]:
-    n_value = len(observed.y)
     x = observed.x.astype(float)
-    size = max(n_value // _MOST_BINS, min(_LEAST_IN_BIN, n_value // _FEWEST_BINS), 1)
+    size = _bin_size(observed)
     curves = []
     for stretch in _stretches(x, is_time):
         bins = _bins(x, stretch, size)
@@ -265,8 +275,8 @@ def _scale_to_both(ax: Axes, y_o: Float[np.ndarray, " value"], curves: list[_Cur
     if min(ends.min(), y_o.min()) > 0:
         ax.set_yscale("log")
     else:
-        # It is linear up to the power of ten above the observations, where it has a tick.
-        ax.set_yscale("symlog", linthresh=10 ** np.ceil(np.log10(np.abs(y_o).max())), linscale=2)
+        # It is linear up to the power of ten below the largest observation, where it has a tick.
+        ax.set_yscale("symlog", linthresh=10 ** np.floor(np.log10(np.abs(y_o).max())))
 
 
 def _draw_stream(
@@ -375,6 +385,7 @@ def plot_predictive(
 
     figure, panels = grid(len(names), 1, (8.5, 3.6 if len(names) == 1 else 2.6), "Choose streams.")
     for ax, name in zip(panels[:, 0], names, strict=True):
+        ax.locator_params(nbins=7)
         _draw_stream(ax, observed[name], replicates[name], axes[name].is_time, level)
         if len(observed[name].x):
             label_time([ax], observed[name].x)

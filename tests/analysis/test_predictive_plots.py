@@ -83,9 +83,10 @@ def test_the_simulated_sets_have_the_gaps_of_the_data(line_fit):
     assert np.corrcoef(lines(ax)[1].get_xdata(), bands(ax)[1, 0])[0, 1] > 0.9
 
 
-def test_samples_at_about_one_time_stay_together(line_fit):
-    t = T + np.random.default_rng(0).uniform(-0.02, 0.02, (14, 6))
-    data = line_data(14, xP={"t": t})
+@pytest.mark.parametrize("n_site", [14, 60])
+def test_samples_at_about_one_time_stay_together(line_fit, n_site):
+    t = T + np.random.default_rng(0).uniform(-0.02, 0.02, (n_site, 6))
+    data = line_data(n_site, xP={"t": t})
     (ax,) = hvi.plot_predictive(0, line_fit, "t", data=data).axes
     assert_allclose(observed(ax), np.quantile(data.y_o, SHARES, axis=0))
 
@@ -167,7 +168,7 @@ def test_bad_input_is_explained(line_fit):
     with pytest.raises(ValueError, match="no observations"):
         hvi.plot_predictive(0, line_fit, data=line_data(y_o=None, y_sd=None))
     with pytest.raises(ValueError, match="needs a likelihood that can draw"):
-        hvi.plot_predictive(0, line_problem(py=lambda y_o, y, y_unc: jnp.sum((y - y_o) ** 2)))
+        hvi.plot_predictive(0, line_problem(py=lambda y_o, y, y_unc: (y - y_o) ** 2))
     point = hvi.solve(line_problem(), hvi.HybridPointSolver(), key=0, epochs=1)
     with pytest.raises(ValueError, match="A point fit has no spread"):
         hvi.plot_predictive(0, point)
