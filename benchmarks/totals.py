@@ -24,7 +24,7 @@ N_REGION = 20
 CASES = ("total", "by region and month", "monthly peaks", "scenario", "noise", "plot_predictive")
 
 
-def day(theta, state, x):
+def day(theta: dict, state: dict, x: dict) -> tuple[dict, dict]:
     store = state["store"] + x["rain"]
     flow = theta["k"] * store
     return {"store": store - flow}, {"flow": flow}

@@ -44,8 +44,8 @@ _MOST_DOTS = 2000  # more would hide the bands
 _MOST_BINS = 50  # about what a panel can show
 _FEWEST_BINS = 8  # with very few observations, small bins say more than a single one
 _LEAST_IN_BIN = 10  # below that, the outer quantiles are little more than the extremes
-# A bin has at least this share of a row's values. It may hold twice as many, so the samples that
-# all sites give at about one time are not parted.
+# Where each site has times of its own, a bin has at least this share of a row's values. It may hold
+# twice as many, so the samples that all sites give at about one time are not parted.
 _OF_A_ROW = 0.7
 # In time, no bin or line spans a step that is so many times the median one, if that step is also
 # wider than a bin would be.
@@ -158,7 +158,7 @@ def _replicates(
     for name, values in kept.items():
         if np.isnan(values).any():
             warn(
-                f"{100 * np.isnan(values).mean():.2g}% of the simulated values of {name!r} are not "
+                f"{100 * np.isnan(values).mean():.3g}% of the simulated values of {name!r} are not "
                 "finite, and are left out. Check the drivers, and whether the priors allow "
                 "parameters at which the model fails.",
                 NonFiniteWarning,
@@ -179,8 +179,9 @@ def _stretches(x: Float[np.ndarray, " value"], is_time: bool) -> list[slice]:
 def _bin_size(observed: _Observed) -> int:
     """The least number of values in a bin."""
     n_value = len(observed.y)
-    in_a_row = n_value / len(np.unique(observed.row))
-    wanted = max(n_value / _MOST_BINS, _LEAST_IN_BIN, _OF_A_ROW * in_a_row)
+    wanted = max(n_value / _MOST_BINS, _LEAST_IN_BIN)
+    if len(np.unique(observed.x)) > _MOST_BINS:
+        wanted = max(wanted, _OF_A_ROW * n_value / len(np.unique(observed.row)))
     return max(int(min(wanted, n_value / _FEWEST_BINS)), 1)
 
 

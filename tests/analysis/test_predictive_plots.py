@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 from support import buckets
 from support.analysis_models import SD, T, line_data, line_problem
+from support.common import quietly
 from support.internals import patch
 
 import hvi
@@ -154,7 +155,7 @@ def test_one_site_is_simulated_from_its_own_posterior():
 
 def test_simulations_that_fail_are_named_and_left_out():
     prob = line_problem(f=lambda theta, x: jnp.sqrt(theta["a"] + 1) + theta["b"] * x["t"])
-    with pytest.warns(hvi.NonFiniteWarning, match=r"3\d% of the simulated values of 'y'"):
+    with pytest.warns(hvi.NonFiniteWarning, match=r"3\d\S*% of the simulated values of 'y'"):
         (ax,) = hvi.plot_predictive(0, prob).axes
     assert np.isfinite(bands(ax)).all()
 
@@ -169,7 +170,7 @@ def test_bad_input_is_explained(line_fit):
         hvi.plot_predictive(0, line_fit, data=line_data(y_o=None, y_sd=None))
     with pytest.raises(ValueError, match="needs a likelihood that can draw"):
         hvi.plot_predictive(0, line_problem(py=lambda y_o, y, y_unc: (y - y_o) ** 2))
-    point = hvi.solve(line_problem(), hvi.HybridPointSolver(), key=0, epochs=1)
+    point = quietly(hvi.solve, line_problem(), hvi.HybridPointSolver(), key=0, epochs=1)
     with pytest.raises(ValueError, match="A point fit has no spread"):
         hvi.plot_predictive(0, point)
     assert not pyplot.get_fignums()
