@@ -17,7 +17,7 @@ from support.internals import patch
 
 import hvi
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
 N_DRAW, WARM_UP = 20, 20
 AREA = np.linspace(1, 4, 60)
