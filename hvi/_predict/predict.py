@@ -423,11 +423,11 @@ def posterior_predictor(
 
 def selection_predictor(key: Key, selection: Selection, n_draw: int, **options: Any) -> Predictor:
     """The same for sites that have been selected."""
-    _warn_of_unfitted_values(selection, options.get("kind", Objective).draws)
+    warn_of_unfitted_values(selection, options.get("kind", Objective).draws)
     return Predictor(key, selection, n_draw, **options)
 
 
-def _warn_of_unfitted_values(selection: Selection, draws: bool) -> None:
+def warn_of_unfitted_values(selection: Selection, draws: bool) -> None:
     """A point fit leaves some, and so can `replace`."""
     state = selection.prob.state
     if state.stage == "restart":
