@@ -66,6 +66,7 @@ from hvi._model.network import MLP
 from hvi._model.priors import lognormal_from_mode
 from hvi._model.process import HostModel, PopulationModel
 from hvi._model.skewed import skewed_likelihood
+from hvi._model.steady_state import SteadyState
 from hvi._model.steps import StepModel
 from hvi._predict.population import sample_population
 from hvi._predict.predict import predict_hvi, predict_point_hvi, sample_posterior
@@ -120,6 +121,7 @@ __all__ = [
     "SiteEffectsApproximation",
     "SiteVariationWarning",
     "SpatialDraws",
+    "SteadyState",
     "StepModel",
     "StreamScores",
     "Summary",

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Bool
 
 from hvi._jax.jaxpr import CALLS, ELEMENTWISE, Equation, Program, bind, called, replay, scan_parts
+from hvi._jax.loops.iteration import is_iteration, iteration_parts
 from hvi._types import Array, PyTree
 
 Mark: TypeAlias = Bool[Array, "..."]
@@ -107,6 +108,17 @@ def _scan(eqn: Equation, args: list[_Marked]) -> list[_Marked]:
     return [*last, *ys]
 
 
+def _iteration(eqn: Equation, args: list[_Marked]) -> list[_Marked]:
+    constants, first = (args[part] for part in iteration_parts(eqn))
+
+    def trip(carry: list[_Marked]) -> list[_Marked]:
+        results = _follow(eqn.params["body_jaxpr"], [*constants, *carry])
+        return [a._replace(mark=a.full | carry[0].full) for a in results]
+
+    start = [a._replace(mark=a.full) for a in first]
+    return jax.lax.while_loop(lambda carry: ~carry[0].value, trip, start)
+
+
 def _cond(eqn: Equation, args: list[_Marked]) -> list[_Marked]:
     def branch(program: Program) -> list[_Marked]:
         return [a._replace(mark=a.full | args[0].full) for a in _follow(program, args[1:])]
@@ -148,6 +160,8 @@ def _apply(eqn: Equation, args: list[_Marked]) -> Any:
     if any(a.mark is not None for a in args):
         if name in _NESTED:
             return _NESTED[name](eqn, args)
+        if is_iteration(eqn):
+            return _iteration(eqn, args)
         if name not in _RULES:
             raise Opaque
         marks = _RULES[name](eqn, args)

@@ -14,12 +14,12 @@ from hvi._types import Array, PyTree
 Program: TypeAlias = core.ClosedJaxpr
 Equation: TypeAlias = Any  # a core.JaxprEqn, whose values are all arrays
 ELEMENTWISE = frozenset({
-    "abs", "acos", "acosh", "add", "and", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "ceil",
-    "clamp", "convert_element_type", "copy", "cos", "cosh", "digamma", "div", "eq", "erf",
-    "erf_inv", "erfc", "exp", "exp2", "expm1", "floor", "ge", "gt", "integer_pow", "is_finite",
-    "le", "lgamma", "log", "log1p", "log2", "logistic", "lt", "max", "min", "mul", "ne", "neg",
-    "not", "or", "pow", "rem", "round", "rsqrt", "select_n", "sign", "sin", "sinh", "sqrt",
-    "square", "stop_gradient", "sub", "tan", "tanh", "xor",
+    "abs", "acos", "acosh", "add", "add_any", "and", "asin", "asinh", "atan", "atan2", "atanh",
+    "cbrt", "ceil", "clamp", "convert_element_type", "copy", "cos", "cosh", "digamma", "div", "eq",
+    "erf", "erf_inv", "erfc", "exp", "exp2", "expm1", "floor", "ge", "gt", "integer_pow",
+    "is_finite", "le", "lgamma", "log", "log1p", "log2", "logistic", "lt", "max", "min", "mul",
+    "ne", "neg", "not", "or", "pow", "rem", "round", "rsqrt", "select_n", "sign", "sin", "sinh",
+    "sqrt", "square", "stop_gradient", "sub", "tan", "tanh", "xor",
 })  # fmt: skip
 # Operations that only run a program, perhaps with a derivative rule of their own.
 CALLS = frozenset({
@@ -45,6 +45,12 @@ def pruned(program: Program) -> Program:
     """Without the work that no result needs, also inside loops."""
     jaxpr, _ = dce_jaxpr(program.jaxpr, [True] * len(program.out_avals), instantiate=True)
     return core.ClosedJaxpr(jaxpr, program.consts)
+
+
+def arguments_read(fn: Callable[[PyTree], PyTree], argument: PyTree) -> list[bool]:
+    """For each array of `argument`, whether a result of `fn` is computed from it."""
+    program = jax.make_jaxpr(fn)(argument)
+    return dce_jaxpr(program.jaxpr, [True] * len(program.out_avals))[1]
 
 
 def calls_python(program: Program) -> bool:

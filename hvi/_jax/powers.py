@@ -15,8 +15,7 @@ import numpy as np
 from jax.extend import core
 
 from hvi._jax.jaxpr import Equation, Program, bind, replay
-
-_ENTERED = ("jit", "scan")  # the operations whose inner programs are rewritten too
+from hvi._jax.loops.iteration import is_iteration
 
 
 def quick_power(x: jax.Array, y: jax.Array) -> jax.Array:
@@ -45,11 +44,16 @@ def _exact_power(eqn: Equation) -> Callable[[jax.Array], jax.Array] | None:
     return {0.5: jnp.sqrt, -0.5: jax.lax.rsqrt}.get(exponent)
 
 
+def _inner_programs(eqn: Equation) -> dict[str, Program]:
+    """Those that are rewritten too, by the names of their settings."""
+    if is_iteration(eqn):
+        return {"body_jaxpr": eqn.params["body_jaxpr"]}
+    return {"jaxpr": eqn.params["jaxpr"]} if eqn.primitive.name in ("jit", "scan") else {}
+
+
 def _has_slow_power(program: Program) -> bool:
     return any(
-        _has_slow_power(eqn.params["jaxpr"])
-        if eqn.primitive.name in _ENTERED
-        else _is_slow_power(eqn)
+        _is_slow_power(eqn) or any(map(_has_slow_power, _inner_programs(eqn).values()))
         for eqn in program.eqns
     )
 
@@ -65,9 +69,8 @@ def with_quick_powers(program: Program, in_loop: bool = False) -> Program:
         if _is_slow_power(eqn):
             x, y = (jnp.asarray(a, np.float32) for a in values)
             return exact(x) if (exact := _exact_power(eqn)) else power(x, y)
-        if (name := eqn.primitive.name) in _ENTERED:
-            inner = with_quick_powers(eqn.params["jaxpr"], in_loop or name == "scan")
-            return bind(eqn, values, jaxpr=inner)
-        return bind(eqn, values)
+        repeats = in_loop or eqn.primitive.name == "scan"
+        inner = {k: with_quick_powers(one, repeats) for k, one in _inner_programs(eqn).items()}
+        return bind(eqn, values, **inner)
 
     return jax.make_jaxpr(lambda *args: replay(program, args, apply))(*program.in_avals)

@@ -23,12 +23,13 @@ from hvi._jax.jaxpr import (
     bind,
     called,
     calls_python,
-    operations,
+    equations,
     pruned,
     replay,
     scan_parts,
 )
 from hvi._jax.loops.blocks import InBlocks
+from hvi._jax.loops.iteration import is_iteration, iteration_parts
 from hvi._jax.loops.scans import MANY_STEPS, Looping, Operands, Scan, Scanned, longest_loop
 from hvi._jax.powers import with_quick_powers
 from hvi._types import Array, PyTree
@@ -64,7 +65,8 @@ def _is_plain(program: Program) -> bool:
 
 def _is_long_scan(program: Program) -> bool:
     """Solvers with steps of their own choosing are best left whole."""
-    simple = "while" not in operations(program) and not calls_python(program)
+    loops = (eqn for eqn in equations(program) if eqn.primitive.name == "while")
+    simple = all(map(is_iteration, loops)) and not calls_python(program)
     return simple and longest_loop(program) > 0
 
 
@@ -106,6 +108,18 @@ class _Replay:
             carry, ys = self.looping.run(scan, arguments)
         return [*carry, *map(ordered, ys)]
 
+    def _iteration(self, eqn: Equation, args: list[Any], trailing: tuple[int, ...]) -> list[Any]:
+        """A lane that is done keeps its values, so that they do not depend on the other lanes."""
+        constants, first = (args[part] for part in iteration_parts(eqn))
+
+        def trip(carry: list[Array]) -> list[Array]:
+            new = self(eqn.params["body_jaxpr"], [*constants, *carry])
+            pairs = zip(carry, new, strict=True)
+            return [jnp.where(jnp.broadcast_to(carry[0], a.shape), a, b) for a, b in pairs]
+
+        carry = [_widened(a, trailing) for a in first]
+        return jax.lax.while_loop(lambda carry: ~carry[0].all(), trip, carry)
+
     def _apply(self, eqn: Equation, args: list[Any]) -> Any:
         name, trailing = (
             eqn.primitive.name,
@@ -115,6 +129,8 @@ class _Replay:
             return self(eqn.params["jaxpr"], args)
         if name == "scan":
             return self._scan(eqn, args, trailing)
+        if is_iteration(eqn):
+            return self._iteration(eqn, args, trailing)
         if (
             self.long
             and name in _ALONG_SERIES

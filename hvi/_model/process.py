@@ -93,12 +93,14 @@ class Course(NamedTuple):
         states: The state after each step.
         end: Where a later run would start.
         joins: Whether the `past` that it started from was long enough.
+        unsettled: For each state of a spin-up, whether it found no steady state.
     """
 
     y: Result
     states: PyTree
     end: Start
     joins: Any = True
+    unsettled: Arrays = {}  # noqa: RUF012  it is never changed
 
 
 def named_states(state: PyTree) -> Arrays:
@@ -122,6 +124,24 @@ class Process:
     traceable, has_state = True, False
     warm_up = 0
     hint = ""
+
+    @property
+    def spin_up_steps(self) -> int:
+        """The first rows, which it repeats to find its start."""
+        return 0
+
+    def without_spin_up(self) -> Process:
+        """As it runs when it carries on from an earlier run."""
+        return self
+
+    def require_spin_up_rows(self, n_step: int) -> None:
+        """Raise unless a series of so many steps holds the rows that it repeats."""
+        if n_step < self.spin_up_steps:
+            raise ValueError(
+                f"The spin-up repeats the first {self.spin_up_steps:,} steps, and the series has "
+                f"{n_step:,}. Give longer drivers or the SteadyState fewer steps, or carry on from "
+                "an earlier prediction with start=."
+            )
 
     @property
     def own_gradient(self) -> bool:

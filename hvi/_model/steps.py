@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -13,9 +13,11 @@ from jaxtyping import Int
 
 from hvi._errors import listing, require_count
 from hvi._model.process import Call, Course, Process, Result, Start, typed
+from hvi._model.steady_state import SteadyState, no_steady_state
 from hvi._types import Array, Arrays, PyTree
 
 _ROUNDING = 1e-4
+_STEP = "The step"
 
 
 class _Series(NamedTuple):
@@ -38,21 +40,21 @@ def _as_state(value: PyTree, dtype: str) -> PyTree:
     return jax.tree.map(typed, value)
 
 
-def _like(new: PyTree, old: PyTree) -> PyTree:
-    """The state that a step returned, in the types of the one that it got."""
+def _like(new: PyTree, old: PyTree, who: str = _STEP) -> PyTree:
+    """The state that a step or `then` returned, in the types of the one that it got."""
     structure: Any = jax.tree.structure(new)
     if structure != jax.tree.structure(old):
         forms = (list(s) if isinstance(s, Mapping) else jax.tree.structure(s) for s in (old, new))
         raise ValueError(
-            "The step got a state of {}, and returned one of {}. Return the same entries as init "
-            "does, and then the outputs.".format(*forms)
+            "{} got a state of {}, and returned one of {}. Return the same entries as init does"
+            "{}.".format(who, *forms, ", and then the outputs" if who == _STEP else "")
         )
     leaves = []
     for (path, a), b in zip(jax.tree.leaves_with_path(new), jax.tree.leaves(old), strict=True):
         name = f"state{jax.tree_util.keystr(path)}"
         if jnp.shape(a) != b.shape:
             raise ValueError(
-                f"The step changes the shape of {name} from {b.shape} to {jnp.shape(a)}. A state "
+                f"{who} changes the shape of {name} from {b.shape} to {jnp.shape(a)}. A state "
                 f"keeps its shape: let init give it that one, as with jnp.zeros({jnp.shape(a)})."
             )
         if jnp.issubdtype(jnp.result_type(a), np.floating) > jnp.issubdtype(b.dtype, np.floating):
@@ -82,6 +84,8 @@ class StepModel(Process):
         constants: Drivers that have an axis and are no series, such as the depths of layers.
         memory: How many steps `finish` looks back at the most. A prediction keeps so many, for
             `start=`.
+        spin_up: A `SteadyState`, which starts some states in balance with the first rows. `init`
+            then gives a first guess for those.
 
     Examples:
         >>> import hvi, numpy as np
@@ -101,6 +105,7 @@ class StepModel(Process):
     _: KW_ONLY
     constants: Sequence[str] = ()
     memory: int = 100
+    spin_up: SteadyState | None = None
 
     has_state = True
 
@@ -110,6 +115,11 @@ class StepModel(Process):
                 raise TypeError(f"A StepModel's {name} must be a function of ({form}).")
         if not (self.finish is None or callable(self.finish)):
             raise TypeError("A StepModel's finish must be a function of (outputs, theta, x).")
+        if not isinstance(self.spin_up, SteadyState | None):
+            raise TypeError(
+                "A StepModel's spin_up must be an hvi.SteadyState(states, steps). A function that "
+                "gives the first state goes in init."
+            )
         names = (self.constants,) if isinstance(self.constants, str) else tuple(self.constants)
         object.__setattr__(self, "constants", names)
         object.__setattr__(self, "warm_up", require_count("warm_up", self.warm_up, 0))
@@ -136,7 +146,21 @@ class StepModel(Process):
             )
         floats = [a for a in (*arrays.values(), *x.values()) if a.dtype.kind == "f"]
         call = Call(jnp.result_type(float, *floats).name, varying)
-        return self.at_one_site(call, {**theta, **arrays}, x)
+        self.require_spin_up_rows(n_step)
+        theta = {**theta, **arrays}
+        state, unsettled = self._first_state(call, theta, x)
+        known = {k: flag for k, flag in unsettled.items() if not isinstance(flag, jax.core.Tracer)}
+        if any(known.values()):
+            raise ValueError(no_steady_state(name for name, flag in known.items() if flag))
+        return self._result(call, theta, x, state)
+
+    @property
+    def spin_up_steps(self) -> int:
+        """The first rows, which it repeats to find its start."""
+        return 0 if self.spin_up is None else self.spin_up.steps
+
+    def without_spin_up(self) -> StepModel:
+        return replace(self, spin_up=None)
 
     def series(self, shapes: Mapping[str, tuple[int, ...]], n_row: int) -> list[str]:
         return [name for name, shape in shapes.items() if shape and name not in self.constants]
@@ -157,25 +181,47 @@ class StepModel(Process):
             )
         return next(iter(lengths.values()))
 
+    def _series(self, call: Call, theta: Arrays, x: Arrays) -> _Series:
+        shapes = {name: jnp.shape(a) for name, a in x.items()}
+        varying = {name: theta[name] for name in call.varying}
+        return _Series(None, varying, {name: x[name] for name in self.series(shapes, 0)})
+
+    def _step(self, theta: Arrays, x: Arrays, state: PyTree, now: _Series) -> tuple[PyTree, Result]:
+        result = self.step(theta | now.theta, state, x | now.x)
+        if not (isinstance(result, tuple | list) and len(result) == 2):
+            raise TypeError("The step must return a pair: the next state, and its outputs.")
+        return _like(result[0], state), result[1]
+
+    def _first_state(self, call: Call, theta: Arrays, x: Arrays) -> tuple[PyTree, Arrays]:
+        """Where a run starts, and for each state of the spin-up whether it fails to settle."""
+        state = _as_state(self.init(theta, x), call.dtype)
+        if self.spin_up is None:
+            return state, {}
+
+        def advance(state: PyTree, now: _Series) -> PyTree:
+            return self._step(theta, x, state, now)[0]
+
+        state, unsettled = self.spin_up.balanced(advance, state, self._series(call, theta, x))
+        if self.spin_up.then is not None:
+            own = jax.tree.map(lambda a: a, state)  # then may write to its dict
+            state = _like(self.spin_up.then(own, theta), state, "The SteadyState's then")
+        return state, unsettled
+
     def _steps(
         self, call: Call, theta: Arrays, x: Arrays, state: PyTree, length: Array | None
     ) -> tuple[PyTree, PyTree, _Series]:
         """The state after `length` steps and after each one, and the series."""
         shapes = {name: jnp.shape(a) for name, a in x.items()}
         rows = np.arange(self.n_step(shapes), dtype=np.int32)
-        series = _Series(
-            None, {k: theta[k] for k in call.varying}, {k: x[k] for k in self.series(shapes, 0)}
-        )
+        series = self._series(call, theta, x)
 
         def step(state: PyTree, entry: tuple[Array, _Series]) -> tuple[PyTree, PyTree]:
             row, now = entry
-            result = self.step(theta | now.theta, state, x | now.x)
-            if not (isinstance(result, tuple | list) and len(result) == 2):
-                raise TypeError("The step must return a pair: the next state, and its outputs.")
-            new = kept = _like(result[0], state)
+            new, outputs = self._step(theta, x, state, now)
+            kept = new
             if length is not None:
                 kept = jax.tree.map(lambda a, b: jnp.where(row < length, a, b), new, state)
-            return kept, (new, typed(result[1], call.dtype))
+            return kept, (new, typed(outputs, call.dtype))
 
         last, (states, outputs) = jax.lax.scan(step, state, (rows, series))
         return last, states, series._replace(outputs=outputs)
@@ -186,18 +232,24 @@ class StepModel(Process):
         outputs = jax.tree.map(lambda a: a, series.outputs)  # finish may write to its dict
         return typed(self.finish(outputs, theta | series.theta, x | series.x), call.dtype)
 
+    def _result(self, call: Call, theta: Arrays, x: Arrays, first: PyTree) -> Result:
+        return self._finished(call, theta, x, self._steps(call, theta, x, first, None)[2])
+
     def at_one_site(self, call: Call, theta: Arrays, x: Arrays) -> Result:
-        state = _as_state(self.init(theta, x), call.dtype)
-        return self._finished(call, theta, x, self._steps(call, theta, x, state, None)[2])
+        return self._result(call, theta, x, self._first_state(call, theta, x)[0])
 
     def course(
         self, call: Call, theta: Arrays, x: Arrays, start: Start | None, length: Int[Array, ""]
     ) -> Course:
-        first = self.init(theta, x) if start is None else start.state
-        state, states, series = self._steps(call, theta, x, _as_state(first, call.dtype), length)
+        if start is None:
+            first, unsettled = self._first_state(call, theta, x)
+        else:
+            first = _as_state(start.state, call.dtype)
+            unsettled = {}
+        state, states, series = self._steps(call, theta, x, first, length)
         n_step = len(jax.tree.leaves(series.x)[0])
         if self.finish is None:
-            return Course(series.outputs, states, Start(state))
+            return Course(series.outputs, states, Start(state), unsettled=unsettled)
         if start is not None:
             series = jax.tree.map(lambda *a: jnp.concatenate(a), start.past, series)
         n_row, y = len(jax.tree.leaves(series.x)[0]), self._finished(call, theta, x, series)
@@ -218,7 +270,8 @@ class StepModel(Process):
                 joins &= jnp.allclose(a, b, _ROUNDING, 1e-30, equal_nan=True)
         past = jax.tree.map(lambda a: rows(a, min(self.memory, n_row)), series)
         after = Start(state, past, stepwise(y, lambda a: rows(a, 1), lambda a: None))
-        return Course(stepwise(y, lambda a: a[n_past:], lambda a: a), states, after, joins)
+        own_rows = stepwise(y, lambda a: a[n_past:], lambda a: a)
+        return Course(own_rows, states, after, joins, unsettled)
 
     def require_drivers(self, names: Collection[str]) -> None:
         if unknown := [name for name in self.constants if name not in names]:

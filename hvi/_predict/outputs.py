@@ -16,7 +16,7 @@ from jaxtyping import Int
 from hvi._data.batch import BATCH_AXES, Batch, Inner, cast, padded, take, without_gaps
 from hvi._data.trials import padding_of
 from hvi._devices.placement import BY_DRAW, BY_PARTICLE, BY_SITE, Axes, fetch
-from hvi._errors import listing
+from hvi._errors import NonFiniteWarning, listing, warn
 from hvi._jax.arrays import full_precision
 from hvi._jax.random import Stream, derive, key_of
 from hvi._jax.static import Static, program
@@ -40,6 +40,7 @@ from hvi._problem.gaps import STATE, undetermined
 from hvi._problem.model import EXTRA, Model, Outputs, Run
 from hvi._problem.problem import HybridProblem
 from hvi._problem.results import Earlier, Population, Prediction, Read, Scoring
+from hvi._problem.spin_up import carrying_on, describe_unsettled
 from hvi._types import Array, Arrays, PyTree, Seed
 
 _FIRST = Axes(particles=0, sites=1)
@@ -190,18 +191,26 @@ def _replicated(
     return drawn
 
 
+class _Flags(NamedTuple):
+    """Those of a `Course` that say whether a run can be trusted, each as (draw, site)."""
+
+    joins: Array
+    unsettled: Arrays
+
+
 def _on_device(
     objective: Objective, wanted: Wanted, zeta: Zeta, batch: Batch, extras: _Extras
-) -> tuple[Results, Array | None]:
+) -> tuple[Results, _Flags | None]:
     model = objective.model
     looping = objective.looping
     if extras.shifts is not None:
         batch = batch._replace(shifts=extras.shifts, drift=extras.drift)
-    states = end = joins = y_rep = theta_T = None
+    states = end = flags = y_rep = theta_T = None
     if model.process.has_state:
         start = extras.start and extras.start._replace(errors=None)
         run, course = model.course(zeta, batch, start, extras.length, looping)
-        states, joins = _masked_state(course.states, extras.unknown), course.joins
+        states = _masked_state(course.states, extras.unknown)
+        flags = _Flags(course.joins, course.unsettled)
         end = course.end if wanted.past else Start(course.end.state)
         end = end._replace(state=_masked_state(end.state, extras.unknown_end))
     else:
@@ -223,14 +232,14 @@ def _on_device(
     if model.varying:
         series = (run.theta[name] for name in model.in_time.names)
         theta_T = jnp.concatenate([a.reshape(len(a), -1, *a.shape[-2:]) for a in series], axis=1)
-    results = Results(None, None, y.result, y_rep, theta_T, end), joins
+    results = Results(None, None, y.result, y_rep, theta_T, end), flags
     results = jax.tree.map(lambda a: jnp.moveaxis(a, (-2, -1), (0, 1)), results)
     return results[0]._replace(theta_M=model.pars.M.stacked(zeta.M)), results[1]
 
 
 def _results(
     objective: Objective, wanted: Wanted, zeta: Zeta, batch: Batch, extras: _Extras
-) -> tuple[Results, Array | None]:
+) -> tuple[Results, _Flags | None]:
     """`extras.seeds` is one seed for all draws and sites here, and the first draw's number."""
     if extras.seeds is not None:
         seed, first = extras.seeds
@@ -242,9 +251,11 @@ def _results(
             functools.partial(_on_device, objective, wanted),
             (ZETA_AXES, BATCH_AXES, extras.axes),
         )
-        results, joins = objective.places.P.shard_map(on_device, axes, _FIRST)(zeta, batch, extras)
-    joins = None if joins is None else joins.all()
-    return results._replace(theta_P=objective.model.pars.P.stacked(zeta.P)), joins
+        results, flags = objective.places.P.shard_map(on_device, axes, _FIRST)(zeta, batch, extras)
+    if flags is not None:
+        unsettled = {name: a.any(axis=0, keepdims=True) for name, a in flags.unsettled.items()}
+        flags = _Flags(flags.joins.all(), unsettled)
+    return results._replace(theta_P=objective.model.pars.P.stacked(zeta.P)), flags
 
 
 def _of_stream(by_stream: PyTree, name: str) -> Array | None:
@@ -340,6 +351,13 @@ def _error_inputs(plan: Plan, chunk: Chunk, unc: Arrays, draws: np.ndarray) -> E
     return ErrorInputs(streams, plan.seed, draws) if streams else None
 
 
+def _warn_of_unsettled(chunk: Chunk, unsettled: dict[str, np.ndarray]) -> None:
+    at_sites = {name: flags[:, : chunk.n_site] for name, flags in unsettled.items()}
+    message = describe_unsettled(at_sites, chunk.data.site_ids, "in draws that are therefore NaN")
+    if message:
+        warn(message, NonFiniteWarning)
+
+
 def results_at(
     plan: Plan, visit: Visit, start: Start | None, first: int, inner: Inner | None
 ) -> Results:
@@ -348,7 +366,10 @@ def results_at(
     wanted = plan.wanted
     chunk, place = visit.chunk, visit.objective.places.P
     index = padded(chunk.n_site, len(chunk.batch.number))
-    unknown, at_end, length = undetermined(prob.model, prob.built.fixed, chunk.data), {}, None
+    model = prob.model if start is None else carrying_on(prob.model)
+    unknown = undetermined(model, prob.built.fixed, chunk.data)
+    at_end = {}
+    length = None
     if prob.model.process.has_state:
         length = lengths(prob, chunk)
         last = np.arange(chunk.n_site), np.maximum(length - 1, 0)
@@ -378,8 +399,10 @@ def results_at(
     compiled = prob.model.programs.jit(
         _results, visit.objective, wanted, keep_unused=True, compiler_options=options
     )
-    results, joins = compiled(visit.zeta, visit.batch._replace(unc=unc), extras)
-    if start is not None and not fetch(joins):
+    results, flags = compiled(visit.zeta, visit.batch._replace(unc=unc), extras)
+    if flags is not None and flags.unsettled:
+        _warn_of_unsettled(chunk, fetch(flags.unsettled))
+    if start is not None and not fetch(flags.joins):
         raise ValueError(
             "This run cannot carry on from start, because finish uses more than the steps that a "
             "prediction keeps. If it looks further back, raise StepModel(memory=...) and predict "

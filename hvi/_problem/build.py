@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from hvi._data.arrays import SINGLE, as_array, streams_of
-from hvi._data.batch import Batch, counted, parts, site_bytes
+from hvi._data.batch import Batch, counted, parts, site_bytes, site_sample
 from hvi._data.schema import Schema, covariate_moments, schema_of
 from hvi._data.site_data import SiteData
 from hvi._errors import listing, require_count
@@ -32,10 +32,12 @@ from hvi._problem.gaps import check_gaps
 from hvi._problem.inner import Settings, networks_of, varying_of, window_of
 from hvi._problem.model import Model
 from hvi._problem.networks import default_network, suits_features
+from hvi._problem.spin_up import check_steady_state
 from hvi._problem.user_code import use_present_code
 from hvi._problem.weights import as_stored
 
 _BYTES_PER_CHECK = 16 << 20
+_SITES_SPUN_UP = 256  # as a problem is built; a fit and a prediction name any others that fail
 _NO_PARAMETERS = Layout(())
 
 
@@ -275,6 +277,10 @@ def assemble(
     for some in (data, s["test_data"]):
         if some is not None:
             check_data(built, some)
+    if process.spin_up_steps and data is not None and state.stage == "start":
+        tried = schema.match(data.load(site_sample(data.n_site, _SITES_SPUN_UP)))
+        start = np.concatenate([q["mu_P"], start_M])
+        check_steady_state(model, start, prepared(built, tried), tried.site_ids)
     if (window := model.window) and not window.warm_up and data is not None:
         sample = prepared(built, schema.match(data.load(slice(2)))).take()
         if process.has_state or model.longest_loop(sample):

@@ -144,6 +144,8 @@ def check_series(model: Model, sample: Batch, warmed_up: bool = False) -> None:
             "Give longer drivers or a shorter warm_up, or carry on from an earlier prediction "
             "with start=."
         )
+    if not warmed_up:
+        process.require_spin_up_rows(n_step)
 
 
 def check_process(model: Model, sample: Batch, ids: Ids) -> None:

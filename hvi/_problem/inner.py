@@ -112,6 +112,11 @@ def window_of(s: Settings, process: Process) -> Window | None:
     """That of `window=`. A model without a warm-up of its own takes the rows before any is seen."""
     if s["window"] is None or (data := s["train_data"]) is None:
         return None
+    if process.spin_up_steps:
+        raise ValueError(
+            "window= does not go with a spin-up, since each window would start in balance with "
+            "its own first rows. Leave window out."
+        )
     length, streams = require_count("window", s["window"]), streams_of(data.y_o)
     shapes, (n_row, *others) = _shapes(data), {y.shape[1] for y in streams.values()}
     if others or process.n_step(shapes, n_row) != n_row or not process.series(shapes, n_row):
