@@ -11,6 +11,7 @@ from hvi._analysis.evidence import Loo, compare, log_evidence, loo
 from hvi._analysis.export import to_datatree, to_netcdf
 from hvi._analysis.filling import fill_gaps
 from hvi._analysis.maps import plot_map, predict_map
+from hvi._analysis.parameter_table import parameter_table
 from hvi._analysis.pareto import pareto_k
 from hvi._analysis.plots import (
     plot_calibration,
@@ -147,6 +148,7 @@ __all__ = [
     "lognormal_from_mode",
     "loo",
     "neg_logden_indep_normal",
+    "parameter_table",
     "pareto_k",
     "plot_calibration",
     "plot_covariate_effects",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from statistics import NormalDist
 from typing import Any
 
 import jax
@@ -71,6 +72,15 @@ class Coordinate:
                     "Choose a start strictly inside it, or change the prior or transform."
                 )
         return float(self.transform.inverse(start))
+
+    def prior_quantiles(self, tail: float) -> Float[np.ndarray, " 3"]:
+        """theta at the prior's quantiles `tail`, 0.5 and `1 - tail`."""
+        levels = tail, 0.5, 1 - tail
+        if self.prior is None:
+            zeta = [NormalDist(self.loc, self.scale).inv_cdf(level) for level in levels]
+        else:
+            zeta = unconstrained_quantiles(self.name, self.prior, self.transform, levels)
+        return np.sort(self.transform.on_host(zeta))
 
     def draw_prior(self, dtype: str, seed: Seed) -> Float[Array, ""]:
         """zeta from `prior`. A transform that covers part of its support cuts it off there."""

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -213,12 +214,12 @@ def default_transform(name: str, prior: dist.Distribution) -> Transform:
 
 
 def unconstrained_quantiles(
-    name: str, prior: dist.Distribution, transform: Transform
+    name: str, prior: dist.Distribution, transform: Transform, levels: Sequence[float] = _LEVELS
 ) -> list[float]:
-    """The prior's 5%, 50% and 95% quantiles, carried to the unconstrained scale."""
-    quantiles = transform.inverse(_known_quantiles(prior, np.array(_LEVELS)))
+    """The prior's quantiles on the unconstrained scale. `levels` are a tail, 0.5 and the other."""
+    quantiles = transform.inverse(_known_quantiles(prior, np.array(levels)))
     if not np.isfinite(quantiles).all():
-        quantiles = _by_quadrature(prior, transform)
+        quantiles = _by_quadrature(prior, transform, levels)
     if not np.isfinite(quantiles).all() or quantiles[0] == quantiles[-1]:
         raise ValueError(
             f"The prior of {name!r} has no finite 5% and 95% quantiles under its transform. "
@@ -249,9 +250,11 @@ def _known_quantiles(prior: dist.Distribution, levels: np.ndarray) -> np.ndarray
     return twins[type(prior)](jax.tree.map(lambda a: np.asarray(a, np.float64), prior)).ppf(levels)
 
 
-def _by_quadrature(prior: dist.Distribution, transform: Transform) -> np.ndarray:
+def _by_quadrature(
+    prior: dist.Distribution, transform: Transform, levels: Sequence[float]
+) -> np.ndarray:
     """Integrate the density of zeta on a grid that closes in on its bulk."""
-    quantiles = np.full(len(_LEVELS), np.nan)
+    quantiles = np.full(len(levels), np.nan)
     with jax.enable_x64():
         density = jax.jit(lambda z: prior.log_prob(transform(z)) + transform.log_jacobian(z))
         centre, width = 0.0, 1e-6
@@ -260,9 +263,9 @@ def _by_quadrature(prior: dist.Distribution, transform: Transform) -> np.ndarray
             log_mass = np.nan_to_num(density(grid), nan=-np.inf, posinf=-np.inf, neginf=-np.inf)
             log_mass = log_mass + np.log(np.gradient(grid))
             if not np.isfinite(log_mass.max()) or log_mass.argmax() in (0, len(grid) - 1):
-                return np.full(len(_LEVELS), np.nan)
+                return np.full(len(levels), np.nan)
             mass = np.exp(log_mass - log_mass.max())
-            quantiles = np.interp(_LEVELS, (np.cumsum(mass) - mass / 2) / mass.sum(), grid)
+            quantiles = np.interp(levels, (np.cumsum(mass) - mass / 2) / mass.sum(), grid)
             centre = quantiles[::2].mean()
             width = max(quantiles[-1] - quantiles[0], 1e-300)
     return quantiles
