@@ -20,6 +20,7 @@ from hvi._predict.evaluate import Visit, evaluate_posterior
 from hvi._predict.selection import select
 from hvi._problem.model import Model, Outputs
 from hvi._problem.problem import HybridProblem
+from hvi._problem.spin_up import describe_unsettled, unsettled_at
 from hvi._types import Array, Arrays
 
 _DRAWS = 16  # enough to meet a fault that spoils many steps; rarer ones are told as such
@@ -73,6 +74,7 @@ def explain(prob: HybridProblem, objective: Objective, suspects: np.ndarray) -> 
     rows = []
     names = set()
     example = ""
+    cause = ""
     for visit in evaluate_posterior(0, selection, objective, particles.count):
         chunk = visit.chunk
         zeta_bar = cotangent(objective, visit.zeta, visit.batch, particles.weights(0))[1].zeta
@@ -88,7 +90,11 @@ def explain(prob: HybridProblem, objective: Objective, suspects: np.ndarray) -> 
         if len(bad) and not example:
             draw = int(np.argmax(_not_finite(zeta_bar.M[:, :, bad[0]], 0)))
             example = pars.both.describe([*zeta.P[:, draw], *zeta.M[:, draw, bad[0]]])
-    remedy = (
+        if len(bad) and not cause:
+            unsettled = unsettled_at(prob.model, visit.zeta, visit.batch)
+            unsettled = {name: by_site[:, bad] for name, by_site in unsettled.items()}
+            cause = describe_unsettled(unsettled, chunk.data.site_ids[bad], "in some draws")
+    remedy = cause or (
         "Check those sites' drivers and observations, and that f, py and the penalties and their "
         "derivatives are finite over the priors' whole support (log, sqrt and powers at 0 are "
         "the usual causes)."

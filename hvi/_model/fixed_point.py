@@ -151,13 +151,14 @@ def _after_trial(cycle: Cycle, n_step: int, search: _Search) -> _Search:
 
     # Newton's step squares the error, so one of sqrt(eps) is the last that is needed.
     eps = float(jnp.finfo(at.state.dtype).eps)
-    size = jnp.maximum(at.size, least_size)
-    negligible = math.sqrt(eps) * size
+    negligible = math.sqrt(eps) * jnp.maximum(at.size, least_size)
     newton, cautious, forgets = _cycles_ahead(
         at, n_step, jnp.minimum(growth, _CAUTIOUS_GROWTH), negligible
     )
     is_rounding = jnp.abs(at.drift) <= (n_step + _ROUNDINGS) * eps * at.size
-    settled = forgets & jnp.isfinite(at.end) & ((jnp.abs(newton) <= negligible) | is_rounding)
+    drains = jnp.abs(at.state + newton) <= _FORGOTTEN * at.size
+    is_near = jnp.abs(newton) <= jnp.where(drains, negligible, math.sqrt(eps) * at.size)
+    settled = forgets & jnp.isfinite(at.end) & (is_near | is_rounding)
 
     is_trusted = forgets.all() & _is_within(at, newton, growth, negligible)
     proposal = at.state + jnp.where(is_trusted, newton, cautious)

@@ -45,6 +45,15 @@ def _unsettled(model: Model, zeta: Zeta, batch: Batch) -> Arrays:
         return model.course(zeta, batch, None, n_step)[1].unsettled
 
 
+def unsettled_at(
+    model: Model, zeta: Zeta, batch: Batch
+) -> dict[str, Bool[np.ndarray, "draw site"]]:
+    """For each state of any spin-up, where it finds no steady state."""
+    if not model.process.spin_up_steps:
+        return {}
+    return jax.device_get(model.programs.jit(_unsettled, model)(*host().put((zeta, batch.for_f))))
+
+
 def check_steady_state(
     model: Model, start: Float[np.ndarray, " par"], sample: Batch, ids: Ids
 ) -> None:
@@ -54,8 +63,7 @@ def check_steady_state(
     """
     zeta_P, zeta_M = np.split(start.astype(model.dtype)[:, None], [len(model.pars.P)])
     zeta = Zeta(zeta_P, np.repeat(zeta_M[..., None], len(ids), 2))
-    arguments = host().put((zeta, sample.for_f.take()))
-    unsettled = jax.device_get(model.programs.jit(_unsettled, model)(*arguments))
+    unsettled = unsettled_at(model, zeta, sample.for_f.take())
     when = f"with the start values {model.pars.both.describe(start)}"
     message = describe_unsettled(unsettled, ids, when)
     if message:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
+from support import internals
 from support.common import quietly
 
 import hvi
@@ -115,6 +116,10 @@ NONLINEAR = {
         lambda s, u: {"c": u - 0.1 * (s["c"] - 900) * (s["c"] > 900)},
         {"c": 0.0},
     ),
+    "a guess that is far too high": (
+        lambda s, u: {"c": 1e-6 * u - 1e-2 * s["c"] ** 2},
+        {"c": 50.0},
+    ),
     "through zero": (lambda s, u: {"c": 0.01 * (-5 * u - s["c"])}, {"c": 10.0}),
     "one pool drains": (
         lambda s, u: {"a": -0.01 * s["a"], "b": u + 0.01 * s["a"] - 0.003 * s["b"]},
@@ -140,7 +145,7 @@ NONLINEAR = {
 def test_it_ends_where_repeating_the_rows_does(name):
     change, guess = NONLINEAR[name]
     found = start_of(change, guess)
-    for state, expected in by_repeating(change, guess, 1500).items():
+    for state, expected in by_repeating(change, guess, 6000).items():
         np.testing.assert_allclose(found[state], expected, rtol=2e-4, atol=1e-5)
 
 
@@ -259,7 +264,6 @@ def test_it_reads_the_first_rows_of_a_parameter_that_varies_in_time():
     np.testing.assert_allclose(stock[0], exact(tau, INFLOW[0]), 1e-4)
 
 
-@pytest.mark.slow
 def test_a_fit_finds_the_turnover_times_on_the_fast_path_and_is_saved(tmp_path):
     prob, tau = problem()
     fit = hvi.solve(prob, hvi.HybridPosteriorSolver(), key=0)
@@ -276,7 +280,6 @@ def test_a_fit_finds_the_turnover_times_on_the_fast_path_and_is_saved(tmp_path):
         hvi.load(tmp_path / "fit.hvi", f=dataclasses.replace(POOL, spin_up=None))
 
 
-@pytest.mark.slow
 def test_a_fit_with_a_parameter_that_varies_in_time_starts_in_balance():
     varying = problem()[0].replace(time_varying=["tau"])
     fit = quietly(hvi.solve, varying, hvi.HybridPointSolver(), key=0, epochs=30)
@@ -284,3 +287,68 @@ def test_a_fit_with_a_parameter_that_varies_in_time_starts_in_balance():
     tau = np.asarray(pred.theta_T)[..., 0]
     assert np.ptp(tau, axis=1).min() > 1
     np.testing.assert_allclose(pred.y["stock"].data[:, 0], exact(tau, INFLOW), rtol=1e-3)
+
+
+def test_gradients_pass_through_nonlinear_pools_in_an_array():
+    def layers(theta, state, x):
+        lost = theta["k"] * state["c"] ** 2
+        inflow = jnp.stack([x["inflow"], theta["share"] * lost[0]])
+        return {"c": state["c"] + inflow - lost}, state["c"][1]
+
+    def exact_start(theta):
+        return jnp.sqrt(2 * theta["share"] / theta["k"][1])
+
+    model = hvi.StepModel(layers, lambda *_: {"c": jnp.zeros(2)}, spin_up=hvi.SteadyState("c", 50))
+    theta = {"k": np.array([1e-3, 1e-6]), "share": 0.3}
+    found = jax.grad(lambda theta: model(theta, {"inflow": np.full(50, 2.0)})[0])(theta)
+    expected = jax.grad(exact_start)(theta)
+    np.testing.assert_allclose(found["share"], expected["share"], rtol=2e-3)
+    np.testing.assert_allclose(found["k"] * theta["k"], expected["k"] * theta["k"], 2e-3, 0.5)
+
+
+def test_a_fit_names_a_state_that_some_draws_leave_with_no_balance():
+    def stalling(theta, state, x):
+        return pool(
+            theta | {"tau": jnp.where(theta["tau"] > 3500, jnp.inf, theta["tau"])}, state, x
+        )
+
+    prob = problem()[0].replace(
+        f=dataclasses.replace(POOL, step=stalling), approx=hvi.MeanHVIApproximation()
+    )
+    with pytest.warns(hvi.NonFiniteWarning, match="no steady state for 'soil'"):
+        hvi.solve(prob, hvi.HybridPosteriorSolver(), key=0, epochs=300)
+
+
+def test_a_network_inside_the_process_is_fitted_through_the_start():
+    def with_network(theta, state, x):
+        gain = jnp.exp(theta["net"](jnp.atleast_1d(x["inflow"]))[0])
+        return pool({"tau": 4000.0, "gain": gain}, state, x)
+
+    stock = exact(4000.0, 1.5 * INFLOW)[:, None] * np.where(np.arange(N_STEP), np.nan, 1)
+    prob = hvi.HybridProblem(
+        f=dataclasses.replace(POOL, step=with_network),
+        train_data=hvi.SiteData(None, {"inflow": INFLOW}, {"stock": stock}, y_sd=20.0),
+        theta_M={},
+        priors={},
+        networks={"net": hvi.MLP.create(0, [1, 1])},
+    )
+    fit = quietly(hvi.solve, prob, hvi.HybridPosteriorSolver(), key=0)
+    np.testing.assert_allclose(hvi.predict_point_hvi(fit).y["stock"].data[:, 0], stock[:, 0], 0.02)
+
+
+@pytest.mark.slow
+def test_a_gpu_keeps_its_kernel_and_a_mesh_its_results(monkeypatch):
+    prob, tau = problem()
+    expected = hvi.predict_hvi(0, prob, n_sample_pred=4).y["stock"].data
+    mesh = hvi.GDevs(hvi.identity, hvi.device_mesh())
+    found = hvi.predict_hvi(0, prob, n_sample_pred=4, gdevs=mesh).y["stock"].data
+    np.testing.assert_allclose(found, expected, rtol=1e-3)
+    device = internals.pretend_gpu(monkeypatch, 1 << 30)
+    fit = hvi.solve(prob, hvi.HybridPosteriorSolver(), key=0, gdevs=hvi.GDevs(device, device))
+    assert fit.info.time_loop == "one GPU kernel for all steps"
+    np.testing.assert_allclose(hvi.predict_point_hvi(fit).theta_M.data[:, 0], tau, rtol=0.02)
+
+
+def test_it_changes_no_rank_or_type_silently(strict):
+    stock = POOL({"tau": 40.0, "gain": 1.0}, {"inflow": INFLOW[0]})["stock"]
+    np.testing.assert_allclose(stock[0], exact(40.0, INFLOW[0]), 1e-4)
