@@ -94,8 +94,10 @@ def _draws_by_chunk(
     positions = positions[site_sample(len(positions), _MOST_SITES if pars.M else 1)]
     n_entry = len(pars.both.entries)
     width = max(_NUMBERS_AT_ONCE // (n_entry * max(n_draw, n_entry)), 1)
-    options = {"gdevs": None, "run": False, "chunk_size": width}
-    for chunk, results in posterior_predictor(key, prob, None, NEW, positions, n_draw, **options):
+    predictor = posterior_predictor(
+        key, prob, None, NEW, positions, n_draw, gdevs=None, run=False, chunk_size=width
+    )
+    for chunk, results in predictor:
         theta_P, theta_M = fetch((results.theta_P, results.theta_M))
         theta_M = theta_M[:n_draw, : chunk.n_site].transpose(1, 2, 0)
         theta_P = np.broadcast_to(theta_P[:n_draw].T, (chunk.n_site, theta_P.shape[1], n_draw))

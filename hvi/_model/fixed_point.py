@@ -68,6 +68,21 @@ class _Linearised(NamedTuple):
         return self.end - self.state
 
 
+class _Ahead(NamedTuple):
+    """The linearised cycle, repeated `m` times.
+
+    Attributes:
+        loss: I - J^m.
+        cautious: The last `move` up to which all were within the bounds.
+        is_within: Whether that is this one.
+    """
+
+    loss: Matrix
+    move: Vector
+    cautious: Vector
+    is_within: Bool[Array, ""]
+
+
 class _Search(NamedTuple):
     """What is known after some trials.
 
@@ -117,17 +132,16 @@ def _cycles_ahead(
     n_cycle = _HORIZON / float(jnp.finfo(at.state.dtype).eps) / n_step
     n_doubling = min(max(math.ceil(math.log2(n_cycle)), 1), _MOST_DOUBLINGS)
 
-    def doubled(
-        so_far: tuple[Matrix, Vector, Vector, Array], _: None
-    ) -> tuple[tuple[Matrix, Vector, Vector, Array], None]:
+    def doubled(so_far: _Ahead, _: None) -> tuple[_Ahead, None]:
         loss, move, cautious, is_within = so_far
         move = 2 * move - jnp.sum(loss * move[None], axis=1)
         loss = 2 * loss - jnp.sum(loss[:, :, None] * loss[None], axis=1)
-        move, loss = (jnp.clip(a, -_LARGEST_POWER, _LARGEST_POWER) for a in (move, loss))
+        move = jnp.clip(move, -_LARGEST_POWER, _LARGEST_POWER)
+        loss = jnp.clip(loss, -_LARGEST_POWER, _LARGEST_POWER)
         is_within &= _is_within(at, move, growth, negligible)
-        return (loss, move, jnp.where(is_within, move, cautious), is_within), None
+        return _Ahead(loss, move, jnp.where(is_within, move, cautious), is_within), None
 
-    one_cycle = at.loss, at.drift, at.drift, jnp.asarray(True)
+    one_cycle = _Ahead(at.loss, at.drift, at.drift, jnp.asarray(True))
     (loss, move, cautious, _), _ = jax.lax.scan(doubled, one_cycle, length=n_doubling)
     own_loss = jnp.sum(jnp.where(jnp.eye(len(move), dtype=bool), loss, 0), axis=1)
     return move, cautious, jnp.abs(1 - own_loss) <= _FORGOTTEN

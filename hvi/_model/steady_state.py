@@ -118,6 +118,7 @@ class SteadyState:
         floats = {name: states[name] for name in sorted(states) if _is_float(states[name])}
         is_read = arguments_read(lambda start: named_ends(run(start)[0]), floats)
         unknowns = {name: floats[name] for name in (*named, *itertools.compress(floats, is_read))}
+        unravel: Callable[..., Arrays]
         vector, unravel = ravel_pytree(unknowns)
 
         @jax.jit  # so that it is traced once

@@ -41,7 +41,7 @@ def is_iteration(eqn: Equation) -> bool:
     if eqn.primitive.name != "while":
         return False
     names = [inner.params.get("name") for inner in eqn.params["cond_jaxpr"].eqns]
-    return names == [_iteration_goes_on.__name__]
+    return names == ["_iteration_goes_on"]
 
 
 def iteration_parts(eqn: Equation) -> tuple[slice, slice]:
