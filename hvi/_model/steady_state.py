@@ -118,17 +118,16 @@ class SteadyState:
         floats = {name: states[name] for name in sorted(states) if _is_float(states[name])}
         is_read = arguments_read(lambda start: named_ends(run(start)[0]), floats)
         unknowns = {name: floats[name] for name in (*named, *itertools.compress(floats, is_read))}
-        unravel: Callable[..., Arrays]
         vector, unravel = ravel_pytree(unknowns)
 
         @jax.jit  # so that it is traced once
         def cycle(vector: Vector) -> tuple[Vector, Vector]:
-            end, sizes = run(unravel(vector))
+            end, sizes = run(unravel(jnp.asarray(vector)))
             return ravel_pytree(end)[0], ravel_pytree(sizes)[0]
 
         root, settled = fixed_point(cycle, vector, n_step)
-        found = unravel(root)
-        lacking = jax.tree.map(jnp.any, unravel((~settled).astype(vector.dtype)))
+        found = unravel(jnp.asarray(root))
+        lacking = jax.tree.map(jnp.any, unravel(jnp.asarray(~settled, vector.dtype)))
         return as_state({name: found[name] for name in named}), lacking
 
 
