@@ -7,7 +7,7 @@ replayed on arrays that keep their trailing axes. Any other goes through `vmap`.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -40,6 +40,7 @@ _ALONG_LEADING_AXES = frozenset({
 })  # fmt: skip
 _BY_VMAP = frozenset({"dynamic_slice", "gather", "iota", "pad", "reshape", "slice", "transpose"})
 _ALONG_SERIES: dict[str, Any] = {"slice": series.sliced, "conv_general_dilated": series.convolved}
+_FEW_STEPS = 4  # the least that make a block
 _KNOWN = ELEMENTWISE | _ALONG_LEADING_AXES | _BY_VMAP | {"broadcast_in_dim"}
 
 
@@ -81,10 +82,16 @@ def _with_trailing_axes(value: Array, aval: jax.core.ShapedArray) -> jax.Array:
 
 @dataclass(frozen=True)
 class _Replay:
-    """Runs a program of one site on arrays with two trailing axes."""
+    """Runs a program of one site on arrays with two trailing axes.
+
+    Attributes:
+        repeats: Whether the program runs through a series again and again, as a spin-up does.
+            Laying out such a scan then pays even if it is short: it halves a gradient's time.
+    """
 
     looping: Looping
     long: bool
+    repeats: bool = False
 
     def __call__(self, program: Program, args: Sequence[Any]) -> list[Any]:
         return replay(program, args, self._apply, _with_trailing_axes)
@@ -95,14 +102,15 @@ class _Replay:
         ordered = (lambda a: a[::-1]) if eqn.params["reverse"] else (lambda a: a)
 
         def on_lanes(now: Operands) -> Scanned:
-            results = self(step, jax.tree.leaves(now))
+            results = replace(self, repeats=False)(step, jax.tree.leaves(now))
             new = [_widened(a, b.shape[-2:]) for a, b in zip(results, now.carry, strict=False)]
             return new, results[len(new) :]
 
         scan = Scan(step, on_lanes, eqn.params["length"])
         carry = [_widened(a, trailing) for a in carry]
         arguments = Operands(constants, carry, list(map(ordered, xs)))
-        if scan.n_step < MANY_STEPS:
+        least = _FEW_STEPS if self.repeats and xs else MANY_STEPS
+        if scan.n_step < least:
             carry, ys = scan.plain(arguments)
         else:
             carry, ys = self.looping.run(scan, arguments)
@@ -190,7 +198,8 @@ def map_trailing(
     program = pruned(program) if (scans := _is_long_scan(program)) else program
     program, arrays = with_quick_powers(program) if loss else program, jax.tree.leaves(args)
     if scans:
-        leaves = _over_steps(_Replay(looping, True), program, shape, arrays)
+        repeats = any(map(is_iteration, equations(program)))
+        leaves = _over_steps(_Replay(looping, True, repeats), program, shape, arrays)
     elif loss and _is_plain(program):
         leaves = [_widened(a, shape) for a in _Replay(looping, False)(program, arrays)]
     else:

@@ -352,3 +352,13 @@ def test_a_gpu_keeps_its_kernel_and_a_mesh_its_results(monkeypatch):
 def test_it_changes_no_rank_or_type_silently(strict):
     stock = POOL({"tau": 40.0, "gain": 1.0}, {"inflow": INFLOW[0]})["stock"]
     np.testing.assert_allclose(stock[0], exact(40.0, INFLOW[0]), 1e-4)
+
+
+def test_a_short_cycle_is_fitted_on_the_fast_path_too():
+    monthly = dataclasses.replace(POOL, spin_up=hvi.SteadyState("soil", 12))
+    prob = problem()[0].replace(f=monthly)
+    fit = quietly(hvi.solve, prob, hvi.HybridPosteriorSolver(), key=0)
+    assert fit.info.time_loop == "one CPU kernel for each block of steps"
+    # A slow pool holds its mean inflow times its turnover time.
+    tau = prob.train_data.y_o["stock"].mean(axis=1) / INFLOW[:, :12].mean(axis=1)
+    np.testing.assert_allclose(hvi.predict_point_hvi(fit).theta_M.data[:, 0], tau, rtol=0.01)
