@@ -11,6 +11,7 @@ from hvi._analysis.evidence import Loo, compare, log_evidence, loo
 from hvi._analysis.export import to_datatree, to_netcdf
 from hvi._analysis.filling import fill_gaps
 from hvi._analysis.maps import plot_map, predict_map
+from hvi._analysis.parameter_table import parameter_table
 from hvi._analysis.pareto import pareto_k
 from hvi._analysis.plots import (
     plot_calibration,
@@ -68,6 +69,7 @@ from hvi._model.network import MLP
 from hvi._model.priors import lognormal_from_mode
 from hvi._model.process import HostModel, PopulationModel
 from hvi._model.skewed import skewed_likelihood
+from hvi._model.steady_state import SteadyState
 from hvi._model.steps import StepModel
 from hvi._predict.population import sample_population
 from hvi._predict.predict import predict_hvi, predict_point_hvi, sample_posterior
@@ -122,6 +124,7 @@ __all__ = [
     "SiteEffectsApproximation",
     "SiteVariationWarning",
     "SpatialDraws",
+    "SteadyState",
     "StepModel",
     "StreamScores",
     "Summary",
@@ -148,6 +151,7 @@ __all__ = [
     "lognormal_from_mode",
     "loo",
     "neg_logden_indep_normal",
+    "parameter_table",
     "pareto_k",
     "plot_calibration",
     "plot_covariate_effects",

@@ -7,7 +7,7 @@ replayed on arrays that keep their trailing axes. Any other goes through `vmap`.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -23,12 +23,13 @@ from hvi._jax.jaxpr import (
     bind,
     called,
     calls_python,
-    operations,
+    equations,
     pruned,
     replay,
     scan_parts,
 )
 from hvi._jax.loops.blocks import InBlocks
+from hvi._jax.loops.iteration import is_iteration, iteration_parts
 from hvi._jax.loops.scans import MANY_STEPS, Looping, Operands, Scan, Scanned, longest_loop
 from hvi._jax.powers import with_quick_powers
 from hvi._types import Array, PyTree
@@ -39,6 +40,7 @@ _ALONG_LEADING_AXES = frozenset({
 })  # fmt: skip
 _BY_VMAP = frozenset({"dynamic_slice", "gather", "iota", "pad", "reshape", "slice", "transpose"})
 _ALONG_SERIES: dict[str, Any] = {"slice": series.sliced, "conv_general_dilated": series.convolved}
+_FEW_STEPS = 4  # the least that make a block
 _KNOWN = ELEMENTWISE | _ALONG_LEADING_AXES | _BY_VMAP | {"broadcast_in_dim"}
 
 
@@ -64,7 +66,8 @@ def _is_plain(program: Program) -> bool:
 
 def _is_long_scan(program: Program) -> bool:
     """Solvers with steps of their own choosing are best left whole."""
-    simple = "while" not in operations(program) and not calls_python(program)
+    loops = (eqn for eqn in equations(program) if eqn.primitive.name == "while")
+    simple = all(map(is_iteration, loops)) and not calls_python(program)
     return simple and longest_loop(program) > 0
 
 
@@ -79,10 +82,16 @@ def _with_trailing_axes(value: Array, aval: jax.core.ShapedArray) -> jax.Array:
 
 @dataclass(frozen=True)
 class _Replay:
-    """Runs a program of one site on arrays with two trailing axes."""
+    """Runs a program of one site on arrays with two trailing axes.
+
+    Attributes:
+        repeats: Whether the program runs through a series again and again, as a spin-up does.
+            Laying out such a scan then pays even if it is short: it halves a gradient's time.
+    """
 
     looping: Looping
     long: bool
+    repeats: bool = False
 
     def __call__(self, program: Program, args: Sequence[Any]) -> list[Any]:
         return replay(program, args, self._apply, _with_trailing_axes)
@@ -93,18 +102,31 @@ class _Replay:
         ordered = (lambda a: a[::-1]) if eqn.params["reverse"] else (lambda a: a)
 
         def on_lanes(now: Operands) -> Scanned:
-            results = self(step, jax.tree.leaves(now))
+            results = replace(self, repeats=False)(step, jax.tree.leaves(now))
             new = [_widened(a, b.shape[-2:]) for a, b in zip(results, now.carry, strict=False)]
             return new, results[len(new) :]
 
         scan = Scan(step, on_lanes, eqn.params["length"])
         carry = [_widened(a, trailing) for a in carry]
         arguments = Operands(constants, carry, list(map(ordered, xs)))
-        if scan.n_step < MANY_STEPS:
+        least = _FEW_STEPS if self.repeats and xs else MANY_STEPS
+        if scan.n_step < least:
             carry, ys = scan.plain(arguments)
         else:
             carry, ys = self.looping.run(scan, arguments)
         return [*carry, *map(ordered, ys)]
+
+    def _iteration(self, eqn: Equation, args: list[Any], trailing: tuple[int, ...]) -> list[Any]:
+        """A lane that is done keeps its values, so that they do not depend on the other lanes."""
+        constants, first = (args[part] for part in iteration_parts(eqn))
+
+        def trip(carry: list[Array]) -> list[Array]:
+            new = self(eqn.params["body_jaxpr"], [*constants, *carry])
+            pairs = zip(carry, new, strict=True)
+            return [jnp.where(jnp.broadcast_to(carry[0], a.shape), a, b) for a, b in pairs]
+
+        carry = [_widened(a, trailing) for a in first]
+        return jax.lax.while_loop(lambda carry: ~carry[0].all(), trip, carry)
 
     def _apply(self, eqn: Equation, args: list[Any]) -> Any:
         name, trailing = (
@@ -115,6 +137,8 @@ class _Replay:
             return self(eqn.params["jaxpr"], args)
         if name == "scan":
             return self._scan(eqn, args, trailing)
+        if is_iteration(eqn):
+            return self._iteration(eqn, args, trailing)
         if (
             self.long
             and name in _ALONG_SERIES
@@ -174,7 +198,8 @@ def map_trailing(
     program = pruned(program) if (scans := _is_long_scan(program)) else program
     program, arrays = with_quick_powers(program) if loss else program, jax.tree.leaves(args)
     if scans:
-        leaves = _over_steps(_Replay(looping, True), program, shape, arrays)
+        repeats = any(map(is_iteration, equations(program)))
+        leaves = _over_steps(_Replay(looping, True, repeats), program, shape, arrays)
     elif loss and _is_plain(program):
         leaves = [_widened(a, shape) for a in _Replay(looping, False)(program, arrays)]
     else:
