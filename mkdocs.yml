@@ -30,6 +30,7 @@ nav:
       - structure.md
       - maps.md
       - totals.md
+      - report.md
   - Going further:
       - devices.md
       - scaling.md

@@ -21,6 +21,7 @@ from hvi._analysis.plots import (
     plot_sd_vs_mean,
 )
 from hvi._analysis.predictive import plot_predictive
+from hvi._analysis.report import report
 from hvi._analysis.scorecards import Scores, StreamScores
 from hvi._analysis.scores import score, score_prediction
 from hvi._analysis.series import plot_series
@@ -166,6 +167,7 @@ __all__ = [
     "predict_map",
     "predict_point_hvi",
     "predict_summary",
+    "report",
     "sample_hmc",
     "sample_population",
     "sample_posterior",

@@ -38,7 +38,7 @@ def execute(notebook: nbformat.NotebookNode) -> None:
     """Run all cells with this Python, without progress bars and with small figures."""
     environment = os.environ | {"TQDM_DISABLE": "1"}
     environment.pop("MPLBACKEND", None)  # any other backend would show no plots
-    for name in ("HVI_UNSODA", "HVI_CAMELS_GB"):
+    for name in ("HVI_UNSODA", "HVI_CAMELS_GB", "HVI_FLUXNET"):
         if environment.get(name):
             environment[name] = str(Path(environment[name]).resolve())
     with tempfile.TemporaryDirectory() as root:

@@ -152,6 +152,20 @@ def covariate_effects(
     return {varied.name: _drawn(problem, varied, draws) for varied in each}
 
 
+def strongest_effects(prob: HybridProblem, most: int) -> tuple[list[str], list[str]]:
+    """So many site parameters and covariates, by their effects against the sites' spread."""
+    effects = covariate_effects(prob)
+    sizes = np.array([one.data.mean(axis=1).std(axis=0) for one in effects.values()])
+    spreads = np.mean([one.data.std(axis=(0, 1)) for one in effects.values()], axis=0)
+    sizes = np.divide(sizes, spreads, out=np.zeros_like(sizes), where=spreads > 0)
+
+    def largest(names: Sequence[str], size: Float[np.ndarray, " name"]) -> list[str]:
+        return [names[k] for k in np.sort(np.argsort(-size, kind="stable")[:most])]
+
+    entries = prob.model.pars.M.entries
+    return largest(entries, sizes.max(axis=0)), largest(list(effects), sizes.max(axis=1))
+
+
 def _network_means(prob: HybridProblem, xM: np.ndarray) -> np.ndarray:
     """g at raw covariates in the fit's layout. It needs no drivers, so they are stand-ins."""
     return fitted_of(prob, prob.schema.for_network(SiteData(xM, {}))).means(np.arange(len(xM)))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 from collections.abc import Sequence
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -28,6 +30,14 @@ _MOST_PANELS, _LOSS_POINTS, _MOST_DOTS, _MOST_CALIBRATED = 100, 200, 5000, 20_00
 _NEEDS_DRAWS = "This plot needs draws. Use hvi.predict_hvi or hvi.sample_posterior."
 
 
+def pyplot() -> ModuleType:
+    """Matplotlib's, which is optional and slow to import."""
+    try:
+        return importlib.import_module("matplotlib.pyplot")
+    except ImportError as error:
+        raise ImportError("Plots need Matplotlib. Install it: pip install matplotlib") from error
+
+
 def grid(
     n_row: int, n_column: int, size: tuple[float, float], remedy: str, **options: Any
 ) -> tuple[Figure, Any]:
@@ -37,12 +47,8 @@ def grid(
             f"This plot would have {n_row * n_column} panels, and {_MOST_PANELS} is the most. "
             + remedy
         )
-    try:
-        from matplotlib import pyplot
-    except ImportError as error:
-        raise ImportError("Plots need Matplotlib. Install it: pip install matplotlib") from error
     inches = n_column * size[0] + 0.6, n_row * size[1] + 0.6
-    figure, axes = pyplot.subplots(
+    figure, axes = pyplot().subplots(
         n_row, n_column, figsize=inches, squeeze=False, layout="constrained", **options
     )
     for ax in axes.flat:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Table(NamedTuple):
-    """`rows` are a label and then one number per column."""
+    """`rows` are a label and then one number, or one text, per column."""
 
     title: str
     columns: Sequence[str]
@@ -32,7 +32,9 @@ def _one_line(label: object) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(label))
 
 
-def _number(value: float) -> str:
+def _number(value: float | str) -> str:
+    if isinstance(value, str):
+        return _one_line(value)
     if isinstance(value, int):
         return f"{value:,}"
     return "-" if math.isnan(value) else f"{value:.4g}"
