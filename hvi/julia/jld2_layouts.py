@@ -13,6 +13,8 @@ READABLE = (
     "hvi reads what HVI.jl saves from commit 948c892 (18 November 2025) to ffa019f (main) and "
     "a31ad10 (dev)"
 )
+# Later commits give every problem this field, also one that has no random effects.
+RANDOM_EFFECTS_FIELD = "ranef"
 _FIELDS = {
     "HybridProblem": "θM f_batch g ϕg ϕq priors py transM transP cor_ends train_dataloader "
     "test_data n_covar n_site n_batch pbm_covars approx penalty_computer",

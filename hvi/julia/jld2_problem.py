@@ -15,7 +15,13 @@ from hvi._model.transforms import Transform, as_transform
 from hvi._problem.problem import HybridProblem, ProcessModel
 from hvi.julia.exchange import Record, lack, named
 from hvi.julia.jld2 import Jld2File, Stored, Struct, open_jld2
-from hvi.julia.jld2_layouts import READABLE, LayoutError, require_known, require_known_fields
+from hvi.julia.jld2_layouts import (
+    RANDOM_EFFECTS_FIELD,
+    READABLE,
+    LayoutError,
+    require_known,
+    require_known_fields,
+)
 from hvi.julia.jld2_scalings import scaling_record, unwrap
 from hvi.julia.jld2_values import (
     HVI,
@@ -66,11 +72,21 @@ def _saved_problem(path: PathLike, name: str | None) -> Iterator[Struct]:
                 raise ValueError(
                     f"{source} holds {listing(file.names())}, but no HybridProblem"
                     f"{f' named {name!r}' if name else ''}. Save one in Julia with "
-                    'jldsave("fit.jld2"; probo).'
+                    'jldsave("fit.jld2"; probo). The result of the site-wise solver, '
+                    "HybridPointSolverSite, has no such problem and cannot be imported: fit the "
+                    "same data with hvi.solve."
                 )
             if len(problems) > 1:
                 raise ValueError(f"{source} holds the problems {listing(problems)}. Pass name=.")
             (prob,) = problems.values()
+            if RANDOM_EFFECTS_FIELD in prob:
+                raise ValueError(
+                    f"{source} cannot be read: its HybridProblem has the field "
+                    f"{RANDOM_EFFECTS_FIELD!r}, so it comes from a later HVI.jl with random "
+                    f"effects, which hvi does not import. {READABLE}. Fit the same data with "
+                    "hvi.solve, whose default site effects are random effects. If the fit has "
+                    "none, you can also build it with one of those commits, and save it again."
+                )
             if _PHI_Q not in prob:
                 raise LayoutError(f"its HybridProblem has no field {_PHI_Q}, as in older commits")
             require_known_fields(prob)
