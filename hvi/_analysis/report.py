@@ -138,11 +138,11 @@ class _Report:
         weights = weights_in(prob.built, prob.likelihood_weight)
         py = prob.py if isinstance(prob.py, dict) else dict.fromkeys(weights, prob.py)
         learned = prob.state.model_error if prob.model_error else {}
-        rows = [
+        by_stream = [
             (k, _name_of(py[k]), f"{np.median(a):.2g}", "learned" if k in learned else "none")
             for k, a in weights.items()
         ]
-        streams = Table("Streams", ("likelihood", "median weight", "model's own error"), rows)
+        streams = Table("Streams", ("likelihood", "median weight", "model's own error"), by_stream)
         heading = f"Approximation: {_name_of(prob.approx)}. Network g: {_name_of(prob.g)}."
         yield as_html(heading, [parameters, streams])
         source = "\n".join(dict.fromkeys(_sources(prob.f)))

@@ -299,3 +299,31 @@ def test_the_errors_take_a_gpus_ways(fit, monkeypatch):
     y_rep = hvi.predict_hvi(1, fit, data, **options).y_rep
     assert y_rep.data.devices() == {gpu}
     assert_allclose(y_rep, expected, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_in_float64_with_ragged_dates(x64):
+    """Each site has a record of its own length, which begins on its own date."""
+    x, y = (a[:, :300] for a in study())
+    is_there = np.arange(300) < np.linspace(150, 300, N_SITE)[:, None]
+    dates = np.where(
+        is_there,
+        DATES[:300] + np.arange(N_SITE)[:, None].astype("m8[D]"),
+        np.datetime64("NaT", "D"),
+    )
+    x, y = (np.where(is_there, a, np.nan) for a in (x, y))
+    data = hvi.SiteData(None, {"x": x}, y, y_sd=1.0, obs_labels=dates)
+    fit = hvi.solve(problem().replace(train_data=data, dtype="float64"), SOLVER, key=0)
+    pred = hvi.predict_hvi(0, fit, noise=True)
+    assert pred.y_rep.data.dtype == np.float64
+    assert_array_equal(np.isfinite(np.asarray(pred.y_rep)).all(axis=0), is_there)
+    assert 0.85 < hvi.score_prediction(pred, data, over="week").coverage < 0.97
+
+    ends = np.take_along_axis(dates, is_there.sum(axis=1)[:, None] - 1, axis=1)
+    following = hvi.SiteData(
+        None, {"x": np.ones((N_SITE, 1))}, y_sd=1.0, obs_labels=ends + np.timedelta64(1, "D")
+    )
+    forecast = hvi.predict_hvi(0, fit, following, start=pred, noise=True)
+    errors = (np.asarray(forecast.y_rep) - np.asarray(forecast.y)).mean(axis=0)[:, 0]
+    last = (y - np.asarray(pred.y).mean(axis=0))[np.arange(N_SITE), is_there.sum(axis=1) - 1]
+    assert np.corrcoef(errors, last)[0, 1] > 0.9
