@@ -49,6 +49,7 @@ def predict_map(
     outputs: str | Sequence[str] | None = (),
     quantiles: Sequence[float] = (0.05, 0.5, 0.95),
     n_sample_pred: int = 200,
+    noise: bool = False,
     gdevs: GDevs | str | None = None,
     chunk_size: int | None = None,
     progress: bool | str = "auto",
@@ -71,6 +72,7 @@ def predict_map(
             outputs. By default the process model does not run.
         quantiles: The quantiles to give beside the mean and the standard deviation.
         n_sample_pred: As in `predict_hvi`.
+        noise: Also map replicated observations of the streams among `outputs`, as `y_rep`.
         gdevs: As in `predict_hvi`.
         chunk_size: As in `predict_hvi`.
         progress: Show a progress bar. "auto" does so in a terminal or a notebook.
@@ -103,7 +105,15 @@ def predict_map(
     order = order[predictable[order]]
     options: dict[str, Any] = {"gdevs": gdevs, "chunk_size": chunk_size, "wanted": Wanted(names)}
     predictor = posterior_predictor(
-        key, problem, data, "new", order, n_sample_pred, run=names != (), **options
+        key,
+        problem,
+        data,
+        "new",
+        order,
+        n_sample_pred,
+        run=names != () or noise,
+        noise=noise,
+        **options,
     )
     target = Path(path).expanduser()
     with contextlib.closing(ProgressBar(progress, 0, "cell")) as bar:

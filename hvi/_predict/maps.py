@@ -1,6 +1,5 @@
 """Posterior summaries of a raster's cells, written as layers that GIS tools open."""
 
-import dataclasses
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -199,7 +198,7 @@ def write_map(
                 _write_grid(writer, raster, selection.data.site_ids, outside)
                 layers = _Layers(writer, raster, cell_bytes)
         for chunk, results in predictor.reduced(summarised):
-            these = dataclasses.replace(selection, positions=selection.positions[chunk.part])
+            these = selection.of(chunk.part)
             slabs = slabs_of(these, unpadded(results, len(stats), len(these)), "stat")
             with hosts.together():
                 if hosts.leads:

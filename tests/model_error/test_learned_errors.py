@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
+import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import signal
 from support import internals
@@ -19,7 +20,7 @@ import hvi
 
 SOLVER = hvi.HybridPosteriorSolver()
 N_SITE, N_FITTED, N_DAY, RHO = 24, 730, 1460, 0.8
-DATES = np.datetime64("2001-01-01") + np.arange(N_DAY)
+DATES = np.arange("2001", "2005", dtype="M8[D]")[:N_DAY]
 FITTED, LATER = slice(N_FITTED), slice(N_FITTED, None)
 GAP = slice(300, 330)
 MODEL = hvi.StepModel(lambda theta, state, x: (state, theta["a"] * x["x"]), lambda theta, x: 0.0)
@@ -121,6 +122,16 @@ def test_replicates_do_not_depend_on_chunks_devices_or_observations(fit):
     assert_allclose(one, whole[:1, 3:4], atol=1e-3)
     summary = hvi.predict_summary(1, fit, data, sites="fitted", noise=True, n_sample_pred=8)
     assert_allclose(summary.y_rep.sel(stat="mean"), whole.mean(axis=0), atol=1e-3)
+
+
+def test_a_map_has_the_errors_too(fit, tmp_path):
+    x = study()[0][:6, :30].reshape(2, 3, 30)
+    raster = xr.Dataset({"x": (("north", "east", "time"), x)}, {"time": DATES[:30]})
+    names = {"covariates": [], "drivers": ["x"], "observed": None}
+    cells = hvi.SiteData.from_xarray(raster, site=("north", "east"), **names)
+    path = hvi.predict_map(1, fit, cells, tmp_path / "map.nc", outputs=None, noise=True)
+    expected = replicates(fit, cells, sites="new").std(axis=0)
+    assert_allclose(xr.load_dataset(path)["y_rep_sd"].values.reshape(30, 6).T, expected, rtol=1e-3)
 
 
 def test_errors_follow_the_dates_and_not_the_rows(fit):
