@@ -104,17 +104,8 @@ def predict_map(
     order = np.argsort(data.site_ids)
     order = order[predictable[order]]
     options: dict[str, Any] = {"gdevs": gdevs, "chunk_size": chunk_size, "wanted": Wanted(names)}
-    predictor = posterior_predictor(
-        key,
-        problem,
-        data,
-        "new",
-        order,
-        n_sample_pred,
-        run=names != () or noise,
-        noise=noise,
-        **options,
-    )
+    options |= {"run": names != () or noise, "noise": noise}
+    predictor = posterior_predictor(key, problem, data, "new", order, n_sample_pred, **options)
     target = Path(path).expanduser()
     with contextlib.closing(ProgressBar(progress, 0, "cell")) as bar:
         summarised, stats = summariser(predictor, levels)

@@ -48,13 +48,23 @@ def _periods(series: Series, dated: bool) -> Int[np.ndarray, "site obs"]:
     clock = series.clock
     first = np.min(clock, axis=1, keepdims=True, where=series.seen, initial=np.inf)
     span = np.max(clock, axis=1, keepdims=True, where=series.seen, initial=-np.inf) - first
-    count = (
-        np.clip(np.round(span / _YEAR), _FEWEST_PERIODS, MOST_PERIODS)
-        if dated
-        else _UNDATED_PERIODS
-    )
+    years = np.clip(np.round(span / _YEAR), _FEWEST_PERIODS, MOST_PERIODS)
+    count = years if dated else _UNDATED_PERIODS
     inside = (clock >= first) & (clock - first <= span) & (span > 0)
     return np.where(inside, np.minimum(count * (clock - first) / span, count - 1), -1).astype(int)
+
+
+def _newton_steps(
+    gradients: Float[np.ndarray, "site period direction"],
+    curvatures: Float[np.ndarray, "site period direction direction"],
+) -> Float[np.ndarray, "site period direction"]:
+    """inv(I - C) g for each period."""
+    # Differences can find more curvature than the posterior has. Then that counts as all there is.
+    values, axes = np.linalg.eigh(curvatures.sum(axis=1, keepdims=True))
+    precision = (axes * np.maximum(values, 1)[..., None, :]) @ axes.mT
+    values, axes = np.linalg.eigh(precision - curvatures)
+    along = (axes.mT @ gradients[..., None])[..., 0] / np.maximum(values, _LEAST_LEFT)
+    return (axes @ along[..., None])[..., 0]
 
 
 def left_out(
@@ -62,9 +72,8 @@ def left_out(
 ) -> LeftOut:
     """For the stream `name` at the fitted sites `at`. Others with its rows lose its periods too."""
     series = streams[name]
-    period = _periods(
-        series, series.times is not None and prob.model.observations[name].clock is None
-    )
+    dated = series.times is not None and prob.model.observations[name].clock is None
+    period = _periods(series, dated)
     weights = weights_at(prob.built, prob.likelihood_weight, at, len(at))
     n_direction = series.change.shape[2]
     shape = len(at), max(period.max() + 1, 1), n_direction
@@ -81,16 +90,8 @@ def left_out(
     # Without effects of their own, sites are where the network puts them, whatever they lose.
     free = np.arange(n_direction) >= (0 if prob.model.guide.locates_sites else series.n_own)
     curvatures = np.nan_to_num(0.5 * (curvatures + curvatures.mT)) * np.outer(free, free)
-    # Differences can find more curvature than the posterior has. Then that counts as all there is.
-    of_all = curvatures.sum(axis=1, keepdims=True)
-    values, axes = np.linalg.eigh(of_all)
-    values, axes = np.linalg.eigh(
-        (axes * np.maximum(values, 1)[..., None, :]) @ axes.mT - curvatures
-    )
-    along = (axes.mT @ np.nan_to_num(free * gradients)[..., None]) / np.maximum(
-        values, _LEAST_LEFT
-    )[..., None]
-    return LeftOut(np.maximum(period, 0), (axes @ along)[..., 0].astype(series.change.dtype))
+    moves = _newton_steps(np.nan_to_num(free * gradients), curvatures)
+    return LeftOut(np.maximum(period, 0), moves.astype(series.change.dtype))
 
 
 def _features(series: Series, level: Level) -> Float[np.ndarray, "site obs feature"]:

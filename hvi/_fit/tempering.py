@@ -62,6 +62,7 @@ class _Sandwich(NamedTuple):
     Attributes:
         ratio, n_lag: By `long_run_variance`. The ratio is NaN where there is none.
         windowed, degrees: By Bartlett's window; and the degrees of freedom of that estimate.
+        correlated: The part of `windowed` that comes from correlation, and not from larger noise.
     """
 
     counts: BySite
@@ -69,6 +70,7 @@ class _Sandwich(NamedTuple):
     n_lag: BySite
     windowed: BySite
     degrees: BySite
+    correlated: BySite
 
     @staticmethod
     def of(series: Series, order: Int[np.ndarray, "site obs"], directions: slice) -> _Sandwich:
@@ -88,16 +90,22 @@ class _Sandwich(NamedTuple):
         # Where a few rows have most of the variance, only those count. For normal scores, all do.
         squares = np.sum(np.square(scores, dtype=float), axis=2)
         n_effective = np.minimum(3 * squares.sum(axis=1) ** 2 / np.sum(squares**2, axis=1), count)
-        return _Sandwich(count, ratio, n_lag, windowed, 1.5 * n_effective / width)
+        correlated = windowed / np.maximum(lagged[:, 0] / curvature, 1)
+        return _Sandwich(count, ratio, n_lag, windowed, 1.5 * n_effective / width, correlated)
 
     def _is_inflated(self, known: Bool[np.ndarray, " site"]) -> Bool[np.ndarray, " site"]:
-        """Of those that are `known`: all if they clearly are as a whole, or the clear ones."""
+        """Of those that are `known`: all if they clearly are as a whole, or the clear ones.
+
+        One site's curvature can be small by chance, as where its counts are nearly all zero. So a
+        site alone is judged only by the correlation of its scores.
+        """
         degrees = self.degrees[known]
         chances = special.chdtrc(degrees, degrees * self.windowed[known] / _HARMLESS)
         # Sites whose noise is overstated must not make up for the others, so only excess counts.
         excess = np.clip(-special.ndtri(chances), 0, _LOUDEST)
         of_all = special.ndtr((_MEAN_EXCESS - excess.mean()) * np.sqrt(len(excess)) / _SD_OF_EXCESS)
-        return (of_all < _FALSE_ALARMS) | (chances < _FALSE_ALARMS / len(chances))
+        alone = special.chdtrc(degrees, degrees * self.correlated[known] / _HARMLESS)
+        return (of_all < _FALSE_ALARMS) | (alone < _FALSE_ALARMS / len(alone))
 
     def inflation(self) -> BySite:
         """Each site's ratio, or 1 if it may well be that. Short series borrow from the others."""

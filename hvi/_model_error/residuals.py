@@ -15,7 +15,9 @@ ByRow: TypeAlias = Float[np.ndarray, "site obs"]
 _FURTHEST = 4.0  # in sds; a residual counts as no larger in the comparison with replicates
 _MEMORY = 32  # observations, over which slow errors add up
 _STANDARD_ERRORS = 4.0  # ten such tests give about one false alarm in a thousand
-_LEAST_EFFECT = 0.03  # in sds of a statistic's terms; an approximate posterior leaves less
+_LEAST_EFFECT = (
+    0.03  # in sds of a statistic's terms; a smaller one changes no interval that matters
+)
 
 
 class Residuals(NamedTuple):
@@ -74,8 +76,10 @@ class Residuals(NamedTuple):
     def are_unlike_replicates(self) -> bool:
         """Whether they clearly do not follow the likelihood."""
         pairs = zip(self._statistics(self.drawn), self._statistics(self.replicated), strict=True)
+        # A draw from the Gaussian misses by a little more than an exact one, most in short series.
+        harmless = _LEAST_EFFECT + 1 / np.median(self.counts)
         for observed, replicated in pairs:
-            limit = max(_STANDARD_ERRORS * np.sqrt(2 / len(observed)), _LEAST_EFFECT)
+            limit = max(_STANDARD_ERRORS * np.sqrt(2 / len(observed)), harmless)
             if abs(observed.mean() - replicated.mean()) > limit * replicated.std():
                 return True
         return False

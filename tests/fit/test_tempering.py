@@ -72,6 +72,33 @@ def test_a_site_that_starts_in_a_wrong_mode_keeps_its_weight_and_leaves_it():
     assert np.abs(np.asarray(hvi.predict_point_hvi(fit).theta_M) - arrivals).max() < 0.05
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("distribution", "draw"),
+    [
+        (lambda y, sd: dist.Poisson(y), lambda rng, y, sd: rng.poisson(y)),
+        (
+            lambda y, sd: dist.LogNormal(jnp.log(y), sd),
+            lambda rng, y, sd: rng.lognormal(np.log(y), sd),
+        ),
+    ],
+    ids=["counts", "noise by site"],
+)
+def test_many_short_series_with_a_right_likelihood_are_left_alone(distribution, draw):
+    rng = np.random.default_rng(1)
+    x = rng.gamma(2, 1, (800, 20))
+    a, k, sd = rng.lognormal([[[0]], [[0]], [[-1.5]]], 0.3, (3, len(x), 1))
+    prob = hvi.HybridProblem(
+        f=lambda theta, x: theta["a"] * x["x"] / (theta["k"] + x["x"]),
+        train_data=hvi.SiteData(None, {"x": x}, draw(rng, a * x / (k + x), sd)),
+        theta_M={"a": 1.0, "k": 1.0, "sd": 0.3},
+        priors=dict.fromkeys(("a", "k", "sd"), dist.LogNormal(0.0, 1.0)),
+        py=hvi.Likelihood(lambda y, y_unc, theta: distribution(y, theta["sd"])),
+    )
+    state = hvi.solve(prob, SOLVER, key=0).probo.state
+    assert np.all(state.likelihood_weights == 1) and not state.model_error
+
+
 def test_a_point_fit_has_weights_of_one_by_default():
     fitted = hvi.solve(problem(train_data=series(0.8), approx=None), SOLVER, key=0)
     assert np.all(fitted.probo.state.likelihood_weights < 0.3)
