@@ -1,6 +1,6 @@
 """A carbon model at FLUXNET towers with no option set: the fit's time, and its annual GPP.
 
-    python benchmarks/flux_towers.py [--covariates-only] [--auto]
+    python benchmarks/flux_towers.py [--covariates-only]
 
 It needs ../shared/data/fluxnet_monthly, whose `dalec.py` has the model, the split and the scores.
 """
@@ -22,7 +22,6 @@ N_DRAW = 400
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--covariates-only", action="store_true", help="MeanHVIApproximation")
-    parser.add_argument("--auto", action="store_true", help='likelihood_weight="auto"')
     parser.add_argument("--key", type=int, default=0)
     args = parser.parse_args()
     if not TASK.exists():
@@ -30,7 +29,6 @@ def main() -> None:
     task = runpy.run_path(str(TASK))
     train, later, new = task["split"]()
     options = {"approx": hvi.MeanHVIApproximation()} if args.covariates_only else {}
-    options |= {"likelihood_weight": "auto"} if args.auto else {}
 
     began = time.perf_counter()
     fit = hvi.solve(task["problem"](train, **options), hvi.HybridPosteriorSolver(), key=args.key)

@@ -20,6 +20,8 @@ import numpyro.distributions as dist
 import time_series
 
 import hvi
+from hvi._devices.placement import host_places
+from hvi._fit.model_error import with_learned_errors
 
 T = TypeVar("T")
 ROOT = Path(__file__).parents[1]
@@ -41,12 +43,10 @@ def timed(work: Callable[[], T]) -> tuple[T, float]:
 
 
 def variants(prob: hvi.HybridProblem, key: int) -> dict[str, hvi.HybridProblem]:
-    """The fit without learned errors and with them. The first warms up the compiler."""
+    """The fit without learned errors and with them."""
     fit, seconds = timed(lambda: hvi.solve(prob.replace(model_error=None), SOLVER, key=key))
-    with_errors = fit.probo.replace(model_error="auto")
-    learn = importlib.import_module("hvi._fit.model_error").with_learned_errors
-    places = importlib.import_module("hvi._devices.placement").host_places()
-    with_errors, more = timed(lambda: learn(with_errors, places, sites_only=False))
+    asked = fit.probo.replace(model_error="auto")
+    with_errors, more = timed(lambda: with_learned_errors(asked, host_places(), sites_only=False))
     print(f"The fit takes {seconds:.1f} s, and learning its errors {more:.1f} s more.")
     return {"likelihood alone": fit.probo, "learned errors": with_errors}
 
@@ -147,7 +147,8 @@ def independent(options: argparse.Namespace) -> None:
     print("| sites x rows | weighted | with learned errors | rows held | sums of 100 |")
     for n_site, n_row in (1, 400), (10, 30), (30, 1000), (300, 100):
         found = []
-        for seed in range(20):
+        prob = None
+        for seed in range(10):
             rng = np.random.default_rng(seed)
             x = rng.gamma(2, 1, (n_site, n_row + 1000))
             y = rng.normal(rng.lognormal(0, 0.3, (n_site, 1)) * x / (1 + x), 0.1)
@@ -155,21 +156,22 @@ def independent(options: argparse.Namespace) -> None:
                 hvi.SiteData(None, {"x": x[:, rows]}, y[:, rows], y_sd=0.1)
                 for rows in (slice(n_row), slice(n_row, None))
             )
-            prob = hvi.HybridProblem(
-                f=saturating,
-                train_data=train,
-                theta_M={"a": 1.0},
-                theta_P={"k": 1.0},
-                priors=dict.fromkeys("ak", dist.LogNormal(0, 0.5)),
-            )
-            state = (fit := hvi.solve(prob, SOLVER, key=seed)).probo.state
+            prob = saturating_problem(train) if prob is None else prob.replace(train_data=train)
+            fit = hvi.solve(prob, SOLVER, key=seed)
+            state = fit.probo.state
             held = [hvi.score(0, fit, later, sites="fitted", over=k).coverage for k in (1, 100)]
             found.append([np.any(state.likelihood_weights != 1), bool(state.model_error), *held])
         print(f"| {n_site} x {n_row} | {' | '.join(f'{a:.1%}' for a in np.mean(found, axis=0))} |")
 
 
-def saturating(theta: dict, x: dict) -> np.ndarray:
-    return theta["a"] * x["x"] / (theta["k"] + x["x"])
+def saturating_problem(data: hvi.SiteData) -> hvi.HybridProblem:
+    return hvi.HybridProblem(
+        f=lambda theta, x: theta["a"] * x["x"] / (theta["k"] + x["x"]),
+        train_data=data,
+        theta_M={"a": 1.0},
+        theta_P={"k": 1.0},
+        priors=dict.fromkeys("ak", dist.LogNormal(0, 0.5)),
+    )
 
 
 if __name__ == "__main__":

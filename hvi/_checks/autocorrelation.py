@@ -10,7 +10,9 @@ from hvi._checks.series import Series, centred, in_order, of_series, series_in
 from hvi._data.batch import site_sample
 from hvi._devices.placement import host_places
 from hvi._errors import AutocorrelationWarning
+from hvi._guide.approximations import has_site_effects
 from hvi._problem.problem import HybridProblem
+from hvi._problem.weights import is_weighted
 
 _LEAST_SERIES = 20  # observations; a correlation from fewer is mostly noise
 _MOST_SITES = 64  # enough for the median of their correlations
@@ -55,7 +57,9 @@ class Autocorrelation(Inspection):
 
     def findings(self, fit: Examined) -> Iterator[Finding]:
         prob = fit.prob
-        if prob.likelihood_weight != 1:
+        # Messages always derive the weights that are "auto". A brief fit by gradients may not have.
+        were_derived = prob.likelihood_weight == "auto" and has_site_effects(prob.model.guide)
+        if were_derived or is_weighted(prob.built, prob.likelihood_weight):
             return
         rho = max((rho for _, rho, _ in _typical(prob, series_in(prob))), default=0.0)
         if rho >= _STRONG:

@@ -207,7 +207,7 @@ def _with_first_weights(prob: HybridProblem, solver: Solver, online: bool) -> Hy
         return prob
     if online and is_asked_for(prob.likelihood_weight):
         raise ValueError('likelihood_weight="auto" needs stored sites. Give it a number.')
-    if _derives_weights(prob, solver, online):
+    if _derives_weights(prob, solver, online) and prob.state.likelihood_weights is not None:
         return prob
     ones = as_stored(np.ones(prob.n_site), prob.model.observations)
     return with_state(prob, likelihood_weights=ones)
@@ -221,8 +221,14 @@ def _derives_weights(prob: HybridProblem, solver: Solver, online: bool) -> bool:
 def _piloted(
     prob: HybridProblem, solver: Solver, particles: Particles, seed: Seed, epochs: int | None
 ) -> HybridProblem:
-    """For a fit by gradients of so many `epochs`: with the likelihood weights of a short one."""
+    """For a fit by gradients of so many `epochs`: with the likelihood weights of a short one.
+
+    Unless the weights were asked for, a fit that is shorter still keeps those that it has.
+    """
     feed = stored_feed(prob, particles, seed)
+    is_brief = epochs is not None and epochs * feed.shuffle.per_epoch < _PILOT_STEPS
+    if is_brief and not is_asked_for(prob.likelihood_weight):
+        return prob
     epochs = max(
         _PILOT_STEPS // feed.shuffle.per_epoch, min(epochs or _PILOT_EPOCHS, _PILOT_EPOCHS)
     )

@@ -119,7 +119,7 @@ def test_cosore_names_the_rows_that_the_likelihood_rules_out(shared):
 @pytest.mark.slow
 def test_cosore_fits_once_filtered(shared):
     prob = real_problems.cosore(shared, lambda days: days.tsoil_c.notna() & (days.suspect == 0))
-    fit = hvi.solve(prob, SOLVER, key=0)
+    fit = hvi.solve(prob.replace(likelihood_weight=1), SOLVER, key=0)
     assert fit.info.converged
     assert fit.info.skipped_steps == 0
     assert_allclose(fit.theta_P["sd"], 0.456, rtol=0.02)  # least squares, site by site
