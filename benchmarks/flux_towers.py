@@ -28,7 +28,8 @@ def main() -> None:
         sys.exit(f"Skipped: {TASK} is absent.")
     task = runpy.run_path(str(TASK))
     train, later, new = task["split"]()
-    options = {"approx": hvi.MeanHVIApproximation()} if args.covariates_only else {}
+    plain = {"approx": hvi.MeanHVIApproximation(), "likelihood_weight": 1, "model_error": None}
+    options = plain if args.covariates_only else {}
 
     began = time.perf_counter()
     fit = hvi.solve(task["problem"](train, **options), hvi.HybridPosteriorSolver(), key=args.key)

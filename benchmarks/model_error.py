@@ -138,7 +138,8 @@ def soils(options: argparse.Namespace) -> None:
         days = hvi.score(1, fitted, test, sites="fitted")
         years = hvi.score(1, fitted, test, sites="fitted", over="year")
         print(
-            f"{title}: CRPS {days.crps:.4f}; days {days.coverage:.1%}, years {years.coverage:.1%}"
+            f"{title}: RMSE {days.rmse:.3f}, CRPS {days.crps:.4f}; "
+            f"days {days.coverage:.1%}, years {years.coverage:.1%}"
         )
 
 

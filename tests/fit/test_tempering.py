@@ -101,9 +101,8 @@ def test_many_short_series_with_a_right_likelihood_are_left_alone(distribution, 
 
 def test_a_brief_fit_by_gradients_has_no_pilot_by_default():
     prob = problem(train_data=series(0.8), approx=hvi.MeanHVIApproximation(), g=None)
-    assert np.all(
-        quietly(hvi.solve, prob, SOLVER, key=0, epochs=2).probo.state.likelihood_weights == 1
-    )
+    state = quietly(hvi.solve, prob, SOLVER, key=0, epochs=2).probo.state
+    assert np.all(state.likelihood_weights == 1)
 
 
 def test_a_point_fit_has_weights_of_one_by_default():
