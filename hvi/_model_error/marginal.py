@@ -23,7 +23,7 @@ from hvi._types import Array, Scalar
 Values: TypeAlias = Float[Array, "*value"]
 Features: TypeAlias = Float[Array, "feature ..."]
 
-_N_UNIT = 8  # each is worked out for every number that is drawn; more gained nothing on rivers
+_N_UNIT = 8  # each is worked out for every number that is drawn, so there are few
 _LOW = 0.02  # of a series' magnitude; predictions below it are all alike
 _FLAT = 1e-3  # the same for its sd, so that a constant prediction has a level
 _LOG_TAIL = 0.7  # the bound of log(tail): errors grow with at most the square of their score
