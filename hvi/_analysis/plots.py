@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import math
 from collections.abc import Sequence
 from types import ModuleType
@@ -33,9 +32,10 @@ _NEEDS_DRAWS = "This plot needs draws. Use hvi.predict_hvi or hvi.sample_posteri
 def pyplot() -> ModuleType:
     """Matplotlib's, which is optional and slow to import."""
     try:
-        return importlib.import_module("matplotlib.pyplot")
+        from matplotlib import pyplot as module
     except ImportError as error:
         raise ImportError("Plots need Matplotlib. Install it: pip install matplotlib") from error
+    return module
 
 
 def grid(
