@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, SupportsIndex
 
 _PASSED_OVER = (__file__.removesuffix("_errors.py"), contextlib.__file__)
@@ -59,3 +59,12 @@ def require_choice(name: str, value: object, choices: tuple[Any, ...]) -> None:
     """Raise if `value` is not one of `choices`."""
     if value not in choices:
         raise ValueError(f"{name} must be one of {listing(choices)}, got {value!r}.")
+
+
+def no_such_name(function: str, error: KeyError, **holds: Collection[str]) -> ValueError:
+    """The error for a user's function that has asked one of its dicts for what none `holds`."""
+    known = [f"{name} holds {listing(keys, 30) or 'nothing'}" for name, keys in holds.items()]
+    return ValueError(
+        f"{function} asks for {error}, which does not exist. {'; '.join(known)}. Add it, or "
+        "correct the name."
+    )

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from hvi._analysis.plots import BLUE, GREY, PLAIN, chosen, grid, label
-from hvi._analysis.summary import some_sites
+from hvi._data.batch import site_sample
 from hvi._data.site_data import SiteData
 from hvi._devices.placement import host
 from hvi._errors import require_count
@@ -68,7 +68,7 @@ def _varied(
 ) -> Iterator[_Varied]:
     source = select(prob, data, "new", runs_model=False).data
     columns = _columns(prob)
-    sample = prob.schema.match(source.load(some_sites(source.n_site, _SITES)))
+    sample = prob.schema.match(source.load(site_sample(source.n_site, _SITES)))
     xM = np.where(np.isnan(sample.xM), np.asarray(prob.state.x_mean), sample.xM)
     for name in chosen("covariates", covariates, list(columns)):
         values: Any = prob.schema.categories.get(name)
@@ -230,7 +230,7 @@ def plot_covariate_effects(
     draws = posterior_draws(0, problem, _DRAWS) if has_population(problem) else None
     estimates = None
     if draws is not None and data is None:
-        sites = some_sites(problem.n_site, _SITES)
+        sites = site_sample(problem.n_site, _SITES)
         estimates = predict_point_hvi(problem, i_sites=sites).theta_M
     for j, varied in enumerate(each):
         effect = _at_centre(problem, varied) if draws is None else _drawn(problem, varied, draws)

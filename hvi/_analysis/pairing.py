@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Shaped
 
-from hvi._analysis.periods import Periods, by_period
+from hvi._analysis.periods import PeriodRows, Periods
 from hvi._analysis.spread import Draws, Spread, Values, spread_of, with_lead
 from hvi._data.arrays import Ids, streams_of
 from hvi._data.batch import counted
@@ -206,7 +206,7 @@ def paired_over(pred: Prediction, data: SiteData, periods: Periods, how: str) ->
             )
         period = periods.of_rows(name, dates_of(output), stream.y_o.shape[1], pred.warm_up)
         counted = ~np.isnan(stream.y_o) & ~np.isnan(period)
-        totals = functools.partial(by_period, period=period, counted=counted, how=how)
+        totals = functools.partial(PeriodRows.of(period, counted).by_site, how=how)
         y_rep = None if stream.y_rep is None else totals(stream.y_rep)
         streams[name] = Paired(totals(stream.y_o), totals(stream.y), y_rep, stream.spread)
     return streams

@@ -128,18 +128,13 @@ class PeriodRows(NamedTuple):
         totals = reduce.reduceat(values[..., self.site, self.row], self.starts, -1, dtype=float)
         return totals / self.counts if how == "mean" else totals
 
-
-def by_period(
-    values: Float[np.ndarray, "... site obs"],
-    period: Shaped[np.ndarray, "*site obs"],
-    counted: Bool[np.ndarray, "site obs"],
-    how: str,
-) -> Float[np.ndarray, "... site period"]:
-    """Over the `counted` rows. Each site's periods that have any come first, and then NaN."""
-    rows = PeriodRows.of(period, counted)
-    sites = rows.site[rows.starts]
-    places = np.arange(len(sites)) - np.searchsorted(sites, sites)
-    result = np.full((*values.shape[:-1], places.max(initial=0) + 1), np.nan)
-    if len(sites):
-        result[..., sites, places] = rows.reduced(values, how)
-    return result
+    def by_site(
+        self, values: Float[np.ndarray, "... site obs"], how: str
+    ) -> Float[np.ndarray, "... site period"]:
+        """The same, with each site's pieces first, and then NaN."""
+        sites = self.site[self.starts]
+        places = np.arange(len(sites)) - np.searchsorted(sites, sites)
+        result = np.full((*values.shape[:-1], places.max(initial=0) + 1), np.nan)
+        if len(sites):
+            result[..., sites, places] = self.reduced(values, how)
+        return result

@@ -12,7 +12,8 @@ from jaxtyping import Float, Int
 
 from hvi._analysis.pairing import Paired, on_host, paired, require_prediction, site_ids
 from hvi._analysis.spread import Spread, spread_of
-from hvi._analysis.summary import require_level, some_sites
+from hvi._analysis.summary import require_level
+from hvi._data.batch import site_sample
 from hvi._data.site_data import SiteData
 from hvi._errors import listing, require_count, warn
 from hvi._jax.settings import own_settings
@@ -128,7 +129,7 @@ def plot_loss(fit: Fit) -> Figure:
     _trace(whole, steps, losses)
     _trace(late, steps[len(steps) // 2 :], losses[len(steps) // 2 :])
     if len(skipped):
-        at = skipped[some_sites(len(skipped), _MOST_DOTS)]
+        at = skipped[site_sample(len(skipped), _MOST_DOTS)]
         place = whole.get_xaxis_transform()
         whole.plot(at, np.full(len(at), 0.02), "|", color=ORANGE, transform=place, label="skipped")
         whole.legend(frameon=False)
@@ -192,7 +193,7 @@ def plot_pairs(
             ax.set_yticks([])
             ax.spines["left"].set_visible(False)
         else:
-            shown = some_sites(len(x), _MOST_DOTS)
+            shown = site_sample(len(x), _MOST_DOTS)
             _dots(ax, x[shown], y[shown])
             ax.tick_params(labelleft=j == 0)
         ax.tick_params(axis="x", labelrotation=45)
@@ -218,7 +219,7 @@ def plot_sd_vs_mean(pred: Prediction, *, pars: Sequence[str] | None = None) -> F
     if not theta.sizes["par"]:
         raise ValueError("A pooled model has no site parameters. hvi.plot_pairs shows the globals.")
     names = chosen("pars", pars, theta.coords["par"].tolist())
-    theta = theta.isel(site=some_sites(theta.sizes["site"], _MOST_DOTS))
+    theta = theta.isel(site=site_sample(theta.sizes["site"], _MOST_DOTS))
     figure, axes = _panels(len(names), "Choose pars.")
     for ax, name in zip(axes, names, strict=True):
         values = on_host(theta.sel(par=name))
@@ -237,7 +238,7 @@ def _streams(
     shown, known = {}, paired(pred, data)
     for name in chosen("streams", streams, list(known)):
         _, usable = known[name].predicted()
-        shown[name] = known[name].at(*np.argwhere(usable)[some_sites(int(usable.sum()), most)].T)
+        shown[name] = known[name].at(*np.argwhere(usable)[site_sample(int(usable.sum()), most)].T)
     return shown
 
 

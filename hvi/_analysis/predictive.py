@@ -11,9 +11,9 @@ from jaxtyping import Bool, Float, Int, Shaped
 from hvi._analysis.pairing import interval
 from hvi._analysis.plots import BLUE, GREY, ORANGE, PLAIN, add_legend, chosen, grid, label
 from hvi._analysis.series import label_time
-from hvi._analysis.summary import require_level, some_sites
+from hvi._analysis.summary import require_level
 from hvi._data.arrays import streams_of
-from hvi._data.batch import counted
+from hvi._data.batch import counted, site_sample
 from hvi._data.schema import without_series
 from hvi._data.site_data import SiteData
 from hvi._devices.movers import GDevs
@@ -134,7 +134,7 @@ def _observed(
     """Up to `most` of the values after the warm-up that have a place on the axis."""
     x = np.broadcast_to(axis.values, y_o.shape)
     site, row = np.nonzero(counted(y_o, warm_up) & ~np.isnan(x))
-    kept = some_sites(len(site), most)
+    kept = site_sample(len(site), most)
     kept = kept[np.argsort(x[site[kept], row[kept]], kind="stable")]
     site = site[kept]
     row = row[kept]
@@ -298,7 +298,7 @@ def _draw_stream(
     if is_binary:  # its quantiles are 0 or 1, and say next to nothing
         shares = None
         titles = ["share of ones"]
-    shown = some_sites(len(observed.y), _MOST_DOTS)
+    shown = site_sample(len(observed.y), _MOST_DOTS)
     dots: dict[str, Any] = {"markersize": 2.5, "markeredgewidth": 0, "alpha": 0.4, "zorder": 0}
     ax.plot(observed.x[shown], observed.y[shown], "o", color=GREY, label="observations", **dots)
     curves = _curves(observed, replicates, is_time, shares)
@@ -310,7 +310,7 @@ def _draw_stream(
 def _sample_of_sites(selection: Selection) -> Selection:
     n_row = sum(y_o.shape[1] for y_o in streams_of(selection.data.y_o).values())
     most = int(np.clip(_MOST_ROWS // n_row, _FEWEST_SITES, _MOST_SITES))
-    return selection.of(some_sites(len(selection), most))
+    return selection.of(site_sample(len(selection), most))
 
 
 def _source(prob: HybridProblem) -> str:

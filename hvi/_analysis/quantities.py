@@ -12,11 +12,10 @@ from jaxtyping import Bool, Float, Int, Shaped
 
 from hvi._analysis.periods import PeriodRows
 from hvi._analysis.quantity_code import Offer, Shapes, SiteFunction, trace_quantity
-from hvi._data.batch import cast, padded
+from hvi._data.batch import cast, padded, power_of_two_from
 from hvi._data.schema import without_series
 from hvi._errors import listing
 from hvi._model.parameters import Layout
-from hvi._predict.evaluate import power_of_two_from
 from hvi._predict.outputs import Results
 from hvi._predict.selection import Chunk, Selection
 from hvi._types import Array, Arrays

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvi._errors import listing
+from hvi._errors import listing, no_such_name
 from hvi._jax.arrays import UNTRACEABLE
 from hvi._model.process import named_states
 from hvi._predict.selection import Selection
@@ -140,11 +140,7 @@ def _traced(
     try:
         result = jax.eval_shape(lambda: call(y, theta, x))
     except KeyError as error:
-        raise ValueError(
-            f"quantity asks for {error.args[0]!r}, which does not exist. y holds {listing(y, 30)}; "
-            f"theta holds {listing([*theta, *fixed], 30)}; x holds {listing(x, 30) or 'nothing'}. "
-            "Use one of these names."
-        ) from error
+        raise no_such_name("quantity", error, y=y, theta=[*theta, *fixed], x=x) from error
     except AttributeError as error:
         if not isinstance(error.obj, Mapping):
             raise

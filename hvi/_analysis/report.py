@@ -22,11 +22,12 @@ from hvi._analysis.plots import plot_calibration, plot_observed_vs_predicted, py
 from hvi._analysis.predictive import plot_predictive
 from hvi._analysis.scores import predict_observations, score
 from hvi._analysis.series import plot_series
-from hvi._analysis.summary import some_sites, summary
+from hvi._analysis.summary import summary
 from hvi._analysis.tables import Table, as_html
 from hvi._checks.replicates import sample_of
 from hvi._checks.series import series_in
 from hvi._data.arrays import streams_of
+from hvi._data.batch import site_sample
 from hvi._data.site_data import SiteData
 from hvi._data.splits import as_dates, labels_of
 from hvi._devices.movers import GDevs
@@ -122,7 +123,7 @@ class _Report:
 
     @property
     def _sites(self) -> np.ndarray:
-        return some_sites(self.prob.n_site, _MOST_SITES)
+        return site_sample(self.prob.n_site, _MOST_SITES)
 
     @property
     def _streams(self) -> list[str]:
@@ -231,7 +232,7 @@ class _Report:
         prob = self.prob
 
         def scored(data: SiteData | None, over: str | None = None) -> str:
-            at = self._sites if data is None else some_sites(data.n_site, _MOST_SITES)
+            at = self._sites if data is None else site_sample(data.n_site, _MOST_SITES)
             scores = score(
                 self.key, prob, data, i_sites=at, over=over, n_sample_pred=_N_DRAW, gdevs=self.gdevs
             )

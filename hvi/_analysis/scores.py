@@ -15,13 +15,12 @@ from hvi._data.site_data import SiteData
 from hvi._devices.movers import GDevs
 from hvi._errors import require_count
 from hvi._jax.settings import own_settings
-from hvi._objective.loss import Mode, Objective
-from hvi._predict.outputs import Wanted, labelled
-from hvi._predict.predict import predict_hvi, predict_point_hvi, selection_predictor
+from hvi._predict.outputs import labelled
+from hvi._predict.predict import observations_predictor, predict_hvi, predict_point_hvi
 from hvi._predict.selection import NEW, observed_selection
 from hvi._predict.summaries import unpadded
 from hvi._problem.problem import HybridProblem
-from hvi._problem.results import Fit, Prediction, problem_of
+from hvi._problem.results import Fit, Prediction
 from hvi._types import Indices, Key
 
 _NUMBERS_AT_ONCE = 1 << 20  # draws of observations that one core scores
@@ -136,21 +135,11 @@ def score(
         >>> rmse, coverage = scores.rmse, scores.coverage
         >>> nse = hvi.score(0, prob, prob.test_data, by="site").nse.sel(site=3)
     """
-    problem, tally = problem_of(prob), tally_for(by, require_level(level))
+    tally = tally_for(by, require_level(level))
     n_draw = require_count("n_sample_pred", n_sample_pred, 2)
     pairs = pairing_for(over, how)
-    selection = observed_selection(problem, data, sites, i_sites)
-    is_point = problem.state.stage == "point"
-    streams = problem.schema.streams if problem.model.process.has_state else None
-    predictor = selection_predictor(
-        key,
-        selection,
-        1 if is_point else n_draw,
-        gdevs=gdevs,
-        kind=Mode if is_point else Objective,
-        noise=problem.model.can_draw and not is_point,
-        wanted=Wanted(streams),
-    )
+    selection = observed_selection(prob, data, sites, i_sites)
+    predictor = observations_predictor(key, selection, n_draw, gdevs)
 
     def pieces() -> Iterator[dict[str, Paired]]:
         for chunk, results in predictor:

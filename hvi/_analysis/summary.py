@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from hvi._analysis.tables import Table, as_html, as_text
-from hvi._data.batch import Batch
+from hvi._data.batch import Batch, site_sample
 from hvi._devices.placement import host
 from hvi._guide.families import Gaussian, Normal
 from hvi._guide.guide import Guide
@@ -117,13 +117,6 @@ def require_level(level: object) -> float:
     return float(level)
 
 
-def some_sites(n_site: int, most: int) -> np.ndarray:
-    """The sorted positions of all sites, or of a fixed random sample of `most`."""
-    if n_site <= most:
-        return np.arange(n_site)
-    return np.sort(np.random.default_rng(0).choice(n_site, most, replace=False))
-
-
 def _site_values(
     guide: Guide, values: Values, batch: Batch
 ) -> tuple[Array, Array, Array, Array | None]:
@@ -217,7 +210,7 @@ def _drawn_sites(prob: HybridProblem) -> dict[str, Float[np.ndarray, "draw site"
     """Omega, the network and shared effects can hold most of a site's uncertainty."""
     layout = prob.model.pars.M
     n_site = np.clip(_NUMBERS_AT_ONCE // (_DRAWS * len(layout) ** 2), *_DRAWN_SITES)
-    at = some_sites(prob.n_site, int(n_site))
+    at = site_sample(prob.n_site, int(n_site))
     state = drawn_state(0, prob, _DRAWS)
     guide = prob.model.guide.for_prediction(state)
     values = Values(prob.built.weights, prob.built.frozen, guide.q_of(state))
@@ -240,7 +233,7 @@ def _sites(
     prob: HybridProblem, tails: list[float], stats: list[str]
 ) -> tuple[LabelledArray, LabelledArray | None]:
     pars, rows = prob.model.pars.M, []
-    batch = _batch_at(prob, some_sites(prob.n_site, MOST_SITES))
+    batch = _batch_at(prob, site_sample(prob.n_site, MOST_SITES))
     read = _run_once(prob, _site_values, prob.model.guide, values_of(prob), batch)
     predicted, centre, steps, omega = read
     for p, at in pars.spans:

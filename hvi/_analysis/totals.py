@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
@@ -19,22 +18,18 @@ from hvi._data.splits import as_dates
 from hvi._data.trials import padding_of
 from hvi._devices.memory import host_memory
 from hvi._devices.movers import GDevs
-from hvi._devices.placement import fetch, require_room
+from hvi._devices.placement import require_room
 from hvi._errors import DataWarning, NonFiniteWarning, listing, require_count, warn
 from hvi._jax.settings import own_settings
 from hvi._labelled import LabelledArray
-from hvi._predict.evaluate import even_width
 from hvi._predict.outputs import Results, Wanted
-from hvi._predict.predict import Predictor, by_site, warn_of_unfitted_values
+from hvi._predict.predict import Predictor, warn_of_unfitted_values
 from hvi._predict.selection import NEW, Chunk, Selection, select
+from hvi._predict.summaries import unpadded
 from hvi._problem.problem import HybridProblem
 from hvi._problem.results import Fit
 from hvi._raster import require_same_cells
 from hvi._types import Key
-
-# The most that a chunk's results take on a CPU. Each core holds a few copies of them on their way,
-# and wider chunks are no faster there.
-_CHUNK_BYTES = 8 << 20
 
 
 class _Pieces(NamedTuple):
@@ -237,14 +232,9 @@ def _results(
     predictor = Predictor(
         request.key, selection, n_draw, request.gdevs, noise=request.noise, wanted=wanted
     )
-    if predictor.objective.places.P.platform == "cpu":
-        most = max(_CHUNK_BYTES // predictor.site_bytes, 1)
-        predictor.width = even_width(selection, predictor.objective, min(most, predictor.width))
     for chunk, padded in predictor:
         y = padded.y | (padded.y_rep or {})
-        results = fetch(padded._replace(y=y, y_rep=None, end=None))
-        own = jax.tree.map(lambda a, n=chunk.n_site: a[:n_draw, :n], by_site(results))
-        yield chunk, own._replace(theta_P=results.theta_P[:n_draw])
+        yield chunk, unpadded(padded._replace(y=y, y_rep=None, end=None), n_draw, chunk.n_site)
 
 
 def _totals(

@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from hvi._checks.series import ByDirection, ByRow, Series, in_order
-from hvi._data.domain import SECONDS_PER_DAY
+from hvi._data.domain import SECONDS_PER_DAY, median_steps
 from hvi._model_error.marginal import Level, features, heights
 from hvi._model_error.residuals import Residuals
 from hvi._problem.problem import HybridProblem
@@ -109,9 +109,7 @@ def _steps(series: Series) -> Float[np.ndarray, " site"]:
     if series.times is None:
         return np.full(len(series.seen), np.nan)
     steps = np.diff(np.sort(series.clock, axis=1), axis=1)
-    steps = np.sort(np.where(steps > 0, steps, np.nan), axis=1)
-    middle = np.sum(steps > 0, axis=1, keepdims=True) // 2
-    return np.take_along_axis(steps, middle, axis=1)[:, 0]
+    return median_steps(np.where(steps > 0, steps, np.nan))
 
 
 def residuals_of(series: Series, without: LeftOut) -> Residuals:

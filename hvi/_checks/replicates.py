@@ -5,21 +5,23 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Float, Int
 
 from hvi._checks.finding import Examined, Finding, Inspection
 from hvi._data.arrays import Ids, streams_of
 from hvi._data.batch import counted, site_sample
+from hvi._devices.placement import fetch
 from hvi._errors import listing
-from hvi._predict.predict import predict_hvi
+from hvi._predict.predict import observations_predictor
+from hvi._predict.selection import select
 from hvi._problem.problem import HybridProblem, with_state
 
 # The sample has about so many observations, within these numbers of sites. It is held in memory.
 _MOST_VALUES = 100_000
 _FEWEST_SITES = 8
 _MOST_SITES = 256
+_N_DRAW = 200  # as in a prediction by default, whose compiled code then serves both
 
 _LEVEL = 0.9  # of the intervals
 _LEAST_COVERAGE = 0.8  # a share above this is near enough to the level, however sure it is
@@ -56,20 +58,24 @@ def sample_of(prob: HybridProblem) -> Int[np.ndarray, " site"]:
     )
 
 
-def replicates(fit: Examined) -> Replicates:
-    prob = fit.prob
-    data = prob.require_data()
-    at = sample_of(prob)
-    prob = with_state(prob, model_error={})  # learned errors must hide no misfit
-    pred = predict_hvi(fit.key, prob, i_sites=at, noise=prob.model.can_draw, gdevs=fit.gdevs)
+def replicated(fit: Examined, prob: HybridProblem) -> Replicates:
+    """Those of `prob`, which is the fit's problem or a variant of it."""
+    selection = select(prob, i_sites=sample_of(prob))
+    predictor = observations_predictor(fit.key, selection, _N_DRAW, fit.gdevs)
+    results = fetch(predictor.whole())
     streams = {}
     if prob.model.can_draw:
-        for name, y_o in streams_of(data.load(at).y_o).items():
-            drawn = pred.y_rep[name] if isinstance(pred.y_rep, Mapping) else pred.y_rep
-            y_rep = np.asarray(jax.device_get(drawn.data)).reshape(-1, *y_o.shape)
-            usable = counted(y_o, pred.warm_up) & np.isfinite(y_rep).all(axis=0)
+        for name, y_o in streams_of(selection.chunk(0, len(selection)).data.y_o).items():
+            drawn = results.y_rep[name] if isinstance(results.y_rep, Mapping) else results.y_rep
+            y_rep = drawn.reshape(-1, *y_o.shape)
+            usable = counted(y_o, prob.model.process.warm_up) & np.isfinite(y_rep).all(axis=0)
             streams[name] = Stream(np.where(usable, np.asarray(y_o, float), np.nan), y_rep)
-    return Replicates(prob.site_ids[at], streams, np.asarray(jax.device_get(pred.theta_P.data)))
+    return Replicates(selection.site_ids, streams, results.theta_P)
+
+
+def replicates(fit: Examined) -> Replicates:
+    """By the likelihood alone, so that learned errors hide no misfit."""
+    return replicated(fit, with_state(fit.prob, model_error={}))
 
 
 class LowCoverage(Inspection):

@@ -24,7 +24,6 @@ from hvi._jax.loops.blocks import VECTOR
 from hvi._jax.random import key_of, normals_at, seed_of, seeds_at
 from hvi._jax.static import program
 from hvi._jax.trailing import map_trailing
-from hvi._jax.tuning import tile_options
 from hvi._model.parameters import Zeta
 from hvi._model.process import Result
 from hvi._model_error.learned import FEWEST
@@ -232,16 +231,16 @@ def _of_series(work: Work[T], selection: Selection, places: Places) -> Iterator[
     values = guide.put(values_of(prob), objective.places.M)
     n_point = _FIRST_STEP + 2 * sum(_directions(guide))
     tiled = is_tiled(objective, selection.chunk(0, 2).batch, prob.n_site * n_point)
-    options = tile_options() if tiled else {}
-    compiled = objective.programs.jit(_at_points, objective, compiler_options=options)
 
     def sampler(chunk: Chunk) -> Drawn:
         return Drawn(_around(guide, values, objective.places.M.put(chunk.batch.for_M, BY_SITE)))
 
     def of(visit: Visit) -> list[T]:
         chunk = visit.chunk
+        compiled = visit.compiled(_at_points)
+        unweighted = visit.batch._replace(tempering=None)  # so that one program serves all weights
         with visit.naming_sites():
-            found = jax.device_get(compiled(visit.zeta, visit.batch, visit.ahead()))
+            found = jax.device_get(compiled(visit.zeta, unweighted, visit.ahead()))
 
         def of_part(part: slice) -> T:
             sites = selection.of(chunk.part).of(part)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,12 +11,11 @@ from scipy import special
 
 from hvi._checks.finding import Examined, Finding, Inspection
 from hvi._checks.left_out import MOST_PERIODS, left_out
-from hvi._checks.replicates import sample_of
+from hvi._checks.replicates import replicated, replicates, sample_of
 from hvi._checks.series import Series, of_series, series_in
-from hvi._data.arrays import streams_of
-from hvi._devices.placement import fetch, host_places
+from hvi._devices.placement import host_places
 from hvi._model_error.learned import FEWEST
-from hvi._predict.predict import predict_hvi
+from hvi._predict.model_error import errors_in_use
 
 _LEVEL = 0.9  # of the intervals
 _LEAST_COVERAGE = 0.75  # periods left out are harder than new ones, which a whole fit predicts
@@ -75,18 +74,15 @@ class NarrowTotals(Inspection):
                 found[name] = np.array([period, without.shift(series.change)])
             return found
 
-        at = sample_of(prob)
-        parts = list(of_series(work, prob, host_places(), at))
-        pred = predict_hvi(fit.key, prob, i_sites=at, noise=True, gdevs=fit.gdevs)
-        observed = streams_of(prob.require_data().load(at).y_o)
+        parts = list(of_series(work, prob, host_places(), sample_of(prob)))
+        sample = replicated(fit, prob) if errors_in_use(prob) else fit.once(replicates)
         remedy = "Add what the model lacks, and do not trust such intervals until then."
         if prob.model_error is None:
             remedy = 'Solve with model_error="auto", which learns the errors that last.'
         for name in names:
-            y_o = np.asarray(observed[name])
+            y_o, y_rep = sample.streams[name]
             period, shift = np.concatenate([part[name] for part in parts], axis=1)
-            drawn = pred.y_rep[name] if isinstance(pred.y_rep, Mapping) else pred.y_rep
-            y_rep = fetch(drawn.data).reshape(-1, *y_o.shape) + shift
+            y_rep = y_rep + shift
             period = np.where(np.isfinite(y_rep).all(axis=0), period, -1)
             for total in _TOTALS:
                 hits = total.hits(y_o, y_rep, period)

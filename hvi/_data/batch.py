@@ -153,6 +153,11 @@ def padded(count: int, width: int) -> Int[np.ndarray, " width"]:
     return np.minimum(np.arange(width), count - 1)
 
 
+def power_of_two_from(count: int) -> int:
+    """The least that is not below `count`. Padded to that, few counts need a program each."""
+    return 1 << (count - 1).bit_length()
+
+
 def parts(count: int, width: int) -> Iterator[slice]:
     """`count` positions, `width` at a time."""
     return (slice(start, min(start + width, count)) for start in range(0, count, width))

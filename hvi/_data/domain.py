@@ -165,10 +165,16 @@ def _seconds_of(data: SiteData) -> Float[np.ndarray, "site obs"] | None:
     return max(dated, key=lambda a: a.shape[1], default=None)
 
 
+def median_steps(steps: Float[np.ndarray, "site step"]) -> Float[np.ndarray, " site"]:
+    """The upper median of each site's that are not NaN."""
+    middle = np.sum(~np.isnan(steps), axis=1, keepdims=True) // 2
+    return np.take_along_axis(np.sort(steps, axis=1), middle, axis=1)[:, 0]
+
+
 def usual_steps(seconds: Float[np.ndarray, "site obs"]) -> Float[np.ndarray, " site"]:
     """Each site's median time step; NaN where its dates are too few, or not regular."""
     steps = np.diff(seconds, axis=1, append=np.nan)
     count = np.sum(~np.isnan(steps), axis=1)
-    median = np.take_along_axis(np.sort(steps, axis=1), count[:, None] // 2, axis=1)
+    median = median_steps(steps)[:, None]
     usual = (steps < UNEVEN * median) & (UNEVEN * steps > median)
     return np.where(usual.sum(axis=1) >= _REGULAR * count, median[:, 0], np.nan)

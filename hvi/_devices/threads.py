@@ -1,5 +1,6 @@
 """Putting Ctrl-C off, and running jobs on several threads: long ones under one Ctrl-C."""
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -7,7 +8,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, TypeVar
 
@@ -123,27 +124,48 @@ def _workers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(n_core(), thread_name_prefix="hvi-core")
 
 
-def on_cores(fn: Callable[[S], T], items: Sequence[S]) -> list[T]:
-    """`fn` of each item, side by side. It should be short, and spend its time in compiled code."""
-    if len(items) < 2:
-        return list(map(fn, items))
-    settings, errors = _settings_here(), np.geterr()
+def _for_a_worker(fn: Callable[[S], T]) -> Callable[[S], T]:
+    """`fn`, under the settings that JAX and NumPy have in this thread."""
+    settings = _settings_here()
+    errors = np.geterr()
 
     def work(item: S) -> T:
         with settings(), own_settings(), np.errstate(**errors):
             return fn(item)
 
-    return list(_workers().map(work, items))
+    return work
+
+
+def on_cores(fn: Callable[[S], T], items: Sequence[S]) -> list[T]:
+    """`fn` of each item, side by side. It should be short, and spend its time in compiled code."""
+    if len(items) < 2:
+        return list(map(fn, items))
+    return list(_workers().map(_for_a_worker(fn), items))
 
 
 def side_by_side(fn: Callable[[S], T], items: Iterator[S], count: int) -> Iterator[tuple[S, T]]:
-    """Each item with `fn` of it, made `count` at a time. The first goes alone, as it compiles."""
-    some = list(itertools.islice(items, 1))
-    while some:
-        results = on_cores(fn, some)
-        while some:
-            yield some.pop(0), results.pop(0)
-        some = list(itertools.islice(items, count))
+    """Each item with `fn` of it, in order. Up to `count` are under way or with the caller.
+
+    While the caller uses one result and makes the next item, the other cores go on working.
+    The first item goes alone, as it compiles.
+    """
+    for item in itertools.islice(items, 1) if count > 1 else items:
+        yield item, fn(item)
+    under_way: collections.deque[tuple[S, Future[T]]] = collections.deque()
+
+    def oldest() -> tuple[S, T]:
+        item, future = under_way.popleft()
+        return item, future.result()
+
+    try:
+        for item in items:
+            under_way.append((item, _workers().submit(_for_a_worker(fn), item)))
+            if len(under_way) == count:
+                yield oldest()
+        while under_way:
+            yield oldest()
+    finally:
+        wait([future for _, future in under_way])
 
 
 def run_jobs(job: Callable[[int], T], count: int, n_thread: int) -> dict[int, T | Exception]:

@@ -201,21 +201,21 @@ def _begun(
     return fit, Schedule(fit), [SkippedSteps(fit)]
 
 
-def _with_first_weights(prob: HybridProblem, solver: Solver, online: bool) -> HybridProblem:
-    """Under "auto", with weights of 1 where this fit derives none."""
-    if prob.likelihood_weight != "auto":
-        return prob
-    if online and is_asked_for(prob.likelihood_weight):
+def _derives_weights(prob: HybridProblem, solver: Solver, online: bool) -> bool:
+    """Whether this fit derives likelihood weights. Raise if it is asked to, and cannot."""
+    asked = is_asked_for(prob.likelihood_weight)
+    if online and asked:
         raise ValueError('likelihood_weight="auto" needs stored sites. Give it a number.')
-    if _derives_weights(prob, solver, online) and prob.state.likelihood_weights is not None:
+    by_default = not online and weighs_by_default(solver)
+    return (asked or by_default) and bool(weighted_streams(prob))
+
+
+def _with_first_weights(prob: HybridProblem, derived: bool) -> HybridProblem:
+    """Under "auto", with weights of 1, unless they will be `derived` from those that it has."""
+    if prob.likelihood_weight != "auto" or (derived and prob.state.likelihood_weights is not None):
         return prob
     ones = as_stored(np.ones(prob.n_site), prob.model.observations)
     return with_state(prob, likelihood_weights=ones)
-
-
-def _derives_weights(prob: HybridProblem, solver: Solver, online: bool) -> bool:
-    suited = not online and weighs_by_default(solver)
-    return (suited or is_asked_for(prob.likelihood_weight)) and bool(weighted_streams(prob))
 
 
 def _piloted(
@@ -335,8 +335,9 @@ def solve(
         prob = started_from(earlier, prob, seed)
     if prob.train_data is not None:
         prob = with_state(prob, domain=domain_of(prob.schema, prob.train_data))
+    derives_weights = _derives_weights(prob, solver, online)
     if epochs != 0:
-        prob = _with_first_weights(prob, solver, online)
+        prob = _with_first_weights(prob, derives_weights)
     places = places_for(prob, solver, gdevs) if simulator is None else places_of(gdevs)
     shares = shares_of(prob.model, None if online else prob.train_data, clusters, cluster_rep)
     feed: Feed | None = None
@@ -347,7 +348,7 @@ def solve(
         if online:
             feed = OnlineFeed(prob, particles, seed, simulator, n_site)
         else:
-            if epochs != 0 and _derives_weights(prob, solver, online):
+            if epochs != 0 and derives_weights:
                 prob = _piloted(prob, solver, particles, seed, epochs)
             feed = stored_feed(prob, particles, seed, shares)
     fit, ending, steering = _begun(prob, solver, particles, seed, epochs, feed)
@@ -411,7 +412,7 @@ def condition(
     errors = {k: one.at_new_sites(data.n_site) for k, one in prob.state.model_error.items()}
     state = dataclasses.replace(prob.state, rows={}, likelihood_weights=None, model_error=errors)
     new = rebuilt(prob, state, train_data=data, test_data=None, n_batch=None, g=prob.g)
-    new = _with_first_weights(new, solver, online=False)
+    new = _with_first_weights(new, derived=False)
     particles = particles_of(solver, new.model, places)
     fit, ending, steering = _begun(new, solver, particles, seed, None, None, sites_only=True)
     reason = run(fit, [SameFit(None), Progress(progress), ending, *steering])

@@ -24,20 +24,25 @@ def _rows(a: Array, start: int, stop: int, length: int) -> Array:
 def _spread(start: int, stop: int, length: int, _: None, bar: Array) -> tuple[Array]:
     source = np.arange(length, dtype=np.int32) - start
     inside = ((source >= 0) & (source < len(bar))).reshape(-1, *[1] * (bar.ndim - 1))
-    rows = jnp.asarray(bar).at[source.clip(0, len(bar) - 1)].get(mode="promise_in_bounds")
-    return (jnp.where(inside, rows, 0),)
+    taken = jnp.asarray(bar).at[source.clip(0, len(bar) - 1)].get(mode="promise_in_bounds")
+    return (jnp.where(inside, taken, 0),)
 
 
 _rows.defvjp(lambda a, start, stop, length: (a[start:stop], None), _spread)
 
 
+def rows(a: Array, start: int, stop: int) -> Array:
+    """`a[start:stop]`."""
+    return _rows(a, start, stop, len(a)) if jnp.issubdtype(a.dtype, np.floating) else a[start:stop]
+
+
 def sliced(eqn: Equation, a: Array) -> Array | None:
     """The result of a `slice`, if that takes many consecutive rows of numbers."""
     own, result = eqn.invars[0].aval, eqn.outvars[0].aval
-    whole_rows = own.ndim and own.shape[1:] == result.shape[1:] and own.dtype.kind == "f"
+    whole_rows = own.ndim and own.shape[1:] == result.shape[1:]
     if not whole_rows or result.shape[0] < _LONG or max(eqn.params["strides"] or [1]) > 1:
         return None
-    return _rows(a, eqn.params["start_indices"][0], eqn.params["limit_indices"][0], len(a))
+    return rows(a, eqn.params["start_indices"][0], eqn.params["limit_indices"][0])
 
 
 def convolved(eqn: Equation, series: Array, taps: Array) -> Array | None:
@@ -54,5 +59,5 @@ def convolved(eqn: Equation, series: Array, taps: Array) -> Array | None:
         jax.lax.pad(series[0, 0], series.dtype.type(0), widths),
         eqn.outvars[0].aval.shape[2],
     )
-    terms = (taps[0, 0, k : k + 1] * _rows(padded, k, k + n_row, len(padded)) for k in range(n_tap))
+    terms = (taps[0, 0, k : k + 1] * rows(padded, k, k + n_row) for k in range(n_tap))
     return functools.reduce(jnp.add, terms)[None, None]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +14,12 @@ from jaxtyping import Bool, Float, Int, UInt32
 
 from hvi._jax.random import normals_at
 from hvi._model_error.learned import FURTHEST_SCORE, PooledErrors, SiteErrors
-from hvi._model_error.marginal import Level, Marginal, features, heights
+from hvi._model_error.marginal import Level, Marginal, Shape, features, heights
 from hvi._model_error.through_time import Covariance, Lanes, Process, Rows, Terms
 from hvi._model_error.variances import N_TERM
 from hvi._types import Array, PyTree
 
+T = TypeVar("T")
 Seeds: TypeAlias = UInt32[Array, "2 a b"]
 
 N_CARRIED = 6 + (N_TERM + 2) * N_TERM  # the numbers of one lane in a `Carried`
@@ -176,25 +178,34 @@ def _ahead(y: Rows) -> Rows:
     return jnp.concatenate([y[1:], jnp.full_like(y[:1], np.nan)])
 
 
-@_longer_axis_last
-def drawn(pooled: PooledErrors, start: Carried, source: Source) -> tuple[Rows, Terms]:
-    """The errors at each row, and the terms after the last."""
+def _walked(
+    pooled: PooledErrors, start: Carried, source: Source, kept: Callable[[Lanes, Shape], T]
+) -> tuple[T, Terms]:
+    """What is `kept` of each row's free score and its shape, in order; and the last terms."""
     process = Process(pooled.scales, start.variances)
     y = source.in_order(source.y)
 
-    def step(carry: tuple[Terms, Array, Array], row: PyTree) -> tuple[PyTree, Lanes]:
+    def step(carry: tuple[Terms, Array, Array], row: PyTree) -> tuple[PyTree, T]:
         terms, before, now = carry
         place, lag, stamp, y_after = row
         after = heights(y_after, start.level)
         terms, score = process.step(terms, lag, _noise(pooled, source, place, stamp))
-        shape = pooled.marginal(features(before, now, after))
-        return (terms, now, after), start.size * shape.error(score)
+        return (terms, now, after), kept(score, pooled.marginal(features(before, now, after)))
 
     timeline = source.timeline
     first = start.terms, start.height, heights(y[0], start.level)
     rows = np.arange(len(y), dtype=np.uint32), timeline.lags, timeline.stamps, _ahead(y)
-    last, errors = jax.lax.scan(step, first, rows)
-    return source.in_rows(errors), last[0]
+    last, each = jax.lax.scan(step, first, rows)
+    return each, last[0]
+
+
+@_longer_axis_last
+def drawn(pooled: PooledErrors, start: Carried, source: Source) -> tuple[Rows, Terms]:
+    """The errors at each row, and the terms after the last."""
+    errors, terms = _walked(
+        pooled, start, source, lambda score, shape: start.size * shape.error(score)
+    )
+    return source.in_rows(errors), terms
 
 
 def _shapes(marginal: Marginal, level: Level, before: Rows, now: Rows, after: Rows) -> PyTree:
@@ -220,19 +231,10 @@ def filled(pooled: PooledErrors, start: Carried, source: Source, observed: Obser
     """The errors at each row, given those that are observed. The others are NaN."""
     process = Process(pooled.scales, start.variances)
     timeline = source.timeline
-    y = source.in_order(source.y)
     residuals, censored = map(source.in_order, observed)
-
-    def step(terms: Terms, row: PyTree) -> tuple[Terms, Lanes]:
-        place, lag, stamp = row
-        return process.step(terms, lag, _noise(pooled, source, place, stamp))
-
-    rows = np.arange(len(y), dtype=np.uint32), timeline.lags, timeline.stamps
-    scores = jax.lax.scan(step, start.terms, rows)[1]
-    shape = _shapes(pooled.marginal, start.level, _ahead(y[::-1])[::-1], y, _ahead(y))
+    scores, shape = _walked(pooled, start, source, lambda score, shape: (score, shape))[0]
     misses = _misses(shape.score(residuals / start.size[None]), scores, censored)
-    lags = jnp.asarray(timeline.lags).at[0].set(np.inf)
-    scores += process.smoothed(lags, misses, timeline.counted & jnp.isfinite(residuals))
+    scores += process.smoothed(timeline.lags, misses, timeline.counted & jnp.isfinite(residuals))
     return source.in_rows(start.size[None] * shape.error(scores))
 
 

@@ -17,6 +17,7 @@ from jax.scipy.special import log_ndtr
 from jaxtyping import Bool, Float
 from scipy import optimize
 
+from hvi._data.batch import power_of_two_from
 from hvi._jax.arrays import namespace
 from hvi._types import Array, Scalar
 
@@ -158,7 +159,7 @@ def fitted_marginal(
     read = read[:, kept]
     mean = read.mean(axis=1)
     sd = read.std(axis=1) + _FLAT
-    width = max(1 << (len(kept) - 1).bit_length(), _FEWEST_PADDED)
+    width = max(power_of_two_from(len(kept)), _FEWEST_PADDED)
     weights = (np.arange(width) < len(kept)) * min(n_effective / len(kept), 1)
     at = np.arange(width) % len(kept)
     sample = _Sample(

@@ -30,6 +30,22 @@ def _total(terms: Array) -> Array:
     return functools.reduce(jnp.add, terms)
 
 
+class Forecasts(NamedTuple):
+    """What the rows before say of each row's score.
+
+    Attributes:
+        expected: Its mean.
+        with_score: Its covariance with each term.
+        innovation: What it differs by from that mean.
+        precision: That of the innovation, or zero where nothing is seen.
+    """
+
+    expected: Rows
+    with_score: Float[Array, "row term a b"]
+    innovation: Rows
+    precision: Rows
+
+
 class Process(NamedTuple):
     """The time scales of the terms, and each lane's variances: of the white noise, then theirs."""
 
@@ -58,48 +74,44 @@ class Process(NamedTuple):
 
     def filtered(
         self, covariance: Covariance, lags: Rows, misses: Rows, seen: Bool[Array, "row a b"]
-    ) -> tuple[tuple[Terms, Covariance], tuple[Float[Array, "row term a b"], Rows]]:
+    ) -> tuple[tuple[Terms, Covariance], Forecasts]:
         """The Kalman filter of terms that start at zero with this covariance.
 
         Returns:
-            Their last mean and covariance. And at each row the gain, and the innovation over its
-            variance, which are zero where nothing is seen.
+            Their last mean and covariance, and the forecast of each row from those before it.
         """
 
         def step(
             belief: tuple[Terms, Covariance], row: tuple[Lanes, Lanes, Array]
-        ) -> tuple[tuple[Terms, Covariance], tuple[Terms, Lanes]]:
+        ) -> tuple[tuple[Terms, Covariance], Forecasts]:
             lag, miss, is_seen = row
             kept, renewed = self._carried(lag)
             mean = kept * belief[0]
             covariance = kept[:, None] * kept[None] * belief[1] + self._diagonal(renewed)
             with_score = _total(covariance)
             precision = jnp.where(is_seen, 1 / (_total(with_score) + self.variances[0]), 0)
-            weighed = precision * (jnp.where(is_seen, miss, 0) - _total(mean))
+            expected = _total(mean)
+            innovation = jnp.where(is_seen, miss, 0) - expected
             gain = with_score * precision[None]
-            after = mean + with_score * weighed[None], covariance - gain[:, None] * with_score[None]
-            return after, (gain, weighed)
+            after = mean + gain * innovation[None], covariance - gain[:, None] * with_score[None]
+            return after, Forecasts(expected, with_score, innovation, precision)
 
         start = jnp.zeros_like(covariance[0]), covariance
         return jax.lax.scan(step, start, (lags, misses, seen))
 
     def smoothed(self, lags: Rows, misses: Rows, seen: Bool[Array, "row a b"]) -> Rows:
-        """The mean of the terms' sum at each row, given all rows. The first lag is infinite.
+        """The mean of the terms' sum at each row, given all rows (Durbin and Koopman 2012, 4.4).
 
-        It is the fast state smoother of Durbin and Koopman (2012, section 4.6.2).
+        With a row's `Forecasts` m, c, v and p, and the pull r of all later rows on its terms:
+
+            pull = r + p (v - c'r),      mean = m + c'pull
         """
-        gains, weighed = self.filtered(self.stationary, lags, misses, seen)[1]
+        forecasts = self.filtered(self.stationary, lags, misses, seen)[1]
 
-        def backward(later: Terms, row: tuple[Lanes, Terms, Lanes]) -> tuple[Terms, Terms]:
-            lag, gain, innovation = row
-            pull = later + (innovation - _total(gain * later))[None]
-            return self._carried(lag)[0] * pull, pull
+        def backward(later: Terms, row: tuple[Lanes, Forecasts]) -> tuple[Terms, Lanes]:
+            lag, (expected, with_score, innovation, precision) = row
+            pull = later + (precision * (innovation - _total(with_score * later)))[None]
+            return self._carried(lag)[0] * pull, expected + _total(with_score * pull)
 
-        def forward(mean: Terms, row: tuple[Lanes, Terms]) -> tuple[Terms, Lanes]:
-            kept, renewed = self._carried(row[0])
-            mean = kept * mean + renewed * row[1]
-            return mean, _total(mean)
-
-        zeros: Terms = jnp.zeros_like(gains[0])
-        pulls = jax.lax.scan(backward, zeros, (lags, gains, weighed), reverse=True)[1]
-        return jax.lax.scan(forward, zeros, (lags, pulls))[1]
+        after_the_last: Terms = jnp.zeros_like(forecasts.with_score[0])
+        return jax.lax.scan(backward, after_the_last, (lags, forecasts), reverse=True)[1]

@@ -132,10 +132,11 @@ def linearised(
         pulled = np.moveaxis(by_site[..., at], -1, 0) @ slopes
         total += slopes[..., n:].reshape(-1, len(sds)).T @ pulled.reshape(-1, len(g.uncertain))
     total = np.nan_to_num(sds[:, None] * total * (g.n_site / len(g.sample)))
-    gains, axes = linalg.eigh(total[:, n:] * sds, subset_by_value=(_INFORMED, np.inf))
-    gains = gains[::-1]
+    gains, axes = linalg.eigh(total[:, n:] * sds, driver="evd")  # quicker than asking for a part
+    informed = np.flatnonzero(gains > _INFORMED)[::-1]
+    gains = gains[informed]
     # Rounding can flip an eigenvector, which must not change the draws of a key.
-    axes = axes[:, ::-1] * np.copysign(1, axes[:, ::-1].sum(axis=0))
+    axes = axes[:, informed] * np.copysign(1, axes[:, informed].sum(axis=0))
     response = axes @ ((gains / (1 + gains))[:, None] * (axes.T @ total[:, :n])) - total[:, :n]
     missing = len(sds) - len(gains)
     axes = np.pad(axes, ((0, 0), (0, missing)))

@@ -20,7 +20,7 @@ from hvi._guide.state import PopulationDraws, State, Structure
 from hvi._jax.random import seed_of
 from hvi._problem.alone import lacks_population
 from hvi._problem.features import regressor_of
-from hvi._problem.problem import HybridProblem, precision_of
+from hvi._problem.problem import HybridProblem, precision_of, with_state
 from hvi._problem.regression import Regressor
 from hvi._types import Key
 
@@ -96,8 +96,7 @@ def with_draws(prob: HybridProblem) -> HybridProblem:
     """`prob`, whose state holds draws of the population if it has one."""
     if prob.state.draws is not None or not has_population(prob):
         return prob
-    state = dataclasses.replace(prob.state, draws=_gaussian_draws(prob))
-    return prob.with_values(prob.built.weights, state)
+    return with_state(prob, draws=_gaussian_draws(prob))
 
 
 def drawn_state(key: Key, prob: HybridProblem, n_draw: int) -> State:

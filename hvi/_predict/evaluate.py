@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,22 +14,24 @@ import numpy as np
 from jaxtyping import UInt32
 
 from hvi._data.arrays import Ids
-from hvi._data.batch import BATCH_AXES, Batch, padded, site_bytes
+from hvi._data.batch import BATCH_AXES, Batch, padded, power_of_two_from, site_bytes
 from hvi._devices.placement import BY_SITE
 from hvi._guide.guide import Guide, LogTerms
 from hvi._guide.state import State, Values
 from hvi._jax.random import Stream, derive, normals, seed_of
 from hvi._jax.static import program
-from hvi._jax.tuning import draw_options
+from hvi._jax.tuning import draw_options, tile_options
 from hvi._model.parameters import ZETA_AXES, Zeta
 from hvi._objective.gradient import run_ahead
 from hvi._objective.loss import Objective, Terms, site_terms
+from hvi._objective.tiles import is_tiled
 from hvi._predict.draws import at_centre, drawn_state
 from hvi._predict.selection import Chunk, Selection
 from hvi._problem.failures import naming_sites
 from hvi._problem.problem import HybridProblem
 from hvi._types import Array, Arrays, Key, Scalar, Seed
 
+T = TypeVar("T")
 _CHUNK_BYTES = 32 << 20
 
 
@@ -72,9 +75,20 @@ class Visit(NamedTuple):
 
         return naming_sites(self.objective.model, arguments)
 
+    @property
+    def is_tiled(self) -> bool:
+        """Whether the process model's loops are so long that each core gets a visit of its own."""
+        return is_tiled(self.objective, self.chunk.batch, math.prod(self.zeta.shape))
+
+    def compiled(self, fn: Callable[..., T], *static: Hashable, **options: Any) -> Callable[..., T]:
+        """`fn(objective, *static, ...)`, as a program that runs the process model here."""
+        objective = self.objective
+        tuned = tile_options() if self.is_tiled else draw_options(objective.places.P.platform)
+        return objective.programs.jit(fn, objective, *static, compiler_options=tuned, **options)
+
     def terms(self) -> Terms:
         """Stage P's terms for each (draw, site), padding included."""
-        compiled = self.objective.programs.jit(site_terms, self.objective)
+        compiled = self.compiled(site_terms)
         with self.naming_sites():
             return jax.block_until_ready(compiled(self.zeta, self.batch, self.ahead()))
 
@@ -123,11 +137,6 @@ def even_width(selection: Selection, objective: Objective, most: int) -> int:
     if objective.model.process.traceable:
         width = min(power_of_two_from(width), most)
     return objective.places.padded(width, "sites")
-
-
-def power_of_two_from(count: int) -> int:
-    """The least that is not below `count`."""
-    return 1 << (count - 1).bit_length()
 
 
 def _draw_numbers(objective: Objective, n_draw: int) -> UInt32[np.ndarray, " draw"]:

@@ -25,13 +25,14 @@ from hvi._jax.static import program
 from hvi._model.parameters import ZETA_AXES
 from hvi._objective.loss import Objective
 from hvi._objective.tiles import is_tiled
-from hvi._predict.evaluate import Drawn, Visit, chunk_width, visit_at
+from hvi._predict.evaluate import Drawn, Visit, chunk_width, even_width, visit_at
 from hvi._predict.selection import Chunk, Selection
 from hvi._problem.alone import takes_users_priors, with_true_priors
 from hvi._types import Arrays
 
 _WIDE_EVERY, _WIDER = 4, 1.5
 _COPIES = 2  # of all the ratios of a chunk, that a caller holds
+_KEPT_BYTES = 16 << 20  # of those; wider chunks are no quicker
 ROUND = 2 * _WIDE_EVERY  # so many draws in a row hold the whole mixture, in opposite pairs
 
 
@@ -79,6 +80,17 @@ def _ratios(visit: Visit, eps: np.ndarray, wide: float) -> Ratios:
     return Ratios(eps[..., :count], joint[:, :count], fitted[:, :count], (zeta_P, entropy.mean()))
 
 
+def _width(selection: Selection, objective: Objective, n_draw: int, kept: int) -> int:
+    """The sites of a chunk, where the ratios of each take `kept` bytes.
+
+    A CPU steps through time at one site after the other, so it never holds all sites' series.
+    """
+    if objective.model.process.has_state and objective.looping.site_by_site(n_draw):
+        most = min(_KEPT_BYTES // kept + 1, chunk_width(selection, objective, 1))
+        return even_width(selection, objective, most)
+    return chunk_width(selection, objective, n_draw, kept)
+
+
 def site_ratios(
     rng: np.random.Generator,
     selection: Selection,
@@ -101,7 +113,7 @@ def site_ratios(
     }
     size = len(guide.pars.M)
     kept = _COPIES * 8 * (size + 2) * n_draw * n_round * ROUND
-    width = chunk_width(selection, objective, n_draw, kept)
+    width = _width(selection, objective, n_draw, kept)
     wide = 1 + _WIDER / math.sqrt(max(size, 1))
     seed = rng.integers(1 << 32, size=2).tolist()
 

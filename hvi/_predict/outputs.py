@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -21,12 +20,10 @@ from hvi._jax.arrays import full_precision
 from hvi._jax.random import Stream, derive, key_of
 from hvi._jax.static import Static, program
 from hvi._jax.trailing import map_trailing
-from hvi._jax.tuning import draw_options, tile_options
 from hvi._labelled import LabelledArray, on_raster
 from hvi._model.parameters import ZETA_AXES, Zeta
 from hvi._model.process import Result, Start, named_states
 from hvi._objective.loss import Objective
-from hvi._objective.tiles import is_tiled
 from hvi._predict.evaluate import Visit
 from hvi._predict.model_error import (
     ErrorInputs,
@@ -319,11 +316,6 @@ class Plan(NamedTuple):
     n_rows: dict[str, int]
     warm_up: int
 
-    @property
-    def goes_on(self) -> bool:
-        """Whether a later run can carry on from it."""
-        return self.wanted.past and self.selection.prob.model.process.has_state
-
 
 def _observations(prob: HybridProblem, chunk: Chunk) -> Arrays:
     """Those that the chunk's data have, by the problem's streams."""
@@ -336,7 +328,7 @@ def _observations(prob: HybridProblem, chunk: Chunk) -> Arrays:
 def _error_inputs(plan: Plan, chunk: Chunk, unc: Arrays, draws: np.ndarray) -> ErrorInputs | None:
     prob = plan.selection.prob
     process = prob.model.process
-    observed = _observations(prob, chunk) if plan.goes_on or plan.wanted.filled else {}
+    observed = _observations(prob, chunk) if plan.wanted.past or plan.wanted.filled else {}
     streams = {}
     for name, n_row in plan.n_rows.items():
         is_there = np.ones((chunk.n_site, n_row), bool)
@@ -346,7 +338,7 @@ def _error_inputs(plan: Plan, chunk: Chunk, unc: Arrays, draws: np.ndarray) -> E
         lacks_noise = prob.state.model_error[name].has_y_unc and name not in unc
         if y_o is not None and (lacks_noise or y_o.shape != is_there.shape):
             y_o = None
-        arguments = is_there, y_o, plan.warm_up, len(chunk.batch.number), plan.goes_on
+        arguments = is_there, y_o, plan.warm_up, len(chunk.batch.number), plan.wanted.past
         streams[name] = stream_inputs(plan.selection.of(chunk.part), name, *arguments)
     return ErrorInputs(streams, plan.seed, draws) if streams else None
 
@@ -391,18 +383,11 @@ def results_at(
         drift, shifts = place.put((inner.drift, inner.networks), (BY_DRAW, BY_PARTICLE))
     start = place.put(start, BY_DRAW)
     extras = _Extras._make([*by_site, start, seeds, visit.ahead(), drift, shifts, errors, y_o])
-    options = (
-        tile_options()
-        if is_tiled(visit.objective, chunk.batch, math.prod(visit.zeta.M.shape[1:]))
-        else draw_options(place.platform)
-    )
-    compiled = prob.model.programs.jit(
-        _results, visit.objective, wanted, keep_unused=True, compiler_options=options
-    )
+    compiled = visit.compiled(_results, wanted, keep_unused=True)
     results, flags = compiled(visit.zeta, visit.batch._replace(unc=unc), extras)
     if flags is not None and flags.unsettled:
         _warn_of_unsettled(chunk, fetch(flags.unsettled))
-    if start is not None and not fetch(flags.joins):
+    if start is not None and flags is not None and not fetch(flags.joins):
         raise ValueError(
             "This run cannot carry on from start, because finish uses more than the steps that a "
             "prediction keeps. If it looks further back, raise StepModel(memory=...) and predict "

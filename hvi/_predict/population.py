@@ -27,7 +27,7 @@ from hvi._predict.evaluate import Sampler, prior_draws, state_sampler
 from hvi._problem.alone import require_population
 from hvi._problem.features import regressor_of
 from hvi._problem.networks import default_prior
-from hvi._problem.problem import HybridProblem, adopted
+from hvi._problem.problem import HybridProblem, adopted, with_state
 from hvi._problem.results import Fit, GroupDraws, Population, SpatialDraws, runnable
 from hvi._types import Array, Key
 
@@ -141,7 +141,7 @@ def _with_prior_draws(
         for one in prob.model.guide.all_of(SharedEffect)
     }
     draws = draws_at(prob, index, shift, omega, False)._replace(structure=structure)
-    return prob.with_values(prob.built.weights, dataclasses.replace(prob.state, draws=draws))
+    return with_state(prob, draws=draws)
 
 
 def population_prior(

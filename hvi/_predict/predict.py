@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hvi._data.batch import Batch
+from hvi._data.batch import Batch, power_of_two_from
 from hvi._data.site_data import SiteData
 from hvi._devices.memory import host_memory
 from hvi._devices.movers import GDevs
@@ -34,7 +34,6 @@ from hvi._predict.evaluate import (
     evaluate,
     even_width,
     posterior_sampler,
-    power_of_two_from,
 )
 from hvi._predict.model_error import errors_in_use
 from hvi._predict.outputs import (
@@ -60,7 +59,8 @@ from hvi._types import Array, Count, Indices, Key
 
 T = TypeVar("T")
 _ALIGNMENT = 64  # a CPU device takes over such an array as it is
-_CHUNK_BYTES, _HELD_BYTES = 64 << 20, 128 << 20
+_CHUNK_BYTES = 24 << 20  # of a chunk's work on a CPU; wider ones leave the cache, and are slower
+_HELD_BYTES = 128 << 20  # of one site's draws, beyond which a summary is made in passes
 _LONG_BYTES, _MOST_PASSES = 1 << 10, 64  # the first is of one draw
 _ERROR_COPIES = 1  # of a stream, that its learned errors take on their way
 _ALL_OUTPUTS = Wanted()
@@ -176,9 +176,8 @@ class Predictor:
         self._key = key
         self._start = start
         self._n_padded = places.padded(n_draw, "particles")
-        self._plan = Plan(
-            selection, wanted._replace(noise=noise), seed_of(key), {}, prob.model.process.warm_up
-        )
+        wanted = wanted._replace(noise=noise, past=wanted.past and prob.model.process.has_state)
+        self._plan = Plan(selection, wanted, seed_of(key), {}, prob.model.process.warm_up)
         if start is not None:
             self.sampler = functools.partial(start.drawn, self._n_padded)
             seed = np.asarray(derive(seed_of(key), start.n_step))
@@ -225,7 +224,7 @@ class Predictor:
         def is_drawn(name: str) -> bool:
             return wanted.noise and (wanted.outputs is None or name in wanted.outputs)
 
-        names = [name for name in errors if self._plan.goes_on or is_drawn(name)]
+        names = [name for name in errors if wanted.past or is_drawn(name)]
         return {name: math.prod(y.by_name[name].shape) for name in names}
 
     def _numbers(self, sample: Batch, y: Outputs) -> int:
@@ -243,7 +242,7 @@ class Predictor:
         end = course and (course.end if wanted.past else course.end.state)
         results = kept, end, replicated if wanted.noise else None
         varying = len(model.in_time.entries) * sample.series.shape[1] if model.varying else 0
-        carried = N_CARRIED * len(self._plan.n_rows) * self._plan.goes_on
+        carried = N_CARRIED * len(self._plan.n_rows) * wanted.past
         return varying + carried + sum(math.prod(a.shape) for a in jax.tree.leaves(results))
 
     @functools.cached_property
@@ -342,7 +341,7 @@ class Predictor:
         of_sites = 0.0
         for visit, done in self._narrowing(work):
             yield visit.chunk, done
-            if self._run and self._plan.goes_on:
+            if self._run and self._plan.wanted.past:
                 self._remember(visit.chunk)
             of_sites += float(visit.drawn.entropy[1])
         entropy = float(visit.drawn.entropy[0]) + of_sites
@@ -425,6 +424,21 @@ def selection_predictor(key: Key, selection: Selection, n_draw: int, **options: 
     """The same for sites that have been selected."""
     warn_of_unfitted_values(selection, options.get("kind", Objective).draws)
     return Predictor(key, selection, n_draw, **options)
+
+
+def observations_predictor(
+    key: Key, selection: Selection, n_draw: int, gdevs: GDevs | str | None
+) -> Predictor:
+    """The fullest that the problem allows: with noise, with draws, or at a point.
+
+    A `StepModel`'s other fluxes would take much memory, so it keeps only the observed streams.
+    """
+    prob = selection.prob
+    wanted = Wanted(prob.schema.streams if prob.model.process.has_state else None)
+    if prob.state.stage == "point":
+        return selection_predictor(key, selection, 1, gdevs=gdevs, kind=Mode, wanted=wanted)
+    noise = prob.model.can_draw
+    return selection_predictor(key, selection, n_draw, gdevs=gdevs, noise=noise, wanted=wanted)
 
 
 def warn_of_unfitted_values(selection: Selection, draws: bool) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from hvi._data.arrays import Ids
 from hvi._data.batch import Batch
 from hvi._devices.placement import host
-from hvi._errors import listing, warn
+from hvi._errors import listing, no_such_name, warn
 from hvi._jax.arrays import UNTRACEABLE
 from hvi._model.adaptive import AdaptiveRegression
 from hvi._model.network import MLP, Inputs
@@ -32,10 +32,7 @@ def _explained(
     try:
         yield
     except KeyError as error:
-        raise ValueError(
-            f"{what} asks for {error}, which does not exist. theta holds {listing(theta, 30)} and "
-            f"x holds {listing(x, 30) or 'nothing'}. Add it, or correct the name."
-        ) from error
+        raise no_such_name(what, error, theta=theta, x=x) from error
     except AttributeError as error:
         if not isinstance(error.obj, dict):
             raise

@@ -43,3 +43,26 @@ def test_the_coming_form_of_derivative_rules():
         test_values_and_gradients(None, "day_length", (16, 2))
     finally:
         jax.config.update("jax_custom_jvp3", False)
+
+
+def test_a_length_that_no_block_divides(optimised):
+    """Its padding must not reach the results, or put a `pad` in the gradient, which is slow."""
+    n_step = 1823  # a prime
+
+    def model(theta, x):
+        def step(state, rain):
+            state = theta["a"] * state + rain
+            return state, (state, state > 2)
+
+        return jax.lax.scan(step, 0 * theta["a"], x["rain"])
+
+    def arguments(rng, n_draw, n_site):
+        rain = rng.exponential(size=(n_step, 1, n_site))
+        return {"a": rng.uniform(0.1, 0.9, (n_draw, n_site))}, {"rain": rain}
+
+    setup = (model, arguments), jax.devices("cpu")[0], (64, 2), np.float32, internals.InBlocks()
+    assert checks.check_against_vmap(*setup) == {"one CPU kernel for each block of steps"}
+    run, values, _ = checks.prepared(*setup)
+    gradient = checks.with_gradient(run).trace(*values).lojax.jaxpr
+    pads = [eqn for eqn in internals.equations(gradient) if eqn.primitive.name == "pad"]
+    assert not any(n_step in eqn.invars[0].aval.shape for eqn in pads)

@@ -20,6 +20,8 @@ NAMES = {
     "with_quick_powers": "hvi._jax.powers.with_quick_powers",
     "OneKernel": "hvi._jax.loops.one_kernel.OneKernel",
     "InBlocks": "hvi._jax.loops.blocks.InBlocks",
+    "equations": "hvi._jax.jaxpr.equations",
+    "side_by_side": "hvi._devices.threads.side_by_side",
     "ELEMENTARY_FORMULAS": "hvi._jax.loops.elementary.FORMULAS",
     "default_transform": "hvi._model.priors.default_transform",
     "joined_rows": "hvi._data.joining.joined_rows",

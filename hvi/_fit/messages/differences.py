@@ -15,7 +15,6 @@ from jaxtyping import Float, Int
 from hvi._data.batch import site_sample
 from hvi._fit.messages.amendments import Amended, Evaluate
 from hvi._fit.messages.engine import Engine
-from hvi._fit.messages.inner import Weights
 from hvi._fit.messages.likelihoods import Setting
 from hvi._fit.messages.workers import Chunk
 from hvi._sites.stacks import Vectors
@@ -46,7 +45,7 @@ class Differences:
         return Amended(log_likelihood, self._evaluate)
 
 
-def with_differences(engine: Engine, start: Vectors, inner: Weights) -> Engine:
+def with_differences(engine: Engine, start: Vectors, setting: Setting) -> Engine:
     """With them in each coordinate that changes the likelihood near `start` without a gradient."""
     sites = site_sample(engine.n_site, _SITES)
     start = start[:, sites]
@@ -56,7 +55,7 @@ def with_differences(engine: Engine, start: Vectors, inner: Weights) -> Engine:
         return chunk.source.explore(points.astype(engine.space.dtype))
 
     def evaluate(points: Points) -> Evaluation:
-        return engine.workers.map(work, sites, Setting(None, inner, 0), points).cleaned()
+        return engine.workers.map(work, sites, setting, points).cleaned()
 
     at_start = evaluate(start[:, None])
     blind = []

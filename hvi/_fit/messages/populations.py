@@ -30,7 +30,7 @@ from hvi._population.draws import Draws
 from hvi._population.population import Estimate, NoOptimiser, Optimiser, Population
 from hvi._population.system import Prior, Slopes, System
 from hvi._population.terms import Exchangeable, Hyper, Known, Term, Terms
-from hvi._problem.problem import HybridProblem
+from hvi._problem.problem import HybridProblem, with_state
 from hvi._problem.regression import Regressor
 from hvi._sites.factor import Factors, Normals
 from hvi._sites.settings import Space
@@ -157,13 +157,13 @@ class Learned(Kind):
             self._by_effect(hyper, estimate.values).items(), self._structures, strict=True
         )
         structure = {name: fitted | new for (name, new), fitted in centres}
-        state = dataclasses.replace(prob.state, structure=structure)
-        if draws is not None and state.draws is not None and self.effects:
-            dtype = prob.model.dtype
-            drawn = self._by_effect(draws.hyper.astype(dtype), draws.values.astype(dtype))
-            whole = state.draws._replace(structure=drawn, divergence=draws.divergence)
-            state = dataclasses.replace(state, draws=whole)
-        return prob.with_values(prob.built.weights, state)
+        prob = with_state(prob, structure=structure)
+        if draws is None or prob.state.draws is None or not self.effects:
+            return prob
+        dtype = prob.model.dtype
+        drawn = self._by_effect(draws.hyper.astype(dtype), draws.values.astype(dtype))
+        whole = prob.state.draws._replace(structure=drawn, divergence=draws.divergence)
+        return with_state(prob, draws=whole)
 
 
 class Alone(Kind):
@@ -311,8 +311,7 @@ class Held(Kind):
             centres[one.name] = structure | {"nodes": nodes, "value": values[..., 0]}
             drawn[one.name] = before | {"value": values[..., 1:].astype(before["value"].dtype)}
         whole = self._draws._replace(structure=drawn)
-        state = dataclasses.replace(prob.state, structure=centres, draws=whole)
-        return prob.with_values(prob.built.weights, state)
+        return with_state(prob, structure=centres, draws=whole)
 
 
 def is_alone(prob: HybridProblem) -> bool:

@@ -6,8 +6,6 @@ the population's.
 
 from __future__ import annotations
 
-import dataclasses
-
 import numpy as np
 from scipy import linalg
 
@@ -19,7 +17,7 @@ from hvi._population.arrays import values_of
 from hvi._population.covariates import Square
 from hvi._population.draws import Draws
 from hvi._population.population import Estimate, Population, at_least
-from hvi._problem.problem import HybridProblem
+from hvi._problem.problem import HybridProblem, with_state
 from hvi._problem.regression import Regressor
 from hvi._sites.factor import Factors, Integrated
 from hvi._sites.stacks import flip, times
@@ -65,8 +63,7 @@ def with_sites(
     rows |= values_of(covariance, layout.blocks)
     back = np.argsort(order)
     rows = {k: np.moveaxis(rows[k], -1, 0).astype(prob.model.dtype)[back] for k in prob.state.rows}
-    state = dataclasses.replace(prob.state, rows=rows, stage="posterior")
-    return prob.with_values(prob.built.weights, state)
+    return with_state(prob, rows=rows, stage="posterior")
 
 
 def _spread(
@@ -121,10 +118,10 @@ def with_population(
     q["mu_P"] = now.beta[:n]
     for name, value in covariance.values(covariance.mean(omega)[:, None]).items():
         q[OMEGA[name]] = value[:, 0]
-    state = dataclasses.replace(
-        prob.state,
+    prob = with_state(
+        prob,
         q={name: q.get(name, value).astype(dtype) for name, value in prob.state.q.items()},
         spread=spread and spread._replace(factor=spread.factor.astype(dtype)),
         draws=drawn,
     )
-    return g.put_in(prob.with_values(prob.built.weights, state), now.beta), now
+    return g.put_in(prob, now.beta), now

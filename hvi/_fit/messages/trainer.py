@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 
@@ -42,7 +41,7 @@ from hvi._population.population import NoOptimiser
 from hvi._problem.failures import attempt, naming_sites
 from hvi._problem.features import regressor_of
 from hvi._problem.model import Model
-from hvi._problem.problem import HybridProblem
+from hvi._problem.problem import HybridProblem, with_state
 from hvi._problem.weights import as_stored
 from hvi._types import Seed
 
@@ -118,14 +117,13 @@ class MessageTrainer(Trainer):
         }
         with np.errstate(all="ignore"):
             progress = first_progress(self._kind, self.engine)
-        self._first_points = progress.modes.u
+        self._start = progress.modes.u, progress.setting(0)
         self.state = TrainState(progress, {}, np.zeros(0, model.dtype), total=total)
 
     @functools.cached_property
     def _amended(self) -> Engine:
         """The engine, with differences for any coordinate that has no gradient at the start."""
-        inner = self.prob.model.inner_weights(self.prob.state.q)
-        return with_differences(self.engine, self._first_points, inner)
+        return with_differences(self.engine, *self._start)
 
     def settings(self) -> Settings:
         n_draw = self.engine.space.n_draw
@@ -189,8 +187,7 @@ class MessageTrainer(Trainer):
             each = progress.weights[:, np.argsort(self._kind.order)]
             weights = as_stored(dict(zip(streams, each, strict=True)), streams)
         q = prob.state.q | progress.setting(0).inner
-        state = dataclasses.replace(prob.state, q=q, likelihood_weights=weights, inner_spread=None)
-        return prob.with_values(prob.built.weights, state)
+        return with_state(prob, q=q, likelihood_weights=weights, inner_spread=None)
 
     def problem(self, carry: Progress | None = None) -> HybridProblem:
         return self._problem(carry or self.state.carry, None)
@@ -229,8 +226,7 @@ class MessageTrainer(Trainer):
                 "The model failed or was not finite near the fitted weights of its networks, so "
                 "intervals leave out their uncertainty. Check that jax.jvp works on each network."
             )
-        state = dataclasses.replace(probo.state, inner_spread=spread)
-        return probo.with_values(probo.built.weights, state)
+        return with_state(probo, inner_spread=spread)
 
     def faults(self, probo: HybridProblem, reason: str) -> str:
         progress: Progress = self.state.carry

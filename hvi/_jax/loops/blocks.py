@@ -4,7 +4,6 @@ Starting a kernel takes longer there than one step's arithmetic on a few vectors
 in blocks that fit the cache, and XLA is asked to compile a block's loop as one kernel.
 """
 
-import math
 from collections.abc import Callable
 
 import jax
@@ -13,7 +12,8 @@ import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from hvi._jax.jaxpr import CALLS, ELEMENTWISE, operations
-from hvi._jax.loops.scans import Looping, Operands, Scan, Scanned
+from hvi._jax.loops.scans import Looping, Operands, Scan, Scanned, bytes_of
+from hvi._jax.series import rows
 from hvi._types import Array, PyTree
 
 VECTOR = 16  # the numbers that a CPU works on at once
@@ -56,10 +56,6 @@ def _in_kernels(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
     return wrapped
 
 
-def _bytes(tree: PyTree) -> int:
-    return sum(a.dtype.itemsize * math.prod(a.shape) for a in jax.tree.leaves(tree))
-
-
 def _block_length(n_step: int, most: int) -> int:
     """Of the lengths near `most`, the one that leaves the least padding."""
     lengths = range(min(most, n_step), min(most, n_step) // 2, -1)
@@ -90,7 +86,12 @@ def _in_blocks(scan: Scan, operands: Operands, length: int) -> Scanned:
     carry, ys = jax.lax.scan(
         lambda carry, xs: run(operands.constants, carry, xs), operands.carry, blocks, len(real)
     )
-    return carry, jax.tree.map(lambda y: y.reshape(-1, *y.shape[2:])[:n_step], ys)
+
+    def joined(y: Array) -> Array:
+        y = y.reshape(-1, *y.shape[2:])
+        return rows(y, 0, n_step) if n_padding else y
+
+    return carry, jax.tree.map(joined, ys)
 
 
 class InBlocks(Looping):
@@ -108,8 +109,8 @@ class InBlocks(Looping):
         if others:
             self.note_plain(f"the step uses {min(others)}")
             return scan.plain(operands)
-        room = _BLOCK_BYTES - _bytes(operands.constants)
-        most = room // max(_bytes((one, traced.out_info)), 1)
+        room = _BLOCK_BYTES - bytes_of(operands.constants)
+        most = room // max(bytes_of((one, traced.out_info)), 1)
         if most < _LEAST_BLOCK:
             self.note_plain("a step is too large for blocks that fit the cache")
             return scan.plain(operands)

@@ -7,6 +7,7 @@ an array does not vary has length 1.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,7 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from hvi._jax.jaxpr import CALLS, Program, called, equations, scan_parts
-from hvi._types import Array
+from hvi._types import Array, PyTree
 
 Scanned: TypeAlias = tuple[list[Any], list[Any]]  # the carry, and the outputs
 MANY_STEPS = 48  # a shorter loop is not worth laying out
@@ -111,7 +112,7 @@ def footprint(program: Program) -> int:
     total = 0
     for eqn in program.eqns:
         name = eqn.primitive.name
-        sizes = [_bytes_of(var.aval) for var in eqn.outvars]
+        sizes = [bytes_of(var.aval) for var in eqn.outvars]
         if name in CALLS:
             total += footprint(called(eqn))
         elif name == "scan":
@@ -125,7 +126,10 @@ def footprint(program: Program) -> int:
     return total
 
 
-def _bytes_of(aval: Any) -> int:
-    """Zero for what is no array of numbers."""
-    is_array = hasattr(aval, "dtype") and not jnp.issubdtype(aval.dtype, jax.dtypes.extended)
-    return aval.size * aval.dtype.itemsize if is_array else 0
+def bytes_of(shapes: PyTree) -> int:
+    """Those of the arrays of numbers among these arrays or shapes."""
+    return sum(
+        math.prod(a.shape) * a.dtype.itemsize
+        for a in jax.tree.leaves(shapes)
+        if hasattr(a, "dtype") and not jnp.issubdtype(a.dtype, jax.dtypes.extended)
+    )
