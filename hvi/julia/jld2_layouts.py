@@ -11,13 +11,12 @@ from hvi.julia.jld2 import Struct
 
 READABLE = (
     "hvi reads what HVI.jl saves from commit 948c892 (18 November 2025) to ffa019f (main) and "
-    "a31ad10 (dev)"
+    "a31ad10 (dev), and the random effects of 903407f and a29c034"
 )
-# Later commits give every problem this field, also one that has no random effects.
-RANDOM_EFFECTS_FIELD = "ranef"
 _FIELDS = {
     "HybridProblem": "θM f_batch g ϕg ϕq priors py transM transP cor_ends train_dataloader "
-    "test_data n_covar n_site n_batch pbm_covars approx penalty_computer",
+    "test_data n_covar n_site n_batch pbm_covars approx penalty_computer ranef",
+    "RandomEffects": "parameters prior_Σ",
     "NormalScalingModelApplicator": "app μ σ range_scaled",  # noqa: RUF001
     "RangeScalingModelApplicator": "app offset width range_scaled",
     "MagnitudeModelApplicator": "app multiplier range_scaled",

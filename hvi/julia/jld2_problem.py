@@ -1,5 +1,6 @@
 """From a `HybridProblem` that HVI.jl saved with JLD2 to one of hvi."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,13 +16,8 @@ from hvi._model.transforms import Transform, as_transform
 from hvi._problem.problem import HybridProblem, ProcessModel
 from hvi.julia.exchange import Record, lack, named
 from hvi.julia.jld2 import Jld2File, Stored, Struct, open_jld2
-from hvi.julia.jld2_layouts import (
-    RANDOM_EFFECTS_FIELD,
-    READABLE,
-    LayoutError,
-    require_known,
-    require_known_fields,
-)
+from hvi.julia.jld2_layouts import READABLE, LayoutError, require_known, require_known_fields
+from hvi.julia.jld2_random_effects import RANEF, read_random_effects
 from hvi.julia.jld2_scalings import scaling_record, unwrap
 from hvi.julia.jld2_values import (
     HVI,
@@ -32,6 +28,7 @@ from hvi.julia.jld2_values import (
     dense_layers,
     entries_of,
     flat_weights,
+    inner_axis,
     is_a,
     layout_of,
     prior_of,
@@ -39,6 +36,7 @@ from hvi.julia.jld2_values import (
     type_name,
 )
 from hvi.julia.records import build_problem
+from hvi.julia.site_effects import with_site_effects
 
 DriverShapes = Mapping[str, int | Sequence[int]]
 # Julia's own spellings. Python would change some of these letters in an identifier.
@@ -46,6 +44,12 @@ _PHI_G, _PHI_Q = "\u03d5g", "\u03d5q"
 _THETA_M, _THETA_FIX, _MU_P = "\u03b8M", "\u03b8Fix", "\u03bcP"
 _LOG_VAR, _RHO = "log\u03c32_\u03b6", "\u03c1s"
 _MEAN_APPROXIMATIONS = ("MeanHVIApproximation", "MeanHVIApproximationMat")
+# Only the result of HybridPointSolverSite has one of these entries, or its part with the values.
+_SITE_WISE_ENTRIES = ("h0_test", _PHI_Q + "I")
+_SITE_WISE = (
+    "the result of HVI.jl's site-wise solver, HybridPointSolverSite, which hvi cannot import: it "
+    "has only unnamed vectors of values, and no problem that says what they mean"
+)
 
 
 def _problems(file: Jld2File) -> dict[str, Struct]:
@@ -60,6 +64,12 @@ def _problems(file: Jld2File) -> dict[str, Struct]:
     return {name: v for name, v in saved.items() if type_name(v) == f"{HVI}.HybridProblem"}
 
 
+def _has_site_wise_result(file: Jld2File) -> bool:
+    kinds = filter(None, map(file.type_of, file.names()))
+    entries = [kind.parameters[0] for kind in kinds if kind.short == "NamedTuple"]
+    return any(name in names for names in entries for name in _SITE_WISE_ENTRIES)
+
+
 @contextmanager
 def _saved_problem(path: PathLike, name: str | None) -> Iterator[Struct]:
     source = repr(str(path))
@@ -68,28 +78,26 @@ def _saved_problem(path: PathLike, name: str | None) -> Iterator[Struct]:
             problems = _problems(file)
             if name is not None:
                 problems = {k: v for k, v in problems.items() if name in (k, k.rpartition(".")[0])}
+            has_site_wise_result = _has_site_wise_result(file)
+            if has_site_wise_result and not problems:
+                raise ValueError(f"{source} holds {_SITE_WISE}. Fit the same data with hvi.solve.")
             if not problems:
                 raise ValueError(
                     f"{source} holds {listing(file.names())}, but no HybridProblem"
                     f"{f' named {name!r}' if name else ''}. Save one in Julia with "
-                    'jldsave("fit.jld2"; probo). The result of the site-wise solver, '
-                    "HybridPointSolverSite, has no such problem and cannot be imported: fit the "
-                    "same data with hvi.solve."
+                    'jldsave("fit.jld2"; probo).'
                 )
             if len(problems) > 1:
                 raise ValueError(f"{source} holds the problems {listing(problems)}. Pass name=.")
             (prob,) = problems.values()
-            if RANDOM_EFFECTS_FIELD in prob:
-                raise ValueError(
-                    f"{source} cannot be read: its HybridProblem has the field "
-                    f"{RANDOM_EFFECTS_FIELD!r}, so it comes from a later HVI.jl with random "
-                    f"effects, which hvi does not import. {READABLE}. Fit the same data with "
-                    "hvi.solve, whose default site effects are random effects. If the fit has "
-                    "none, you can also build it with one of those commits, and save it again."
-                )
             if _PHI_Q not in prob:
                 raise LayoutError(f"its HybridProblem has no field {_PHI_Q}, as in older commits")
             require_known_fields(prob)
+            if has_site_wise_result:
+                warn(
+                    f"{source} also holds {_SITE_WISE}. That solver leaves its problem as it "
+                    "was, so the imported one has none of the values that it fitted."
+                )
             yield prob
     except LayoutError as error:
         raise ValueError(
@@ -206,7 +214,7 @@ def _variances(
 def _posterior(prob: Struct, names: Mapping[str, list[str]], i_sites: np.ndarray) -> Record:
     stored, blocks = components(prob[_PHI_Q]), []
     record = _variances(prob, stored, names["M"], i_sites)
-    require_known(_PHI_Q, stored, (_MU_P, _LOG_VAR + "P", _RHO + "P", _RHO + "M"))
+    require_known(_PHI_Q, stored, (_MU_P, _LOG_VAR + "P", _RHO + "P", _RHO + "M", RANEF))
     q = record["posterior"] | {"mu_P": stored[_MU_P], "log_var_P": stored[_LOG_VAR + "P"]}
     for group in "PM":
         ends = as_numbers(prob["cor_ends"][group]).tolist() or list(range(1, len(names[group]) + 1))
@@ -283,13 +291,28 @@ def _network(
     }
 
 
+def _training_arrays(prob: Struct) -> list[Stored]:
+    """xM, xP, y_o, y_unc and i_sites."""
+    data = prob["train_dataloader"]["data"]
+    if isinstance(data, Struct):
+        raise LayoutError(f"its training data are a {type_name(data)}, not a tuple of arrays")
+    return entries_of(data)
+
+
+def _test_data(prob: Struct, layout: Layout, i_train: np.ndarray) -> Record | None:
+    """Later commits mark a site as new by the index 0. Such sites get ids that no other has."""
+    test = entries_of(prob["test_data"]) if "test_data" in prob else []
+    if len(test) > 4 and not as_numbers(test[4]).any():
+        test[4] = i_train.max() + 1 + np.arange(as_numbers(test[2]).shape[-1])
+    return _data(test, layout)
+
+
 def _record(prob: Struct, drivers: DriverShapes | None, transforms: Mapping[str, object]) -> Record:
     lacks: list[Record] = []
     phi_q = prob[_PHI_Q]
-    mu_axis = phi_q["axes"][0].type.parameters[0][_MU_P]
-    inner = mu_axis.type.parameters[2] if isinstance(mu_axis, Struct) else None
+    axis_P = inner_axis(phi_q, _MU_P)
     names = {
-        "P": _scalars(layout_of(Struct(inner))) if inner else [],
+        "P": _scalars(layout_of(axis_P)) if axis_P else [],
         "M": _scalars(layout_of(prob[_THETA_M]["axes"][0])),
     }
     mu_P = components(phi_q)[_MU_P]
@@ -307,9 +330,9 @@ def _record(prob: Struct, drivers: DriverShapes | None, transforms: Mapping[str,
     ):
         what = f"the penalty {type_name(prob['penalty_computer'])} (None leaves it out)"
         lacks.append(lack("penalty", what))
-    train = entries_of(prob["train_dataloader"]["data"])
-    test = entries_of(prob["test_data"]) if "test_data" in prob else []
-    posterior = _posterior(prob, names, as_numbers(train[4]))
+    train = _training_arrays(prob)
+    i_sites = as_numbers(train[4])
+    posterior = _posterior(prob, names, i_sites)
     n_factor = len(posterior["approximation"].get("blocks", ()))
     fixed, layout = _process_parts(prob["f_batch"], train[1])
     n_row = len(as_numbers(train[1]))
@@ -327,9 +350,10 @@ def _record(prob: Struct, drivers: DriverShapes | None, transforms: Mapping[str,
         "theta_fix": named(fixed),
         "pbm_covars": prob["pbm_covars"],
         "train_data": _data(train, layout),
-        "test_data": _data(test, layout),
+        "test_data": _test_data(prob, layout, i_sites),
         **_network(prob, len(as_numbers(train[0])), len(theta_M), n_factor, lacks),
         **posterior,
+        "random_effects": read_random_effects(prob, phi_q, names["M"], i_sites),
         "lacks": lacks,
     }
 
@@ -356,11 +380,14 @@ def load_jld2(
             and `theta_fix` need only the names concerned.
 
     Returns:
-        The problem, with the file's data and fitted values.
+        The problem, with the file's data and fitted values. Random effects become site effects,
+        and a warning says what that changes.
     """
     with _saved_problem(path, name) as prob:
         record = _record(prob, drivers, parts.get("transforms") or {})
-    return build_problem(record, repr(str(path)), f, parts)
+    effects = record.pop("random_effects")
+    convert = functools.partial(with_site_effects, effects=effects) if effects else None
+    return build_problem(record, repr(str(path)), f, parts, convert)
 
 
 def read_weights(path: PathLike, name: str | None = None) -> np.ndarray:

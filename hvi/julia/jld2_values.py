@@ -113,6 +113,23 @@ def components(vector: Struct) -> dict[str, np.ndarray]:
     return {name: np.asarray(as_numbers(vector)[at]) for name, at in layout.items()}
 
 
+def inner_axis(vector: Struct, name: str) -> Struct | None:
+    """The axis within one component of a ComponentVector, if it has that component and an axis."""
+    index = vector["axes"][0].type.parameters[0].get(name)
+    if not isinstance(index, Struct) or index.type.short != "ViewAxis":
+        return None
+    return Struct(index.type.parameters[2])
+
+
+def inner_components(vector: Struct, name: str) -> dict[str, np.ndarray]:
+    """A component that is itself a ComponentVector, by name. Empty if there is none."""
+    axis = inner_axis(vector, name)
+    if axis is None:
+        return {}
+    values = components(vector)[name]
+    return {inner: np.asarray(values[at]) for inner, at in layout_of(axis).items()}
+
+
 def prior_of(prior: Stored) -> Record:
     """The record of a prior from Distributions.jl."""
     if not isinstance(prior, Struct) or prior.type.package != "Distributions":

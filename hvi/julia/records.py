@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -445,9 +445,16 @@ def _state(record: Record, pars: Parameters, stage: str) -> State:
 
 
 def build_problem(
-    record: Record, source: str, f: ProcessModel, parts: Mapping[str, Any]
+    record: Record,
+    source: str,
+    f: ProcessModel,
+    parts: Mapping[str, Any],
+    convert: Callable[[HybridProblem], HybridProblem] | None = None,
 ) -> HybridProblem:
-    """The problem of a record, completed or changed by `parts`."""
+    """The problem of a record, completed or changed by `parts`.
+
+    `convert` gets the problem once it is complete, and before the parts that change it.
+    """
     _require_parts(record["lacks"], parts, source)
     settings, later, stage = _settings(record), dict(parts), record["stage"]
     stored = settings["transforms"]
@@ -473,6 +480,8 @@ def build_problem(
         if name not in stored or transform != default_transform(name, settings["priors"][name])
     } or None
     prob = HybridProblem(f=f, scaling=record["scaling"]["kind"], state=state, **settings)
+    if convert is not None:
+        prob = convert(prob)
     return prob.replace(**later) if later else prob
 
 

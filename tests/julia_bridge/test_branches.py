@@ -96,28 +96,6 @@ def test_a_field_that_the_reader_did_not_know_would_be_refused(struct, field, mo
         load("scaled_variances")
 
 
-def test_a_fit_with_random_effects_is_refused_with_a_remedy(monkeypatch):
-    saved_problems = jld2_problem._problems
-
-    def with_ranef(file):
-        """No fixture is from such a commit, so one of dev gets the field that they add."""
-        problems = saved_problems(file)
-        for prob in problems.values():
-            prob._fields["ranef"] = lambda: pytest.fail("The random effects need not be read.")
-        return problems
-
-    monkeypatch.setattr(jld2_problem, "_problems", with_ranef)
-    message = f"'ranef'.*random effects, which hvi does not import.*{COMMITS}.*hvi.solve"
-    with pytest.raises(ValueError, match=message):
-        load("scaled_variances")
-
-
-def test_a_file_without_a_problem_names_the_site_wise_solver(monkeypatch):
-    monkeypatch.setattr(jld2_problem, "_problems", lambda file: {})
-    with pytest.raises(ValueError, match=r"no HybridProblem.*HybridPointSolverSite.*hvi\.solve"):
-        load(None)
-
-
 def test_an_older_layout_names_the_commits_that_can_be_read(monkeypatch):
     monkeypatch.setattr(jld2_problem, "_PHI_Q", "absent")
     with pytest.raises(ValueError, match=f"as in older commits.*{COMMITS}"):
