@@ -141,6 +141,12 @@ class Normal(Deviation):
         """L, with sites last."""
         raise NotImplementedError
 
+    def inverse_rows(self) -> Float[Array, "par par *site"]:
+        """inv(L), with sites last. It compiles faster than a call of LAPACK."""
+        diagonal = joined(self._log_diagonal())
+        eye = jnp.eye(self.size, dtype=diagonal.dtype)
+        return joined(self.whiten(eye.reshape(eye.shape + (1,) * (diagonal.ndim - 1))))
+
     def covariance(self) -> Float[Array, "*site par par"]:
         L = self.factor()
         with full_precision():

@@ -73,8 +73,8 @@ class SiteEffects(Sites):
         """Where a fitted site lies at each draw of the network."""
         layout, centre = self.pars.M, own["mean"][:, None]
         if trace.offset is not None:  # a site's own observations hold it back
-            precision = jnp.linalg.inv(population(layout, trace.values.q).covariance())
-            response = Gaussian()(layout, own).covariance() @ precision[None]
+            whiten = population(layout, trace.values.q).inverse_rows()
+            response = Gaussian()(layout, own).covariance() @ (whiten.T @ whiten)[None]
             if self.plain:
                 response = response.at[..., self.plain].add(jnp.moveaxis(own["response"], -1, 0))
             offset = jnp.broadcast_to(trace.offset, (len(layout), *trace.noise[SITES].shape[1:]))
@@ -161,12 +161,6 @@ def _shaken(
 class _DrawnEffects(_PredictedEffects):
     """Sites under each draw's own Omega."""
 
-    def _whitening(self, values: Arrays) -> Float[Array, "par par particle"]:
-        """The inverse of Omega's factor."""
-        factor = Gaussian()(self.pars.M, values).factor()
-        eye = jnp.broadcast_to(jnp.eye(len(self.pars.M), dtype=factor.dtype), factor.shape)
-        return jnp.moveaxis(jax.scipy.linalg.solve_triangular(factor, eye, lower=True), 0, -1)
-
     def population_values(self, trace: Trace) -> Arrays:
         return {name: a[..., None] for name, a in trace.draws[Omega.name].items()}
 
@@ -184,7 +178,7 @@ class _DrawnEffects(_PredictedEffects):
         )
         fitted = {name: a[:, None] for name, a in super().population_values(trace).items()}
         for sign, values in ((-1, fitted), (1, trace.draws[Omega.name])):
-            whiten = self._whitening(values)[..., None]
+            whiten = Gaussian()(layout, values).inverse_rows()[..., None]
             seen, away = _times(whiten, root), _times(whiten, gap[:, None])
             precision = precision + sign * _times(seen.swapaxes(0, 1), seen)
             push = push + sign * _times(seen.swapaxes(0, 1), away)[:, 0]
