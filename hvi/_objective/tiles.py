@@ -155,8 +155,9 @@ class _Work:
         for halvings in range(int(math.log2(self._n_row / _SHORTEST)), 0, -1):
             n_row = -(-self._n_row >> halvings)
             short = (needed <= n_row) & (lengths == self._n_row)
-            saves = np.sum(lengths[short] - n_row) >= _WORTH_COMPILING * lengths.sum()
-            if saves and short.sum() >= self._shape.width:
+            n_short = np.count_nonzero(self._batch.weight[short])  # padding is worth no program
+            saves = n_short * (self._n_row - n_row) >= _WORTH_COMPILING * lengths.sum()
+            if saves and n_short >= self._shape.width:
                 if not self._may_stop_at(n_row, int(needed.argmax())):
                     break
                 lengths[short] = n_row

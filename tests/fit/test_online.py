@@ -167,6 +167,12 @@ def test_refusals(options, match):
         checks.online(**options)
 
 
+@pytest.mark.parametrize("epochs", [0, 2])
+def test_likelihood_weights_cannot_be_derived(epochs):
+    with pytest.raises(ValueError, match="needs stored sites"):
+        checks.online(checks.problem().replace(likelihood_weight="auto"), epochs=epochs)
+
+
 @pytest.mark.parametrize(
     ("approx", "message"),
     [

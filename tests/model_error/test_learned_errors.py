@@ -72,6 +72,16 @@ def sd_of_a_sum(n_row):
     return np.sqrt(np.sum(RHO**lags))
 
 
+def test_a_fit_compiles_its_gradient_and_its_residuals_once(compilations):
+    priors = {"a": dist.LogNormal(0.0, 0.5)}
+    prob = hvi.HybridProblem(f=MODEL, train_data=training(), theta_M={"a": 1.0}, priors=priors)
+    with compilations() as seen:
+        fit = hvi.solve(prob, SOLVER, key=0)
+    assert np.median(fit.probo.state.likelihood_weights) < 0.5
+    assert seen.count("jit(_gradients)") in (1, 2)  # lowered, and compiled unless it is cached
+    assert seen.count("jit(_at_points)") in (1, 2)
+
+
 def test_days_and_months_are_held_as_often_as_is_said(fit):
     pred = hvi.predict_hvi(1, fit, sites(LATER), sites="fitted", noise=True)
     for over in None, "week", "month":
