@@ -6,6 +6,7 @@ y_ij = a_i + w t_ij + noise,      a_i = mean + sd e_i,      where w is a network
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from support.buckets import bucket_problem, by_loop, rows
@@ -68,6 +69,17 @@ def test_the_weight_and_the_sites_have_their_joint_posterior(fit):
     assert_allclose((draws.mean(axis=0) - mean) / sds, 0, atol=0.2)
     assert_allclose(draws.std(axis=0), sds, rtol=0.1)
     assert_allclose(correlations_with_w(np.cov(draws.T)), correlations_with_w(covariance), atol=0.1)
+
+
+@pytest.mark.parametrize(("alg", "falls_short"), [(optax.sgd(1e-8), 1), (optax.set_to_zero(), 0)])
+def test_a_weight_that_ends_before_its_mode_has_that_error_too(fit, alg, falls_short):
+    """Unless it was frozen."""
+    start = fit.probo.replace(networks={"law": hvi.MLP([np.zeros((1, 1))], [None], ["identity"])})
+    w = drawn(hvi.solve(start, hvi.HybridPosteriorSolver(alg=alg), key=0))[:, 0]
+    mean, covariance = exact(line_sites())
+    assert mean[0] > np.sqrt(covariance[0, 0])
+    assert_allclose(w.mean(), 0, atol=0.05)
+    assert_allclose(w.std(), np.sqrt(covariance[0, 0] + falls_short * mean[0] ** 2), rtol=0.1)
 
 
 def test_it_is_saved(fit, tmp_path):

@@ -16,6 +16,7 @@ from jaxtyping import Float
 
 from hvi._fit.messages.engine import Engine, Progress
 from hvi._fit.messages.inner import Weights
+from hvi._fit.messages.visiting import inner_gradient
 from hvi._fit.messages.workers import Chunk
 from hvi._guide.state import InnerSpread
 from hvi._model.inner import Shifted
@@ -23,6 +24,7 @@ from hvi._sites.factor import Integrated
 from hvi._sites.stacks import Vectors, apply, flip, times
 
 Direction = Float[np.ndarray, " weight"]
+ByAxis = Float[np.ndarray, " axis"]
 _MOST_AXES = 40  # each takes two passes over the sites; a smooth law of two inputs has about 30
 _INFORMED = 0.05  # the search ends after two directions that add less than this to the prior's 1
 _FIRST_STEP = 1e-3  # in prior sds
@@ -108,18 +110,33 @@ def _measured(curvature: _Curvature, direction: Direction, step: float) -> tuple
     return response, sd
 
 
-def _error_sds(
-    gains: Float[np.ndarray, " axis"], weights: Float[np.ndarray, " axis"]
-) -> Float[np.ndarray, " axis"]:
-    """Of the fitted weights along each axis, where the data add the precision `gains`.
+def _error_sds(gains: ByAxis, weights: ByAxis, slopes: ByAxis) -> ByAxis:
+    """Of the fitted `weights` along each axis, where the data add the precision `gains`.
 
-    A law may need larger weights than the prior expects, and the fit then falls short of it. With
-    v the true weights' variance, as the fitted ones show it, an error has the variance
+    The fit can fall short in two ways. A law may need larger weights than the prior expects: v is
+    the true weights' variance, as the fitted ones show it. And the optimiser ends before the mode,
+    by the Newton step slope / (1 + gain). So an error has the mean square
 
-        (gain + v) / (1 + gain)**2,      v = sum(weights**2) / sum(gain / (1 + gain)), or at least 1
+        (gain + v + slope**2) / (1 + gain)**2
+        v = max(sum(weights**2) / sum(gain / (1 + gain)), 1)
     """
     variance = max(np.sum(weights**2) / max(np.sum(gains / (1 + gains)), 1), 1)
-    return np.sqrt(gains + variance) / (1 + gains)
+    return np.sqrt(gains + variance + slopes**2) / (1 + gains)
+
+
+def _slope(engine: Engine, progress: Progress, start: Weights) -> Direction:
+    """That of the loss at the fitted weights. One window's says little, and counts as zero.
+
+    So does that of a weight which is still at its `start`, since the user's optimiser froze it.
+    """
+    model = engine.workers.likelihoods.inner.model
+    if engine.windowed:
+        return np.zeros(len(model.inner_prior_sds))
+    fitted = progress.setting(0).inner
+    gradient = inner_gradient(engine, progress)
+    keys = [one.key for one in model.inner_networks]
+    joined = np.concatenate([gradient[key] * (fitted[key] != start[key]) for key in keys])
+    return model.inner_prior_sds * np.nan_to_num(joined, posinf=0, neginf=0)
 
 
 def _in_order(sites: list[Vectors], n_global: int, order: np.ndarray) -> np.ndarray:
@@ -127,8 +144,8 @@ def _in_order(sites: list[Vectors], n_global: int, order: np.ndarray) -> np.ndar
     return np.transpose(sites)[np.argsort(order), n_global:]
 
 
-def inner_spread(engine: Engine, progress: Progress) -> InnerSpread | None:
-    """None if the gradients are not finite."""
+def inner_spread(engine: Engine, progress: Progress, start: Weights) -> InnerSpread | None:
+    """For a fit that began at the weights `start`. None if the gradients are not finite."""
     curvature = _Curvature(engine, progress)
     size = len(curvature.prior_sds)
     most = min(size, _MOST_AXES)
@@ -157,9 +174,9 @@ def inner_spread(engine: Engine, progress: Progress) -> InnerSpread | None:
     axes = axes * np.copysign(1, axes[0])
     # The loss need not be convex. A negative curvature is of the size of what the model misses.
     gains = np.abs(values - 1)
-    *sds, uninformed = _error_sds(
-        np.append(gains, 0), np.append(curvature.weights @ basis.T @ axes, 0)
-    )
+    weights = curvature.weights @ basis.T @ axes
+    slopes = _slope(engine, progress, start) @ basis.T @ axes
+    *sds, uninformed = _error_sds(*(np.append(a, 0) for a in (gains, weights, slopes)))
     is_complete = max(added[-2:]) <= _INFORMED
     coupling = _in_order(sites, engine.space.n_global, engine.workers.likelihoods.order) @ axes
     return InnerSpread(

@@ -117,13 +117,14 @@ class MessageTrainer(Trainer):
         }
         with np.errstate(all="ignore"):
             progress = first_progress(self._kind, self.engine)
-        self._start = progress.modes.u, progress.setting(0)
+        self._first_points = progress.modes.u
+        self._first_setting = progress.setting(0)
         self.state = TrainState(progress, {}, np.zeros(0, model.dtype), total=total)
 
     @functools.cached_property
     def _amended(self) -> Engine:
         """The engine, with differences for any coordinate that has no gradient at the start."""
-        return with_differences(self.engine, *self._start)
+        return with_differences(self.engine, self._first_points, self._first_setting)
 
     def settings(self) -> Settings:
         n_draw = self.engine.space.n_draw
@@ -220,7 +221,7 @@ class MessageTrainer(Trainer):
         if self.sites_only and before is not None:
             spread = attempt(lambda: with_sites_coupled(before, self.engine, progress))
         else:
-            spread = attempt(lambda: inner_spread(self.engine, progress))
+            spread = attempt(lambda: inner_spread(self.engine, progress, self._first_setting.inner))
         if spread is None:
             warn(
                 "The model failed or was not finite near the fitted weights of its networks, so "

@@ -85,6 +85,15 @@ def _pace(engine: Engine, least_rate: float, stretched: bool) -> Pace:
     return Pace(*(np.array(number, float) for number in numbers))
 
 
+def inner_gradient(engine: Engine, progress: Progress) -> Weights:
+    """That which `Learning` follows, at all sites. It is zero where the weights have their mode."""
+    assert progress.training is not None
+    pace = _pace(engine, 0, stretched=False)
+    key = new_key(engine.rng(progress))
+    gradient = _visited(engine, progress, engine.sites, pace, key, True)[1]
+    return engine.workers.likelihoods.inner.with_prior(progress.training.weights, gradient, 1)
+
+
 def _adapted(engine: Engine, progress: Progress) -> Progress:
     """With the form of g chosen anew."""
     estimate = engine.complexity.adapted(engine.population, progress.estimate, progress.factors)
