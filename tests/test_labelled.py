@@ -82,6 +82,13 @@ def test_it_is_a_pytree_with_reductions(array):
     assert_array_equal(array.std(), np.full((3, 4), 6))
 
 
+def test_printing_shows_the_numbers_and_of_many_only_the_ends():
+    assert repr(hvi.LabelledArray(jax.numpy.array([1.5, 2.25]), ["par"])).endswith("\n[1.5  2.25]")
+    many = hvi.LabelledArray(np.arange(1000), ["draw"])
+    assert repr(many).endswith("\n[  0   1   2 ... 997 998 999]")
+    assert "\n" not in repr(hvi.LabelledArray(np.ones((20, 20)), ["draw", "site"]))
+
+
 def test_moving_keeps_labels_and_the_repr_moves_nothing(array):
     moved = hvi.apply_preserve_axes(hvi.cpu_device(1), {"y": array})["y"]
     with jax.transfer_guard("disallow_explicit"):

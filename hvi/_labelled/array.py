@@ -39,6 +39,7 @@ Dims: TypeAlias = str | Sequence[str] | None
 _Operation: TypeAlias = Callable[[Any, Any], Any]
 RASTER = "raster"  # the extra coordinate, with no axes, of sites that are a raster's cells
 _DRAWS = DefaultText("draw")
+_MOST_PRINTED = 100  # numbers; a longer vector shows its ends, and a larger array none
 
 
 def on_raster(raster: Raster | None) -> dict[str, tuple[tuple[str, ...], np.ndarray]]:
@@ -501,7 +502,19 @@ class LabelledArray:
         sizes = ", ".join(f"{d}: {n}" for d, n in self.sizes.items())
         labels = [f"\n  {d}: {listing(v[:9].tolist())}" for d, v in self.coords.items()]
         labels = [line.replace(" and 1 more", ", ...") for line in labels]
-        return f"<LabelledArray ({sizes}) {self.dtype} on {where}>" + "".join(labels)
+        heading = f"<LabelledArray ({sizes}) {self.dtype} on {where}>"
+        return heading + "".join(labels) + _printed_values(self.data)
+
+
+def _printed_values(data: Array | np.generic) -> str:
+    """On lines of their own, if they lie in one piece in main memory. Printing moves nothing."""
+    if isinstance(data, jax.core.Tracer) or (data.ndim > 1 and data.size > _MOST_PRINTED):
+        return ""
+    if isinstance(data, jax.Array):
+        platforms = [device.platform for device in data.devices()]
+        if platforms != ["cpu"]:
+            return ""
+    return "\n" + np.array2string(np.asarray(data), precision=4, threshold=_MOST_PRINTED)
 
 
 def _is_labelled(value: object) -> bool:
