@@ -89,11 +89,34 @@ def scan_parts(eqn: Equation) -> tuple[slice, slice, slice]:
     return slice(n_whole - n_carry), slice(n_whole - n_carry, n_whole), slice(n_whole, None)
 
 
+def _as_it_is(value: Any, aval: Any) -> Any:
+    return value
+
+
+def run_equations(
+    eqns: Sequence[Equation],
+    known: dict[core.Var, Any],
+    wanted: Sequence[core.Var | core.Literal],
+    apply: Callable[[Equation, list[Any]], Any] = bind,
+    constant: Callable[[Any, Any], Any] = _as_it_is,
+) -> list[Any]:
+    """The values that are `wanted`, once the equations have added theirs to those `known`."""
+
+    def read(atom: core.Var | core.Literal) -> Array:
+        return constant(atom.val, atom.aval) if isinstance(atom, core.Literal) else known[atom]
+
+    for eqn in eqns:
+        results = apply(eqn, [read(atom) for atom in eqn.invars])
+        results = results if eqn.primitive.multiple_results else [results]
+        known.update(zip(eqn.outvars, results, strict=True))
+    return [read(atom) for atom in wanted]
+
+
 def replay(
     program: Program,
     args: Sequence[Array],
     apply: Callable[[Equation, list[Any]], Any],
-    constant: Callable[[Any, Any], Any] = lambda value, aval: value,
+    constant: Callable[[Any, Any], Any] = _as_it_is,
 ) -> list[Any]:
     """The results of `program`, where `apply(eqn, values)` stands in for each operation.
 
@@ -102,15 +125,7 @@ def replay(
     known = dict(zip(program.jaxpr.invars, args, strict=True))
     for var, value in zip(program.jaxpr.constvars, program.consts, strict=True):
         known[var] = constant(value, var.aval)
-
-    def read(atom: core.Var | core.Literal) -> Array:
-        return constant(atom.val, atom.aval) if isinstance(atom, core.Literal) else known[atom]
-
-    for eqn in program.eqns:
-        results = apply(eqn, [read(atom) for atom in eqn.invars])
-        results = results if eqn.primitive.multiple_results else [results]
-        known.update(zip(eqn.outvars, results, strict=True))
-    return [read(atom) for atom in program.jaxpr.outvars]
+    return run_equations(program.eqns, known, program.jaxpr.outvars, apply, constant)
 
 
 def _numbers(value: Array) -> Hashable:

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from hvi._jax import series
+from hvi._jax import products, series
 from hvi._jax.jaxpr import (
     CALLS,
     ELEMENTWISE,
@@ -39,7 +39,12 @@ _ALONG_LEADING_AXES = frozenset({
     "rev", "split", "squeeze", "stack", "unstack",
 })  # fmt: skip
 _BY_VMAP = frozenset({"dynamic_slice", "gather", "iota", "pad", "reshape", "slice", "transpose"})
-_ALONG_SERIES: dict[str, Any] = {"slice": series.sliced, "conv_general_dilated": series.convolved}
+# Forms that keep the lanes in a CPU's vectors, in programs with a long scan. Each may decline.
+_IN_VECTORS: dict[str, Callable[..., Array | None]] = {
+    "slice": series.sliced,
+    "conv_general_dilated": series.convolved,
+    "dot_general": products.on_lanes,
+}
 _FEW_STEPS = 4  # the least that make a block
 _KNOWN = ELEMENTWISE | _ALONG_LEADING_AXES | _BY_VMAP | {"broadcast_in_dim"}
 
@@ -139,12 +144,10 @@ class _Replay:
             return self._scan(eqn, args, trailing)
         if is_iteration(eqn):
             return self._iteration(eqn, args, trailing)
-        if (
-            self.long
-            and name in _ALONG_SERIES
-            and (y := _ALONG_SERIES[name](eqn, *args)) is not None
-        ):
-            return y
+        if self.long and name in _IN_VECTORS:
+            result = _IN_VECTORS[name](eqn, *args)
+            if result is not None:
+                return result
         own = eqn.outvars[0].aval.shape
         if name in ELEMENTWISE:
             return bind(eqn, [jnp.broadcast_to(a, own + trailing) for a in args])

@@ -23,8 +23,19 @@ def indices(a, v, state, s, rain):
     return (a * state[0] + sum(terms), *state[1:]), state[0]
 
 
+def matrices(a, v, state, s, rain):
+    """Products of every form. Some are the same at each step, and one of those is an output."""
+    rates = 0.1 * jnp.tril(jnp.outer(v, v)) @ jnp.diag(jnp.sqrt(v))
+    pools = jnp.stack([state[0], s, rain])
+    stacked = jnp.stack([rates, rates.T * s])
+    flows = jnp.einsum("bij,bj->ib", stacked, jnp.stack([pools, v]))
+    both = jnp.einsum("bij,ib->j", stacked, flows)
+    kept = np.ones((2, 3), "f4") @ both
+    return (a * state[0] + jnp.tanh(kept[0] + pools @ v), *state[1:]), (both, rates, jnp.exp(a))
+
+
 CASES = {name: checks.MODELS[name] for name in ("layers", "regimes", "day_length")}
-CASES |= {"functions": checks.of_step(functions), "indices": checks.of_step(indices)}
+CASES |= {step.__name__: checks.of_step(step) for step in (functions, indices, matrices)}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -43,6 +54,23 @@ def test_the_coming_form_of_derivative_rules():
         test_values_and_gradients(None, "day_length", (16, 2))
     finally:
         jax.config.update("jax_custom_jvp3", False)
+
+
+def test_what_is_the_same_at_each_step_is_worked_out_once():
+    def step(a, v, state, s, rain):
+        return (jnp.arctan(a) * state[0] + jnp.sinh(s), *state[1:]), state[0]
+
+    device = jax.devices("cpu")[0]
+    run, values, _ = checks.prepared(
+        checks.of_step(step), device, (16, 1), looping=internals.InBlocks()
+    )
+    program = jax.jit(run).trace(*values).lojax.jaxpr
+    scans = [eqn for eqn in internals.equations(program) if eqn.primitive.name == "scan"]
+    in_loops = {
+        eqn.primitive.name for scan in scans for eqn in internals.equations(scan.params["jaxpr"])
+    }
+    assert "sinh" in in_loops
+    assert "atan" not in in_loops
 
 
 def test_a_length_that_no_block_divides(optimised):

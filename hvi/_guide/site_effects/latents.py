@@ -74,7 +74,7 @@ class SiteEffects(Sites):
         layout, centre = self.pars.M, own["mean"][:, None]
         if trace.offset is not None:  # a site's own observations hold it back
             whiten = population(layout, trace.values.q).inverse_rows()
-            response = Gaussian()(layout, own).covariance() @ (whiten.T @ whiten)[None]
+            response = jnp.matmul(Gaussian()(layout, own).covariance(), (whiten.T @ whiten)[None])
             if self.plain:
                 response = response.at[..., self.plain].add(jnp.moveaxis(own["response"], -1, 0))
             offset = jnp.broadcast_to(trace.offset, (len(layout), *trace.noise[SITES].shape[1:]))

@@ -12,6 +12,7 @@ import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from hvi._jax.jaxpr import CALLS, ELEMENTWISE, operations
+from hvi._jax.loops.invariants import hoisted
 from hvi._jax.loops.scans import Looping, Operands, Scan, Scanned, bytes_of
 from hvi._jax.series import rows
 from hvi._types import Array, PyTree
@@ -101,16 +102,17 @@ class InBlocks(Looping):
         return n_draw >= VECTOR
 
     def run(self, scan: Scan, operands: Operands) -> Scanned:
+        scan, operands = hoisted(scan, operands)
         step = jax.jit(scan.on_lanes)  # so that it is traced once
         scan = scan._replace(on_lanes=step)
-        one = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), operands.xs)
-        traced = step.trace(operands._replace(xs=one))
+        one = operands.at_a_step
+        traced = step.trace(one)
         others = set(operations(traced.lojax.jaxpr)) - _IN_ONE_KERNEL
         if others:
             self.note_plain(f"the step uses {min(others)}")
             return scan.plain(operands)
         room = _BLOCK_BYTES - bytes_of(operands.constants)
-        most = room // max(bytes_of((one, traced.out_info)), 1)
+        most = room // max(bytes_of((one.xs, traced.out_info)), 1)
         if most < _LEAST_BLOCK:
             self.note_plain("a step is too large for blocks that fit the cache")
             return scan.plain(operands)

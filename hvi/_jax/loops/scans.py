@@ -36,6 +36,11 @@ class Operands(NamedTuple):
     def lanes(self) -> tuple[int, ...]:
         return jnp.broadcast_shapes(*(a.shape[-2:] for a in jax.tree.leaves(self)))
 
+    @property
+    def at_a_step(self) -> Operands:
+        """A scan's, with the shapes that one step gets of `xs`."""
+        return self._replace(xs=[jax.ShapeDtypeStruct(a.shape[1:], a.dtype) for a in self.xs])
+
     def where(self, flags: Operands) -> Operands:
         return Operands(
             *(list(itertools.compress(*part)) for part in zip(self, flags, strict=True))
