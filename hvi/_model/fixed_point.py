@@ -9,6 +9,9 @@ this is Newton's step, so a linear pool of any turnover time is found at once. E
 goes as many cycles ahead as keep the state within a factor of where it is. So it follows the model
 away from an unstable fixed point, such as an empty pool of microbes, which Newton's method finds
 as readily as a stable one.
+
+States of either sign, such as the temperatures of soil layers, may cross zero too often for such
+steps. So a search that drags on, and has a negative state, takes Newton's step wherever it leads.
 """
 
 import math
@@ -31,6 +34,8 @@ Cycle: TypeAlias = Callable[[Vector], tuple[Vector, Vector]]
 
 # Linear pools take 2 trials, and nonlinear ones from a poor guess up to about 25.
 _MOST_TRIALS = 50
+# So many trials keep a state from leaping past zero, where a pool may have a false balance.
+_GUARDED_TRIALS = 25
 # The factor by which a state may grow in a trial, where Newton's step is not to be trusted.
 _CAUTIOUS_GROWTH = 4.0
 # The factor by which it may fall. Many models mean nothing at a negative pool.
@@ -177,6 +182,9 @@ def _after_trial(cycle: Cycle, n_step: int, search: _Search) -> _Search:
     is_trusted = forgets.all() & _is_within(at, newton, growth, negligible)
     proposal = at.state + jnp.where(is_trusted, newton, cautious)
     proposal = jnp.where(proposal * jnp.sign(at.end) < 0, 0, proposal)
+    is_late = search.n_trial >= _GUARDED_TRIALS
+    may_cross_zero = is_late & jnp.any(at.end < 0) & forgets.all() & ~is_refused
+    proposal = jnp.where(may_cross_zero, at.state + newton, proposal)
     return _Search(at, proposal, settled, growth, least_size, search.n_trial + 1)
 
 

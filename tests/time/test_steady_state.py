@@ -149,6 +149,33 @@ def test_it_ends_where_repeating_the_rows_does(name):
         np.testing.assert_allclose(found[state], expected, rtol=2e-4, atol=1e-5)
 
 
+THICKNESS = 1.7 ** np.arange(10)
+EXCHANGE = np.diff(np.eye(10), axis=0)
+CONDUCTION = -0.2 * (EXCHANGE.T @ EXCHANGE + np.diag(np.eye(10)[0])) / THICKNESS[:, None]
+SIGNED = {
+    "soil layers that freeze": (CONDUCTION, -0.6 * np.eye(10)[0], np.full(10, 5.0)),
+    "soil layers that thaw": (CONDUCTION, 0.4 * np.eye(10)[0], np.full(10, -10.0)),
+    "a damped swing": (np.array([[0, 0.1], [-0.05, -0.01]]), np.array([0, 0.15]), np.zeros(2)),
+}
+
+
+@pytest.mark.parametrize("name", SIGNED)
+def test_states_may_cross_zero_on_their_way(name):
+    rates, source, guess = SIGNED[name]
+    found = start_of(lambda s, u: {"c": rates @ s["c"] + source}, {"c": guess})
+    np.testing.assert_allclose(found["c"], np.linalg.solve(rates, -source), atol=0.01)
+
+
+def test_a_pool_does_not_leap_to_a_false_balance_below_zero():
+    """Its uptake is saturated at the guess and at -2,000, where Newton's step leads."""
+
+    def change(s, u):
+        return {"c": 1 - 1e-3 * s["c"] - 3 * s["c"] / (5 + s["c"]), "cold": -1 - s["cold"] / 9}
+
+    found = start_of(change, {"c": 1e4, "cold": -1.0})
+    np.testing.assert_allclose(found["c"], np.roots([1e-3, 2.005, -5]).max(), rtol=1e-3)
+
+
 def test_other_states_start_as_init_says_and_then_moves_the_start():
     def change(s, u):
         return {"fast": u - s["fast"] / 20, "slow": s["fast"] / 20 - s["slow"] / 300, "total": u}
