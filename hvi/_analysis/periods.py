@@ -17,6 +17,8 @@ Over = str | int | None
 _THURSDAY = np.timedelta64(3, "D")  # NumPy's weeks begin so long after a Monday
 # The share of a row that a whole period may lack: twelve steps of 31 days overrun a year by 0.23.
 _OVERRUN = 0.25
+# In seconds. Shorter steps do not follow the calendar: 30 days may hold only three steps of 8.
+_SHORTEST_MONTH = 28 * 86_400
 
 
 class Periods(ABC):
@@ -57,7 +59,8 @@ class _Calendar(Periods):
         assert dates is not None
         length = np.array(1, f"m8[{self.unit[0].upper()}]")
         seconds = in_seconds(period + length) - in_seconds(period)
-        return np.floor(seconds / usual_steps(in_seconds(dates))[:, None] + _OVERRUN)
+        step = usual_steps(in_seconds(dates))[:, None]
+        return np.floor(seconds / step + np.where(step >= _SHORTEST_MONTH, _OVERRUN, 0))
 
 
 @dataclass(frozen=True)

@@ -225,6 +225,14 @@ def test_whole_periods_give_no_warning(bucket, line_fit):
         assert aggregate(line_fit, data, over=over, sites="fitted").sizes["period"] == count
 
 
+@pytest.mark.parametrize("step", [5, 8, 10])
+def test_a_month_is_whole_with_steps_that_do_not_divide_it(line_fit, step):
+    dates = np.arange("2019-01-01", "2021-01-01", step, dtype="M8[D]")
+    data = hvi.SiteData(None, {"t": np.ones((1, len(dates)))}, site_ids=[0, 1], obs_labels=dates)
+    monthly = aggregate(line_fit, data, over="month", sites="fitted")
+    assert monthly.extra_coords["complete"][1].tolist() == [True] * 24
+
+
 def with_a_gap():
     data = buckets.sites()[0]
     rain = np.array(data.xP["rain"])
