@@ -7,7 +7,7 @@ import html
 import inspect
 import io
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -37,6 +37,7 @@ from hvi._jax.settings import own_settings
 from hvi._problem.problem import HybridProblem
 from hvi._problem.results import Fit, runnable
 from hvi._problem.weights import weights_in
+from hvi._storage.catalogue import is_supplied, record_of
 from hvi._types import Key
 
 if TYPE_CHECKING:
@@ -102,10 +103,28 @@ def _name_of(part: object) -> str:
     return getattr(part, "__name__", type(part).__name__)
 
 
-def _sources(f: object) -> Iterator[str]:
-    """Those of a process model's functions, where Python has them."""
-    parts = [getattr(f, name, None) for name in ("step", "init", "finish", "f")]
-    for part in filter(inspect.isfunction, [f, *parts]):
+def _spelled_out(record: object) -> str:
+    """A record of the catalogue, written as a call."""
+    if isinstance(record, dict):
+        arguments = [f"{k}={_spelled_out(value)}" for k, value in record.items() if k != "type"]
+        return f"{record['type']}({', '.join(arguments)})" if arguments else record["type"]
+    if isinstance(record, list | np.ndarray):
+        return f"[{', '.join(map(_spelled_out, record))}]"
+    return f"{record:.4g}" if isinstance(record, float | np.floating) else str(record)
+
+
+def _described(part: object) -> str:
+    """A prior or a likelihood with its arguments, or only its name if it is the user's code."""
+    record = record_of(part)
+    return _name_of(part) if is_supplied(record) else _spelled_out(record)
+
+
+def _sources(f: object, likelihoods: Iterable[object]) -> Iterator[str]:
+    """Those of a process model's functions and of the user's likelihoods, where Python has them."""
+    parts = [f, *(getattr(f, name, None) for name in ("step", "init", "finish", "f"))]
+    parts.append(getattr(getattr(f, "spin_up", None), "then", None))
+    parts += [getattr(py, "fn", py) for py in likelihoods if is_supplied(record_of(py))]
+    for part in filter(inspect.isfunction, parts):
         try:
             yield inspect.getsource(part)
         except OSError:  # it was typed at a prompt
@@ -133,20 +152,20 @@ class _Report:
         prob = self.prob
         priors = prob.priors
         kinds = {"global": prob.theta_P, "by site": prob.theta_M}
-        rows = [(k, kind, _name_of(priors[k])) for kind, names in kinds.items() for k in names]
+        rows = [(k, kind, _described(priors[k])) for kind, names in kinds.items() for k in names]
         rows += [(k, "fixed", np.array2string(np.asarray(a))) for k, a in prob.theta_fix.items()]
         parameters = Table("Parameters", ("kind", "prior or value"), rows)
         weights = weights_in(prob.built, prob.likelihood_weight)
         py = prob.py if isinstance(prob.py, dict) else dict.fromkeys(weights, prob.py)
         learned = prob.state.model_error if prob.model_error else {}
         by_stream = [
-            (k, _name_of(py[k]), f"{np.median(a):.2g}", "learned" if k in learned else "none")
+            (k, _described(py[k]), f"{np.median(a):.2g}", "learned" if k in learned else "none")
             for k, a in weights.items()
         ]
         streams = Table("Streams", ("likelihood", "median weight", "model's own error"), by_stream)
-        heading = f"Approximation: {_name_of(prob.approx)}. Network g: {_name_of(prob.g)}."
+        heading = f"Approximation: {prob.approx!r}. Network g: {_name_of(prob.g)}."
         yield as_html(heading, [parameters, streams])
-        source = "\n".join(dict.fromkeys(_sources(prob.f)))
+        source = "\n".join(dict.fromkeys(_sources(prob.f, py.values())))
         if source:
             yield f"<details><summary>Source</summary><pre>{html.escape(source)}</pre></details>"
 
@@ -184,13 +203,14 @@ class _Report:
         yield check(self.key, self.fit, gdevs=self.gdevs)._repr_html_()
 
     def parameters(self) -> Iterator[str]:
+        # It comes first, since a point fit has estimates and no table of the posterior.
+        yield summary(self.fit)._repr_html_()
         frame = parameter_table(self.key, self.prob)
         yield as_html(
             "Where little variance is left, the data have informed a parameter. Where nearly all "
             "is, its posterior is still the prior. A site parameter's row is for a typical site.",
             [Table("", list(frame.columns), list(frame.itertuples()))],
         )
-        yield summary(self.fit)._repr_html_()
 
     def effects(self) -> Iterator[str]:
         if not (self.prob.schema.n_covariate and self.prob.model.pars.M):
@@ -211,7 +231,7 @@ class _Report:
         shown = data.site_ids[:_SERIES_SHOWN]
         yield _image(
             plot_series(pred, data, shown, streams=self._streams),
-            "Some fitted sites: their observations, and 90% intervals without and with noise.",
+            "Some fitted sites: their observations, and what the fit predicts there.",
         )
         yield _image(
             plot_observed_vs_predicted(pred, data, streams=self._streams),
@@ -286,7 +306,7 @@ def report(
 ) -> Path:
     """Write the model, the data, the checks, the parameters, plots and scores to one HTML file.
 
-    The file needs no network. It shows site ids, some observations, and the source of `f`.
+    The file needs no network. It shows site ids, some observations, and the model's source.
 
     Args:
         key: An int seed or a JAX key.

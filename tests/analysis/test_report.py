@@ -70,11 +70,38 @@ def test_a_point_fit_says_what_it_lacks_and_a_pooled_one_lacks_nothing(tmp_path)
     point = quietly(hvi.solve, hierarchy.problem(approx=None), hvi.HybridPointSolver(), key=0)
     text = Page(hvi.report(0, point, tmp_path / "point.html")).text
     assert "left out" in text and "HybridPosteriorSolver" in text and "rmse" in text
+    assert "Global parameters" in text and f"{float(point.probo.theta_P['c']):.4g}" in text
     pooled = hierarchy.problem(theta_M={}, theta_P={"a": 0.0, "c": 0.0})
     text = Page(
         hvi.report(0, hvi.solve(pooled, hierarchy.SOLVER, key=0), tmp_path / "one.html")
     ).text
     assert "No covariate predicts" in text and "left out" not in text
+
+
+@pytest.mark.slow
+def test_it_states_the_whole_model(tmp_path):
+    def decay(theta, state, x):
+        return {"soil": state["soil"] * (1 - theta["rate"]) + x["litter"]}, state["soil"].sum()
+
+    def depleted(state, theta):
+        return {"soil": theta["full"] * state["soil"]}
+
+    def heavy_tails(y_pred, y_unc, theta):
+        return dist.StudentT(4.0, y_pred, 0.5)
+
+    spin_up = hvi.SteadyState("soil", 1, depleted)
+    prob = hvi.HybridProblem(
+        f=hvi.StepModel(decay, lambda theta, x: {"soil": np.zeros(2)}, spin_up=spin_up),
+        train_data=hvi.SiteData(None, {"litter": np.ones((1, 5))}, np.full((1, 5), 12.0)),
+        theta_M={"rate": np.array([0.1, 0.3]), "full": 0.9},
+        priors={"rate": dist.Beta(np.array([2.0, 6.0]), 20.0), "full": dist.Uniform(0.5, 1.25)},
+        py=hvi.Likelihood(heavy_tails),
+    )
+    text = Page(
+        hvi.report(0, quietly(hvi.solve, prob, hierarchy.SOLVER, key=0), tmp_path / "r.html")
+    ).text
+    assert "Uniform(low=0.5, high=1.25)" in text and "Beta(concentration1=[2, 6]" in text
+    assert "def depleted" in text and "dist.StudentT(4.0, y_pred, 0.5)" in text
 
 
 def test_it_refuses_before_any_work_and_replaces_no_other_kind_of_file(tmp_path):
