@@ -35,15 +35,20 @@ class _Table:
         loadings = np.asarray(features.loadings) * np.array(scaling.scale)[:, None, None]
         loadings[:, 0, 0] += scaling.loc
         self._linear, of_units = np.split(loadings, [features.n_linear], axis=2)
-        self._x = np.vstack([np.ones(xM.shape[1]), xM])
-        self._bending = np.flatnonzero(of_units.any(axis=(0, 2)))
+        near = features.levelled(xM)
+        self._x = np.vstack([np.ones(xM.shape[1]), near])
+        is_bending = np.asarray(of_units.any(axis=(0, 2)))
+        is_bending[-1] |= np.any(features.trend)
+        self._bending = np.flatnonzero(is_bending)
         of_units = of_units[:, self._bending].astype(xM.dtype)
         self._bent = np.zeros((*of_units.shape[:2], xM.shape[1]))
         directions, offsets = np.asarray(features.directions), np.asarray(features.offsets)
         if len(self._bending):
             for part in parts(xM.shape[1], max(_UNITS_AT_ONCE // offsets.size, 1)):
-                units = np.tanh(directions @ xM[:, part] + offsets[..., None])
+                units = np.tanh(directions @ near[:, part] + offsets[..., None])
                 self._bent[..., part] = of_units @ units
+            trend = np.asarray(features.trend) * np.array(scaling.scale)[:, None]
+            self._bent[:, -1] += trend @ (xM - near)
 
     def summed(self, weights: Float[np.ndarray, " weight"]) -> Float[np.ndarray, "par site"]:
         every = np.insert(weights.reshape(len(self._linear), 1, -1), 0, 1, axis=2)

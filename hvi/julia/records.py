@@ -169,7 +169,8 @@ def _network_record(g: PyTree, lacks: list[Record]) -> list[Record] | None:
     if type(g) is AdaptiveRegression:
         warn(
             "Julia has no layers for hvi's default g, so it gets an MLP with the same values. "
-            "Some of its weights are large. To train on in Julia, fit with an hvi.MLP as g."
+            "Beyond the fitted covariates it does not level off, and some of its weights are "
+            "large. To train on in Julia, fit with an hvi.MLP as g."
         )
         g = g.as_mlp()
     if type(g) is not MLP:

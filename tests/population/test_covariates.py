@@ -173,6 +173,21 @@ def test_one_wild_value_erases_no_effect(fit):
     assert np.sqrt(np.mean(gaps**2)) < 0.06
 
 
+def test_far_beyond_the_fitted_sites_an_effect_levels_off_and_may_go_on(fit):
+    """The first covariate raises a by 0.5 for each unit."""
+    highest = study()[0][FITTED, 0].max()
+    x = np.zeros((3, 9))
+    x[:, 0] = highest + np.array([0.3, 5, 10])
+    with pytest.warns(hvi.DataWarning):
+        a = draws_at(fit, hvi.SiteData(x, {"t": T}))[..., 0]
+    near, far, further = a.mean(axis=0)
+    assert_allclose(near, 1 + 0.5 * x[0, 0], atol=0.3)
+    assert far - near < 0.7
+    assert abs(further - far) < 0.5  # the draws' own noise
+    assert held(a, 1 + 0.5 * x[:, 0]) == 1
+    assert held(a, 1 + 0.5 * highest) == 1
+
+
 def test_a_new_site_that_lacks_a_covariate_has_its_variance_too(fit):
     x, theta, y = study()
     x[NEW, 0] = np.nan

@@ -26,13 +26,8 @@ def regression_of(x, y):
     ((features, weights, *_),) = selected(
         Dictionary(x), [response], [Variances(1 / 3, 1 / 3)], sizes
     )
-    directions, offsets, loadings = features
-
-    def fitted(at):
-        basis = np.column_stack([np.ones(len(at)), at, np.tanh(at @ directions.T + offsets)])
-        return basis @ (np.append(1, weights) @ loadings)
-
-    return fitted
+    g = AdaptiveRegression(weights[None], [a[None] for a in features])
+    return lambda at: np.asarray(g(np.asarray(at).T))[0]
 
 
 def error_of(effect, covariates, n_site):
@@ -115,7 +110,9 @@ def test_a_handful_of_sites_gives_a_finite_function(n_site):
 def test_the_mlp_of_a_regression_has_its_values():
     rng = np.random.default_rng(0)
     shapes = (2, 5, 3), (2, 5), (2, 7, 9)
-    features = Features(*(rng.normal(size=shape).astype("float32") for shape in shapes))
+    arrays = (rng.normal(size=shape).astype("float32") for shape in shapes)
+    bounds = np.broadcast_to(np.float32([[-5], [5]]), (2, 2, 3))
+    features = Features(*arrays, bounds, np.ones((2, 3), "float32"))
     g = AdaptiveRegression(0.2 * rng.normal(size=(2, 6)).astype("float32"), features)
     x = rng.normal(size=(3, 40)).astype("float32")
     assert_allclose(g.as_mlp()(x), g(x), rtol=2e-3, atol=5e-3)

@@ -89,10 +89,13 @@ def factor(log_var, rho):
     return np.exp(0.5 * np.asarray(log_var, float))[:, None] * (U / np.linalg.norm(U, axis=0)).T
 
 
-def _regression(x, weights, directions, offsets, loadings):
+def _regression(x, weights, directions, offsets, loadings, bounds, trend):
     """One output of the default g under site effects, as docs/file-format.md defines it."""
-    basis = np.column_stack([np.ones(len(x)), x, np.tanh(x @ directions.T + offsets)])
-    return basis @ (np.append(1, weights) @ loadings)
+    within = np.clip(x, *bounds)
+    reach = np.maximum((bounds[1] - bounds[0]) / 4, 1e-30)
+    z = within + reach * np.tanh((x - within) / reach)
+    basis = np.column_stack([np.ones(len(x)), z, np.tanh(z @ directions.T + offsets)])
+    return basis @ (np.append(1, weights) @ loadings) + weights[-1] * (x - z) @ trend
 
 
 def network_outputs(prob, xM=None, extra=()):

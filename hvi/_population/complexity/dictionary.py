@@ -90,6 +90,7 @@ class Dictionary:
     Attributes:
         varying: The covariates that are not constant.
         graded: Those with more than two values, in which an effect can bend.
+        bounds: The lowest and the highest value of each.
         slopes: A feature for each varying covariate, which is that covariate standardised.
     """
 
@@ -97,6 +98,7 @@ class Dictionary:
         self.x = x
         self._order = np.argsort(x, axis=0, kind="stable")
         self._sorted = np.take_along_axis(x, self._order, 0)
+        self.bounds = self._sorted[[0, -1]]
         n_value = 1 + np.count_nonzero(np.diff(self._sorted, axis=0), axis=0)
         self.varying = np.flatnonzero(n_value > 1)
         self.graded = np.flatnonzero(n_value > 2)

@@ -52,6 +52,9 @@ class DefaultPrior:
         features.loadings[:, 0, 0] += (self.centres - self.scaling.loc) / self.layout.scale
         features.loadings[:] *= (self.layout.scale / self.scaling.scale)[:, None, None]
         features.loadings[:, 1:] /= self.weight_prior_sd
+        features.trend[:] *= (self.layout.scale / self.scaling.scale)[
+            :, None
+        ] / self.weight_prior_sd
         return AdaptiveRegression(self.weight_prior_sd * weights, features)
 
     def first(self, n_covariate: int, start: Float[np.ndarray, " par"]) -> AdaptiveRegression:

@@ -29,6 +29,7 @@ _OTHERS_SHAPE = 0.025
 _UPDATES_IN_A_STAGE = 6
 _LAST_UPDATES = 20
 _WORTH_REFINING = 2.0  # the degrees of freedom of a surface that is drawn again from its gradients
+_UNBOUNDED = 1e6  # in sds, the bounds of covariates that no site has shown yet
 _TIE_BREAK = 1e-6  # where the data say nothing, the features with most prior variance are kept
 
 
@@ -64,12 +65,13 @@ class Sizes(NamedTuple):
     def of(n_covariate: int, n_out: int) -> Sizes:
         room = max(_MOST_WEIGHTS // n_out, 1)
         n_curved = min(_CURVED, room // 2) if n_covariate else 0
-        n_linear = min(1 + n_covariate, room - n_curved)
+        n_linear = max(min(1 + n_covariate, room - n_curved - 1), 1)
         return Sizes(n_covariate, n_unit_for(n_covariate), n_linear, n_curved)
 
     @property
     def n_weight(self) -> int:
-        return self.n_linear + self.n_curved
+        """With one for the trend beyond the fitted sites, if there are covariates."""
+        return self.n_linear + self.n_curved + bool(self.n_covariate)
 
     def zeros(self, n_weight: int) -> Features:
         """The features of one output, without that axis."""
@@ -77,6 +79,8 @@ class Sizes(NamedTuple):
             np.zeros((self.n_unit, self.n_covariate)),
             np.zeros(self.n_unit),
             np.zeros((1 + n_weight, 1 + self.n_covariate + self.n_unit)),
+            np.outer([-_UNBOUNDED, _UNBOUNDED], np.ones(self.n_covariate)),
+            np.zeros(self.n_covariate),
         )
 
 
@@ -109,7 +113,7 @@ class Selection(NamedTuple):
     unseen: Float[np.ndarray, " site"]
 
 
-def _joined(sizes: Sizes, blocks: list[Block]) -> Features:
+def _joined(dictionary: Dictionary, sizes: Sizes, blocks: list[Block]) -> Features:
     """The blocks' features over one basis, after a feature of zeros and a constant one."""
     joined = sizes.zeros(1 + sum(block.values.shape[1] for block in blocks))
     joined.loadings[1, 0] = 1
@@ -125,7 +129,7 @@ def _joined(sizes: Sizes, blocks: list[Block]) -> Features:
         joined.loadings[rows, n_linear:][:, units] = block.loadings[n_linear:].T
         unit = units.stop
         row = rows.stop
-    return joined
+    return joined._replace(bounds=dictionary.bounds)
 
 
 class _Search:
@@ -263,13 +267,14 @@ def _condensed(
     fixed = root @ (z - kept @ (kept.T @ z))
 
     blocks = [dictionary.slopes, *(block for own in search.blocks.values() for block in own)]
-    every = _joined(sizes, blocks)
+    every = _joined(dictionary, sizes, blocks)
     loadings = np.column_stack([fixed, root @ kept]).T @ every.loadings[1:]
     # Rounding can flip an eigenvector, which must not change the draws of a key.
     signs = np.copysign(1, loadings[1:] @ np.arange(1.0, 1 + loadings.shape[1]))
     loadings[1:] *= signs[:, None]
     missing = 1 + sizes.n_weight - len(loadings)
-    features = every._replace(loadings=np.pad(loadings, ((0, missing), (0, 0))))
+    trend = regression.weights @ every.loadings[1:, 1 : 1 + sizes.n_covariate]
+    features = every._replace(loadings=np.pad(loadings, ((0, missing), (0, 0))), trend=trend)
     tails = np.zeros(len(z))
     if len(dictionary.varying):
         tails[1:n_linear] = regression.tails(Kind.SLOPE) / np.abs(np.diag(root)[1:n_linear])
@@ -302,7 +307,7 @@ class PriorOfFeatures:
             Kind.SURFACE: [dictionary.surface(anywhere)] if dictionary.n_pair else [],
         }
         blocks = [dictionary.slopes, *(block for own in self._blocks.values() for block in own)]
-        self.features = _joined(sizes, blocks)
+        self.features = _joined(dictionary, sizes, blocks)
 
     def draw(self, rng: np.random.Generator, variances: Variances) -> Float[np.ndarray, " weight"]:
         """The weights of those features."""
