@@ -34,9 +34,13 @@ def by_matrix(theta: dict, pools: jax.Array, x: dict) -> tuple[jax.Array, jax.Ar
     return pools, pools.sum()
 
 
+def weekly_mean(stock: jax.Array, theta: dict, x: dict) -> jax.Array:
+    return jnp.convolve(stock, jnp.ones(7) / 7)[: len(stock)]
+
+
 MODELS = {
-    "written out": hvi.StepModel(written_out, lambda theta, x: (0.0, 0.0, 0.0)),
-    "by a matrix": hvi.StepModel(by_matrix, lambda theta, x: jnp.zeros(3)),
+    "written out": hvi.StepModel(written_out, lambda theta, x: (0.0, 0.0, 0.0), weekly_mean),
+    "by a matrix": hvi.StepModel(by_matrix, lambda theta, x: jnp.zeros(3), weekly_mean),
 }
 
 
