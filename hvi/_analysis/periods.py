@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
-from hvi._data.domain import in_seconds, usual_steps
+from hvi._data.domain import SECONDS_PER_DAY, in_seconds, usual_steps
 from hvi._errors import require_choice, require_count
 
 Over = str | int | None
@@ -18,7 +18,7 @@ _THURSDAY = np.timedelta64(3, "D")  # NumPy's weeks begin so long after a Monday
 # The share of a row that a whole period may lack: twelve steps of 31 days overrun a year by 0.23.
 _OVERRUN = 0.25
 # In seconds. Shorter steps do not follow the calendar: 30 days may hold only three steps of 8.
-_SHORTEST_MONTH = 28 * 86_400
+_SHORTEST_MONTH = 28 * SECONDS_PER_DAY
 
 
 class Periods(ABC):

@@ -75,15 +75,11 @@ class Visit(NamedTuple):
 
         return naming_sites(self.objective.model, arguments)
 
-    @property
-    def is_tiled(self) -> bool:
-        """Whether the process model's loops are so long that each core gets a visit of its own."""
-        return is_tiled(self.objective, self.chunk.batch, math.prod(self.zeta.shape))
-
     def compiled(self, fn: Callable[..., T], *static: Hashable, **options: Any) -> Callable[..., T]:
         """`fn(objective, *static, ...)`, as a program that runs the process model here."""
         objective = self.objective
-        tuned = tile_options() if self.is_tiled else draw_options(objective.places.P.platform)
+        tiled = is_tiled(objective, self.chunk.batch, math.prod(self.zeta.shape))
+        tuned = tile_options() if tiled else draw_options(objective.places.P.platform)
         return objective.programs.jit(fn, objective, *static, compiler_options=tuned, **options)
 
     def terms(self) -> Terms:

@@ -50,11 +50,10 @@ class DefaultPrior:
         """From each parameter's features in those units, and their standard normal weights."""
         features = Features(*map(np.stack, zip(*each, strict=True)))
         features.loadings[:, 0, 0] += (self.centres - self.scaling.loc) / self.layout.scale
-        features.loadings[:] *= (self.layout.scale / self.scaling.scale)[:, None, None]
+        rescaling = self.layout.scale / self.scaling.scale
+        features.loadings[:] *= rescaling[:, None, None]
         features.loadings[:, 1:] /= self.weight_prior_sd
-        features.trend[:] *= (self.layout.scale / self.scaling.scale)[
-            :, None
-        ] / self.weight_prior_sd
+        features.trend[:] *= rescaling[:, None] / self.weight_prior_sd
         return AdaptiveRegression(self.weight_prior_sd * weights, features)
 
     def first(self, n_covariate: int, start: Float[np.ndarray, " par"]) -> AdaptiveRegression:
