@@ -136,7 +136,7 @@ def kernels_of_a_visit(n_site: int, n_day: int) -> Iterator[dict[str, Any]]:
     from hvi._fit.messages.trainer import MessageTrainer
     from hvi._fit.solvers import particles_of
     from hvi._jax.loops.one_kernel import OneKernel
-    from hvi._jax.static import Programs
+    from hvi._jax.programs import Programs
     from hvi._problem.defaults import settled
     from hvi.examples import hbv
 

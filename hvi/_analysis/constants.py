@@ -17,7 +17,7 @@ from jaxtyping import Bool, Float
 
 from hvi._data.batch import Batch
 from hvi._devices.placement import host_places
-from hvi._jax.static import program
+from hvi._jax.programs import program
 from hvi._jax.trailing import map_trailing
 from hvi._model.likelihood import Mask, Observation, Series, Unc
 from hvi._model.parameters import Zeta

@@ -27,8 +27,8 @@ from hvi._devices.threads import deferred_interrupt
 from hvi._fit.callbacks import ProgressBar
 from hvi._guide.latents import GLOBALS, SITES
 from hvi._guide.state import Values
+from hvi._jax.programs import Programs, program
 from hvi._jax.random import key_of
-from hvi._jax.static import Programs, program
 from hvi._model.parameters import Zeta
 from hvi._objective.loss import Objective, stage_P
 from hvi._predict.selection import select

@@ -9,7 +9,7 @@ import numpy as np
 from hvi._data.batch import Batch
 from hvi._devices.placement import host_places
 from hvi._errors import listing
-from hvi._jax.static import program
+from hvi._jax.programs import program
 from hvi._jax.trailing import map_trailing
 from hvi._model.parameters import Zeta
 from hvi._model.process import Result

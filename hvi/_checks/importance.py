@@ -30,8 +30,8 @@ from hvi._guide.approximations import has_site_effects
 from hvi._guide.guide import Guide
 from hvi._guide.latents import GLOBALS, SITES
 from hvi._guide.state import Values
+from hvi._jax.programs import program
 from hvi._jax.random import seed_of
-from hvi._jax.static import program
 from hvi._model.densities import neg_log_prior
 from hvi._objective.loss import Objective
 from hvi._predict.draws import at_centre

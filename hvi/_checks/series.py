@@ -21,8 +21,8 @@ from hvi._guide.latents import GLOBALS, SITES
 from hvi._guide.state import Values
 from hvi._jax.arrays import full_precision
 from hvi._jax.loops.blocks import VECTOR
+from hvi._jax.programs import program
 from hvi._jax.random import key_of, normals_at, seed_of, seeds_at
-from hvi._jax.static import program
 from hvi._jax.trailing import map_trailing
 from hvi._model.parameters import Zeta
 from hvi._model.process import Result

@@ -19,7 +19,7 @@ from hvi._errors import SiteVariationWarning
 from hvi._guide.guide import Guide
 from hvi._guide.latents import SITES, Globals
 from hvi._guide.state import Values
-from hvi._jax.static import program
+from hvi._jax.programs import program
 from hvi._model.parameters import Zeta
 from hvi._model.process import Crossing, Result
 from hvi._objective.gradient import run_ahead

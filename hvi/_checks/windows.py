@@ -9,7 +9,7 @@ from hvi._checks.finding import Examined, Finding, Inspection
 from hvi._data.batch import Batch, site_sample
 from hvi._devices.placement import fetch, host, host_places
 from hvi._errors import listing
-from hvi._jax.static import program
+from hvi._jax.programs import program
 from hvi._objective.loss import Mode
 from hvi._predict.evaluate import Visit, evaluate_posterior, visit_at
 from hvi._predict.selection import select

@@ -13,8 +13,8 @@ from hvi._data.batch import BATCH_AXES, Batch
 from hvi._devices.placement import BY_PARTICLE, WHOLE, Place, fetch
 from hvi._fit.feeds import Block, Steps
 from hvi._fit.step import Active, Carry, Clock, Constants, Stepper, TrainState
+from hvi._jax.programs import program
 from hvi._jax.shards import opened
-from hvi._jax.static import program
 from hvi._jax.tuning import loop_options, step_options
 from hvi._model.parameters import Zeta
 from hvi._model.process import Crossing

@@ -26,8 +26,8 @@ from hvi._devices.placement import BY_SITE, Place, require_room
 from hvi._errors import DataWarning, require_count, warn
 from hvi._jax.arrays import UNTRACEABLE, full_precision
 from hvi._jax.jaxpr import Traced
+from hvi._jax.programs import program
 from hvi._jax.random import Stream, derive, key_of
-from hvi._jax.static import program
 from hvi._jax.tuning import step_options
 from hvi._objective.clusters import Shares, pooled
 from hvi._objective.gradient import on_one_device, trace_gradient

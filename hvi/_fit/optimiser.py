@@ -16,8 +16,8 @@ from hvi._guide.state import step_unit
 from hvi._guide.training import Optimiser, Push
 from hvi._jax.jaxpr import Traced, calls_python
 from hvi._jax.packing import Packing
+from hvi._jax.programs import Programs
 from hvi._jax.signatures import digest_of, is_elementwise, signatures
-from hvi._jax.static import Programs
 from hvi._types import Array, PyTree
 
 # The rate, b1 and b2. Short memories, because gradients fall by orders of magnitude in the first

@@ -17,8 +17,8 @@ from hvi._devices.placement import BY_WEIGHT, WHOLE, Axes
 from hvi._guide.state import Values
 from hvi._guide.training import NEVER, Optimiser, Push
 from hvi._jax.packing import Packing
+from hvi._jax.programs import Programs
 from hvi._jax.shards import is_sharded
-from hvi._jax.static import Programs
 from hvi._model.process import Crossing
 from hvi._objective.loss import Loss, Objective, stage_M
 from hvi._objective.particles import Particles

@@ -32,8 +32,8 @@ from hvi._guide.latents import GLOBALS, SITES, Latent, Trace
 from hvi._guide.state import SITE, Role, Slot, State, Structure, Values, weight_slots
 from hvi._jax.arrays import full_precision
 from hvi._jax.coordinates import each, joined
+from hvi._jax.programs import Programs, program
 from hvi._jax.random import key_of
-from hvi._jax.static import Programs, program
 from hvi._model.network import Keys, Regression
 from hvi._model.parameters import Parameters, Zeta
 from hvi._types import Array, Arrays, PyTree

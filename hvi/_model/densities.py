@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from hvi._devices.placement import host
-from hvi._jax.static import Programs
+from hvi._jax.programs import Programs
 from hvi._model.parameters import Layout
 from hvi._types import Array, PyTree
 

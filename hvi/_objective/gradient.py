@@ -20,7 +20,7 @@ from hvi._data.batch import BATCH_AXES, INNER_AXES, Batch, Inner
 from hvi._devices.hosts import Hosts
 from hvi._devices.placement import BY_DRAW, BY_PARTICLE, Place, Places
 from hvi._jax.jaxpr import calls_python
-from hvi._jax.static import program
+from hvi._jax.programs import program
 from hvi._model.parameters import ZETA_AXES, Zeta
 from hvi._model.process import Ahead, Crossing
 from hvi._objective.loss import Loss, Objective, ParticleWeights, process_gradient

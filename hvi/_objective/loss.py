@@ -28,7 +28,7 @@ from hvi._guide.state import Role, Slot, Values
 from hvi._jax.arrays import full_precision
 from hvi._jax.coordinates import apart
 from hvi._jax.loops.scans import Looping
-from hvi._jax.static import Programs
+from hvi._jax.programs import Programs
 from hvi._jax.trailing import map_trailing
 from hvi._jax.zeros import defined_at_zero, with_strong_zeros
 from hvi._model.parameters import ZETA_AXES, Layout, Zeta

@@ -21,8 +21,8 @@ from jaxtyping import Float, Int
 from hvi._data.batch import padded, parts
 from hvi._devices.placement import host
 from hvi._jax.arrays import namespace
+from hvi._jax.programs import Programs
 from hvi._jax.random import Stream, derive
-from hvi._jax.static import Programs
 from hvi._model.densities import Points
 from hvi._model.parameters import Layout
 from hvi._population.covariance import Covariance, constrained

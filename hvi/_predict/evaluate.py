@@ -18,8 +18,8 @@ from hvi._data.batch import BATCH_AXES, Batch, padded, power_of_two_from, site_b
 from hvi._devices.placement import BY_SITE
 from hvi._guide.guide import Guide, LogTerms
 from hvi._guide.state import State, Values
+from hvi._jax.programs import program
 from hvi._jax.random import Stream, derive, normals, seed_of
-from hvi._jax.static import program
 from hvi._jax.tuning import draw_options, tile_options
 from hvi._model.parameters import ZETA_AXES, Zeta
 from hvi._objective.gradient import run_ahead

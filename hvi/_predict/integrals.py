@@ -21,7 +21,7 @@ from hvi._guide.alone import under_users_priors
 from hvi._guide.guide import Guide
 from hvi._guide.latents import SITES
 from hvi._guide.state import State, Values
-from hvi._jax.static import program
+from hvi._jax.programs import program
 from hvi._model.parameters import ZETA_AXES
 from hvi._objective.loss import Objective
 from hvi._objective.tiles import is_tiled

@@ -17,8 +17,9 @@ from hvi._data.trials import padding_of
 from hvi._devices.placement import BY_DRAW, BY_PARTICLE, BY_SITE, Axes, fetch
 from hvi._errors import NonFiniteWarning, listing, warn
 from hvi._jax.arrays import full_precision
+from hvi._jax.programs import program
 from hvi._jax.random import Stream, derive, key_of
-from hvi._jax.static import Static, program
+from hvi._jax.static import Static
 from hvi._jax.trailing import map_trailing
 from hvi._labelled import LabelledArray, on_raster
 from hvi._model.parameters import ZETA_AXES, Zeta
@@ -110,7 +111,7 @@ def _replicate(
     return drawn
 
 
-@program(keep_unused=True)
+@program()
 def _parameters(objective: Objective, zeta: Zeta) -> Results:
     pars = objective.model.pars
     theta_M = objective.places.P.pin(pars.M.stacked(zeta.M), _FIRST)
@@ -383,7 +384,7 @@ def results_at(
         drift, shifts = place.put((inner.drift, inner.networks), (BY_DRAW, BY_PARTICLE))
     start = place.put(start, BY_DRAW)
     extras = _Extras._make([*by_site, start, seeds, visit.ahead(), drift, shifts, errors, y_o])
-    compiled = visit.compiled(_results, wanted, keep_unused=True)
+    compiled = visit.compiled(_results, wanted)
     results, flags = compiled(visit.zeta, visit.batch._replace(unc=unc), extras)
     if flags is not None and flags.unsettled:
         _warn_of_unsettled(chunk, fetch(flags.unsettled))

@@ -17,7 +17,7 @@ from hvi._data.lazy import LazyRows, Positions
 from hvi._data.site_data import SiteData
 from hvi._devices.placement import Place, fetch, host
 from hvi._errors import DataWarning, listing, require_choice, warn
-from hvi._jax.static import program
+from hvi._jax.programs import program
 from hvi._predict.comparison import compare_with_fit, has_moved, warn_of_fitted_sites
 from hvi._problem.build import check_data
 from hvi._problem.model import Model

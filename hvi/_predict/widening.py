@@ -14,7 +14,7 @@ from jaxtyping import Float
 from hvi._data.batch import Batch, Inner, padded
 from hvi._devices.placement import Place, fetch
 from hvi._guide.guide import Fitted
-from hvi._jax.static import program
+from hvi._jax.programs import program
 from hvi._model.inner import Shifted
 from hvi._predict.comparison import fitted_domain
 from hvi._predict.selection import Chunk, Selection

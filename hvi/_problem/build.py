@@ -18,7 +18,7 @@ from hvi._guide.approximations import Approximation, SiteEffectsApproximation
 from hvi._guide.guide import Guide
 from hvi._guide.inner import InnerWeights
 from hvi._guide.state import SITE, State
-from hvi._jax.static import Programs
+from hvi._jax.programs import Programs
 from hvi._model.adaptive import AdaptiveRegression
 from hvi._model.likelihood import Observation, as_observation
 from hvi._model.network import Regression, build_scaling

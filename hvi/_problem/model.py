@@ -20,7 +20,8 @@ from hvi._guide.guide import Guide
 from hvi._jax.arrays import full_precision
 from hvi._jax.jaxpr import Program, calls_python, equations
 from hvi._jax.loops.scans import Looping, footprint, longest_loop
-from hvi._jax.static import Programs, Static
+from hvi._jax.programs import Programs
+from hvi._jax.static import Static
 from hvi._jax.trailing import map_trailing
 from hvi._model.inner import InnerNetwork
 from hvi._model.likelihood import Observation

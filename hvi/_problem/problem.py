@@ -181,7 +181,8 @@ class HybridProblem:
         current = dict(settings, dtype=model.dtype, scaling=model.scaling.kind)
         if built.state.stage != "start":
             current["theta_P"] = model.pars.P.as_starts(mu_P)
-        vars(self).update(settings=MappingProxyType(current), built=built)
+        lease = model.programs.lease()
+        vars(self).update(settings=MappingProxyType(current), built=built, _lease=lease)
         return self
 
     def __getattr__(self, name: str) -> Any:

@@ -19,8 +19,8 @@ from hvi._guide.site_effects import laplace
 from hvi._guide.site_effects.weights import NetworkWeights
 from hvi._guide.state import Values
 from hvi._jax.arrays import full_precision
+from hvi._jax.programs import program
 from hvi._jax.random import seed_of
-from hvi._jax.static import program
 from hvi._model.densities import neg_log_prior
 from hvi._population.complexity.adaptation import Complexity, Fixed
 from hvi._population.complexity.folds import ChosenByFolds

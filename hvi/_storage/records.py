@@ -18,8 +18,8 @@ from hvi._data.site_data import SiteData
 from hvi._devices.placement import host, host_places
 from hvi._guide.state import InnerSpread, NetworkSpread, PopulationDraws, State
 from hvi._jax.arrays import full_precision
+from hvi._jax.programs import program
 from hvi._jax.random import is_key
-from hvi._jax.static import program
 from hvi._model.network import Inputs, scaling_of
 from hvi._model.parameters import Layout, Zeta
 from hvi._model.varying import Input

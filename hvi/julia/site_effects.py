@@ -30,7 +30,7 @@ from hvi._guide.guide import Guide
 from hvi._guide.latents import SITES
 from hvi._guide.site_effects.population import OMEGA
 from hvi._guide.state import Values
-from hvi._jax.static import program
+from hvi._jax.programs import program
 from hvi._model.network import MLP
 from hvi._population.arrays import values_of
 from hvi._problem.problem import HybridProblem, fitted_of

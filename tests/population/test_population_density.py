@@ -14,7 +14,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import linalg, spatial, special, stats
 
-from hvi._jax.static import Programs
+from hvi._jax.programs import Programs
 from hvi._model.parameters import Layout, parameter_of
 from hvi._population.correction import missed_curvature, missed_slope
 from hvi._population.covariance import covariance_of, positive_priors

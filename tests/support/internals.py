@@ -271,7 +271,7 @@ def online_batches(prob, solver, simulator, n_site, gdevs):
 
 def prediction_programs(predict):
     """The jitted functions that `predict()` calls, each with its arguments."""
-    from hvi._jax.static import Programs
+    from hvi._jax.programs import Programs
 
     seen, jit = [], Programs.jit
 
@@ -292,7 +292,7 @@ def program_arrays(work, devices):
 
     Each is the program's name, the array's shape, and the shape of one device's part.
     """
-    from hvi._jax.static import Programs
+    from hvi._jax.programs import Programs
 
     seen, jit = set(), Programs.jit
 
@@ -319,7 +319,7 @@ def product_precisions(work):
     """For each of hvi's programs that `work()` runs, the precisions of its matrix products."""
     from jax.extend.core import jaxprs_in_params
 
-    from hvi._jax.static import Programs
+    from hvi._jax.programs import Programs
 
     seen, jit = {}, Programs.jit
 

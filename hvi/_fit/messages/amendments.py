@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
-from hvi._jax.static import Programs
+from hvi._jax.programs import Programs
 from hvi._model.densities import neg_log_prior
 from hvi._model.parameters import Layout
 from hvi._sites.work import Evaluation, LogLikelihood, Points

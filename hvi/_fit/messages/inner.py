@@ -15,7 +15,7 @@ import optax
 
 from hvi._data.batch import Batch, Inner
 from hvi._devices.placement import Place, fetch, host
-from hvi._jax.static import Programs, program
+from hvi._jax.programs import Programs, program
 from hvi._problem.model import Model
 from hvi._types import Array, Arrays, PyTree, Scalar
 

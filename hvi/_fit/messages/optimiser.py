@@ -14,7 +14,7 @@ import numpy as np
 from hvi._devices.placement import fetch, host
 from hvi._fit.messages.inner import Training, Weights
 from hvi._guide.training import Optimiser, Push
-from hvi._jax.static import Programs
+from hvi._jax.programs import Programs
 from hvi._population.covariates import Beta, Network
 from hvi._population.population import Descent, Loss
 from hvi._types import Array, PyTree

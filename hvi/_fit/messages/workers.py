@@ -13,8 +13,8 @@ from hvi._data.batch import padded
 from hvi._devices.placement import Place, Places
 from hvi._devices.threads import n_core, side_by_side
 from hvi._fit.messages.likelihoods import ChunkLikelihood, Likelihoods, Setting, Sites
+from hvi._jax.programs import Programs
 from hvi._jax.settings import is_out_of_memory
-from hvi._jax.static import Programs
 from hvi._jax.tuning import tile_options
 from hvi._sites.settings import Space
 from hvi._sites.work import Backend, LogLikelihood
