@@ -1,7 +1,8 @@
 """A fit's parameters and population, read off its state."""
 
+import dataclasses
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
@@ -10,8 +11,8 @@ import numpy as np
 from jaxtyping import Float
 
 from hvi._analysis.tables import Table, as_html, as_text
-from hvi._data.batch import Batch, site_sample
-from hvi._devices.placement import host
+from hvi._data.batch import Batch, padded, parts, power_of_two_from, site_sample
+from hvi._devices.placement import host, host_places
 from hvi._guide.families import Gaussian, Normal
 from hvi._guide.guide import Guide
 from hvi._guide.latents import Block, Globals
@@ -19,13 +20,17 @@ from hvi._guide.shared.effect import SharedEffect
 from hvi._guide.site_effects.joint import covariance_in
 from hvi._guide.site_effects.population import Omega, omega_values, population
 from hvi._guide.state import SITE, Role, Values
+from hvi._jax.random import seed_of
 from hvi._jax.settings import own_settings
 from hvi._jax.tuning import unoptimised_options
 from hvi._labelled import LabelledArray
 from hvi._model.parameters import Blocks
+from hvi._objective.loss import Objective
 from hvi._population.arrays import factor_of
 from hvi._predict.draws import drawn_state, has_population, omega_is_point, with_draws
+from hvi._predict.evaluate import USUAL_DRAWS, batch_sampler
 from hvi._predict.population import labelled_population
+from hvi._predict.widening import InnerDraws
 from hvi._problem.alone import (
     lacks_population,
     require_population,
@@ -34,7 +39,7 @@ from hvi._problem.alone import (
 )
 from hvi._problem.problem import HybridProblem, fitted_of, precision_of, values_of
 from hvi._problem.results import Fit, print_fits_as, problem_of, runnable
-from hvi._types import Array, Arrays, PyTree
+from hvi._types import Array, PyTree
 
 MOST_SITES = 2048
 _MOST_PRINTED = 12
@@ -143,16 +148,9 @@ def _batch_at(prob: HybridProblem, at: np.ndarray) -> Batch:
     if prob.train_data is not None:
         xM = np.concatenate([batch.xM[:, :n] for n, batch in fitted.chunks(at, 256)], axis=1)
     inputs = fitted.guide.inputs(prob.state, at)
-    return Batch(xM, at.astype(np.uint32), fitted.rows_at(at), inputs=inputs)
-
-
-def _run_once(
-    prob: HybridProblem, fn: Callable[..., PyTree], guide: Guide, *args: PyTree
-) -> PyTree:
-    """`fn(guide, *args)` in float64. It runs for less time than optimising it would take."""
-    compiled = guide.programs.jit(fn, guide, compiler_options=unoptimised_options())
-    with precision_of(prob):
-        return jax.tree.map(lambda a: np.asarray(a, np.float64), compiled(*host().put(args)))
+    number = at.astype(np.uint32)
+    weight = np.ones(len(at), prob.model.dtype)
+    return Batch(xM, number, fitted.rows_at(at), weight, inputs=inputs, identity=number)
 
 
 def _table(labels: Sequence[str], stats: list[str], rows: PyTree) -> LabelledArray:
@@ -200,27 +198,26 @@ def _globals(prob: HybridProblem, tails: list[float], stats: list[str]) -> Label
     return _table(layout.entries, stats, rows)
 
 
-def _site_draws(
-    guide: Guide, values: Values, batch: Batch, noise: Arrays
-) -> Float[Array, "par draw site"]:
-    return guide.draw(values, batch, guide.noise(_DRAWS, len(batch.number), noise))[0].M
-
-
 def _drawn_sites(prob: HybridProblem) -> dict[str, Float[np.ndarray, "draw site"]]:
-    """Omega, the network and shared effects can hold most of a site's uncertainty."""
+    """At a sample of sites. Omega, the networks and shared effects can hold most of their doubt."""
     layout = prob.model.pars.M
     n_site = np.clip(_NUMBERS_AT_ONCE // (_DRAWS * len(layout) ** 2), *_DRAWN_SITES)
     at = site_sample(prob.n_site, int(n_site))
+    batch = _batch_at(prob, at[padded(len(at), power_of_two_from(len(at)))])
     state = drawn_state(0, prob, _DRAWS)
-    guide = prob.model.guide.for_prediction(state)
-    values = Values(prob.built.weights, prob.built.frozen, guide.q_of(state))
-    rng = np.random.default_rng(0)
-    noise = {}
-    for latent in guide.latents:
-        shape = latent.n_noise, _DRAWS, *[len(at)] * bool(latent.plate)
-        noise[latent.name] = rng.standard_normal(shape).astype(prob.model.dtype)
-    zeta = _run_once(prob, _site_draws, guide, values, _batch_at(prob, at), noise)
-    return layout.by_entry(zeta)
+    assert state.draws is not None
+    objective = Objective(prob.model, host_places())
+    rounds = []
+    for key, part in enumerate(parts(_DRAWS, USUAL_DRAWS)):
+        some = dataclasses.replace(state, draws=state.draws.at(np.arange(_DRAWS)[part]))
+        with precision_of(prob):
+            drawn = batch_sampler(key, prob, some, objective, USUAL_DRAWS)(batch, len(at))
+        rounds.append(np.asarray(drawn.zeta.M, np.float64))
+    zeta = np.concatenate(rounds, axis=1)
+    inner = InnerDraws.of(prob, seed_of(0), _DRAWS)
+    if inner is not None:
+        zeta += inner.of_fitted_sites(batch)
+    return layout.by_entry(zeta[..., : len(at)])
 
 
 def _drawn_sds(prob: HybridProblem) -> Float[np.ndarray, " entry"] | float:
@@ -234,8 +231,12 @@ def _sites(
 ) -> tuple[LabelledArray, LabelledArray | None]:
     pars, rows = prob.model.pars.M, []
     batch = _batch_at(prob, site_sample(prob.n_site, MOST_SITES))
-    read = _run_once(prob, _site_values, prob.model.guide, values_of(prob), batch)
-    predicted, centre, steps, omega = read
+    guide = prob.model.guide
+    # It runs for less time than optimising it would take.
+    compiled = guide.programs.jit(_site_values, guide, compiler_options=unoptimised_options())
+    with precision_of(prob):
+        read = compiled(*host().put((values_of(prob), batch)))
+    predicted, centre, steps, omega = jax.tree.map(lambda a: np.asarray(a, np.float64), read)
     for p, at in pars.spans:
         sds = p.statistics(centre[at], np.einsum("jns,kns->jks", steps[at], steps[at])).sd
         for theta, sd in zip(p.entries_on_host(centre[at]), sds, strict=True):

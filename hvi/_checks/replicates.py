@@ -13,6 +13,7 @@ from hvi._data.arrays import Ids, streams_of
 from hvi._data.batch import counted, site_sample
 from hvi._devices.placement import fetch
 from hvi._errors import listing
+from hvi._predict.evaluate import USUAL_DRAWS
 from hvi._predict.predict import observations_predictor
 from hvi._predict.selection import select
 from hvi._problem.problem import HybridProblem, with_state
@@ -21,7 +22,6 @@ from hvi._problem.problem import HybridProblem, with_state
 _MOST_VALUES = 100_000
 _FEWEST_SITES = 8
 _MOST_SITES = 256
-_N_DRAW = 200  # as in a prediction by default, whose compiled code then serves both
 
 _LEVEL = 0.9  # of the intervals
 _LEAST_COVERAGE = 0.8  # a share above this is near enough to the level, however sure it is
@@ -61,7 +61,7 @@ def sample_of(prob: HybridProblem) -> Int[np.ndarray, " site"]:
 def replicated(fit: Examined, prob: HybridProblem) -> Replicates:
     """Those of `prob`, which is the fit's problem or a variant of it."""
     selection = select(prob, i_sites=sample_of(prob))
-    predictor = observations_predictor(fit.key, selection, _N_DRAW, fit.gdevs)
+    predictor = observations_predictor(fit.key, selection, USUAL_DRAWS, fit.gdevs)
     results = fetch(predictor.whole())
     streams = {}
     if prob.model.can_draw:

@@ -83,7 +83,7 @@ def draw_options(platform: str) -> dict[str, Any]:
 
 
 def unoptimised_options() -> dict[str, Any]:
-    """The `compiler_options` for a CPU's program that is run once, on little data."""
+    """The `compiler_options` for a CPU's program that runs for less time than optimising takes."""
     return dict(_accepted(_UNOPTIMISED))
 
 

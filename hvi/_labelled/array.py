@@ -6,7 +6,7 @@ import inspect
 import numbers
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 import jax
 import numpy as np
@@ -54,10 +54,19 @@ def raster_of(array: LabelledArray) -> Raster | None:
     return array.extra_coords[RASTER][1].item()
 
 
+def _is_on_one_cpu(array: Array) -> TypeGuard[jax.Array]:
+    if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
+        return False
+    return array.committed and [device.platform for device in array.devices()] == ["cpu"]
+
+
 def _index(
     array: Array, dims: tuple[str, ...], indexers: Mapping[str, int | slice | np.ndarray]
 ) -> tuple[tuple[str, ...], Any]:
     """Index each named axis on its own; a scalar drops its axis."""
+    if _is_on_one_cpu(array):  # JAX would compile a program for each new shape
+        dims, values = _index(np.asarray(array), dims, indexers)
+        return dims, jax.device_put(values, array.sharding)
     for axis in reversed(range(len(dims))):
         if dims[axis] in indexers:
             array = array[(slice(None),) * axis + (indexers[dims[axis]],)]

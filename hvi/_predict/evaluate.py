@@ -20,7 +20,7 @@ from hvi._guide.guide import Guide, LogTerms
 from hvi._guide.state import State, Values
 from hvi._jax.programs import program
 from hvi._jax.random import Stream, derive, normals, seed_of
-from hvi._jax.tuning import draw_options, tile_options
+from hvi._jax.tuning import draw_options, tile_options, unoptimised_options
 from hvi._model.parameters import ZETA_AXES, Zeta
 from hvi._objective.gradient import run_ahead
 from hvi._objective.loss import Objective, Terms, site_terms
@@ -32,7 +32,11 @@ from hvi._problem.problem import HybridProblem
 from hvi._types import Array, Arrays, Key, Scalar, Seed
 
 T = TypeVar("T")
+USUAL_DRAWS = 200  # a prediction's by default; what draws as many shares its compiled code
 _CHUNK_BYTES = 32 << 20
+# In the matrices of all draws at all sites. Unoptimised code takes up to 20 ms for so many, and
+# optimising it takes over ten times as long.
+_FEW_NUMBERS = 1 << 18
 
 
 class Drawn(NamedTuple):
@@ -186,13 +190,33 @@ def state_sampler(
     guide: Guide | None = None,
 ) -> Sampler:
     """Draws from `guide` at this state, whose draws of the population are taken in their order."""
+    at_sites = batch_sampler(key, prob, state, objective, n_draw, guide)
+    return lambda chunk: at_sites(chunk.batch.for_M, chunk.n_selected)
+
+
+def batch_sampler(
+    key: Key,
+    prob: HybridProblem,
+    state: State,
+    objective: Objective,
+    n_draw: int,
+    guide: Guide | None = None,
+) -> Callable[[Batch, int], Drawn]:
+    """The same for stage M's part of a batch, and the number of sites in all such batches."""
     guide, place = (guide or objective.guide).for_prediction(state), objective.places.M
     values = Values(prob.built.weights, prob.built.frozen, guide.q_of(state))
     shared = place.put(seed_of(key)), guide.put(values, place)
-    draws = objective.programs.jit(
-        _posterior_draws, objective, guide, n_draw, compiler_options=draw_options(place.platform)
-    )
-    return lambda chunk: draws(*shared, place.put(chunk.batch.for_M, BY_SITE))
+
+    def drawn(batch: Batch, n_site: int) -> Drawn:
+        is_small = n_draw * n_site * len(guide.pars.M) ** 2 <= _FEW_NUMBERS
+        on_cpu = place.platform == "cpu"
+        options = unoptimised_options() if is_small and on_cpu else draw_options(place.platform)
+        draws = objective.programs.jit(
+            _posterior_draws, objective, guide, n_draw, compiler_options=options
+        )
+        return draws(*shared, place.put(batch, BY_SITE))
+
+    return drawn
 
 
 def evaluate_posterior(

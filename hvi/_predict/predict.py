@@ -267,7 +267,7 @@ class Predictor:
             if self.selection.fitted is None:
                 moves = of_missing_covariates(prob, chunk, seed_of(self._key), self._n_padded)
             else:
-                moves = self._inner and self._inner.of_fitted_sites(chunk)
+                moves = self._inner and self._inner.of_fitted_sites(chunk.batch)
             if moves is None:
                 return drawn
             moves = objective.places.M.put(moves.astype(prob.model.dtype), BY_DRAW)

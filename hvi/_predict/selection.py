@@ -37,11 +37,13 @@ class Chunk(NamedTuple):
         part: Which of the selection's sites these are.
         data: Those sites as given, in the fit's layout.
         batch: The same with sites last, and the last one repeated as padding.
+        n_selected: The sites of the whole selection.
     """
 
     part: slice
     data: SiteData
     batch: Batch
+    n_selected: int
 
     @property
     def n_site(self) -> int:
@@ -154,7 +156,9 @@ class Selection:
             batch = batch._replace(xM_fitted=self._former_covariates(number, batch.xM))
         batch = batch._replace(number=number.astype(np.uint32), weight=weight, inputs=inputs)
         batch = batch._replace(identity=_identities(data.site_ids)[index])
-        return Chunk(part, data, batch if batch.series is None else self._drifted(part, batch))
+        if batch.series is not None:
+            batch = self._drifted(part, batch)
+        return Chunk(part, data, batch, len(self))
 
     def _former_covariates(
         self, at: Positions, xM: Float[np.ndarray, "covariate site"]

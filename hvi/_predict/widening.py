@@ -65,10 +65,10 @@ class InnerDraws(NamedTuple):
         shifts = (prob.model.inner_prior_sds[:, None] * moves).astype(prob.model.dtype)
         return InnerDraws(prob, prob.model.by_inner_network(shifts), spread.sds[:, None] * along)
 
-    def of_fitted_sites(self, chunk: Chunk) -> Moves:
+    def of_fitted_sites(self, batch: Batch) -> Moves:
         """How far they follow."""
         assert self.prob.state.inner_spread is not None
-        coupling = self.prob.state.inner_spread.coupling[chunk.batch.number]
+        coupling = self.prob.state.inner_spread.coupling[batch.number]
         return np.moveaxis(coupling @ self.along, 0, -1)
 
     def at(self, selection: Selection, chunk: Chunk, place: Place, draws: slice) -> Inner:

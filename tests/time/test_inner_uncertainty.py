@@ -71,6 +71,12 @@ def test_the_weight_and_the_sites_have_their_joint_posterior(fit):
     assert_allclose(correlations_with_w(np.cov(draws.T)), correlations_with_w(covariance), atol=0.1)
 
 
+def test_the_summary_counts_what_the_sites_owe_to_the_weight(fit):
+    sds = np.sqrt(np.diag(exact(line_sites())[1]))[1:]
+    found = hvi.summary(fit).theta_M.sel(par="a", stat="posterior sd")
+    assert_allclose(found, np.median(sds), rtol=0.07)
+
+
 @pytest.mark.parametrize(("alg", "falls_short"), [(optax.sgd(1e-8), 1), (optax.set_to_zero(), 0)])
 def test_a_weight_that_ends_before_its_mode_has_that_error_too(fit, alg, falls_short):
     """Unless it was frozen."""
