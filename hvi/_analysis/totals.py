@@ -11,8 +11,9 @@ from jaxtyping import Bool, Float, Int, Shaped
 from hvi._analysis.periods import PeriodRows, Periods, periods_for
 from hvi._analysis.quantities import Quantity, quantity_for
 from hvi._analysis.quantity_code import Offer, SiteFunction
+from hvi._analysis.scenarios import same_sites, warn_of_other_spin_ups
 from hvi._analysis.site_weights import Levels, Weights, levels_of, weights_of
-from hvi._data.arrays import Ids, lookup
+from hvi._data.arrays import Ids
 from hvi._data.site_data import SiteData
 from hvi._data.splits import as_dates
 from hvi._data.trials import padding_of
@@ -28,7 +29,6 @@ from hvi._predict.selection import NEW, Chunk, Selection, select
 from hvi._predict.summaries import unpadded
 from hvi._problem.problem import HybridProblem
 from hvi._problem.results import Fit
-from hvi._raster import require_same_cells
 from hvi._types import Key
 
 
@@ -334,28 +334,6 @@ def _warn_of_partial_periods(
         )
 
 
-def _same_sites(selection: Selection, against: SiteData) -> Selection:
-    """The sites of `selection` in `against`, in the same order and with the same draws."""
-    if not isinstance(against, SiteData):
-        raise TypeError(
-            f"against must be an hvi.SiteData with the same sites, got {type(against).__name__}."
-        )
-    require_same_cells(selection.data.raster, against.raster)
-    ids = selection.site_ids
-    positions, found = lookup(against.site_ids, ids)
-    if not found.all():
-        raise ValueError(
-            f"against lacks the site(s) {listing(ids[~found].tolist())}. Give it the sites of "
-            "data, with the same site_ids."
-        )
-    if (against.site_ids.dtype.kind in "iuf") != (ids.dtype.kind in "iuf"):
-        # A site's noise follows its id, and is not the same for 3 and "3".
-        against = against.subset(positions).replace(site_ids=ids)
-        positions = np.arange(len(ids))
-    sites = "new" if selection.fitted is None else "fitted"
-    return select(selection.prob, against, sites, positions)
-
-
 def _on_shared_periods(ours: _Totals, base: _Totals) -> tuple[_Totals, _Totals]:
     if np.array_equal(ours.periods, base.periods):
         return ours, base
@@ -483,13 +461,14 @@ def aggregate(
     n_draw = require_count("n_sample_pred", n_sample_pred)
     periods = None if over is None else periods_for(over)
     selection = select(fit, data, NEW if sites is None else sites)
-    baseline = None if against is None else _same_sites(selection, against)
+    baseline = None if against is None else same_sites(selection, against)
     warn_of_unfitted_values(selection, draws=True)
     levels = levels_of(by, selection)
     request = _Request(key, quantity, levels, periods, noise, n_draw, gdevs)
     totals = _totals(request, selection, weights_of(weights, [selection]), "data")
     if baseline is not None:
         base = _totals(request, baseline, weights_of(weights, [baseline, selection]), "against")
+        warn_of_other_spin_ups(selection, baseline)
         if periods is None:
             _warn_of_other_lengths(totals, base, selection.site_ids)
         totals = _change(totals, base, relative)

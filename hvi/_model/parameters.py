@@ -38,8 +38,8 @@ class Zeta(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """(particle, site), also where `M` is a list of coordinates, or has none."""
-        return self.M[0].shape if len(self.M) else self.M.shape[1:]
+        """(particle, site), also where `M` is a list of coordinates."""
+        return self.M[0].shape if isinstance(self.M, Sequence) else self.M.shape[1:]
 
 
 ZETA_AXES = Zeta(BY_PARTICLE, BY_DRAW)  # type: ignore[arg-type]

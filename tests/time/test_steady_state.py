@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -257,6 +258,24 @@ def test_each_draw_starts_in_its_own_balance(n_draw):
     inflow = np.broadcast_to(INFLOW, (n_draw, *INFLOW.shape))
     expected = exact(np.asarray(pred.theta_M), inflow)
     np.testing.assert_allclose(pred.y["stock"].data[..., 0], expected, rtol=1e-3)
+
+
+def test_a_scenario_that_changes_the_spin_up_says_so():
+    prob, _ = problem()
+    today = prob.train_data
+    options = {"against": today, "relative": True, "n_sample_pred": 4}
+
+    def change(inflow):
+        scenario = today.replace(xP={"inflow": inflow})
+        return np.asarray(hvi.aggregate(0, prob, scenario, "stock", sites="fitted", **options))
+
+    with pytest.warns(hvi.DataWarning, match="'inflow' during the spin-up"):
+        np.testing.assert_allclose(change(2 * INFLOW), 1, rtol=1e-3)
+    with pytest.warns(hvi.DataWarning, match="'inflow' during the spin-up"):
+        change(INFLOW[:1])  # which all sites share
+    with warnings.catch_warnings(action="error", category=hvi.DataWarning):
+        later = change(INFLOW * (1 + (np.arange(N_STEP) >= CYCLE)))
+    assert np.all((later > 0) & (later < 0.1))
 
 
 def test_a_forecast_skips_it_even_if_short_and_ragged():
