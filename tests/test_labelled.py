@@ -269,3 +269,16 @@ def test_an_array_parameter_is_selected_by_its_name():
     assert theta.sel(par=["m", "r", "k[1]"]).data.tolist() == [4, 5, 0, 2]
     with pytest.raises(KeyError, match="has no 'q'"):
         theta.sel(par=["k", "q"])
+
+
+@pytest.mark.parametrize("index", [1, [2, 0], slice(2), []], ids=str)
+def test_selecting_on_a_cpu_compiles_nothing_and_keeps_the_device_and_float64(index, compilations):
+    values = np.arange(12.0).reshape(3, 4) + 1e-12
+    device = jax.devices("cpu")[1]
+    with jax.enable_x64():
+        array = hvi.LabelledArray(jax.device_put(values, device), ("site", "obs"))
+    with compilations() as seen:
+        found = array.isel(site=index).data
+    assert not seen
+    assert found.devices() == {device}
+    np.testing.assert_array_equal(found, values[index], strict=True)

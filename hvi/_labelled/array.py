@@ -66,7 +66,8 @@ def _index(
     """Index each named axis on its own; a scalar drops its axis."""
     if _is_on_one_cpu(array):  # JAX would compile a program for each new shape
         dims, values = _index(np.asarray(array), dims, indexers)
-        return dims, jax.device_put(values, array.sharding)
+        with jax.enable_x64():  # or float64 would be narrowed
+            return dims, jax.device_put(values, array.sharding, may_alias=False)
     for axis in reversed(range(len(dims))):
         if dims[axis] in indexers:
             array = array[(slice(None),) * axis + (indexers[dims[axis]],)]
