@@ -60,7 +60,7 @@ class Tally(NamedTuple):
         pooling: The variance of the factor, over that which a single visit would leave.
         noise: The mean square of a visit's change, in posterior sds.
         power: That of the importance weights.
-        roughness: The mean outer product of the gradient of a r, in u.
+        roughness: The mean outer product of the gradient of a r, as `roughness_of` gives it.
         gap: For each coordinate's mean and variance, the gradients' estimate less the draws' own.
         gap_square: The mean square of that.
         lost: The share of the draws that were not finite.
@@ -231,6 +231,18 @@ def moments_by_gradients(eps: Points, gradient: Points, weights: ByPoint) -> Mom
     return Moments(mean, times((gradient - mean[:, None]) * weights[None], flip(eps)))
 
 
+def roughness_of(space: Space, gradient: Points, weights: ByPoint, proposal: Proposal) -> Matrices:
+    """E[g g'] in u, where g is taken about its mean along the coordinates that sites share.
+
+    A factor's wrong slope is the same at all draws, so gradients measure it without noise. The
+    draws' own moments err by a share of the posterior's sd, which in a shared coordinate is that
+    of all sites together. A site that relied on them there could come to outweigh all the others.
+    """
+    varying = gradient - (~space.own * _mean(gradient, weights))[:, None]
+    in_frame = times(varying * weights[None], flip(varying))
+    return times(flip(proposal.whiten), in_frame, proposal.whiten)
+
+
 def blended(
     space: Space, by_gradients: Moments, by_values: Moments, tally: Tally, proposal: Proposal
 ) -> Moments:
@@ -338,8 +350,7 @@ def update(
     by_gradients = moments_by_gradients(eps, gradient, weights)
 
     memory = tally.memory(space)
-    whiten = proposal.whiten
-    roughness = times(flip(whiten), times(gradient * weights[None], flip(gradient)), whiten)
+    roughness = roughness_of(space, gradient, weights, proposal)
     gap = by_gradients.marginals() - by_values.marginals()
     tally = tally._replace(
         pooling=(1 - rate) ** 2 * tally.pooling + rate**2,

@@ -260,6 +260,23 @@ def test_a_steep_slope_in_a_global_stays_only_if_the_draws_bear_it_out(true_slop
     assert_allclose(after.precision, factors.precision, atol=1e-6)
 
 
+@pytest.mark.parametrize("off", [0.5, 1.0, 2.0])
+def test_mending_a_wrong_slope_in_a_global_gives_a_site_no_precision_there(off):
+    """As among a million sites, which know it to 0.001. The slope would move it by `off` sds."""
+    space = space_of(False, True)
+    n_site = 20
+    sd = 1e-3
+    likelihood = Likelihood(lambda u: -1.5 * u[1] ** 2)
+    precision = np.diag([0.0, 3.0])[..., None].repeat(n_site, axis=-1)
+    factors = Factors(precision, np.outer([off / sd, 0], np.ones(n_site)))
+    centres = Normals(np.zeros((2, n_site)), np.diag([sd**2, 0.0])[..., None].repeat(n_site, -1))
+    above = centres, unit_scatter(space), visit.Pace(*np.array([0.0, 1, 1]))
+    arguments = keys(0, n_site), factors, visit.Tally.empty(2, n_site), *above
+    after = visit.visit(Backend(space), likelihood, *arguments)[0]
+    assert_allclose(after.precision[0, 0], 0, atol=1)
+    assert np.all(np.abs(after.shift[0]) < 0.5 * off / sd)
+
+
 def test_a_shared_step_does_not_take_a_site_along_by_an_outdated_factor():
     space = space_of(False, True)
     precision = np.array([[100.0, -20], [-20, 9]])[..., None].repeat(2, axis=-1)
