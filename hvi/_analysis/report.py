@@ -34,6 +34,7 @@ from hvi._devices.movers import GDevs
 from hvi._files import PathLike, replacing
 from hvi._jax.random import seed_of
 from hvi._jax.settings import own_settings
+from hvi._predict.evaluate import USUAL_DRAWS
 from hvi._problem.problem import HybridProblem
 from hvi._problem.results import Fit, runnable
 from hvi._problem.weights import weights_in
@@ -47,7 +48,6 @@ _MOST_SITES = 512  # that are described and scored; of more, a fixed sample is
 _SERIES_SHOWN = 3  # sites
 _MOST_STREAMS = 12  # in one figure
 _MOST_EFFECTS = 6  # parameters, and covariates, in their figure
-_N_DRAW = 200
 _DPI = 100
 _PACKAGES = ("hvi", "jax", "numpyro", "numpy", "scipy")
 
@@ -227,7 +227,7 @@ class _Report:
         prob = self.prob
         at = sample_of(prob)
         data = prob.require_data().load(at)
-        pred = predict_observations(self.key, prob, None, _N_DRAW, i_sites=at, gdevs=self.gdevs)
+        pred = predict_observations(self.key, prob, None, USUAL_DRAWS, i_sites=at, gdevs=self.gdevs)
         shown = data.site_ids[:_SERIES_SHOWN]
         yield _image(
             plot_series(pred, data, shown, streams=self._streams),
@@ -254,7 +254,13 @@ class _Report:
         def scored(data: SiteData | None, over: str | None = None) -> str:
             at = self._sites if data is None else site_sample(data.n_site, _MOST_SITES)
             scores = score(
-                self.key, prob, data, i_sites=at, over=over, n_sample_pred=_N_DRAW, gdevs=self.gdevs
+                self.key,
+                prob,
+                data,
+                i_sites=at,
+                over=over,
+                n_sample_pred=USUAL_DRAWS,
+                gdevs=self.gdevs,
             )
             return scores._repr_html_()
 

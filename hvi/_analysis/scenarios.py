@@ -36,7 +36,7 @@ def same_sites(selection: Selection, against: SiteData) -> Selection:
 
 def _read_by_spin_up(selection: Selection) -> dict[str, np.ndarray]:
     """Of each of the model's drivers, with sites first: a series' first rows, and others whole."""
-    drivers = selection.chunk(0, len(selection)).data.xP
+    drivers = selection.prob.schema.drivers_of(selection.data.load(selection.positions))
     shapes = {name: a.shape[1:] for name, a in drivers.items()}
     process = selection.prob.model.process
     series = process.series(shapes, process.n_step(shapes))

@@ -40,9 +40,7 @@ class Schema:
 
     def match(self, data: SiteData) -> SiteData:
         """Put the covariates and drivers of in-memory `data` in the training data's layout."""
-        if absent := [name for name in self.drivers if name not in data.xP]:
-            raise ValueError(f"The data lack the driver(s) {listing(absent)}. Add them to xP.")
-        xP = {name: self._driver(name, data) for name in self.drivers}
+        xP = self.drivers_of(data)
         matched = object.__new__(SiteData)
         vars(matched).update(
             vars(data),
@@ -53,6 +51,13 @@ class Schema:
             date_origins=self.date_origins,
         )
         return matched
+
+    def drivers_of(self, data: SiteData) -> dict[str, SiteArray]:
+        """Those of in-memory `data` that the model reads, with the training data's date origins."""
+        absent = [name for name in self.drivers if name not in data.xP]
+        if absent:
+            raise ValueError(f"The data lack the driver(s) {listing(absent)}. Add them to xP.")
+        return {name: self._driver(name, data) for name in self.drivers}
 
     def _driver(self, name: str, data: SiteData) -> SiteArray:
         values = data.xP[name]
