@@ -139,6 +139,14 @@ def take(values: Shaped[Array, "all ..."], index: Index = slice(None)) -> Array:
     return xp.moveaxis(rows, rows.ndim - values.ndim, -1)
 
 
+def gathered(values: Shaped[np.ndarray, "... all"], index: Int[np.ndarray, " site"]) -> np.ndarray:
+    """Some sites of an array with sites last, in a time that does not grow with the other sites.
+
+    `np.take` would first copy all of an array that is not contiguous.
+    """
+    return np.ascontiguousarray(values[..., index])
+
+
 def by_particle(drift: Float[Array, "obs *particle site"]) -> Float[Array, "obs particle site"]:
     return drift if drift.ndim == 3 else drift[:, None]
 

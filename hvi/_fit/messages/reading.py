@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 from jaxtyping import Int, UInt32
 
-from hvi._data.batch import BATCH_AXES, Batch, padded
+from hvi._data.batch import BATCH_AXES, Batch, gathered, padded
 from hvi._devices.placement import Places
 from hvi._predict.selection import select
 from hvi._problem.problem import HybridProblem
@@ -46,7 +46,7 @@ class Reader:
         else:
             index = index - self._resident[0]
             batch = self._whole
-        batch = batch.map(lambda a: np.take(a, index[padded(len(index), width)], axis=-1))
+        batch = batch.map(lambda a: gathered(a, index[padded(len(index), width)]))
         counts = np.array([batch.mask[name].sum(axis=0) for name in prob.model.observations])
         for_P = batch.for_P._replace(weight=weight)
         if not prob.model.window:

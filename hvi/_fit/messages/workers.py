@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 import jax
 import numpy as np
 
-from hvi._data.batch import padded
+from hvi._data.batch import gathered, padded
 from hvi._devices.placement import Place, Places
 from hvi._devices.threads import n_core, side_by_side
 from hvi._fit.messages.likelihoods import ChunkLikelihood, Likelihoods, Setting, Sites
@@ -79,7 +79,7 @@ def at_sites(tree: T, sites: Sites) -> T:
     """Those sites' part of arrays whose last axis is the sites. It may be a view."""
     if len(sites) and np.all(np.diff(sites) == 1):
         return jax.tree.map(lambda a: a[..., sites[0] : sites[-1] + 1], tree)
-    return jax.tree.map(lambda a: np.take(a, sites, axis=-1), tree)
+    return jax.tree.map(lambda a: gathered(a, sites), tree)
 
 
 def with_sites(tree: T, sites: Sites, new: T) -> T:
