@@ -22,6 +22,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from mixed_effects_cases import NAMES, case, gaps, problem
+from mixed_effects_quadrature import exact_fit
 
 import hvi
 
@@ -112,12 +113,17 @@ def timing(args: argparse.Namespace) -> None:
 
 
 def scale(args: argparse.Namespace) -> None:
-    row("sites", "steps", "s", "MB", "largest gap between two keys, in sds")
-    for n_site in (20_000, 200_000, 1_000_000):
-        a, b = (cold("hvi", "sparse_mm", n_site, key) for key in (0, 1))
-        (mean, sd), (other, _) = np.transpose(a["moments"]), np.transpose(b["moments"])
-        apart = np.round(np.abs(mean - other) / sd, 2)
-        row(f"{n_site:,}", a["steps"], f"{a['seconds']:.0f}", f"{a['MB']:.0f}", apart.max())
+    """The gaps are those of the globals and the population, from `exact_fit`."""
+    row("sites", "key", "steps", "s", "MB", "largest gap, in sds", "sd over the exact one")
+    for n_site in [args.sites] if args.sites else (20_000, 200_000, 1_000_000):
+        found = [cold("hvi", "sparse_mm", n_site, key) for key in (0, 1)]
+        exact, exact_sd = exact_fit(simulated(n_site))
+        for key, one in enumerate(found):
+            mean, sd = np.transpose(one["moments"])
+            gap = np.max(np.abs(mean - exact) / exact_sd)
+            ratios = f"{min(sd / exact_sd):.2f} to {max(sd / exact_sd):.2f}"
+            costs = one["steps"], f"{one['seconds']:.0f}", f"{one['MB']:.0f}"
+            row(f"{n_site:,}", key, *costs, f"{gap:.2f}", ratios)
 
 
 def calibration(args: argparse.Namespace) -> None:

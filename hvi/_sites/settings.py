@@ -45,6 +45,9 @@ class Settings:
             A plain mean, at 1, would remember the start for too long.
         most_change: The largest share by which one visit may change a variance. Below 1, a
             posterior stays proper.
+        evidence_ratio: How far two visits' estimates of a site's evidence can be apart by chance.
+            Beyond that the population has moved, and the earlier estimate is out of date.
+        most_bias: In the population's sds, the bias that the visits may leave in it.
         tolerance: In posterior sds, the Monte Carlo error below which a site has settled.
         least_visits: Fewer say too little of that error.
     """
@@ -68,6 +71,8 @@ class Settings:
     burn_in: int = 8
     forgetting: float = 3.0
     most_change: float = 0.75
+    evidence_ratio: float = 2.0
+    most_bias: float = 0.25
     tolerance: float = 0.05
     least_visits: int = 4
 
@@ -104,6 +109,15 @@ class Space:
     def site_bytes(self) -> int:
         """About the memory that the work at one site takes, apart from its likelihood."""
         return _WORKING_ARRAYS * 8 * len(self) * (len(self) + self.n_draw)
+
+    @property
+    def tolerance(self) -> float:
+        """That of the settings, or less where there are very many sites.
+
+        A Monte Carlo error e comes with a bias of up to e**2, in a site's sds. Over n sites the
+        errors cancel and the biases do not, while the population's sds shrink as 1 / sqrt(n).
+        """
+        return min(self.settings.tolerance, (self.settings.most_bias / self.n_site**0.5) ** 0.5)
 
     @property
     def own(self) -> Bool[np.ndarray, "coordinate 1"]:

@@ -64,7 +64,7 @@ class Tally(NamedTuple):
         gap: For each coordinate's mean and variance, the gradients' estimate less the draws' own.
         gap_square: The mean square of that.
         lost: The share of the draws that were not finite.
-        loss: Minus the site's log evidence, by the latest draws.
+        loss: Minus the site's log evidence, as `pooled_by_evidence` gives it.
     """
 
     clock: BySite
@@ -95,7 +95,7 @@ class Tally(NamedTuple):
         settings = space.settings
         pooled = xp.maximum(self.clock - settings.burn_in, xp.minimum(self.clock, 1))
         by_visits = settings.forgetting / (pooled + settings.forgetting)
-        return xp.maximum(by_visits, 1 / xp.maximum(self.noise / settings.tolerance**2, 1))
+        return xp.maximum(by_visits, 1 / xp.maximum(self.noise / space.tolerance**2, 1))
 
     def memory(self, space: Space) -> BySite:
         """The next visit's share in what must be remembered, however fast the factor changes."""
@@ -103,8 +103,7 @@ class Tally(NamedTuple):
 
     def settled(self, space: Space) -> Bool[np.ndarray, " site"]:
         """Where a visit hardly changes the factor."""
-        settings = space.settings
-        return (self.noise < settings.tolerance**2) & (self.clock >= settings.least_visits)
+        return (self.noise < space.tolerance**2) & (self.clock >= space.settings.least_visits)
 
 
 class Proposal(NamedTuple):
@@ -331,6 +330,24 @@ def _running(old: Vectors, new: Vectors, share: BySite) -> Vectors:
     return old + share.reshape(*[1] * (old.ndim - 1), -1) * (new - old)
 
 
+def pooled_by_evidence(
+    space: Space, tally: Tally, log_evidence: BySite, rate: BySite, exactness: BySite
+) -> tuple[BySite, BySite]:
+    """This visit's share among all visits, and their pooled log evidence.
+
+        pooled Z = (1 - rate) earlier Z + rate Z,      share = rate Z / pooled Z
+
+    Each visit's weights sum to 1. But one whose draws have met a heavy tail has found more
+    evidence Z, and must count for more. Otherwise the tails would be too light at all sites alike.
+    Evidence is compared only as far as the draws measure it: by their `exactness`, from 0 to 1.
+    """
+    xp = namespace(log_evidence)
+    leeway = np.log(space.settings.evidence_ratio) * exactness * xp.minimum(tally.clock, 1)
+    earlier = xp.clip(xp.nan_to_num(-tally.loss - log_evidence), -leeway, leeway)
+    pooled = (1 - rate) * xp.exp(earlier) + rate
+    return rate / pooled, log_evidence + xp.log(pooled)
+
+
 def update(
     space: Space, found: Evaluation, factors: Factors, proposal: Proposal, tally: Tally, pace: Pace
 ) -> tuple[Factors, Tally]:
@@ -361,7 +378,9 @@ def update(
         lost=_running(tally.lost, 1 - finite.mean(axis=0, dtype=float), rate),
     )
     target = blended(space, by_gradients, by_values, tally, proposal)
-    better, share = moved(space, factors, proposal, target, seen * xp.minimum(rate / power, 1))
+    log_evidence = normalised(proposal.log_thinning + log_ratio)[1] - proposal.divergence
+    due, log_evidence = pooled_by_evidence(space, tally, log_evidence, rate, power * pace.whole)
+    better, share = moved(space, factors, proposal, target, seen * xp.minimum(due / power, 1))
     if not all(space.has_effect):
         offsets = found.u - proposal.mean[:, None]
         refuted = is_refuted(space, offsets, log_ratio, factors, proposal.mean) & (pace.whole > 0)
@@ -370,9 +389,8 @@ def update(
     # In a coordinate that sites share, the errors of all add up.
     squares = np.where(space.own, 1, space.n_site) * (mean**2 + variance**2 / 4)
     noise = xp.max(xp.nan_to_num(squares), axis=0) / xp.maximum(power**2, _TINY**0.5)
-    log_evidence = normalised(proposal.log_thinning + log_ratio)[1] - proposal.divergence
     return better, tally._replace(
-        clock=tally.clock + xp.where(seen, share * power / rate, 1),
+        clock=tally.clock + xp.where(seen, share * power / due, 1),
         noise=_running(tally.noise, seen * noise, memory),
         loss=-log_evidence,
     )

@@ -205,12 +205,13 @@ def test_a_move_gives_the_moments_of_a_mixture_and_is_bounded():
     assert_allclose(share, [0.5, 0.025])
 
 
-def visited(likelihood, n_site, n_visit):
+def visited(likelihood, n_site, n_visit, space=None):
     """The posterior under a standard normal, and the tally."""
-    space = space_of(True)
-    factors = Factors(np.zeros((1, 1, n_site)), np.zeros((1, n_site)))
-    tally = visit.Tally.empty(1, n_site)
-    above = known(np.zeros((1, n_site))), unit_scatter(space), visit.Pace(*np.array([0.0, 1, 1]))
+    space = space or space_of(True)
+    zeros = np.zeros((len(space), n_site))
+    factors = Factors(diagonal_matrix(zeros), zeros)
+    tally = visit.Tally.empty(len(space), n_site)
+    above = known(zeros), unit_scatter(space), visit.Pace(*np.array([0.0, 1, 1]))
     for step in range(n_visit):
         arguments = keys(step, n_site), factors, tally, *above
         factors, tally = visit.visit(Backend(space), likelihood, *arguments)
@@ -239,6 +240,32 @@ def test_visits_match_the_exact_moments(name):
     assert posterior.mean.std() < 0.1 * sd
     evidence = special.logsumexp(log) + np.log(1e-3 / np.sqrt(2 * np.pi))
     assert_allclose(-tally.loss.mean(), evidence, atol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("value", "tolerance"),
+    [
+        (lambda u: -2 * (u[1] - 0.5 * u[0] ** 2) ** 2, 0.004),
+        (lambda u: -4 * np.log(1 + np.exp(-3 * u[0])) + 0 * u[1], 0.001),
+    ],
+    ids=["curved", "skewed"],
+)
+def test_the_errors_of_many_sites_cancel(value, tolerance):
+    """Omega follows their mean square, which a million sites know to a tenth of a per cent."""
+    u = np.array(np.meshgrid(*[np.linspace(-7, 7, 701)] * 2))
+    exact = np.sum(special.softmax(value(u) - np.sum(u**2, axis=0) / 2) * u[0] ** 2)
+    space = dataclasses.replace(space_of(True, True), n_site=1_000_000)
+    posterior, _ = visited(Likelihood(value), 3000, 32, space)
+    assert_allclose(np.mean(posterior.mean[0] ** 2 + posterior.covariance[0, 0]), exact, tolerance)
+
+
+def test_a_visit_counts_by_its_evidence_unless_the_earlier_one_is_out_of_date():
+    tally = visit.Tally.empty(1, 4)._replace(clock=np.array([9.0, 9, 9, 0]))
+    log_evidence = np.array([np.log(1.5), -40, 40, 0.3])
+    shares = np.full(4, 0.25), np.ones(4)
+    share, pooled = visit.pooled_by_evidence(space_of(True), tally, log_evidence, *shares)
+    assert_allclose(share, [1 / 3, 1 / 7, 2 / 5, 1 / 4])
+    assert_allclose(np.exp(pooled - log_evidence), [0.75, 1.75, 0.625, 1])
 
 
 def test_a_gaussian_site_becomes_exact_and_settles():

@@ -29,6 +29,9 @@ _LEAST_VISITS = 8
 _ENOUGH_VISITS = 32  # from then on, a fit may end although its sites are still noisy
 _STRICTER = 0.6  # sites' moves count in so many of their sds, since they are averaged
 _CREEP = 0.1  # in Omega's sds, a move of g that does not count
+# The visits' bias falls as they are pooled, and the population of more sites would show that as a
+# move of many sds. So its moves are judged by the sds that it would have with so many sites.
+_MOST_SITES_JUDGED = 100_000
 # The form of g is chosen before the first visit, and again after so many:
 _SECOND_FORM = 4  # if the fit has moved far since
 _LAST_FORM = 12  # when the factors of a hard fit have come near their end
@@ -141,14 +144,17 @@ def position(
     scatter = population.scatter(now.hyper)
     sites = Integrated(factors.precision, scatter.root)
     posterior = sites.posterior(factors.slope(now.centres.mean), now.centres)
+    widening = max(population.space.n_site / _MOST_SITES_JUDGED, 1)
     # Only some of a large network's weights are uncertain, and the others never come to rest.
-    of_centres = diagonal(now.centres.covariance) + _CREEP**2 * np.sum(scatter.root**2, axis=1)
+    creep = _CREEP**2 * np.sum(scatter.root**2, axis=1)
+    of_centres = widening * diagonal(now.centres.covariance) + creep
     rows = population.rows
     of_sites = _STRICTER**2 * diagonal(posterior.covariance)[rows]
     sds = population.terms.sds
     others = np.delete(np.arange(len(now.hyper)), sds)
     hyper = now.hyper[sds, None], now.hyper[None, others]
-    of_hyper = now.hyper_sd[sds, None] ** 2, now.hyper_sd[None, others] ** 2
+    variances = widening * now.hyper_sd**2
+    of_hyper = variances[sds, None], variances[None, others]
     return [now.centres.mean, posterior.mean[rows], *hyper], [of_centres, of_sites, *of_hyper]
 
 
@@ -179,7 +185,7 @@ def _reviewed(engine: Engine, progress: Progress) -> Progress:
     progress = progress._replace(tally=tally, reviewed=places, last_moves=moves)
     error = np.sqrt(np.median(tally.noise * tally.pooling))
     age = progress.course.age
-    quiet = np.mean(tally.noise * tally.pooling) < engine.space.settings.tolerance**2
+    quiet = np.mean(tally.noise * tally.pooling) < engine.space.tolerance**2
     early = quiet and age >= _LEAST_VISITS and moved <= _SETTLED_EARLY
     # A move is no reason to go on where the sites' own Monte Carlo error explains it.
     explained = min(np.sqrt(2) * error / _STRICTER, _MOST_EXPLAINED)
