@@ -23,6 +23,7 @@ from hvi._devices.placement import host
 from hvi._jax.arrays import namespace
 from hvi._jax.programs import Programs
 from hvi._jax.random import Stream, derive
+from hvi._jax.tuning import unoptimised_options
 from hvi._model.densities import Points
 from hvi._model.parameters import Layout
 from hvi._population.covariance import Covariance, constrained
@@ -36,7 +37,8 @@ MATERN_POLYNOMIALS = {0.5: (1.0,), 1.5: (1.0, 1.0), 2.5: (1.0, 1.0, 1 / 3)}
 JITTER = 1e-6  # added to a field's correlations, so that close knots can be factored
 _STEP = 1e-6  # of the differences that give a covariance's slopes for the curvature
 _POINTS_AT_ONCE = 64  # in a compiled call, whose own cost is then a small part
-_ENTRIES_AT_ONCE = 1 << 14  # of all their covariances, so that padding costs little
+_ENTRIES_AT_ONCE = 1 << 14  # in their hyperparameters and covariances, so that padding costs little
+_FEW_ENTRIES = 32  # of one point; with so few, optimising takes longer than all calls of a fit
 _STATIC = {"static": True}
 
 
@@ -240,10 +242,13 @@ class Terms:
         return (moved - self.each[k].covariances(own)) / _STEP
 
     def _compiled(
-        self, function: Callable[..., PyTree], width: int, hyper: Points, *slopes: list[Blocks]
+        self, function: Callable[..., PyTree], hyper: Points, *slopes: list[Blocks]
     ) -> PyTree:
-        """`function` in float64, always at `width` points, so that it is compiled once."""
-        compiled = self._programs.jit(function, self._ends)
+        """`function` in float64, always at the same number of points, so that it compiles once."""
+        n_entry = len(hyper) + sum(a[0].size for a in jax.tree.leaves(slopes))
+        width = int(np.clip(_ENTRIES_AT_ONCE // n_entry, 1, _POINTS_AT_ONCE))
+        options = unoptimised_options() if n_entry <= _FEW_ENTRIES else {}
+        compiled = self._programs.jit(function, self._ends, compiler_options=options)
         results = []
         with jax.enable_x64(), jax.default_device(host().devices[0]):
             for part in parts(hyper.shape[1], width):
@@ -256,11 +261,10 @@ class Terms:
         """Minus the log density of the hyperparameters, and its gradient."""
         if not self.size:
             return np.zeros(hyper.shape[1]), hyper
-        return self._compiled(_prior, _POINTS_AT_ONCE, hyper)
+        return self._compiled(_prior, hyper)
 
     def pull_back(self, hyper: Points, slopes: list[Blocks]) -> Points:
         """The gradient in the hyperparameters of what has these slopes in the covariances."""
         if not self.size:
             return hyper
-        width = np.clip(_ENTRIES_AT_ONCE // sum(a[0].size for a in slopes), 1, _POINTS_AT_ONCE)
-        return self._compiled(_pulled_back, int(width), hyper, slopes)
+        return self._compiled(_pulled_back, hyper, slopes)
