@@ -178,18 +178,6 @@ def posterior_sampler(
         state = drawn_state(key, prob, objective.places.padded(n_draw, "particles"))
     else:
         state = at_centre(prob.state)
-    return state_sampler(key, prob, state, objective, n_draw, guide)
-
-
-def state_sampler(
-    key: Key,
-    prob: HybridProblem,
-    state: State,
-    objective: Objective,
-    n_draw: int,
-    guide: Guide | None = None,
-) -> Sampler:
-    """Draws from `guide` at this state, whose draws of the population are taken in their order."""
     at_sites = batch_sampler(key, prob, state, objective, n_draw, guide)
     return lambda chunk: at_sites(chunk.batch.for_M, chunk.n_selected)
 
@@ -202,7 +190,10 @@ def batch_sampler(
     n_draw: int,
     guide: Guide | None = None,
 ) -> Callable[[Batch, int], Drawn]:
-    """The same for stage M's part of a batch, and the number of sites in all such batches."""
+    """Draws from `guide` at this state, whose draws of the population are taken in their order.
+
+    The sampler takes stage M's part of a batch, and the number of sites in all such batches.
+    """
     guide, place = (guide or objective.guide).for_prediction(state), objective.places.M
     values = Values(prob.built.weights, prob.built.frozen, guide.q_of(state))
     shared = place.put(seed_of(key)), guide.put(values, place)

@@ -23,7 +23,8 @@ from hvi._model.adaptive import AdaptiveNetwork
 from hvi._objective.loss import Objective
 from hvi._population.covariance import Covariance
 from hvi._predict.draws import draws_at, omega_is_point, posterior_draws
-from hvi._predict.evaluate import Sampler, prior_draws, state_sampler
+from hvi._predict.evaluate import Drawn, Sampler, batch_sampler, prior_draws
+from hvi._predict.selection import Chunk
 from hvi._problem.alone import require_population
 from hvi._problem.features import regressor_of
 from hvi._problem.networks import default_prior
@@ -151,6 +152,10 @@ def population_prior(
     alone = dataclasses.replace(objective, places=host_places())
     prob = _with_prior_draws(key, prob, alone, objective.places.padded(n_draw, "particles"))
     state = prob.state
-    sampler = state_sampler(key, prob, state, objective, n_draw)
+    at_sites = batch_sampler(key, prob, state, objective, n_draw)
+
+    def as_new_sites(chunk: Chunk) -> Drawn:
+        return at_sites(chunk.batch.for_M._replace(rows=None), chunk.n_selected)
+
     assert state.draws is not None
-    return lambda chunk: sampler(chunk._replace(batch=chunk.batch._replace(rows=None))), state.draws
+    return as_new_sites, state.draws
