@@ -27,7 +27,9 @@ _NO_LIBRARY = (("xla_cpu_experimental_ynn_fusion_type", ""),)
 # The highest level of optimisation unrolls short vector loops into scalar code, and takes five
 # times as long to compile noise.
 _LEVEL_2 = (("xla_backend_optimization_level", 2),)
-_UNOPTIMISED = (("xla_backend_optimization_level", 0), ("xla_cpu_use_fusion_emitters", False))
+_UNOPTIMISED: tuple[tuple[str, Any], ...] = (("xla_backend_optimization_level", 0),)
+if jax.__version_info__ < (0, 11, 1):  # XLA's older emitters halve the time; later ones lack them
+    _UNOPTIMISED += (("xla_cpu_use_fusion_emitters", False),)
 # Trying kernels out on the card takes up to ten times as long as compiling, and is not repeatable.
 _ON_GPU = (("xla_gpu_autotune_level", 0), ("xla_gpu_enable_triton_gemm", False))
 # A loop then runs with no word from the host. That is for one that would wait for the host on each
